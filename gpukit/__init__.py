@@ -1,0 +1,69 @@
+"""Settle GPU performance claims: checked kernels, a fair timer, and verdicts with intervals."""
+
+import importlib
+from typing import Any
+
+from gpukit import reference
+from gpukit.device.arrays import empty, to_device
+from gpukit.device.kernel import Kernel
+from gpukit.device.seam import stream
+from gpukit.errors import (
+    CompileError,
+    DeviceError,
+    GpukitError,
+    NoGPUError,
+    OutOfMemoryError,
+    UnavailableError,
+)
+from gpukit.ops.layernorm import layernorm
+from gpukit.ops.layernorm_backward import layernorm_backward
+from gpukit.ops.maxout import maxout, maxout_backward
+from gpukit.ops.softmax import softmax, softmax_backward
+
+# Imported on first use, so that the operations need neither pydantic nor the plotting stack.
+_LAZY = {
+    "Experiment": "gpukit.experiment",
+    "Trial": "gpukit.measure.trial",
+    "bench": "gpukit.measure.race",
+    "matches": "gpukit.measure.check",
+    "race": "gpukit.measure.race",
+    "random": "gpukit.measure.inputs",
+    "tune": "gpukit.measure.tuner",
+}
+
+__all__ = [
+    "CompileError",
+    "DeviceError",
+    "Experiment",
+    "GpukitError",
+    "Kernel",
+    "NoGPUError",
+    "OutOfMemoryError",
+    "Trial",
+    "UnavailableError",
+    "bench",
+    "empty",
+    "layernorm",
+    "layernorm_backward",
+    "matches",
+    "maxout",
+    "maxout_backward",
+    "race",
+    "random",
+    "reference",
+    "softmax",
+    "softmax_backward",
+    "stream",
+    "to_device",
+    "tune",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'gpukit' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

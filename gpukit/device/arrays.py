@@ -1,0 +1,139 @@
+"""One description for any array, wherever it lives and whoever made it."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpukit.device import dlpack
+from gpukit.device.choice import current
+from gpukit.device.seam import DeviceArray, state
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+POISON = 0xFF  # in every byte, this is NaN in all four float types and -1 in an integer
+
+
+class View(NamedTuple):
+    ptr: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    strides: tuple[int, ...] | None  # in bytes; None when C-contiguous
+    owner: Any  # keeps the memory alive; the NumPy array itself when on the host
+    on_host: bool = False
+    writable: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, spelled out also when contiguous."""
+        return self.strides or dense_strides(self.shape, self.dtype.itemsize)
+
+    def transposed(self, order: Sequence[int]) -> "View":
+        shape, steps = (tuple(sizes[axis] for axis in order) for sizes in (self.shape, self.steps))
+        owner = self.owner.transpose(order) if self.on_host else self.owner
+        return self._replace(shape=shape, strides=_unusual(shape, steps, self.dtype), owner=owner)
+
+
+def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _unusual(
+    shape: tuple[int, ...], strides: Sequence[int] | None, dtype: np.dtype
+) -> tuple[int, ...] | None:
+    """The strides, or None if they are those of a C-contiguous array."""
+    if strides is None or 0 in shape:
+        return None
+    expected = dtype.itemsize
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size != 1 and stride != expected:
+            return tuple(strides)
+        expected *= size
+    return None
+
+
+def view_of(array: Any, name: str) -> View:
+    """Describe ``array`` without copying it. ``name`` is for messages."""
+    if isinstance(array, View):
+        return array
+    if hasattr(array, "gpudata"):  # PyCUDA's and the emulator's; their dtype may be bfloat16
+        _follow(getattr(array, "stream", None))
+        shape, dtype = array.shape, array.dtype
+        return View(int(array.gpudata or 0), shape, dtype, _unusual(shape, array.strides, dtype), array)
+    if getattr(array, "is_cuda", False):  # PyTorch's own interfaces cost more than a launch
+        _require_first_gpu(array.get_device(), name)
+        shape, dtype = tuple(array.shape), np.dtype(str(array.dtype).removeprefix("torch."))
+        strides = None if array.is_contiguous() else [s * dtype.itemsize for s in array.stride()]
+        return View(array.data_ptr(), shape, dtype, _unusual(shape, strides, dtype), array)
+    if hasattr(array, "__dlpack_device__") and dlpack.on_gpu(array):
+        _require_first_gpu(array.__dlpack_device__()[1], name)
+        pointer, shape, dtype, strides, capsule = dlpack.read(array, state.stream)
+        return View(pointer, shape, dtype, _unusual(shape, strides, dtype), capsule)
+    if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
+        _follow(interface.get("stream"))
+        pointer, read_only = interface["data"]
+        shape, code = tuple(interface["shape"]), interface["typestr"]
+        dtype = BFLOAT16 if code[1:] == "V2" else np.dtype(code)
+        unusual = _unusual(shape, interface.get("strides"), dtype)
+        return View(pointer, shape, dtype, unusual, array, writable=not read_only)
+    try:
+        host = np.asarray(array)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} is not an array: {error}") from error
+    writable = isinstance(array, np.ndarray) and host.flags.writeable
+    return View(0, host.shape, host.dtype.newbyteorder("="), None, host, True, writable)
+
+
+def _follow(producer: int | None) -> None:
+    # The array interface calls the default stream 1.
+    if producer is not None and (producer or 1) != (state.stream or 1):
+        current().wait_for(producer)
+
+
+def _require_first_gpu(index: int, name: str) -> None:
+    if index != 0:
+        raise ValueError(
+            f"{name} is on GPU {index}, but gpukit uses GPU 0: choose with CUDA_VISIBLE_DEVICES"
+        )
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype) -> View:
+    device = current()
+    array = device.allocate(shape, dtype)
+    pointer = int(array.gpudata or 0)
+    if state.watch is not None:
+        state.watch.allocated += array.nbytes
+        device.fill(pointer, POISON, array.nbytes)
+    return View(pointer, shape, dtype, None, array)
+
+
+def empty(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> DeviceArray:
+    """An uninitialised device array from the memory pool."""
+    sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"shape must not be negative, got {shape}")
+    if np.dtype(dtype).hasobject:
+        raise TypeError("dtype must be numeric: Python objects cannot go to a device")
+    return allocate(sizes, np.dtype(dtype)).owner
+
+
+def to_device(array: Any) -> DeviceArray:
+    """A contiguous device copy of a host array."""
+    view = view_of(array, "array")
+    if not view.on_host:
+        raise TypeError("array is already on the device")
+    result = empty(view.shape, view.dtype)
+    if result.nbytes:
+        current().upload(result.ptr, np.ascontiguousarray(view.owner, dtype=view.dtype))
+    return result

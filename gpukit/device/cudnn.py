@@ -1,0 +1,69 @@
+"""cuDNN's softmax, called as the softmax discussion's fix calls it: in channel mode."""
+
+import ctypes
+import functools
+import math
+import threading
+from typing import Any
+
+import numpy as np
+
+from gpukit.device.choice import current
+from gpukit.device.seam import state
+from gpukit.errors import UnavailableError
+
+_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
+_NCHW, _CHANNEL_MODE, _ACCURATE, _LOG = 0, 1, 1, 2
+_thread = threading.local()  # a handle must not be shared between threads
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        from cuda import pathfinder
+
+        found = pathfinder.load_nvidia_dynamic_lib("cudnn")
+    except (ImportError, RuntimeError) as error:
+        raise UnavailableError("cuDNN is not installed: see `gpukit doctor`") from error
+    library = ctypes.CDLL(found.abs_path or "libcudnn.so.9")
+    library.cudnnGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        reason = _library().cudnnGetErrorString(status).decode()
+        raise UnavailableError(f"cuDNN does not take this input: {reason}")
+
+
+def _create(name: str) -> ctypes.c_void_p:
+    made = ctypes.c_void_p()
+    _call(name, ctypes.byref(made))
+    return made
+
+
+def softmax(
+    inputs: tuple[int, ...], output: int, shape: tuple[int, int, int], dtype: np.dtype, log: bool
+) -> None:
+    """Forward from ``(x,)`` or backward from ``(dy, y)``, for an (outer, length, inner) array."""
+    if current().emulated:
+        raise UnavailableError("cuDNN needs a real GPU")
+    if math.prod(shape) >= 2**31:
+        raise UnavailableError("cuDNN's softmax takes fewer than 2^31 elements")
+    from gpukit.device.context import attach
+
+    attach()
+    if not hasattr(_thread, "handle"):
+        _thread.tensor = _create("cudnnCreateTensorDescriptor")
+        _thread.handle = _create("cudnnCreate")
+    handle, tensor = _thread.handle, _thread.tensor
+    _call("cudnnSetStream", handle, ctypes.c_void_p(state.stream))
+    _call("cudnnSetTensor4dDescriptor", tensor, _NCHW, _TYPES[dtype.name], *shape, 1)
+    scalar = ctypes.c_double if dtype == np.float64 else ctypes.c_float
+    described = [part for p in reversed(inputs) for part in (tensor, ctypes.c_void_p(p))]
+    _call(
+        "cudnnSoftmaxForward" if len(inputs) == 1 else "cudnnSoftmaxBackward",
+        *(handle, _LOG if log else _ACCURATE, _CHANNEL_MODE),
+        *(ctypes.byref(scalar(1)), *described),
+        *(ctypes.byref(scalar(0)), tensor, ctypes.c_void_p(output)),
+    )

@@ -1,0 +1,156 @@
+"""The CPU behind the seam: it compiles the real ``.cu`` files with the host's compiler.
+
+It is for correctness only. Arrays end at a guard page and start as poison, and accesses are
+checked for alignment, so faults that a GPU might forgive are errors here.
+"""
+
+import ctypes
+import functools
+import math
+import mmap
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpukit.device.seam import Geometry, Limits
+from gpukit.device.source import Source, compile_error, compiled
+from gpukit.errors import DeviceError, OutOfMemoryError, UnavailableError
+
+_HERE = Path(__file__).parent
+_FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pthread", "-w", "-U_FORTIFY_SOURCE"]
+_KERNEL_FLAGS = [
+    "-O0", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions",
+    "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error",
+]  # fmt: skip
+_DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\d+\)\s+)?(.+?)\s+(\w+)\[\];")
+_FAULTS = {
+    1: "an illegal memory access",
+    2: "a misaligned access, or an index outside a fixed-size array",
+    3: "a barrier that some of its threads never reach",
+}
+_MOST_BYTES = 2**32
+_MOST_SHARED = 227 * 1024
+
+
+def _build(source: Source, text: str, flags: list[str], mode: int) -> tuple[ctypes.CDLL, bytes]:
+    command = [os.environ.get("CXX", "g++"), *_FLAGS, *flags, f"-I{_HERE}", "-x", "c++", "-"]
+    header = (_HERE / "cuda.h").read_text()
+
+    def build() -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            library = Path(folder) / "kernel.so"
+            try:
+                run = subprocess.run(
+                    [*command, "-o", library], input=text.encode(), capture_output=True, check=False
+                )
+            except FileNotFoundError:
+                raise UnavailableError("the emulator needs g++, or a compiler in CXX") from None
+            if run.returncode:
+                raise compile_error(source, run.stderr.decode(errors="replace"))
+            return library.read_bytes()
+
+    path, binary = compiled(source, f"{command}\n{header}", build)
+    return ctypes.CDLL(str(path), mode), binary
+
+
+@functools.cache
+def _runtime() -> ctypes.CDLL:
+    source = Source("the emulator", (_HERE / "runtime.cpp").read_text(), {}, "runtime.cpp")
+    return _build(source, source.text, ["-O2"], ctypes.RTLD_GLOBAL)[0]
+
+
+class EmulatedFunction:
+    def __init__(self, source: Source, limits: Limits) -> None:
+        _runtime()
+        text = _DYNAMIC_SHARED.sub(r"\1* const \2 = (\1*)emulator::dynamic_shared();", source.text)
+        text = f'#include "cuda.h"\n{text}'
+        self._library, self.binary = _build(source, text, _KERNEL_FLAGS, ctypes.RTLD_LOCAL)
+        self._name, self._cluster = f"{source.name} ({source.label})", limits.cluster
+
+    def launch(self, geometry: Geometry, arguments: bytes) -> None:
+        if geometry.cluster > self._cluster or geometry.shared > _MOST_SHARED:
+            raise DeviceError(f"launching {self._name} with {geometry} failed: it is too large")
+        sizes = (ctypes.c_uint * 8)(*geometry.grid, *geometry.block, *geometry[2:])
+        if fault := _runtime().gpukit_launch(self._library.gpukit_entry, arguments, sizes):
+            raise DeviceError(f"{self._name} stopped at {_FAULTS[fault]}")
+
+    def resources(self, geometry: Geometry) -> dict[str, Any]:
+        return {}
+
+
+class EmulatedArray:
+    """Stands in for a ``GPUArray``. NumPy must not mistake it for a host array."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        self._data = data
+        self.shape, self.dtype, self.strides = data.shape, data.dtype, data.strides
+        self.size, self.nbytes, self.ndim = data.size, data.nbytes, data.ndim
+        self.ptr = self.gpudata = data.ctypes.data
+
+    def get(self) -> np.ndarray:
+        return self._data.copy()
+
+    def set(self, host: np.ndarray) -> None:
+        self._data[...] = host
+
+    def __getitem__(self, index: Any) -> "EmulatedArray":
+        return EmulatedArray(self._data[index])
+
+    def reshape(self, *shape: Any) -> "EmulatedArray":
+        return EmulatedArray(self._data.reshape(*shape))
+
+    def transpose(self, axes: Any = None) -> "EmulatedArray":
+        return EmulatedArray(self._data.transpose(axes))
+
+
+class Emulator:
+    name = "CPU emulator"
+    emulated = True
+
+    def __init__(self) -> None:
+        self.limits = Limits(multiprocessors=2, cluster=16)
+        self._functions: dict[str, EmulatedFunction] = {}
+
+    def load(self, source: Source) -> EmulatedFunction:
+        if source.digest not in self._functions:
+            self._functions[source.digest] = EmulatedFunction(source, self.limits)
+        return self._functions[source.digest]
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> EmulatedArray:
+        nbytes, page = math.prod(shape) * dtype.itemsize, mmap.PAGESIZE
+        if nbytes > _MOST_BYTES:
+            raise OutOfMemoryError(
+                f"too large for the emulator: {nbytes:,} bytes needed, {_MOST_BYTES:,} free"
+            )
+        usable = -(-nbytes // page) * page
+        pages = np.frombuffer(mmap.mmap(-1, usable + 2 * page), np.uint8)
+        pages[page:-page] = 0xFF
+        for guard in (pages[:page], pages[-page:]):
+            _libc().mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0)
+        start = page + (usable - nbytes) // 16 * 16
+        return EmulatedArray(pages[start : start + nbytes].view(dtype).reshape(shape))
+
+    def fill(self, pointer: int, byte: int, count: int) -> None:
+        ctypes.memset(pointer, byte, count)
+
+    def upload(self, pointer: int, host: np.ndarray) -> None:
+        ctypes.memmove(pointer, host.ctypes.data, host.nbytes)
+
+    def download(self, host: np.ndarray, pointer: int) -> None:
+        ctypes.memmove(host.ctypes.data, pointer, host.nbytes)
+
+    def wait_for(self, stream: int) -> None:
+        """Launches have finished by the time they return."""
+
+    def synchronize(self) -> None:
+        """Launches have finished by the time they return."""
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

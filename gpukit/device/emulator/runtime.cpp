@@ -1,0 +1,231 @@
+// Runs a launch on the CPU. A CUDA thread is a fiber that runs until it must wait for others.
+//
+// Each block of a cluster has an OS thread, whose thread-local storage is its shared memory, but
+// only one runs at a time. Warps and blocks run as far ahead as their barriers allow, in an order
+// that alternates, so a missing barrier gives a wrong answer rather than a lucky one.
+#define GPUKIT_EMULATOR_RUNTIME
+#include "cuda.h"
+
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstddef>
+#include <cstring>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace {
+enum Status { DONE, ILLEGAL_ADDRESS, MISALIGNED_OR_OUT_OF_BOUNDS, DEADLOCK };
+constexpr size_t STACK = 128 << 10;
+
+// Threads that have returned count as arrived, as on a GPU.
+struct Barrier {
+  unsigned expected = 0, arrived = 0, phase = 0;
+  void settle() { if (arrived && arrived >= expected) arrived = 0, ++phase; }
+  unsigned arrive() { const unsigned joined = phase; ++arrived, settle(); return joined; }
+  void leave() { --expected, settle(); }
+};
+
+struct Warp { Barrier barrier; unsigned long long slots[2][32]; unsigned votes[2]; };
+
+struct Fiber {
+  emulator::Thread place;
+  ucontext_t start;
+  sigjmp_buf resume;
+  const Barrier* awaited;
+  unsigned awaited_phase, cluster_phase, number;
+  bool started, finished;
+  bool can_run() const { return !finished && (!awaited || awaited->phase != awaited_phase); }
+};
+
+struct Block {
+  std::vector<Fiber> fibers;
+  std::vector<Warp> warps;
+  std::vector<std::max_align_t> dynamic_shared;
+  Barrier barrier;
+  char* anchor;  // a thread-local of the kernel's library: its other ones lie at fixed distances
+  sigjmp_buf scheduler, escape;
+};
+
+struct Launch {
+  char* (*entry)(const char*);
+  const char* arguments;
+  dim3 grid, size;
+  std::vector<Block> blocks;
+  Barrier cluster;
+  Status status = DONE;
+  std::mutex mutex;
+  std::condition_variable changed;
+  int turn = -1;  // the rank that may run, or -1 for the launching thread
+  bool progressed = false, over = false;
+} * launch;
+
+thread_local Block* block;
+thread_local Fiber* fiber;
+struct sigaction previous[NSIG];
+
+void wait(const Barrier& barrier, unsigned phase) {
+  fiber->awaited = &barrier, fiber->awaited_phase = phase;
+  if (!sigsetjmp(fiber->resume, 0)) siglongjmp(block->scheduler, 1);
+}
+
+void fiber_main() {
+  launch->entry(launch->arguments);
+  fiber->finished = true;
+  block->warps[fiber->number / 32].barrier.leave(), block->barrier.leave(), launch->cluster.leave();
+  siglongjmp(block->scheduler, 1);
+}
+
+void resume(Fiber& next) {
+  fiber = &next;
+  if (sigsetjmp(block->scheduler, 0)) return;
+  if (next.started) siglongjmp(next.resume, 1);
+  next.started = true;
+  setcontext(&next.start);
+}
+
+void run_until_stuck() {
+  const size_t warps = block->warps.size(), threads = block->fibers.size();
+  const bool backwards = block->fibers[0].place.block.x % 2;
+  for (size_t i = 0; i < warps;) {
+    const size_t first = 32 * (backwards ? warps - 1 - i : i);
+    bool ran = false;
+    for (size_t t = first; t < std::min(first + 32, threads); ++t)
+      if (block->fibers[t].can_run()) resume(block->fibers[t]), ran = launch->progressed = true;
+    i = ran ? 0 : i + 1;
+  }
+}
+
+void on_fault(int signal) {
+  if (!block) return (void)sigaction(signal, &previous[signal], nullptr);  // not ours: it recurs
+  launch->status = signal == SIGSEGV || signal == SIGBUS ? ILLEGAL_ADDRESS : MISALIGNED_OR_OUT_OF_BOUNDS;
+  siglongjmp(block->escape, 1);
+}
+
+void serve(int rank) {
+  std::unique_lock lock(launch->mutex);
+  block = &launch->blocks[rank];
+  block->anchor = launch->entry(nullptr);
+  while (true) {
+    launch->changed.wait(lock, [&] { return launch->turn == rank || launch->over; });
+    if (launch->over) return;
+    if (!sigsetjmp(block->escape, 1)) run_until_stuck();
+    launch->turn = -1;
+    launch->changed.notify_all();
+  }
+}
+
+void prepare(Block& fresh, dim3 index, char* stacks) {
+  const dim3 size = launch->size;
+  const unsigned threads = fresh.fibers.size();
+  fresh.barrier = {threads};
+  for (unsigned w = 0; w < fresh.warps.size(); ++w) fresh.warps[w] = {{std::min(32u, threads - 32 * w)}};
+  memset(fresh.dynamic_shared.data(), 0xff, fresh.dynamic_shared.size() * sizeof(std::max_align_t));
+  for (unsigned t = 0; t < threads; ++t) {
+    Fiber& f = fresh.fibers[t];
+    f.place = {{t % size.x, t / size.x % size.y, t / size.x / size.y}, index, size, launch->grid};
+    f.number = t, f.awaited = nullptr, f.started = f.finished = false;
+    if (!f.start.uc_stack.ss_sp) getcontext(&f.start);
+    f.start.uc_stack = {.ss_sp = stacks + t * STACK, .ss_size = STACK};
+    makecontext(&f.start, fiber_main, 0);
+  }
+}
+
+void run_cluster(unsigned long long first, char* stacks) {
+  const int ranks = launch->blocks.size();
+  const dim3 grid = launch->grid;
+  const unsigned threads = launch->blocks[0].fibers.size();
+  std::unique_lock lock(launch->mutex);
+  for (int rank = 0; rank < ranks; ++rank) {
+    const auto n = first + rank;
+    const dim3 index = {unsigned(n % grid.x), unsigned(n / grid.x % grid.y), unsigned(n / grid.x / grid.y)};
+    prepare(launch->blocks[rank], index, stacks + rank * threads * STACK);
+  }
+  launch->cluster = {ranks * threads};
+  while (launch->cluster.expected && !launch->status) {
+    launch->progressed = false;
+    for (int i = 0; i < ranks && !launch->status; ++i) {
+      launch->turn = first / ranks % 2 ? ranks - 1 - i : i;
+      launch->changed.notify_all();
+      launch->changed.wait(lock, [] { return launch->turn < 0; });
+    }
+    if (!launch->progressed && !launch->status) launch->status = DEADLOCK;
+  }
+}
+}  // namespace
+
+namespace emulator {
+const Thread& self() { return fiber->place; }
+int lane() { return fiber->number % 32; }
+void* dynamic_shared() { return block->dynamic_shared.data(); }
+void sync_block() { wait(block->barrier, block->barrier.arrive()); }
+void cluster_arrive() { fiber->cluster_phase = launch->cluster.arrive(); }
+void cluster_wait() { wait(launch->cluster, fiber->cluster_phase); }
+
+void sync_warp() {
+  Barrier& barrier = block->warps[fiber->number / 32].barrier;
+  wait(barrier, barrier.arrive());
+}
+
+// Slots alternate, so that a lane may start the next exchange while others still read this one.
+unsigned long long exchange(unsigned long long mine, int source_lane) {
+  Warp& warp = block->warps[fiber->number / 32];
+  auto& slots = warp.slots[warp.barrier.phase % 2];
+  slots[lane()] = mine;
+  sync_warp();
+  return slots[source_lane];
+}
+
+unsigned ballot(bool mine) {
+  Warp& warp = block->warps[fiber->number / 32];
+  unsigned& votes = warp.votes[warp.barrier.phase % 2];
+  votes = (warp.barrier.arrived ? votes : 0) | unsigned(mine) << lane();
+  sync_warp();
+  return votes;
+}
+
+void* in_block(void* mine, int rank) {
+  const Block& other = launch->blocks.at(rank);
+  const size_t into = static_cast<char*>(mine) - static_cast<char*>(dynamic_shared());
+  if (into < other.dynamic_shared.size() * sizeof(std::max_align_t)) return (char*)other.dynamic_shared.data() + into;
+  return other.anchor + (static_cast<char*>(mine) - block->anchor);
+}
+}  // namespace emulator
+
+// `geometry` is the grid, the block, the bytes of dynamic shared memory and the cluster's size.
+extern "C" int gpukit_launch(char* (*entry)(const char*), const char* arguments, const unsigned* geometry) {
+  static std::mutex one_at_a_time;
+  std::lock_guard guard(one_at_a_time);
+  Launch current = {entry, arguments, {geometry[0], geometry[1], geometry[2]}, {geometry[3], geometry[4], geometry[5]}};
+  launch = &current;
+  const unsigned threads = geometry[3] * geometry[4] * geometry[5], ranks = geometry[7];
+  current.blocks.resize(ranks);
+  for (Block& b : current.blocks) {
+    b.fibers.resize(threads), b.warps.resize((threads + 31) / 32);
+    b.dynamic_shared.resize(geometry[6] / sizeof(std::max_align_t) + 1);
+  }
+  static char* const stacks = static_cast<char*>(
+      mmap(nullptr, 16 * 1024 * STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+
+  struct sigaction handler = {};
+  handler.sa_handler = on_fault;
+  const auto faults = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP};
+  for (int signal : faults) sigaction(signal, &handler, &previous[signal]);
+  std::vector<std::thread> servers;
+  for (unsigned rank = 0; rank < ranks; ++rank) servers.emplace_back(serve, rank);
+  const auto blocks = 1ull * geometry[0] * geometry[1] * geometry[2];
+  for (auto first = 0ull; first < blocks && !current.status; first += ranks) run_cluster(first, stacks);
+  {
+    std::lock_guard lock(current.mutex);
+    current.over = true;
+  }
+  current.changed.notify_all();
+  for (auto& server : servers) server.join();
+  for (int signal : faults) sigaction(signal, &previous[signal], nullptr);
+  return current.status;
+}

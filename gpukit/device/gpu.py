@@ -1,0 +1,154 @@
+"""The GPU behind the seam.
+
+PyCUDA owns the context, the memory pool and the arrays. Launches go through NVIDIA's bindings,
+because PyCUDA can neither launch a cluster nor use a stream that another library made.
+"""
+
+import ctypes
+import functools
+import math
+import threading
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from gpukit import files
+from gpukit.device import context, memory
+from gpukit.device.context import attach, ok
+from gpukit.device.nvrtc import compile_cubin
+from gpukit.device.seam import Geometry, Limits, state
+from gpukit.device.source import Source, assemble
+
+_FUNCTION = driver.CUfunction_attribute
+
+
+class _ParameterBlock(threading.local):
+    """cuLaunchKernel's ``extra`` argument: where the packed parameters are, and their size."""
+
+    def __init__(self) -> None:
+        self.bytes, self.size = ctypes.create_string_buffer(32768), ctypes.c_size_t()
+        where, size = ctypes.addressof(self.bytes), ctypes.addressof(self.size)
+        self.extra = (ctypes.c_size_t * 5)(1, where, 2, size, 0)
+        self.address = ctypes.addressof(self.extra)
+
+
+_parameters = _ParameterBlock()
+
+
+@functools.lru_cache(maxsize=4096)
+def _configuration(geometry: Geometry, stream: int) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
+    config.sharedMemBytes, config.hStream = geometry.shared, driver.CUstream(stream)
+    if geometry.cluster > 1:
+        cluster = driver.CUlaunchAttribute()
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = cluster.value.clusterDim
+        size.x, size.y, size.z = geometry.cluster, 1, 1
+        config.attrs, config.numAttrs = [cluster], 1
+    return config
+
+
+class GpuFunction:
+    def __init__(self, source: Source, architecture: str, clusters: bool) -> None:
+        symbol, self.binary = compile_cubin(source, architecture)
+        self._name = f"{source.name} ({source.label})"
+        module = ok(driver.cuModuleLoadData(self.binary), f"loading {self._name}")
+        self.handle = ok(driver.cuModuleGetFunction(module, symbol.encode()))
+        self._shared_allowed = 0
+        if clusters:
+            self._set(_FUNCTION.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+
+    def _set(self, attribute: Any, value: int) -> None:
+        ok(driver.cuFuncSetAttribute(self.handle, attribute, value), f"launching {self._name}")
+
+    def launch(self, geometry: Geometry, arguments: bytes) -> None:
+        attach()
+        if geometry.shared > self._shared_allowed:
+            self._set(_FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, geometry.shared)
+            self._shared_allowed = geometry.shared
+        block = _parameters
+        block.bytes.raw, block.size.value = arguments, len(arguments)
+        config = _configuration(geometry, state.stream)
+        result = driver.cuLaunchKernelEx(config, self.handle, 0, block.address if arguments else 0)
+        if result[0]:
+            ok(result, f"launching {self._name} with {geometry}")
+        context.recent_kernels.append(self._name)
+
+    def resources(self, geometry: Geometry) -> dict[str, Any]:
+        def attribute(name: Any) -> int:
+            return int(ok(driver.cuFuncGetAttribute(name, self.handle)))
+
+        threads = math.prod(geometry.block)
+        occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        resident = ok(occupancy(self.handle, threads, geometry.shared)) * threads
+        return {
+            "registers": attribute(_FUNCTION.CU_FUNC_ATTRIBUTE_NUM_REGS),
+            "shared_bytes": attribute(_FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+            + geometry.shared,
+            "local_bytes": attribute(_FUNCTION.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES),
+            "occupancy": resident / context.device.max_threads_per_multiprocessor,
+        }
+
+
+class Gpu:
+    emulated = False
+
+    def __init__(self) -> None:
+        device = context.device
+        self.name: str = device.name()
+        self.capability: tuple[int, int] = device.compute_capability()
+        self.memory_bytes: int = device.total_memory()
+        self._functions: dict[str, GpuFunction] = {}
+        self.limits = Limits(
+            multiprocessors=device.multiprocessor_count,
+            threads=device.max_threads_per_block,
+            resident_threads=device.max_threads_per_multiprocessor,
+            registers=device.max_registers_per_multiprocessor,
+            cluster=self._largest_cluster(),
+            l2_bytes=device.l2_cache_size,
+        )
+
+    def _largest_cluster(self) -> int:
+        """Asked of the driver: it depends on the chip, and on how it is partitioned."""
+        if self.capability < (9, 0):
+            return 1
+        probe = self.load(assemble(files.KERNELS / "measure" / "timer.cu", "nothing", {}))
+        config = _configuration(Geometry((16, 1, 1), (1024, 1, 1)), 0)
+        status, size = driver.cuOccupancyMaxPotentialClusterSize(probe.handle, config)
+        return 1 if status or size < 2 else 1 << (min(int(size), 16).bit_length() - 1)
+
+    def load(self, source: Source) -> GpuFunction:
+        # Modules are never unloaded, since a captured graph may still launch from them.
+        if source.digest not in self._functions:
+            attach()
+            architecture = "sm_{}{}".format(*self.capability)
+            function = GpuFunction(source, architecture, clusters=self.capability >= (9, 0))
+            self._functions[source.digest] = function
+        return self._functions[source.digest]
+
+    allocate = staticmethod(memory.allocate)
+
+    def fill(self, pointer: int, byte: int, count: int) -> None:
+        attach()
+        if count:
+            ok(driver.cuMemsetD8Async(pointer, byte, count, state.stream))
+
+    def upload(self, pointer: int, host: np.ndarray) -> None:
+        attach()
+        ok(driver.cuMemcpyHtoDAsync(pointer, host.ctypes.data, host.nbytes, state.stream))
+        ok(driver.cuStreamSynchronize(state.stream))
+
+    def download(self, host: np.ndarray, pointer: int) -> None:
+        attach()
+        ok(driver.cuMemcpyDtoHAsync(host.ctypes.data, pointer, host.nbytes, state.stream))
+        ok(driver.cuStreamSynchronize(state.stream))
+
+    def wait_for(self, stream: int) -> None:
+        memory.order_streams(first=stream, then=state.stream)
+
+    def synchronize(self) -> None:
+        attach()
+        ok(driver.cuCtxSynchronize())

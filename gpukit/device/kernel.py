@@ -1,0 +1,115 @@
+"""A CUDA kernel from a file or a string, compiled when first called and again when edited."""
+
+import functools
+import math
+import operator
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gpukit import files
+from gpukit.device.choice import current
+from gpukit.device.seam import Device, Dim3, Function, Geometry, state
+from gpukit.device.signature import Signature
+from gpukit.device.source import Source, assemble
+
+_MOST_BLOCKS = (2**31 - 1, 65535, 65535)
+_MOST_THREADS = (1024, 1024, 64)
+
+
+class Kernel:
+    """Your own CUDA: ``Kernel("scale.cu", "scale", UNROLL=4)(x, y, n, grid=40, block=256)``.
+
+    Keywords become ``#define`` lines. Arguments are checked against the kernel's own
+    parameter list, so plain Python numbers will do.
+    """
+
+    _edit_check_interval = 0.0
+
+    def __init__(self, path_or_source: str | os.PathLike[str], name: str, **defines: Any) -> None:
+        self._origin: Path | str
+        if isinstance(path_or_source, str) and any(mark in path_or_source for mark in "{\n"):
+            self._origin = path_or_source
+        else:
+            self._origin = Path(path_or_source).resolve()
+            if not self._origin.is_file():
+                raise FileNotFoundError(f"no kernel file {os.fspath(path_or_source)!r}")
+        self.name, self.defines = name, defines
+        self._loaded: tuple[Device, Source, Function, Signature] | None = None
+        self._checked = 0.0
+
+    def __repr__(self) -> str:
+        settings = "".join(f", {key}={value!r}" for key, value in self.defines.items())
+        return f"Kernel({self.name!r}{settings})"
+
+    def __call__(
+        self,
+        *arguments: Any,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        shared: int = 0,
+        cluster: int = 1,
+    ) -> None:
+        """Queue a launch. ``shared`` is in bytes, and ``cluster`` in blocks along x."""
+        self._launch(geometry_of(grid, block, shared, cluster), arguments, trusted=False)
+
+    def _load(self) -> tuple[Device, Source, Function, Signature]:
+        device, loaded, now = current(), self._loaded, time.monotonic()
+        if loaded and loaded[0] is device:
+            if now - self._checked < self._edit_check_interval:
+                return loaded
+            self._checked = now
+            if not loaded[1].changed():
+                return loaded
+        source = assemble(self._origin, self.name, self.defines)
+        function = device.load(source)
+        self._loaded = device, source, function, Signature(self.name, function.binary)
+        return self._loaded
+
+    def _launch(self, geometry: Geometry, arguments: Sequence[Any], trusted: bool) -> None:
+        _, source, function, signature = self._load()
+        packed = signature.pack(*arguments) if trusted else signature.convert(arguments)
+        if state.watch is not None:
+            state.watch.launches.append((source, function, geometry))
+        function.launch(geometry, packed)
+
+
+class Builtin(Kernel):
+    """One of gpukit's kernels. Its operation has checked the arguments and passes addresses."""
+
+    # Looking at the files costs more than a launch, and nobody edits faster than this.
+    _edit_check_interval = 0.1
+
+    def launch(self, geometry: Geometry, *arguments: Any) -> None:
+        self._launch(geometry, arguments, trusted=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def builtin(path: str, name: str, **defines: Any) -> Builtin:
+    return Builtin(files.KERNELS / path, name, **defines)
+
+
+def geometry_of(
+    grid: int | Sequence[int], block: int | Sequence[int], shared: int = 0, cluster: int = 1
+) -> Geometry:
+    blocks, threads = _dim3("grid", grid, _MOST_BLOCKS), _dim3("block", block, _MOST_THREADS)
+    if math.prod(threads) > 1024:
+        raise ValueError(f"block {block} has more than 1024 threads")
+    if operator.index(shared) < 0:
+        raise ValueError(f"shared must not be negative, got {shared}")
+    if operator.index(cluster) < 1 or blocks[0] % cluster:
+        raise ValueError(f"cluster {cluster} must divide the grid's {blocks[0]} blocks along x")
+    return Geometry(blocks, threads, shared, cluster)
+
+
+def _dim3(name: str, sizes: int | Sequence[int], most: Dim3) -> Dim3:
+    try:
+        given = [operator.index(n) for n in (sizes if isinstance(sizes, Sequence) else [sizes])]
+    except TypeError:
+        raise TypeError(f"{name} must be an integer or up to three, got {sizes!r}") from None
+    x, y, z = [*given, 1, 1, 1][:3]
+    if len(given) > 3 or not (0 < x <= most[0] and 0 < y <= most[1] and 0 < z <= most[2]):
+        raise ValueError(f"{name} must lie between 1 and {most}, got {sizes}")
+    return x, y, z

@@ -1,0 +1,98 @@
+"""A kernel's text with its includes and defines folded in: what a compiler is given."""
+
+import hashlib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpukit import files
+from gpukit.errors import CompileError
+
+_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"')
+_ONCE = re.compile(r"^\s*#\s*pragma\s+once\b")
+_SIGNATURE = (Path(__file__).parent / "signature.h").read_text()
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # of the kernel
+    text: str
+    read: dict[Path, int]  # each file that went into the text, with its modification time
+    label: str  # of the main file, for messages
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+    def changed(self) -> bool:
+        try:
+            return any(path.stat().st_mtime_ns != then for path, then in self.read.items())
+        except OSError:
+            return True
+
+
+def label_of(path: Path) -> str:
+    """A file's name without the folders that belong to this machine."""
+    for root in (files.ROOT, Path.cwd().resolve()):
+        if path.is_relative_to(root):
+            return path.relative_to(root).as_posix()
+    return path.name
+
+
+def assemble(origin: Path | str, name: str, defines: Mapping[str, object]) -> Source:
+    """Build the source from a file, or from text. ``#line`` marks keep errors pointing home."""
+    read: dict[Path, int] = {}
+    once: set[Path] = set()
+
+    def expand_file(path: Path, within: tuple[Path, ...]) -> list[str]:
+        if path in within or path in once:
+            return []
+        read[path] = path.stat().st_mtime_ns
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        return expand(text, label_of(path), path.parent, (*within, path))
+
+    def expand(text: str, label: str, folder: Path, within: tuple[Path, ...]) -> list[str]:
+        quoted = label.replace("\\", "/").replace('"', "'")
+        lines = [f'#line 1 "{quoted}"']
+        for number, line in enumerate(text.splitlines(), start=1):
+            include = _INCLUDE.match(line)
+            candidates = [base / include[1] for base in (folder, files.KERNELS)] if include else []
+            found = next((path.resolve() for path in candidates if path.is_file()), None)
+            if found:
+                lines += [*expand_file(found, within), f'#line {number + 1} "{quoted}"']
+            elif _ONCE.match(line):
+                once.update(within[-1:])
+                lines.append("")
+            else:
+                lines.append(line)
+        return lines
+
+    if isinstance(origin, Path):
+        label, body = label_of(origin), expand_file(origin, ())
+    else:
+        label, body = "<source>", expand(origin, "<source>", Path.cwd(), ())
+    head = [f"#define {key} {_literal(value)}" for key, value in sorted(defines.items())]
+    tail = [f'#line 1 "the kernel\'s name, {name}"', f"GPUKIT_EXPORT({name})"]
+    return Source(name, "\n".join([_SIGNATURE, *head, *body, *tail, ""]), read, label)
+
+
+def _literal(value: object) -> str:
+    return str(int(value)) if isinstance(value, bool) else str(value)
+
+
+def compiled(source: Source, compiler: str, build: Callable[[], bytes]) -> tuple[Path, bytes]:
+    """The binary from the disk cache, built first if it is absent or damaged."""
+    key = hashlib.sha256(f"{compiler}\n{source.text}".encode()).hexdigest()[:32]
+    path = files.cache_folder("kernels") / key
+    stored = path.read_bytes() if path.exists() else b""
+    # The checksum goes at the end, where a loader that opens the file itself ignores it.
+    binary, checksum = stored[:-32], stored[-32:]
+    if hashlib.sha256(binary).digest() != checksum:
+        binary = build()
+        files.write_atomically(path, binary + hashlib.sha256(binary).digest())
+    return path, binary
+
+
+def compile_error(source: Source, log: str) -> CompileError:
+    return CompileError(f"{source.name} in {source.label} did not compile:\n{log.strip()[:4000]}")

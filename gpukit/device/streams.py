@@ -1,0 +1,116 @@
+"""Events, host-visible flags, the driver's own copy, and graphs: what a timer needs of a GPU."""
+
+import ctypes
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from cuda.bindings import driver
+
+from gpukit.device import memory
+from gpukit.device.context import attach, ok
+from gpukit.device.seam import state, stream
+
+
+class Event:
+    def __init__(self) -> None:
+        attach()
+        self._handle = ok(driver.cuEventCreate(0))
+        weakref.finalize(self, driver.cuEventDestroy, self._handle).atexit = False
+
+    def record(self) -> None:
+        ok(driver.cuEventRecord(self._handle, state.stream))
+
+    def microseconds_since(self, start: "Event") -> float:
+        ok(driver.cuEventSynchronize(self._handle))
+        return 1000 * float(ok(driver.cuEventElapsedTime(start._handle, self._handle)))
+
+
+def shared_flags(count: int) -> Any:
+    """Integers that the host and running kernels both see, at the same address. Never freed."""
+    attach()
+    address = ok(driver.cuMemHostAlloc(8 * count, driver.CU_MEMHOSTALLOC_DEVICEMAP))
+    ctypes.memset(address, 0, 8 * count)
+    return (ctypes.c_int64 * count).from_address(address)
+
+
+def memcpy(target: int, source: int, nbytes: int) -> None:
+    ok(driver.cuMemcpyDtoDAsync(target, source, nbytes, state.stream))
+
+
+@functools.cache
+def _capture_stream() -> int:
+    return int(ok(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+
+class Graph:
+    """The launches of ``work``, captured once. Calling it replays them and gives the same result.
+
+    Work done through gpukit, PyTorch and CuPy is captured.
+    """
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        attach()
+        side = _capture_stream()
+        try:
+            with _all_libraries_on(side):
+                work()  # so that workspaces exist and libraries have met the stream
+                ok(driver.cuCtxSynchronize())
+                with self._capturing():
+                    self._result = work()
+        finally:
+            # Blocks that were freed during capture are still the graph's: it keeps the pool.
+            self._pool = memory.pools.pop(side, None)
+
+    @contextmanager
+    def _capturing(self) -> Iterator[None]:
+        if torch := _running_torch():  # its allocator has to know of the capture
+            self._torch_graph = torch.cuda.CUDAGraph()
+            self._torch_graph.capture_begin(capture_error_mode="relaxed")
+            try:
+                yield
+            finally:
+                self._torch_graph.capture_end()
+            self._executable = self._torch_graph.raw_cuda_graph_exec()
+            return
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        ok(driver.cuStreamBeginCapture(_capture_stream(), relaxed))
+        try:
+            yield
+        finally:
+            captured = driver.cuStreamEndCapture(_capture_stream())
+        graph = ok(captured, "capturing a graph")
+        self._executable = ok(driver.cuGraphInstantiate(graph, 0))
+        ok(driver.cuGraphDestroy(graph))
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+
+    def __call__(self) -> Any:
+        ok(driver.cuGraphLaunch(self._executable, state.stream))
+        return self._result
+
+
+def _running_torch() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
+
+
+@contextmanager
+def _all_libraries_on(handle: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        ok(driver.cuCtxSynchronize())
+        stack.enter_context(stream(handle))
+        if torch := _running_torch():
+            stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(handle)))
+        if cupy := sys.modules.get("cupy"):
+            stack.enter_context(cupy.cuda.ExternalStream(handle))
+        yield
+
+
+def release_memory() -> None:
+    """Empty the pools of gpukit and PyTorch, so that neither starves the other."""
+    memory.release()
+    if torch := _running_torch():
+        torch.cuda.empty_cache()

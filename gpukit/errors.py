@@ -1,0 +1,33 @@
+"""The errors that gpukit raises beyond ``TypeError`` and ``ValueError``."""
+
+
+class GpukitError(Exception):
+    """An expected failure whose message says what to do."""
+
+
+class NoGPUError(GpukitError, RuntimeError):
+    """There is no GPU, or a part of the software that drives it is missing."""
+
+
+class CompileError(GpukitError, RuntimeError):
+    """A kernel did not compile. The message points at the file and line."""
+
+
+class DeviceError(GpukitError, RuntimeError):
+    """The device refused a launch, or a kernel faulted."""
+
+
+class OutOfMemoryError(GpukitError, MemoryError):
+    """An array does not fit on the device."""
+
+
+class UnavailableError(GpukitError, RuntimeError):
+    """A variant or peer cannot run here: its library is missing or does not take this input."""
+
+
+class RecordError(GpukitError, ValueError):
+    """A record cannot be read, or does not hold what was asked of it."""
+
+
+class UsageError(GpukitError, ValueError):
+    """A notebook, parameter or flag was given wrongly."""

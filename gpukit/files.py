@@ -1,0 +1,43 @@
+"""Where gpukit's files are, and how it writes them without ever leaving half of one."""
+
+import os
+import uuid
+from pathlib import Path
+
+import platformdirs
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries these folders inside the package; a checkout has them beside it.
+_INSTALLED = (_PACKAGE / "bundled").is_dir()
+ROOT = _PACKAGE / "bundled" if _INSTALLED else _PACKAGE.parent
+KERNELS = ROOT / "kernels"
+NOTEBOOKS = ROOT / "notebooks"
+PUBLISHED = ROOT / "reports" / "h100"
+
+
+def runs_folder() -> Path:
+    """Where a run's results go when no folder is named."""
+    chosen = os.environ.get("GPUKIT_OUT")
+    if chosen:
+        return Path(chosen)
+    in_checkout = not _INSTALLED and Path.cwd().is_relative_to(ROOT)
+    return (ROOT if in_checkout else Path.cwd()) / "reports" / "runs"
+
+
+def cache_folder(name: str) -> Path:
+    folder = Path(os.environ.get("GPUKIT_CACHE") or platformdirs.user_cache_dir("gpukit")) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace ``path`` in one step: a kill or a full disk leaves the old content whole."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

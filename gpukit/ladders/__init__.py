@@ -1,0 +1,1 @@
+"""For each operation, the trial that sets its variants beside the peers."""

@@ -1,0 +1,111 @@
+"""Layernorm, forward or backward, against PyTorch and Liger.
+
+Beside the variants and the peers, ``"cap 256"`` and its like name ``block_per_row`` with that
+block size, and ``"cap auto"`` with the tuner's choice.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpukit import reference
+from gpukit.device.layout import to_host
+from gpukit.ladders.peers import Recipe, compiled, eager, library, line_up
+from gpukit.measure.check import matches
+from gpukit.measure.inputs import Sample, random
+from gpukit.measure.timer import Work
+from gpukit.measure.trial import Trial
+from gpukit.ops.layernorm import BLOCK_SIZES, VARIANTS, layernorm
+from gpukit.ops.layernorm_backward import layernorm_backward
+from gpukit.ops.plan import Slices
+
+EPS = 1e-5
+Way = Callable[[Callable[..., Any]], Recipe]  # eager or compiled
+CAPS: dict[str, int | str] = {f"cap {size}": size for size in (*BLOCK_SIZES, "auto")}
+
+
+def trial(
+    contenders: Sequence[str],
+    rows: int,
+    length: int,
+    dtype: str = "float32",
+    fused: bool = True,
+    direction: str = "forward",
+    seed: int = 0,
+) -> Trial:
+    """``fused`` adds the multiply by a weight and the add of a bias."""
+    x = random((rows, length), dtype, seed)
+    affine = [random(length, dtype, seed + n) for n in (1, 2)] if fused else []
+    sample = Sample(Slices(rows, length), seed)
+    if direction != "forward":
+        return _backward(contenders, random(x.shape, dtype, seed + 3), x, affine, sample)
+
+    def ours(variant: str) -> Any:
+        if variant in CAPS:
+            return layernorm(x, *affine, variant="block_per_row", block_size=CAPS[variant])
+        return layernorm(x, *affine, variant=variant)
+
+    def liger(*tensors: Any) -> Work:
+        ops = library("liger_kernel.ops.layer_norm")
+        return lambda: ops.layer_norm_forward(*tensors, EPS)[0]
+
+    def native(way: Way, *tensors: Any) -> Work:
+        layer_norm = library("torch.nn.functional").layer_norm
+        return way(lambda x, *affine: layer_norm(x, (length,), *affine, eps=EPS))(*tensors)
+
+    recipes = _recipes(native, liger)
+    check = matches(reference.layernorm(sample(x), *map(to_host, affine)))
+    return Trial(
+        line_up(contenders, [*VARIANTS, *CAPS], ours, recipes, [x, *affine]),
+        check=lambda y: check(sample(y)),
+        nbytes=2 * x.nbytes + sum(array.nbytes for array in affine),
+    )
+
+
+def _backward(contenders: Sequence[str], dy: Any, x: Any, affine: list[Any], sample: Sample) -> Trial:
+    """Peers get the mean and deviation that their forward would have saved. We get neither."""
+
+    def native(way: Way, dy: Any, x: Any, weight: Any, bias: Any) -> Work:
+        ops, shape = library("torch").ops.aten, list(x.shape[1:])
+        _, mean, rstd = ops.native_layer_norm(x, shape, weight, bias, EPS)
+
+        def gradients(dy: Any, x: Any, *saved: Any) -> Any:
+            return tuple(ops.native_layer_norm_backward(dy, x, shape, *saved, [True] * 3))
+
+        return way(gradients)(dy, x, mean, rstd, weight, bias)
+
+    def liger(dy: Any, x: Any, weight: Any, bias: Any) -> Work:
+        ops = library("liger_kernel.ops.layer_norm")
+        _, _, mean, rstd, *_ = ops.layer_norm_forward(x, weight, bias, EPS)
+        return functools.partial(ops.layer_norm_backward, dy, x, weight, bias, mean, rstd)
+
+    weight = [to_host(array) for array in affine[:1]]
+    dx = reference.layernorm_backward(sample(dy), sample(x), *weight).dx
+    check = matches((dx, *_column_sums(to_host(dy), to_host(x))))
+    ours = functools.partial(layernorm_backward, dy, x, *affine[:1])
+    return Trial(
+        line_up(contenders, ["tuned"], ours, _recipes(native, liger), [dy, x, *affine]),
+        check=lambda result: check((sample(result[0]), *result[1:])),
+        nbytes=3 * x.nbytes + 3 * x.nbytes // x.shape[0],
+    )
+
+
+def _recipes(native: Recipe, liger: Recipe) -> dict[str, Recipe]:
+    return {
+        "torch": functools.partial(native, eager),
+        "torch.compile": functools.partial(native, compiled),
+        "liger": liger,
+    }
+
+
+def _column_sums(dy: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """dweight and dbias need every row, so they are added up a few rows at a time."""
+    dweight, dbias = np.zeros((2, x.shape[1]))
+    step = max(2**17 // x.shape[1], 1)
+    for start in range(0, len(x), step):
+        gradient = dy[start : start + step].astype(np.float64)
+        dweight += (gradient * reference.layernorm(x[start : start + step])).sum(0)
+        dbias += gradient.sum(0)
+    return dweight, dbias

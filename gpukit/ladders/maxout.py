@@ -1,0 +1,65 @@
+"""Maxout, forward or backward, against PyTorch."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from gpukit import reference
+from gpukit.ladders.peers import compiled, eager, library, line_up
+from gpukit.measure.check import matches
+from gpukit.measure.inputs import Sample, random
+from gpukit.measure.timer import Work
+from gpukit.measure.trial import Trial
+from gpukit.ops.maxout import VARIANTS, maxout, maxout_backward
+from gpukit.ops.plan import Slices
+
+
+def trial(
+    contenders: Sequence[str],
+    batch: int,
+    outputs: int,
+    pieces: int,
+    dtype: str = "float32",
+    direction: str = "forward",
+    seed: int = 0,
+) -> Trial:
+    x = random((batch, outputs, pieces), dtype, seed)
+    sample = Sample(Slices(batch * outputs, pieces), seed)
+    nbytes = x.nbytes + batch * outputs * (x.dtype.itemsize + 4)
+    best, which = reference.maxout(sample(x))
+
+    if direction == "forward":
+        recipes = {"torch": eager(_max), "torch.compile": compiled(_max_with_int32)}
+        check = matches((best[:, None], which[:, None]), tolerance=0)
+        works = line_up(contenders, VARIANTS, functools.partial(maxout, x), recipes, [x])
+        return Trial(works, lambda result: check(tuple(map(sample, result))), nbytes)
+
+    def scatter(dy: Any, chosen: Any) -> Work:
+        """What autograd runs for ``max``, on the int64 indices that it would have kept."""
+        backward = library("torch").ops.aten.value_selecting_reduction_backward
+        return functools.partial(backward, dy, 2, chosen.long(), [batch, outputs, pieces], False)
+
+    def select(dy: Any, chosen: Any) -> Work:
+        torch = library("torch")
+
+        def formula(dy: Any, chosen: Any) -> Any:
+            piece = torch.arange(pieces, device=dy.device)
+            return torch.where(chosen[..., None] == piece, dy[..., None], 0)
+
+        return compiled(formula)(dy, chosen)
+
+    arrays = [random((batch, outputs), dtype, seed + 1), maxout(x).which]
+    check = matches(reference.maxout_backward(sample(arrays[0])[:, 0], which, pieces), tolerance=0)
+    ours = functools.partial(maxout_backward, *arrays, pieces)
+    works = line_up(contenders, VARIANTS, ours, {"torch": scatter, "torch.compile": select}, arrays)
+    return Trial(works, lambda dx: check(sample(dx)), nbytes)
+
+
+def _max(x: Any) -> Any:
+    return tuple(x.max(-1))
+
+
+def _max_with_int32(x: Any) -> Any:
+    """The cast fuses, so the compiled peer writes no more bytes than we do."""
+    best, which = x.max(-1)
+    return best, which.int()

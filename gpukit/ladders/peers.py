@@ -1,0 +1,76 @@
+"""PyTorch, torch.compile and Liger as contenders. One that cannot run becomes a row saying why."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from gpukit.device.choice import current
+from gpukit.errors import OutOfMemoryError, UnavailableError
+from gpukit.measure.timer import Work
+
+PEERS = ("torch", "torch.compile", "liger")
+
+# Given the inputs as tensors, prepares the peer outside the timing and returns the work to time.
+Recipe = Callable[..., Work]
+
+
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UnavailableError(f"{name.partition('.')[0]} is not installed") from error
+
+
+def eager(function: Callable[..., Any]) -> Recipe:
+    return lambda *tensors: functools.partial(function, *tensors)
+
+
+def compiled(function: Callable[..., Any]) -> Recipe:
+    def recipe(*tensors: Any) -> Work:
+        torch = library("torch")
+        torch.compiler.reset()  # or, after a few shapes, it would quietly run eagerly
+        return functools.partial(torch.compile(function, dynamic=False, fullgraph=True), *tensors)
+
+    return recipe
+
+
+def peer(recipe: Recipe, arrays: Sequence[Any]) -> Work:
+    """The recipe's work on the same device memory that our variants read."""
+    work: Work | None = None
+
+    def run() -> Any:
+        nonlocal work
+        torch = library("torch")
+        if work is None and (current().emulated or not torch.cuda.is_available()):
+            raise UnavailableError("PyTorch has no GPU here")
+        try:
+            if work is None:
+                work = recipe(*(torch.from_dlpack(array) for array in arrays))
+            return work()
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(". ".join(str(error).split(". ")[:2])) from None
+        except UnavailableError:
+            raise
+        except Exception as error:  # peers refuse input with errors of every kind
+            current().synchronize()  # a fault is no refusal: let it surface
+            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            raise UnavailableError(f"it failed: {reason[:160]}") from None
+
+    return run
+
+
+def line_up(
+    names: Iterable[str],
+    variants: Iterable[str],
+    ours: Callable[..., Any],
+    recipes: Mapping[str, Recipe],
+    arrays: Sequence[Any],
+) -> dict[str, Work]:
+    """The named contenders: ``ours(variant=name)``, or a peer's recipe applied to ``arrays``."""
+    known: dict[str, Work] = {name: functools.partial(ours, variant=name) for name in variants}
+    known |= {name: peer(recipe, arrays) for name, recipe in recipes.items()}
+    for name in names:
+        if name not in known:
+            raise ValueError(f"no contender is called {name!r}: choose from {', '.join(known)}")
+    return {name: known[name] for name in names}

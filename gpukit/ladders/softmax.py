@@ -1,0 +1,78 @@
+"""Softmax, forward or backward, against cuDNN, PyTorch and Liger."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from gpukit import reference
+from gpukit.errors import UnavailableError
+from gpukit.ladders.peers import Recipe, compiled, eager, library, line_up
+from gpukit.measure.check import matches
+from gpukit.measure.inputs import Sample, random
+from gpukit.measure.timer import Work
+from gpukit.measure.trial import Trial
+from gpukit.ops.arguments import one_axis
+from gpukit.ops.softmax import VARIANTS, fold, softmax, softmax_backward
+
+
+def trial(
+    contenders: Sequence[str],
+    shape: Sequence[int],
+    axis: int,
+    dtype: str = "float32",
+    direction: str = "forward",
+    seed: int = 0,
+) -> Trial:
+    axis = one_axis(axis, len(shape))
+    sample = Sample(fold(tuple(shape), (axis,))[0], seed)
+    x = random(shape, dtype, seed)
+    if direction == "forward":
+        arrays, operation, expected = [x], _forward, reference.softmax(sample(x))
+    else:
+        arrays, operation = [random(shape, dtype, seed + 1), softmax(x, axis, out=x)], _backward
+        expected = reference.softmax_backward(*map(sample, arrays))
+    ours = functools.partial(operation, arrays, axis)
+    check = matches(expected)
+    return Trial(
+        line_up(contenders, VARIANTS, ours, _recipes(axis, direction), arrays),
+        check=lambda result: check(sample(result)),
+        nbytes=(len(arrays) + 1) * x.nbytes,
+        graph={"composed"} & set(contenders),
+    )
+
+
+def _forward(arrays: list[Any], axis: int, variant: str) -> Any:
+    if variant != "ignores_axis":
+        return softmax(arrays[0], axis, variant=variant)
+    with warnings.catch_warnings(action="ignore"):  # the check will say so
+        return softmax(arrays[0], axis, variant=variant)
+
+
+def _backward(arrays: list[Any], axis: int, variant: str) -> Any:
+    return softmax_backward(arrays[0], arrays[1], axis, variant=variant)
+
+
+def _recipes(axis: int, direction: str) -> dict[str, Recipe]:
+    def forward(x: Any) -> Any:
+        return x.softmax(axis)
+
+    def backward(dy: Any, y: Any) -> Work:
+        return functools.partial(library("torch")._softmax_backward_data, dy, y, axis, y.dtype)
+
+    def formula(dy: Any, y: Any) -> Any:
+        wide = y.float() if y.element_size() == 2 else y
+        return (wide * (dy - (dy * wide).sum(axis, keepdim=True))).to(y.dtype)
+
+    def liger(*tensors: Any) -> Work:
+        ops = library("liger_kernel.ops.softmax")
+        if axis != tensors[0].ndim - 1:
+            raise UnavailableError("Liger takes the last axis only")
+        if direction == "forward":
+            return lambda: ops._softmax_forward(*tensors)[0]
+        _, *settings = ops._softmax_forward(tensors[0])
+        return lambda: ops._softmax_backward(*tensors, *settings)
+
+    if direction == "forward":
+        return {"torch": eager(forward), "torch.compile": compiled(forward), "liger": liger}
+    return {"torch": backward, "torch.compile": compiled(formula), "liger": liger}

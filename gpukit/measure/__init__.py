@@ -1,0 +1,1 @@
+"""Checking contenders and timing them fairly."""

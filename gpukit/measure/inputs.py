@@ -1,0 +1,64 @@
+"""Random device arrays, and samples of their slices small enough to check on the host."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpukit.device import layout
+from gpukit.device.arrays import empty, view_of
+from gpukit.device.kernel import builtin, geometry_of
+from gpukit.device.seam import DeviceArray
+from gpukit.ops.arguments import C_TYPES
+from gpukit.ops.plan import Slices, ceil_div
+
+_WHOLE = 2**18  # arrays of up to this many elements are checked in full
+
+
+def random(
+    shape: int | Sequence[int], dtype: DTypeLike = "float32", seed: int | None = None
+) -> DeviceArray:
+    """Standard normal numbers, made on the device."""
+    if np.dtype(dtype) not in C_TYPES:
+        raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, not {dtype}")
+    array = empty(shape, dtype)
+    if array.size:
+        key = int(np.random.default_rng(seed).integers(2**63))
+        kernel = builtin("measure/normal.cu", "normal", T=C_TYPES[array.dtype])
+        kernel.launch(geometry_of(ceil_div(array.size, 256), 256), array.ptr, array.size, key)
+    return array
+
+
+class Sample:
+    """The same slices of any array with this outer and inner size, as the rows of a host array.
+
+    They are four runs of adjacent slices: the first, the last, and two at random.
+    """
+
+    def __init__(self, slices: Slices, seed: int) -> None:
+        self._outer, length, self._inner = slices
+        self._runs = [(0, self._outer, 0, self._inner)]
+        if math.prod(slices) > _WHOLE:
+            wanted = max(_WHOLE // 4 // length, 1)
+            columns = min(wanted, self._inner)
+            rows = min(wanted // columns, self._outer)
+            last = (self._outer - rows, self._inner - columns)
+            drawn = np.random.default_rng(seed).integers(0, last, (2, 2), endpoint=True).tolist()
+            starts = sorted({(0, 0), last, *map(tuple, drawn)})
+            self._runs = [(row, rows, column, columns) for row, column in starts]
+
+    def __call__(self, array: Any) -> np.ndarray:
+        view = layout.dense(view_of(array, "result"))
+        length, size = view.size // (self._outer * self._inner), view.dtype.itemsize
+        strides = (length * self._inner * size, size, self._inner * size)
+        runs = [
+            view._replace(
+                ptr=view.ptr + row * strides[0] + column * size,
+                shape=(rows, columns, length),
+                strides=strides,
+            )
+            for row, rows, column, columns in self._runs
+        ]
+        return np.concatenate([layout.to_host(run).reshape(-1, length) for run in runs])

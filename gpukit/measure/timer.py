@@ -1,0 +1,95 @@
+"""One sample: device events round the work, which waits behind a gate until it is all queued."""
+
+import ctypes
+import functools
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpukit.device.arrays import allocate
+from gpukit.device.choice import current
+from gpukit.device.kernel import builtin, geometry_of
+from gpukit.errors import UnavailableError
+
+Work = Callable[[], Any]
+_ONE_THREAD = geometry_of(1, 1)
+
+
+def empty_launch() -> None:
+    builtin("measure/timer.cu", "nothing").launch(_ONE_THREAD)
+
+
+def eager_times(work: Work) -> tuple[float, float]:
+    """Microseconds until a plain call returns, and until the GPU has finished it too."""
+    device = current()
+    times: list[tuple[float, float]] = []
+    began = time.perf_counter()
+    while len(times) < 3 or (len(times) < 50 and time.perf_counter() - began < 0.005):
+        device.synchronize()
+        start = time.perf_counter()
+        work()
+        returned = time.perf_counter()
+        device.synchronize()
+        times.append((returned - start, time.perf_counter() - start))
+    host, wall = 1e6 * np.median(times, axis=0)
+    return float(host), float(wall)
+
+
+class Timer:
+    def __init__(self) -> None:
+        from gpukit.device import monitor, streams
+
+        self.graph, self.memcpy, self.conditions = streams.Graph, streams.memcpy, monitor.conditions
+        self.release_memory = streams.release_memory
+        self._start, self._end = streams.Event(), streams.Event()
+        self._signals, self._tickets = streams.shared_flags(2), itertools.count(1)
+        self._signals_at = ctypes.addressof(self._signals)
+        self._zeros = allocate((current().limits.l2_bytes // 4, 16), np.dtype("uint8"))
+        current().fill(self._zeros.ptr, 0, self._zeros.nbytes)
+        self._lock = threading.Lock()
+        self.sample(empty_launch, 0.001, cold=True)  # loads the kernels, which would stall a gate
+
+    def sample(self, work: Work, patience: float, cold: bool) -> float | None:
+        """The microseconds that one call of ``work`` keeps the GPU.
+
+        ``patience`` is how many seconds the gate waits for the host, and 0 means no gate.
+        The sample is None if the gate gave way, because it then includes the host's pace.
+        """
+        with self._lock:
+            return self._sample(work, patience, cold)
+
+    def _sample(self, work: Work, patience: float, cold: bool) -> float | None:
+        start, end, ticket = self._start, self._end, next(self._tickets)
+        gate, evict = builtin("measure/timer.cu", "gate"), builtin("measure/timer.cu", "evict")
+        count = self._zeros.shape[0]
+        if not cold:
+            work()  # or the cache would hold another contender's data
+        try:
+            if patience:
+                gate.launch(_ONE_THREAD, self._signals_at, ticket, int(patience * 1e9))
+            if cold:
+                evict.launch(geometry_of(-(-count // 512), 512), self._zeros.ptr, count)
+            if not patience:
+                current().synchronize()
+            start.record()
+            work()
+            end.record()
+        finally:
+            self._signals[0] = ticket
+        elapsed = end.microseconds_since(start)
+        return None if self._signals[1] == ticket else max(round(elapsed, 3), 0.001)
+
+
+@functools.cache
+def _timer() -> Timer:
+    return Timer()
+
+
+def timer() -> Timer:
+    if current().emulated:
+        raise UnavailableError("the emulator cannot be timed: its speed says nothing of a GPU's")
+    return _timer()

@@ -1,0 +1,144 @@
+"""Checking what an operation is given, before any launch, and handing back its result."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gpukit.device import layout
+from gpukit.device.arrays import BFLOAT16, View, allocate, view_of
+
+C_TYPES = {
+    np.dtype("float32"): "float",
+    np.dtype("float64"): "double",
+    np.dtype("float16"): "Half",
+    BFLOAT16: "BFloat",
+}
+Variant = TypeVar("Variant")
+
+
+def real_dtype(dtype: np.dtype) -> np.dtype:
+    """The type that arithmetic is done in: ``Real`` in the kernels."""
+    return np.dtype("float64" if dtype.itemsize == 8 else "float32")
+
+
+def floating(array: Any, name: str) -> View:
+    view = view_of(array, name)
+    if view.dtype not in C_TYPES:
+        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {view.dtype}")
+    return view
+
+
+def like(array: Any, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> View:
+    view = view_of(array, name)
+    if view.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, not {view.dtype}")
+    if view.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {view.shape}")
+    return view
+
+
+def output(out: Any, dtype: np.dtype, shape: tuple[int, ...]) -> View | None:
+    if out is None:
+        return None
+    view = like(out, "out", dtype, shape)
+    strides = view.owner.strides if view.on_host else view.steps
+    broadcast = view.size and any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
+    if not view.writable or broadcast:
+        raise ValueError("out must be a writable array, and not a broadcast one")
+    return view
+
+
+def integer(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def one_axis(axis: Any, ndim: int) -> int:
+    number = integer(axis, "axis")
+    if not -ndim <= number < ndim:
+        raise ValueError(f"axis {number} is out of range for an array of {ndim} dimensions")
+    return number % ndim
+
+
+def axis_set(axis: Any, ndim: int) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(ndim))
+    if not isinstance(axis, tuple | list):
+        return (one_axis(axis, ndim),)
+    axes = sorted(one_axis(each, ndim) for each in axis)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis {axis} names an axis twice")
+    return tuple(axes)
+
+
+def choose(variants: Mapping[str, Variant], variant: str) -> Variant:
+    if not isinstance(variant, str) or variant not in variants:
+        raise ValueError(f"variant must be one of {', '.join(variants)}, not {variant!r}")
+    return variants[variant]
+
+
+def alignment(*pointers: int) -> int:
+    """The largest power of two, up to 16 bytes, that divides every address."""
+    bits = 16
+    for pointer in pointers:
+        bits |= pointer
+    return bits & -bits
+
+
+def returned(result: View, inputs: Sequence[View]) -> Any:
+    """NumPy in gives NumPy out; any device array in gives a device array."""
+    for view in inputs:
+        if not view.on_host:
+            return result.owner
+    return layout.to_host(result)
+
+
+def produce(
+    run: Callable[[list[View], View], None],
+    inputs: Sequence[View],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    out: Any,
+    in_place: bool = False,
+    order: Sequence[int] | None = None,
+) -> Any:
+    """Call ``run(dense inputs, dense result)`` for an operation with one result.
+
+    ``run`` writes straight into ``out`` where that is safe: ``in_place`` says that it is even if
+    ``out`` is one of the inputs. With ``order``, ``run`` sees all arrays with their axes so.
+    """
+    target = output(out, dtype, shape)
+    if order is None:
+        sources = [layout.dense(view) for view in inputs]
+        direct = target is not None and _can_write(target, sources, in_place)
+        result = target if target and direct else allocate(shape, dtype)
+        if result.size:
+            run(sources, result)
+    else:
+        sources = [layout.dense(view.transposed(order)) for view in inputs]
+        result = allocate(sources[0].shape, dtype)
+        if result.size:
+            run(sources, result)
+        result = result.transposed(np.argsort(order).tolist())
+
+    if target is None:
+        return returned(result if order is None else layout.dense(result), inputs)
+    if target.on_host:
+        target.owner[...] = layout.to_host(result)
+    elif result is not target:
+        layout.copy(result, target)
+    return out
+
+
+def _can_write(target: View, sources: Sequence[View], in_place: bool) -> bool:
+    if not layout.is_dense(target):
+        return False
+    end = target.ptr + target.nbytes
+    for source in sources:
+        overlaps = source.ptr < end and target.ptr < source.ptr + source.nbytes
+        if overlaps and not (in_place and source.ptr == target.ptr and source.shape == target.shape):
+            return False
+    return True

@@ -1,0 +1,53 @@
+"""The ``composed`` softmax: reductions and broadcasts, one after another."""
+
+from gpukit.device.arrays import View, allocate
+from gpukit.device.choice import current
+from gpukit.device.kernel import builtin, geometry_of
+from gpukit.ops.arguments import C_TYPES, real_dtype
+from gpukit.ops.plan import WARP, Slices, ceil_div, power_of_two
+
+_FILE, _THREADS, _UNROLL = "softmax/composed.cu", 256, 4
+
+
+def softmax(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
+    def broadcast(step: str, a: View, b: View | None, totals: View | None) -> None:
+        counter = "unsigned" if result.size < 2**31 else "Index"
+        kernel = builtin(_FILE, "broadcast", T=C_TYPES[a.dtype], STEP=step, COUNTER=counter)
+        kernel.launch(
+            geometry_of(ceil_div(result.size, _THREADS * _UNROLL), _THREADS),
+            *(view.ptr if view else 0 for view in (a, b, totals, result)),
+            *(result.size, slices.length * slices.inner, slices.inner),
+        )
+
+    match inputs, log:
+        case [x], False:
+            broadcast("SubtractExp", x, None, _reduce("Largest", x, slices))
+            broadcast("Divide", result, None, _reduce("Total", result, slices))
+        case [x], True:
+            broadcast("Subtract", x, None, _reduce("Largest", x, slices))
+            broadcast("SubtractLog", result, None, _reduce("TotalExp", result, slices))
+        case [dy, y], False:
+            broadcast("Multiply", dy, y, None)
+            broadcast("Gradient", dy, y, _reduce("Total", result, slices))
+        case [dy, y], True:
+            broadcast("LogGradient", dy, y, _reduce("Total", dy, slices))
+
+
+def _reduce(step: str, x: View, slices: Slices, may_split: bool = True) -> View:
+    """One number per slice. Few, long slices are split, so that the whole GPU has work."""
+    outer, length, inner = slices
+    lanes = min(power_of_two(inner), WARP)
+    team = min(power_of_two(ceil_div(length, 2 * _UNROLL)), _THREADS // lanes)
+    slabs = min(_THREADS // (lanes * team), 64)
+    tiles = ceil_div(inner, lanes) * ceil_div(outer, slabs)
+    wanted = 8 * current().limits.multiprocessors // tiles
+    parts = max(1, min(wanted, length // (team * 8 * _UNROLL))) if may_split else 1
+
+    totals = allocate((outer, parts, inner), real_dtype(x.dtype))
+    builtin(_FILE, "reduce", T=C_TYPES[x.dtype], STEP=step).launch(
+        geometry_of(tiles * parts, (lanes, team, slabs)), x.ptr, totals.ptr, *slices, parts
+    )
+    if parts == 1:
+        return totals
+    rest = "Largest" if step == "Largest" else "Total"
+    return _reduce(rest, totals, Slices(outer, parts, inner), may_split=False)

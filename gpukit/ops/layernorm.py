@@ -1,0 +1,115 @@
+"""Layer normalisation over the trailing axes."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpukit.device.arrays import View
+from gpukit.device.choice import current
+from gpukit.device.kernel import builtin, geometry_of
+from gpukit.device.seam import Limits
+from gpukit.ops.arguments import (
+    C_TYPES,
+    alignment,
+    choose,
+    floating,
+    integer,
+    like,
+    one_axis,
+    produce,
+    real_dtype,
+)
+from gpukit.ops.plan import WARP, Slices, ceil_div, widest_vector
+from gpukit.ops.slices import SliceKernel, planned
+
+FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
+
+
+def layernorm(
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    axis: int = -1,
+    eps: float = 1e-5,
+    block_size: int | str | None = None,
+    variant: str = "tuned",
+    out: Any = None,
+) -> Any:
+    """``(x - mean) / sqrt(variance + eps) * weight + bias`` over the axes from ``axis`` on.
+
+    ``block_size`` is the most threads that a block may have: a power of two from 32 to 1024.
+    None leaves it to the planner (256 for ``block_per_row``). ``"auto"`` times them all on the
+    first call with this shape, and remembers the winner on disk.
+    """
+    prepare = choose(VARIANTS, variant)
+    given = floating(x, "x")
+    rows, trailing = split(given, axis)
+    affine = {
+        name: like(array, name, given.dtype, trailing)
+        for name, array in (("weight", weight), ("bias", bias))
+        if array is not None
+    }
+    eps = checked_eps(eps, given.dtype)
+    if block_size is not None and block_size != "auto":
+        block_size = _checked_block_size(block_size)
+    flags = {"WEIGHT": weight is not None, "BIAS": bias is not None}
+
+    def run(sources: list[View], y: View) -> None:
+        dense = dict(zip(["x", *affine], sources, strict=True))
+        pointers = [dense[name].ptr if name in dense else 0 for name in ("x", "weight", "bias")]
+        size = block_size
+        if size == "auto":
+            from gpukit.ops.layernorm_auto import best_block_size
+
+            size = best_block_size(rows, y.dtype, variant, tuple(affine))
+        aligned = alignment(*pointers, y.ptr)
+        prepare(rows, y.dtype, aligned, current().limits, size, **flags)(*pointers, y.ptr, eps)
+
+    in_place = given.shape != trailing  # or else `out` might be the weight, which is read-only
+    return produce(run, [given, *affine.values()], given.shape, given.dtype, out, in_place)
+
+
+def split(x: View, axis: Any) -> tuple[Slices, tuple[int, ...]]:
+    """``x`` as rows, and the shape of one."""
+    first = one_axis(axis, len(x.shape))
+    return Slices(math.prod(x.shape[:first]), math.prod(x.shape[first:])), x.shape[first:]
+
+
+def checked_eps(eps: Any, dtype: np.dtype) -> float:
+    if not isinstance(eps, float | numbers.Real):
+        raise TypeError(f"eps must be a number, not {eps!r}")
+    if not 0 <= eps < 1e38:
+        raise ValueError(f"eps must be finite and not negative, got {eps}")
+    # A positive eps must not round to zero, or a constant row would be NaN.
+    return eps if eps > 1e-37 or not eps else max(float(eps), float(np.finfo(real_dtype(dtype)).tiny))
+
+
+def _checked_block_size(block_size: Any) -> int:
+    if isinstance(block_size, str) or integer(block_size, "block_size") not in BLOCK_SIZES:
+        raise ValueError(f"block_size must be 'auto' or one of {BLOCK_SIZES}, not {block_size!r}")
+    return int(block_size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _block_per_row(
+    rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, cap: int | None, **flags: bool
+) -> Callable[..., None]:
+    vector = widest_vector(dtype.itemsize, aligned, rows.length)
+    threads = min(cap or 256, ceil_div(rows.length // vector, WARP) * WARP)
+    kernel = builtin(
+        "layernorm/block_per_row.cu", "layernorm", T=C_TYPES[dtype], VECTOR=vector, **flags
+    )
+    geometry = geometry_of(rows.outer, threads)
+    return lambda *arguments: kernel.launch(geometry, *arguments, rows.length)
+
+
+VARIANTS: dict[str, Callable[..., Callable[..., None]]] = {
+    "block_per_row": _block_per_row,
+    "tuned": functools.partial(planned, FORWARD),
+}

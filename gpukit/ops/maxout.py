@@ -1,0 +1,138 @@
+"""Maxout: the largest of each output's pieces, and which piece it was."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukit.device import layout
+from gpukit.device.arrays import View, allocate
+from gpukit.device.choice import current
+from gpukit.device.kernel import builtin, geometry_of
+from gpukit.device.seam import Limits
+from gpukit.ops.arguments import (
+    C_TYPES,
+    alignment,
+    choose,
+    floating,
+    integer,
+    like,
+    produce,
+    returned,
+)
+from gpukit.ops.plan import ceil_div, power_of_two, widest_vector
+
+DISCUSSED_LAUNCH = geometry_of(128, 128)
+_INT32 = np.dtype("int32")
+_FEW = 8  # up to this many pieces, their number is compiled in
+
+# Given the pieces' shape, dtype and alignment, a variant gives a function of three addresses.
+Launch = Callable[[int, int, int], None]
+
+
+class Maxout(NamedTuple):
+    best: Any
+    which: Any
+
+
+def maxout(x: Any, *, variant: str = "tuned") -> Maxout:
+    """The maximum over the last axis and its int32 index. The first wins a tie, or the first NaN.
+
+    ``per_row`` and ``per_output`` skip a NaN after the first piece, as the discussion's kernels do.
+    """
+    prepare, _ = choose(VARIANTS, variant)
+    given = floating(x, "x")
+    if not given.shape or not 0 < given.shape[-1] < 2**31:
+        raise ValueError(f"x needs a last axis of 1 to 2^31 - 1 pieces, but has shape {given.shape}")
+    pieces = layout.dense(given)
+    best, which = allocate(given.shape[:-1], given.dtype), allocate(given.shape[:-1], _INT32)
+    if pieces.size:
+        launch = prepare(given.shape, given.dtype, alignment(pieces.ptr), current().limits)
+        launch(pieces.ptr, best.ptr, which.ptr)
+    return Maxout(returned(best, [given]), returned(which, [given]))
+
+
+def maxout_backward(
+    dy: Any, which: Any, pieces: int, *, variant: str = "tuned", out: Any = None
+) -> Any:
+    """The gradient for ``x``: ``dy`` at the chosen piece, and zero at the others.
+
+    A ``which`` out of range is a ``ValueError`` on the host. On the device it chooses no piece.
+    """
+    _, prepare = choose(VARIANTS, variant)
+    gradient = floating(dy, "dy")
+    chosen = like(which, "which", _INT32, gradient.shape)
+    count = integer(pieces, "pieces")
+    if not 0 < count < 2**31:
+        raise ValueError(f"pieces must lie between 1 and 2^31 - 1, got {count}")
+    if chosen.on_host and chosen.size and not 0 <= chosen.owner.min() <= chosen.owner.max() < count:
+        raise ValueError(f"which must lie between 0 and {count - 1}")
+
+    def run(sources: list[View], dx: View) -> None:
+        launch = prepare(dx.shape, dx.dtype, alignment(dx.ptr), current().limits)
+        launch(sources[0].ptr, sources[1].ptr, dx.ptr)
+
+    return produce(run, [gradient, chosen], (*gradient.shape, count), gradient.dtype, out)
+
+
+def _discussed(file: str, name: str, shape: tuple[int, ...], dtype: np.dtype, *_: Any) -> Launch:
+    rows = shape[0] if len(shape) > 1 else 1
+    sizes = (rows, math.prod(shape[:-1]) // rows, shape[-1])
+    kernel = builtin(f"maxout/{file}.cu", name, T=C_TYPES[dtype])
+    return lambda *pointers: kernel.launch(DISCUSSED_LAUNCH, *pointers, *sizes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tuned(shape: tuple[int, ...], dtype: np.dtype, aligned: int, limits: Limits) -> Launch:
+    outputs, pieces = math.prod(shape[:-1]), shape[-1]
+    threads = min(256, limits.threads)
+    if pieces <= _FEW:
+        # Four make a 16-byte store of `which`. In a small job more threads matter more.
+        plenty = outputs >= limits.multiprocessors * limits.resident_threads
+        each = math.gcd(outputs, min(4, 16 // dtype.itemsize) if plenty else 1)
+        vector = widest_vector(dtype.itemsize, aligned, each * pieces)
+        defines, workers, sizes = {"PIECES": pieces, "OUTPUTS": each}, outputs // each, [outputs]
+    else:
+        vector = widest_vector(dtype.itemsize, aligned, pieces)
+        team = min(power_of_two(ceil_div(pieces // vector, 4)), threads)
+        defines, workers, sizes = {"TEAM": team}, outputs * team, [outputs, pieces]
+    kernel = builtin(
+        "maxout/tuned.cu", "maxout", T=C_TYPES[dtype], VECTOR=vector, THREADS=threads, **defines
+    )
+    geometry = geometry_of(ceil_div(workers, threads), threads)
+    return lambda *pointers: kernel.launch(geometry, *pointers, *sizes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tuned_backward(shape: tuple[int, ...], dtype: np.dtype, aligned: int, limits: Limits) -> Launch:
+    size, pieces = math.prod(shape), shape[-1]
+    threads, vector = min(256, limits.threads), widest_vector(dtype.itemsize, aligned, size)
+    items = 2 if size >= 4 * vector * limits.multiprocessors * limits.resident_threads else 1
+    kernel = builtin(
+        "maxout/tuned_backward.cu",
+        "maxout_backward",
+        T=C_TYPES[dtype],
+        VECTOR=vector,
+        THREADS=threads,
+        ITEMS=items,
+        PIECES=pieces if pieces <= _FEW else "pieces",
+        COUNTER="unsigned" if size < 2**31 else "Index",
+    )
+    geometry = geometry_of(ceil_div(size, threads * vector * items), threads)
+    return lambda *pointers: kernel.launch(geometry, *pointers, size, pieces)
+
+
+def _both_ways(file: str) -> tuple[Callable[..., Launch], Callable[..., Launch]]:
+    return (
+        functools.partial(_discussed, file, "maxout"),
+        functools.partial(_discussed, file, "maxout_backward"),
+    )
+
+
+VARIANTS = {
+    "per_row": _both_ways("per_row"),
+    "per_output": _both_ways("per_output"),
+    "tuned": (_tuned, _tuned_backward),
+}

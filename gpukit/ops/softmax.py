@@ -1,0 +1,87 @@
+"""Softmax and log-softmax over any set of axes."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from gpukit.device import cudnn
+from gpukit.device.arrays import View
+from gpukit.device.choice import current
+from gpukit.ops import composed
+from gpukit.ops.arguments import alignment, axis_set, choose, floating, like, produce
+from gpukit.ops.plan import Slices
+from gpukit.ops.slices import SliceKernel, planned
+
+FORWARD = SliceKernel("softmax/tuned.cu", "softmax", inputs=1, stats=2)
+BACKWARD = SliceKernel("softmax/tuned_backward.cu", "softmax_backward", inputs=2, stats=1)
+
+
+def softmax(
+    x: Any, axis: Any = -1, *, log: bool = False, variant: str = "tuned", out: Any = None
+) -> Any:
+    """``exp(x) / sum(exp(x))`` over ``axis``: an integer, a tuple, or None for all.
+
+    A slice that holds NaN or +inf, or nothing but -inf, comes out as NaN.
+    """
+    return _run([floating(x, "x")], axis, log, variant, out)
+
+
+def softmax_backward(
+    dy: Any, y: Any, axis: Any = -1, *, log: bool = False, variant: str = "tuned", out: Any = None
+) -> Any:
+    """The gradient for ``x``, given ``y = softmax(x, axis, log=log)`` and the gradient for it."""
+    result = floating(y, "y")
+    return _run([like(dy, "dy", result.dtype, result.shape), result], axis, log, variant, out)
+
+
+def _run(inputs: list[View], axis: Any, log: bool, variant: str, out: Any) -> Any:
+    implementation = choose(VARIANTS, variant)
+    shape, dtype = inputs[0].shape, inputs[0].dtype
+    axes = axis_set(axis, len(shape))
+    if variant == "ignores_axis":
+        message = "variant 'ignores_axis' is a bug kept for show: it always takes the last axis"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        axes = axis_set(-1, len(shape))
+    slices, order = fold(shape, axes)
+
+    def run(sources: list[View], result: View) -> None:
+        implementation(sources, result, slices, bool(log))
+
+    return produce(run, inputs, shape, dtype, out, variant == "tuned", order)
+
+
+@functools.lru_cache(maxsize=4096)
+def fold(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Slices, tuple[int, ...] | None]:
+    """The array as (outer, length, inner), and the order of axes that this needs, if any.
+
+    Adjacent axes need none. Axes of length 1 do not keep others apart.
+    """
+    length = math.prod(shape[axis] for axis in axes)
+    long = [axis for axis in axes if shape[axis] != 1]
+    if not long:
+        return Slices(math.prod(shape), 1), None
+    if math.prod(shape[long[0] : long[-1] + 1]) == length:
+        return Slices(math.prod(shape[: long[0]]), length, math.prod(shape[long[-1] + 1 :])), None
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    return Slices(math.prod(shape[axis] for axis in kept), length), (*kept, *axes)
+
+
+def _tuned(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
+    pointers = [view.ptr for view in (*inputs, result)]
+    kernel = FORWARD if len(inputs) == 1 else BACKWARD
+    launch = planned(kernel, slices, result.dtype, alignment(*pointers), current().limits, LOG=log)
+    launch(*pointers)
+
+
+def _cudnn(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
+    cudnn.softmax(tuple(view.ptr for view in inputs), result.ptr, slices, result.dtype, log)
+
+
+VARIANTS: dict[str, Callable[[list[View], View, Slices, bool], None]] = {
+    "ignores_axis": _tuned,
+    "composed": composed.softmax,
+    "cudnn": _cudnn,
+    "tuned": _tuned,
+}

@@ -1,0 +1,14 @@
+"""The operations in float64 NumPy, written to be read. They use nothing else of gpukit's."""
+
+from .layernorm import layernorm, layernorm_backward
+from .maxout import maxout, maxout_backward
+from .softmax import softmax, softmax_backward
+
+__all__ = [
+    "layernorm",
+    "layernorm_backward",
+    "maxout",
+    "maxout_backward",
+    "softmax",
+    "softmax_backward",
+]

@@ -1,0 +1,1 @@
+"""Figures, tables, notebook runs and HTML pages. Nothing here touches a device."""

@@ -1,0 +1,26 @@
+// Mean and variance without cancellation.
+//
+// Values are measured from the row's first element, its `origin`, so a large common offset costs
+// no precision and a constant row is exactly zero. Parts join by the update of Chan, Golub and
+// LeVeque, which never subtracts two large sums of squares.
+#pragma once
+#include "../common/numbers.cuh"
+
+struct Moments {
+  Real count, origin;
+  Real mean;     // of x - origin
+  Real squares;  // the sum of squared distances from the mean
+
+  __device__ Real centred(Real x) const { return (x - origin) - mean; }
+  __device__ Real inverse_deviation(Real eps) const { return inverse_root(squares * inverse(count) + eps); }
+};
+
+struct MergeMoments {
+  __device__ static Moments identity() { return {}; }
+  __device__ Moments operator()(Moments a, Moments b) const {
+    const Real count = a.count + b.count, share = b.count * inverse(fmax(count, Real(1)));
+    const Real gap = b.mean - a.mean;
+    return {count, a.count > 0 ? a.origin : b.origin, a.mean + gap * share,
+            a.squares + b.squares + gap * (gap * (a.count * share))};
+  }
+};

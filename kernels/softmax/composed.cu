@@ -1,0 +1,71 @@
+// Softmax as an array library composes it: a reduction or a broadcast per step, each a pass
+// over memory. Forward is maximum, subtract and exponentiate, sum, divide.
+// The array is (outer, length, inner). The host picks each step's formula by defining STEP.
+#include "../common/numbers.cuh"
+
+constexpr int THREADS = 256, UNROLL = 4;
+
+// Formulas take an element of each input and, in a broadcast, its slice's total.
+struct Largest : Max { __device__ static Real of(Real x) { return x; } };
+struct Total : Sum { __device__ static Real of(Real x) { return x; } };
+struct TotalExp : Sum { __device__ static Real of(Real x) { return exponential(x); } };
+struct Subtract { __device__ static Real of(Real x, Real, Real peak) { return x - peak; } };
+struct SubtractExp { __device__ static Real of(Real x, Real, Real peak) { return exponential(x - peak); } };
+struct SubtractLog { __device__ static Real of(Real x, Real, Real sum) { return x - logarithm(sum); } };
+struct Divide { __device__ static Real of(Real x, Real, Real sum) { return x * inverse(sum); } };
+struct Multiply { __device__ static Real of(Real dy, Real y, Real) { return dy * y; } };
+struct Gradient { __device__ static Real of(Real dy, Real y, Real sum) { return y * (dy - sum); } };
+struct LogGradient { __device__ static Real of(Real dy, Real y, Real sum) { return dy - exponential(y) * sum; } };
+
+#ifndef COUNTER
+// Reduces (outer, length, inner) to (outer, parts, inner). The block is (lanes, team, slices):
+// `lanes` adjacent columns, `team` threads along the axis, and `slices` values of outer.
+extern "C" __global__ void reduce(const T* x, Real* totals, Index outer, Index length, Index inner,
+                                  unsigned parts) {
+  __shared__ Real partial[THREADS];
+  const STEP combine;
+  const unsigned across = (inner + blockDim.x - 1) / blockDim.x;
+  const Index column = Index(blockIdx.x % across) * blockDim.x + threadIdx.x;
+  const Index part = blockIdx.x / across % parts;
+  const Index slab = Index(blockIdx.x / across / parts) * blockDim.z + threadIdx.z;
+  const bool exists = slab < outer && column < inner;
+
+  Real total = STEP::identity;
+  const Index stride = Index(parts) * blockDim.y;
+  if (exists) {
+    for (Index first = part * blockDim.y + threadIdx.y; first < length; first += UNROLL * stride) {
+      const auto loaded = tabulate<UNROLL>([&](int u) {
+        const Index row = first + u * stride;
+        return row < length ? STEP::of(widen(x[(slab * length + row) * inner + column])) : STEP::identity;
+      });
+      repeat<UNROLL>([&](int u) { total = combine(total, loaded[u]); });
+    }
+  }
+
+  const int me = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+  for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
+    if (threadIdx.y >= half && threadIdx.y < 2 * half) partial[me] = total;
+    __syncthreads();
+    if (threadIdx.y < half) total = combine(total, partial[me + half * blockDim.x]);
+  }
+  if (exists && threadIdx.y == 0) totals[(slab * parts + part) * inner + column] = total;
+}
+#else
+// `b` and `totals` may be null. COUNTER is 32 bits wide where that is enough: division is slow.
+extern "C" __global__ void broadcast(const T* a, const T* b, const Real* totals, T* out, COUNTER size,
+                                     COUNTER slab, COUNTER inner) {
+  const COUNTER first = COUNTER(blockIdx.x) * UNROLL * THREADS + threadIdx.x;
+  Real left[UNROLL] = {}, right[UNROLL] = {}, total[UNROLL] = {};
+  repeat<UNROLL>([&](int u) {
+    const COUNTER i = first + u * THREADS;
+    if (i >= size) return;
+    left[u] = widen(a[i]);
+    if (b) right[u] = widen(b[i]);
+    if (totals) total[u] = totals[i / slab * inner + i % inner];
+  });
+  repeat<UNROLL>([&](int u) {
+    const COUNTER i = first + u * THREADS;
+    if (i < size) out[i] = narrow(STEP::of(left[u], right[u], total[u]));
+  });
+}
+#endif

@@ -1,0 +1,42 @@
+"""The same tests run on the GPU where there is one, and under the emulator elsewhere."""
+
+import functools
+import os
+
+import pytest
+
+from gpukit.device import choice, stack
+from gpukit.device.emulator import Emulator
+
+if not stack.gpu_present():
+    os.environ["GPUKIT_DEVICE"] = "emulator"
+ON_GPU = not choice.emulator_requested()
+shared_emulator = functools.cache(Emulator)
+
+
+@pytest.fixture(autouse=True)
+def _device(request, monkeypatch):
+    if request.node.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs a GPU")
+    if request.node.get_closest_marker("emulator"):
+        monkeypatch.setenv("GPUKIT_DEVICE", "emulator")
+        monkeypatch.setattr(choice, "_device", shared_emulator())
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    """Limits so small that small arrays reach the cluster and two-launch paths."""
+    device = choice.current()
+    limits = device.limits._replace(
+        multiprocessors=1, threads=64, cluster=min(device.limits.cluster, 4)
+    )
+    monkeypatch.setattr(device, "limits", limits)
+    return limits
+
+
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    return module

@@ -1,0 +1,36 @@
+import numpy as np
+
+from gpukit.ops.plan import Slices
+
+DTYPES = ["float32", "float64", "float16", "bfloat16"]
+ROUNDING = {"float32": 2e-5, "float64": 1e-12, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+# Under the `tiny` limits, in float32, each shape takes the planner's path of that name.
+PATHS = {
+    "rows, part of a warp": Slices(37, 12),
+    "rows, several warps": Slices(3, 1024),
+    "rows, several warps, ragged": Slices(5, 1021),
+    "rows, cluster": Slices(3, 6000),
+    "rows, cluster, ragged": Slices(5, 6001),
+    "rows, twice": Slices(2, 24000),
+    "rows, twice, ragged": Slices(3, 40003),
+    "columns, part of a warp": Slices(70, 2, 3),
+    "columns, several warps": Slices(3, 30, 44),
+    "columns, cluster": Slices(2, 150, 36),
+    "columns, twice": Slices(2, 1500, 36),
+}
+ROW_PATHS = {name: shape for name, shape in PATHS.items() if shape.inner == 1}
+
+
+def normal(shape, dtype="float32", seed=0, scale=1):
+    return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def assert_close(found, expected, dtype="float32", slack=1):
+    """Within a few roundings of the largest expected value, with NaN in the same places."""
+    assert isinstance(found, np.ndarray)
+    assert (found.dtype, found.shape) == (np.dtype(dtype), expected.shape)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    subnormal = 1e-7 if dtype == "float16" else 0
+    allowed = slack * ROUNDING[dtype] * scale + subnormal
+    np.testing.assert_allclose(found.astype(np.float64), expected, rtol=0, atol=allowed)

@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+
+import gpukit
+from gpukit import reference
+from gpukit.device.seam import watching
+from tests.helpers import DTYPES, ROW_PATHS, assert_close, normal
+
+VARIANTS = ["tuned", "block_per_row"]
+
+
+def check_backward(x, weight=None, **options):
+    dy = normal(x.shape, x.dtype, seed=3)
+    found = gpukit.layernorm_backward(dy, x, weight, **options)
+    expected = reference.layernorm_backward(dy, x, weight, **options)
+    for got, want in zip(found, expected, strict=True):
+        assert_close(got, np.asarray(want), x.dtype.name, slack=2)
+
+
+def test_the_reference_gradients_match_finite_differences():
+    inputs = [normal(shape, "float64", n) for n, shape in enumerate([(3, 4, 5), (4, 5), (4, 5)])]
+    dy = normal((3, 4, 5), "float64", 4)
+    for n, gradient in enumerate(reference.layernorm_backward(dy, *inputs[:2], axis=1)):
+        step = normal(gradient.shape, "float64", 5)
+        ahead, behind = (
+            reference.layernorm(*inputs[:n], inputs[n] + h * step, *inputs[n + 1 :], axis=1)
+            for h in (1e-6, -1e-6)
+        )
+        slope = ((ahead - behind) * dy).sum() / 2e-6
+        assert (gradient * step).sum() == pytest.approx(slope, rel=1e-6)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("path", ROW_PATHS)
+def test_every_path(tiny, path, dtype):
+    rows, length, _ = ROW_PATHS[path]
+    x = normal((rows, length), dtype) + np.linspace(-3, 3, length).astype(dtype)  # parts differ
+    weight, bias = normal(length, dtype, 1), normal(length, dtype, 2)
+    assert_close(gpukit.layernorm(x, weight, bias), reference.layernorm(x, weight, bias), dtype)
+    check_backward(x, weight)
+
+
+@pytest.mark.parametrize("shape", [(700, 12), (41, 512), (150, 1)])
+def test_backward_when_a_team_takes_many_rows(tiny, shape):
+    check_backward(normal(shape), normal(shape[1], seed=1))
+
+
+def test_backward_of_many_long_rows(tiny):
+    check_backward(normal((40, 2400)))
+
+
+@pytest.mark.parametrize("block_size", [32, 64, 128, 256, 512, 1024])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_block_sizes(variant, block_size):
+    x, weight = normal((3, 8200)), normal(8200, seed=1)
+    with watching() as watch:
+        y = gpukit.layernorm(x, weight, weight, variant=variant, block_size=block_size)
+    assert_close(y, reference.layernorm(x, weight, weight))
+    assert {geometry.block[0] for *_, geometry in watch.launches} == {block_size}
+
+
+def test_a_short_row_does_not_reach_the_cap():
+    with watching() as watch:
+        gpukit.layernorm(normal((2, 520)), variant="block_per_row", block_size=512)
+    assert watch.launches[0][2].block[0] == 160  # 130 vectors, rounded up to warps
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_shapes_axes_and_dtypes(seed):
+    rng, dtype = np.random.default_rng(seed), DTYPES[seed % 4]
+    shape = [int(2 ** rng.uniform(1.6, 5)) for _ in range(rng.integers(1, 4))]
+    axis = int(rng.integers(-len(shape), len(shape)))
+    x = normal(shape, dtype, seed)
+    weight, bias = (normal(shape[axis:], dtype, n) if rng.random() < 0.5 else None for n in (1, 2))
+    for variant in VARIANTS:
+        y = gpukit.layernorm(x, weight, bias, axis=axis, eps=0.1, variant=variant)
+        assert_close(y, reference.layernorm(x, weight, bias, axis=axis, eps=0.1), dtype)
+    check_backward(x, weight, axis=axis, eps=0.1)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_known_values(variant):
+    y = gpukit.layernorm(np.float32([50_000, 50_001, 50_002]), variant=variant)
+    np.testing.assert_allclose(y, [-1.2247, 0, 1.2247], atol=1e-4)
+    near_300 = normal((2, 8192), "float16") + np.float16(300)
+    assert_close(gpukit.layernorm(near_300, variant=variant), reference.layernorm(near_300), "float16")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("path", ROW_PATHS)
+def test_offsets_outliers_and_nan_in_place_on_every_path(tiny, path, variant):
+    rows, length, _ = ROW_PATHS[path]
+    offset, outlier, spoiled = (normal((rows, length)) for _ in range(3))
+    offset += 50_000
+    outlier[:, 0] = 1e4
+    spoiled[0, -1] = np.nan
+    ones, zeros = np.ones(length, "float32"), np.zeros(length, "float32")
+    for x in (offset, outlier, spoiled):
+        on_device = gpukit.to_device(x)
+        gpukit.layernorm(on_device, ones, zeros, variant=variant, out=on_device)
+        assert_close(on_device.get(), reference.layernorm(x))
+    check_backward(offset, ones)
+
+
+@pytest.mark.parametrize(("value", "dtype", "eps"), [(777.7, "float32", 1e-5), (0, "float16", 1e-12)])
+@pytest.mark.parametrize("length", [300, 6001, 40_003])
+def test_a_constant_row_gives_zeros_and_finite_gradients(tiny, length, value, dtype, eps):
+    x, ones = np.full((2, length), value, dtype), np.ones(length, dtype)
+    for variant in VARIANTS:
+        assert not gpukit.layernorm(x, ones, 0 * ones, eps=eps, variant=variant).any()
+    for gradient in gpukit.layernorm_backward(normal(x.shape, dtype), x, ones, eps=eps):
+        assert np.isfinite(gradient).all()
+
+
+def test_an_overflow_in_an_ordinary_row_is_not_hidden():
+    x, dy = np.float16([[0, 0.01, 0.03, 0.02]]), np.float16([[6e4, -6e4, 6e4, -6e4]])
+    assert np.isinf(gpukit.layernorm_backward(dy, x).dx).any()
+
+
+def test_gradients_have_the_same_bits_every_time():
+    x, dy = normal((300, 96)), normal((300, 96), seed=1)
+    first, second = (gpukit.layernorm_backward(dy, x) for _ in range(2))
+    assert [part.tobytes() for part in first] == [part.tobytes() for part in second]
