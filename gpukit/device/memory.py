@@ -4,6 +4,8 @@ import atexit
 import ctypes
 import functools
 import math
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,8 @@ _TOTAL = context.device.total_memory()
 _MOST_IDLE = _TOTAL // 8  # bytes that a pool may keep for reuse while it grows
 
 # A freed block may still be in use by queued work, so it is reused on the same stream only.
-pools: dict[int, Any] = {}
+_pools: dict[int, Any] = {}
+_unused: deque[Any] = deque()
 
 
 class Array(GPUArray):  # type: ignore[misc]
@@ -68,6 +71,8 @@ class Array(GPUArray):  # type: ignore[misc]
 
 def order_streams(first: int, then: int) -> None:
     context.attach()
+    if _capturing(then):
+        return  # a graph cannot wait for outside work: that is left to whoever replays it
     event = context.ok(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
     context.ok(driver.cuEventRecord(event, first))
     context.ok(driver.cuStreamWaitEvent(then, event, 0))
@@ -80,23 +85,47 @@ def _attributes(shape: tuple[int, ...], dtype: np.dtype) -> dict[str, Any]:
     return dict(vars(GPUArray(shape, dtype, gpudata=0)))
 
 
+class _Lease:
+    """Keeps a block, or a pool, until the arrays that use it are gone.
+
+    PyCUDA aborts if it is handed memory back in a thread without its context, and garbage is
+    collected in any thread. So the block is only put aside here, and freed at the next allocation.
+    """
+
+    __slots__ = ("_held",)
+
+    def __init__(self, held: Any) -> None:
+        self._held = held
+
+    def __del__(self, put_aside: Callable[[Any], None] = _unused.append) -> None:
+        put_aside(self._held)
+
+
+def detach_pool(stream: int) -> object:
+    """Take a stream's pool out of use. Its memory stays allocated while the result is kept."""
+    return _Lease(_pools.pop(stream, None))
+
+
 def allocate(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     if not context.on_stack():
         with context.pushed():
             return allocate(shape, dtype)
+    _unused.clear()
     stream, nbytes = state.stream, math.prod(shape) * dtype.itemsize
-    block = _take(stream, nbytes) if nbytes else None
     array = Array.__new__(Array)
-    array.__dict__.update(_attributes(shape, dtype), gpudata=block, stream=stream)
+    array.__dict__.update(_attributes(shape, dtype), stream=stream)
+    if nbytes:
+        block = _take(stream, nbytes)
+        array.gpudata, array.base = int(block), _Lease(block)
     return array
 
 
 def _take(stream: int, nbytes: int) -> Any:
     if nbytes > _TOTAL:
         raise _out_of_memory(nbytes)
-    if stream not in pools:
-        pools[stream] = DeviceMemoryPool()
-    pool = pools[stream]
+    if stream not in _pools:
+        _pools[stream] = DeviceMemoryPool()
+    pool = _pools[stream]
     before = pool.managed_bytes
     try:
         block = pool.allocate(nbytes)
@@ -124,13 +153,13 @@ def _out_of_memory(nbytes: int) -> OutOfMemoryError:
 def release() -> None:
     """Give idle blocks back to the driver, so that other libraries can have them."""
     with context.pushed():
-        for stream, pool in list(pools.items()):
-            if stream != state.stream or not _capturing(stream):
+        _unused.clear()
+        for stream, pool in list(_pools.items()):
+            if stream != state.stream or not _capturing(stream):  # another may be destroyed by now
                 pool.free_held()
 
 
 @atexit.register
 def _leave() -> None:
     """The driver frees everything at exit. PyCUDA would try too, without its context, and warn."""
-    for pool in pools.values():
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pool))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((_pools, _unused)))

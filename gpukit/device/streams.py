@@ -63,7 +63,7 @@ class Graph:
                     self._result = work()
         finally:
             # Blocks that were freed during capture are still the graph's: it keeps the pool.
-            self._pool = memory.pools.pop(side, None)
+            self._pool = memory.detach_pool(side)
 
     @contextmanager
     def _capturing(self) -> Iterator[None]:
@@ -107,6 +107,12 @@ def _all_libraries_on(handle: int) -> Iterator[None]:
         if cupy := sys.modules.get("cupy"):
             stack.enter_context(cupy.cuda.ExternalStream(handle))
         yield
+
+
+def memory_is_short() -> bool:
+    attach()
+    _, free, total = driver.cuMemGetInfo()
+    return bool(free < 0.85 * total)
 
 
 def release_memory() -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpukit import reference
@@ -28,11 +28,12 @@ def trial(
     sample = Sample(fold(tuple(shape), (axis,))[0], seed)
     x = random(shape, dtype, seed)
     if direction == "forward":
-        arrays, operation, expected = [x], _forward, reference.softmax(sample(x))
+        arrays, expected = [x], reference.softmax(sample(x))
+        ours = functools.partial(_ours, softmax, x, axis)
     else:
-        arrays, operation = [random(shape, dtype, seed + 1), softmax(x, axis, out=x)], _backward
-        expected = reference.softmax_backward(*map(sample, arrays))
-    ours = functools.partial(operation, arrays, axis)
+        arrays = [random(shape, dtype, seed + 1), softmax(x, axis, out=x)]
+        expected = reference.softmax_backward(sample(arrays[0]), sample(arrays[1]))
+        ours = functools.partial(_ours, softmax_backward, *arrays, axis)
     check = matches(expected)
     return Trial(
         line_up(contenders, VARIANTS, ours, _recipes(axis, direction), arrays),
@@ -42,15 +43,11 @@ def trial(
     )
 
 
-def _forward(arrays: list[Any], axis: int, variant: str) -> Any:
+def _ours(operation: Callable[..., Any], *arguments: Any, variant: str) -> Any:
     if variant != "ignores_axis":
-        return softmax(arrays[0], axis, variant=variant)
-    with warnings.catch_warnings(action="ignore"):  # the check will say so
-        return softmax(arrays[0], axis, variant=variant)
-
-
-def _backward(arrays: list[Any], axis: int, variant: str) -> Any:
-    return softmax_backward(arrays[0], arrays[1], axis, variant=variant)
+        return operation(*arguments, variant=variant)
+    with warnings.catch_warnings(action="ignore"):  # that it is wrong is for the check to say
+        return operation(*arguments, variant=variant)
 
 
 def _recipes(axis: int, direction: str) -> dict[str, Recipe]:

@@ -44,7 +44,7 @@ class Timer:
         from gpukit.device import monitor, streams
 
         self.graph, self.memcpy, self.conditions = streams.Graph, streams.memcpy, monitor.conditions
-        self.release_memory = streams.release_memory
+        self.release_memory, self.memory_is_short = streams.release_memory, streams.memory_is_short
         self._start, self._end = streams.Event(), streams.Event()
         self._signals, self._tickets = streams.shared_flags(2), itertools.count(1)
         self._signals_at = ctypes.addressof(self._signals)

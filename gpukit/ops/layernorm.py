@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -23,8 +24,8 @@ from gpukit.ops.arguments import (
     produce,
     real_dtype,
 )
-from gpukit.ops.plan import WARP, Slices, ceil_div, widest_vector
-from gpukit.ops.slices import SliceKernel, planned
+from gpukit.ops.plan import WARP, Plan, Slices, ceil_div, widest_vector
+from gpukit.ops.slices import SliceKernel, planned, tile_defines
 
 FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
@@ -107,6 +108,17 @@ def _block_per_row(
     )
     geometry = geometry_of(rows.outer, threads)
     return lambda *arguments: kernel.launch(geometry, *arguments, rows.length)
+
+
+def long_rows(
+    chosen: Plan, rows: Slices, dtype: np.dtype, clusters: int, **flags: bool
+) -> Callable[..., None]:
+    defines = {**tile_defines(chosen, rows, dtype), **flags, "PASS": "ONLY", "STATS": FORWARD.stats}
+    kernel = builtin("layernorm/tuned_long.cu", "layernorm", **defines)
+    shared = sum(flags.values()) * chosen.items * chosen.threads * chosen.vector * dtype.itemsize
+    geometry = geometry_of(clusters * chosen.cluster, chosen.threads, shared, chosen.cluster)
+    shape, cut = struct.pack("3q", *rows), struct.pack("qi4x", chosen.span, chosen.parts)
+    return lambda *arguments: kernel.launch(geometry, *arguments, shape, cut)
 
 
 VARIANTS: dict[str, Callable[..., Callable[..., None]]] = {

@@ -22,6 +22,8 @@ class SliceKernel(NamedTuple):
 
 
 def tile_defines(chosen: Plan, slices: Slices, dtype: np.dtype) -> dict[str, Any]:
+    steps = slices.length // (chosen.vector if slices.inner == 1 else 1) - chosen.ragged
+    shortest = 0 if chosen.twice else max(steps - (chosen.parts - 1) * chosen.span, 0)
     return {
         "T": C_TYPES[dtype],
         "COLUMNS": slices.inner > 1,
@@ -30,6 +32,7 @@ def tile_defines(chosen: Plan, slices: Slices, dtype: np.dtype) -> dict[str, Any
         "LANES": chosen.lanes,
         "TEAM": chosen.team,
         "ITEMS": chosen.items,
+        "SURE": shortest // chosen.team,
         "THREADS": chosen.threads,
         "RESIDENT": chosen.resident,
         "CLUSTER": chosen.cluster,

@@ -2,9 +2,6 @@
 // The emulator defines the same names for the CPU, so no other file knows where it runs.
 #pragma once
 #ifndef GPUKIT_EMULATOR
-#ifndef HINT
-#define HINT 1
-#endif
 
 __device__ inline float half_to_float(unsigned short bits) {
   float value;
@@ -60,42 +57,64 @@ __device__ inline float fast_exp2(float x) {
 // Emits nothing, but the compiler forgets what it derived from `word`.
 __device__ inline void forget(unsigned& word) { asm volatile("" : "+r"(word)); }
 
-// Reads 16 bytes that will not be wanted again, leaving the L1 cache to data that will.
-__device__ inline uint4 load_once(const uint4* from) {
-#if HINT == 0
-  return *from;
-#else
-  uint4 v;
-#if HINT == 1
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-#else
-  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-#endif
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(from));
-  return v;
-#endif
-}
-
 __device__ inline unsigned long long nanoseconds() {
   unsigned long long now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   return now;
 }
 
+// One store. Left to itself, the compiler sometimes splits it, at up to twice the time.
+__device__ inline void store_whole(uint4* to, uint4 v) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+__device__ inline void store_whole(uint2* to, uint2 v) {
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(v.x), "r"(v.y));
+}
+template <class Word>
+__device__ void store_whole(Word* to, Word word) { *to = word; }
+
 #if __CUDA_ARCH__ >= 900
-// A cluster's barrier comes in two halves, so that work can be done in between.
-// `cluster_arrive` also publishes this thread's writes; `cluster_check_in` does not.
-__device__ inline void cluster_check_in() { asm volatile("barrier.cluster.arrive.relaxed;"); }
-__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// A cluster's barrier, in two halves so that work can be done in between. It orders nothing
+// but the opening of counters.
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// The address of the same shared variable in another block of the cluster.
-template <class Value>
-__device__ Value* in_block(Value* mine, int rank) {
-  Value* theirs;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(mine), "r"(rank));
-  return theirs;
+// An mbarrier: it counts the bytes that other blocks send to this block's shared memory,
+// and goes to its next phase when all that were expected have come.
+struct ByteCounter { unsigned long long state; };
+
+__device__ inline unsigned shared_address(const void* variable) { return __cvta_generic_to_shared(variable); }
+
+__device__ inline unsigned address_in_block(const void* variable, int rank) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(variable)), "r"(rank));
+  return address;
+}
+
+__device__ inline void open_counter(ByteCounter* counter) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+               ::"r"(shared_address(counter)) : "memory");
+}
+
+__device__ inline void expect_bytes(ByteCounter* counter, unsigned bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               ::"r"(shared_address(counter)), "r"(bytes) : "memory");
+}
+
+__device__ inline void await_bytes(ByteCounter* counter, unsigned phase) {
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+               "  @!done bra again; }" ::"r"(shared_address(counter)), "r"(phase % 2) : "memory");
+}
+
+// Writes block `rank`'s copy of the shared variable `slot`, and tells its copy of `counter`.
+__device__ inline void send(unsigned* slot, unsigned word, ByteCounter* counter, int rank) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];"
+               ::"r"(address_in_block(slot, rank)), "r"(word), "r"(address_in_block(counter, rank)) : "memory");
+}
+__device__ inline void send(uint4* slot, uint4 v, ByteCounter* counter, int rank) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.u32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(address_in_block(slot, rank)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w),
+               "r"(address_in_block(counter, rank)) : "memory");
 }
 #endif
 

@@ -10,7 +10,7 @@
 // A longer one takes two launches: the first leaves each part's Stats in memory, and the second
 // merges them and reads the slice again.
 #pragma once
-#include "tile.cuh"
+#include "cluster.cuh"
 
 enum Pass { ONLY, FIRST, SECOND };
 
@@ -21,32 +21,13 @@ __device__ inline Index tile_number(unsigned group) {
   return Index(group) * TILES + threadIdx.x / (TEAM * LANES);
 }
 
-// Each block posts its Stats into the shared memory of all the others.
-template <class Op, int BLOCKS, class Stats>
-__device__ Stats across_cluster(const Stats& mine, int rank) {
-#if CLUSTER > 1
-  alignas(16) __shared__ Stats inbox[BLOCKS][LANES];
-  cluster_wait();  // a block's memory exists only once it has checked in
-  if (Tile::member() < BLOCKS) *in_block(&inbox[rank][Tile::lane()], Tile::member()) = mine;
-  cluster_arrive();
-  cluster_wait();
-  return combine_parts<BLOCKS, LANES>([&](int block) { return inbox[block][Tile::lane()]; },
-                                      Elementwise<typename Op::Merge>{});
-#else
-  return mine;
-#endif
-}
-
 template <class Op>
 __device__ void read_once(const Op& op, Shape shape, Cut cut) {
-#if CLUSTER > 1
-  cluster_check_in();
-#endif
-  const int rank = blockIdx.x % CLUSTER;
-  const Tile tile(shape, tile_number(blockIdx.x / CLUSTER), rank * cut.span, cut.span);
+  __shared__ Exchange<PerSlice<typename Op::Stats>> exchange;
+  exchange.open();
+  const Tile tile(shape, tile_number(blockIdx.x / CLUSTER), blockIdx.x % CLUSTER * cut.span, cut.span);
   auto held = op.load(tile);
-  const auto part = op.reduce(tile, held);
-  op.rescale(tile, held, across_cluster<Op, CLUSTER>(part, rank));
+  op.rescale(tile, held, exchange.combine(op.reduce(tile, held), Elementwise<typename Op::Merge>{}));
 }
 
 template <class Op>

@@ -38,47 +38,48 @@ struct Held {
 };
 
 struct Tile {
-  Index slice;     // the number of this thread's (first) slice
-  Index origin;    // where that slice starts in the array
+  Index number;    // of this tile
+  Index origin;    // where this thread's (first) slice starts in the array
   Index pitch;     // elements in the array from one step along the slice to the next
   Index position;  // elements from the origin to this thread's first item
   Index edge;      // elements from the origin to this thread's single element, or -1
   int steps;       // steps that the team holds: vectors of a row, or rows of a column
   int singles;     // single elements that the team holds
-  bool exists;     // false for threads past the array's end, which only attend barriers
+  bool exists;     // false past the array's end: such threads read its first slice and store nothing
 
   __device__ static int lane() { return threadIdx.x % LANES; }
   __device__ static int member() { return threadIdx.x / LANES % TEAM; }
 
   // Tile `number`, cut down to at most `most` steps from step `first` on.
-  __device__ Tile(Shape shape, Index number, Index first = 0, int most = TEAM * ITEMS) {
+  __device__ Tile(Shape shape, Index number, Index first = 0, int most = TEAM * ITEMS) : number(number) {
     Index whole = shape.length;
     int head = 0;
     edge = -1, singles = 0;
     if constexpr (COLUMNS) {
-      const unsigned across = (shape.inner + LANES * VECTOR - 1) / (LANES * VECTOR);
-      const Index outer = number >> 32 ? number / across : unsigned(number) / across;
-      const Index column = ((number - outer * across) * LANES + lane()) * VECTOR;
+      const unsigned across = (unsigned long long)(shape.inner + LANES * VECTOR - 1) / (LANES * VECTOR);
+      const unsigned outer = unsigned(number) / across;
+      const Index column = (Index(unsigned(number) - outer * across) * LANES + lane()) * VECTOR;
       exists = outer < shape.outer && column < shape.inner;
-      slice = outer * shape.inner + column;
-      origin = outer * shape.length * shape.inner + column;
+      origin = exists ? outer * shape.length * shape.inner + column : 0;
       pitch = shape.inner;
     } else {
       exists = number < shape.outer;
-      slice = number, origin = number * shape.length, pitch = VECTOR;
+      origin = exists ? number * shape.length : 0;
+      pitch = VECTOR;
       if (RAGGED) head = -origin & (VECTOR - 1);
       whole = (unsigned long long)(shape.length - head) / VECTOR;
-      if (RAGGED && exists && first == 0) {
+      if (RAGGED && first == 0) {
         singles = shape.length - whole * VECTOR;
         if (member() < singles) edge = member() < head ? member() : whole * VECTOR + member();
       }
     }
-    const Index left = exists ? whole - first : 0;
+    const Index left = whole - first;
     steps = left < 0 ? 0 : left < most ? left : most;
     position = head + (first + member()) * pitch;
   }
 
-  __device__ bool holds(int item) const { return member() + item * TEAM < steps; }
+  // Every thread holds its first SURE items, which spares those a test.
+  __device__ bool holds(int item) const { return item < SURE || member() + item * TEAM < steps; }
   __device__ bool holds_edge() const { return RAGGED && edge >= 0; }
   __device__ Index offset(int item) const { return position + item * TEAM * pitch; }
   __device__ int count() const { return steps * (COLUMNS ? 1 : VECTOR) + singles; }
@@ -103,6 +104,7 @@ struct Tile {
 
   template <class F>
   __device__ void store(T* array, F value) const {
+    if (!exists) return;
     repeat<ITEMS>([&](int i) {
       const auto vector = Vector<VECTOR>::of([&](int e) { return value(At{i, e}); });
       if (holds(i)) vector.store(array + origin + offset(i));

@@ -23,17 +23,14 @@ struct Vector {
   static constexpr bool PAIRED = sizeof(T) == 2 && N > 1;
   Bits bits;
 
-  __device__ static Vector load(const T* from) {
-    if constexpr (sizeof(Bits) == 16) return {load_once(reinterpret_cast<const Bits*>(from))};
-    else return {*reinterpret_cast<const Bits*>(from)};
-  }
+  __device__ static Vector load(const T* from) { return {*reinterpret_cast<const Bits*>(from)}; }
 
   // For data that many threads read and none writes, such as weights.
   __device__ static Vector load_cached(const T* from) {
     return {__ldg(reinterpret_cast<const Bits*>(from))};
   }
 
-  __device__ void store(T* to) const { *reinterpret_cast<Bits*>(to) = bits; }
+  __device__ void store(T* to) const { store_whole(reinterpret_cast<Bits*>(to), bits); }
 
   __device__ Real operator[](int i) const {
     if constexpr (PAIRED) {

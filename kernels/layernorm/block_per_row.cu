@@ -9,14 +9,13 @@ extern "C" __global__ void __launch_bounds__(1024) layernorm(const T* x, const T
   using Elements = Vector<VECTOR>;
   const MergeMoments merge;
   x += blockIdx.x * length, y += blockIdx.x * length;
-  const auto read = [&](Index i) { return *reinterpret_cast<const Elements*>(x + i); };
   const Index first = threadIdx.x * VECTOR, stride = blockDim.x * VECTOR;
 
   const Real origin = widen(x[0]);
   Moments moments = {};
 #pragma unroll 4
   for (Index i = first; i < length; i += stride) {
-    const Elements elements = read(i);
+    const Elements elements = Elements::load(x + i);
     Moments piece = {VECTOR, origin, 0, 0};
     repeat<VECTOR>([&](int e) { piece.mean += (elements[e] - origin) / VECTOR; });
     repeat<VECTOR>([&](int e) { piece.squares += piece.centred(elements[e]) * piece.centred(elements[e]); });
@@ -34,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(1024) layernorm(const T* x, const T
   const Real scale = moments.inverse_deviation(eps);
 #pragma unroll 4
   for (Index i = first; i < length; i += stride) {
-    const Elements elements = read(i);
+    const Elements elements = Elements::load(x + i);
     Elements::of([&](int e) {
       Real value = moments.centred(elements[e]) * scale;
       if (WEIGHT) value *= Elements::load_cached(weight + i)[e];

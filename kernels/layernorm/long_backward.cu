@@ -7,7 +7,7 @@ struct LongRowGradient : RowGradient {
 
   __device__ void rescale(const Tile& tile, const Inputs& in, PerSlice<Stats> stats) const {
     write(tile, in, stats[0], [](At, Real) {});
-    if (tile.exists && tile.position < VECTOR) of_row[tile.slice] = stats[0].moments;
+    if (tile.exists && tile.position < VECTOR) of_row[tile.number] = stats[0].moments;
   }
 };
 

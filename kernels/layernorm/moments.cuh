@@ -11,7 +11,8 @@ struct Moments {
   Real mean;     // of x - origin
   Real squares;  // the sum of squared distances from the mean
 
-  __device__ Real centred(Real x) const { return (x - origin) - mean; }
+  // Halves have too few digits to notice the rounding of origin + mean, which saves a subtraction.
+  __device__ Real centred(Real x) const { return sizeof(T) == 2 ? x - (origin + mean) : (x - origin) - mean; }
   __device__ Real inverse_deviation(Real eps) const { return inverse_root(squares * inverse(count) + eps); }
 };
 

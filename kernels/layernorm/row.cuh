@@ -8,7 +8,7 @@ struct Row {
   T origin;
 
   __device__ static Row load(const Tile& tile, const T* x) {
-    return {tile.load(x), tile.exists ? x[tile.origin] : T{}};
+    return {tile.load(x), x[tile.origin]};
   }
 
   // All but `squares`, which takes a second round. The row is in registers, so that is cheap.

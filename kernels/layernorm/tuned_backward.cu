@@ -15,7 +15,6 @@ SLICE_KERNEL layernorm_backward(const T* dy, const T* x, const T* weight, T* dx,
     auto in = next;
     next = op.load(Tile(shape, done + teams + team));
     op.write(tile, in, op.reduce(tile, in)[0], [&](At at, Real normalised) {
-      if (!tile.exists) return;
       dweight[at.item][at.element] += in.dy[at] * normalised;
       dbias[at.item][at.element] += in.dy[at];
     });

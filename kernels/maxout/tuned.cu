@@ -26,8 +26,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best
   });
   Vector<OUTPUTS>::of([&](int o) { return winners[o].value; }).store(best + first);
   using Positions = typename Access<OUTPUTS * sizeof(int)>::Bits;
-  *reinterpret_cast<Positions*>(which + first) =
-      bit_cast<Positions>(tabulate<OUTPUTS>([&](int o) { return winners[o].piece; }));
+  const auto positions = tabulate<OUTPUTS>([&](int o) { return winners[o].piece; });
+  store_whole(reinterpret_cast<Positions*>(which + first), bit_cast<Positions>(positions));
 }
 #else
 // VECTOR divides `pieces`, and each of the TEAM threads gets at least one vector.

@@ -40,7 +40,7 @@ def test_every_path(tiny, path, dtype):
     check_backward(x, weight)
 
 
-@pytest.mark.parametrize("shape", [(700, 12), (41, 512), (150, 1)])
+@pytest.mark.parametrize("shape", [(700, 12), (41, 512), (150, 3)])
 def test_backward_when_a_team_takes_many_rows(tiny, shape):
     check_backward(normal(shape), normal(shape[1], seed=1))
 

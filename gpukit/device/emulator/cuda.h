@@ -18,6 +18,7 @@ constexpr int warpSize = 32;
 namespace emulator {
 struct Thread { dim3 thread, block, block_size, grid_size; };
 const Thread& self();
+void wait_while(const unsigned& word, unsigned value);
 void sync_block();
 void sync_warp();
 unsigned long long exchange(unsigned long long mine, int source_lane);
@@ -132,11 +133,24 @@ inline unsigned floats_to_halves(float a, float b) { return float_to_half(a) | u
 inline unsigned floats_to_bfloats(float a, float b) { return float_to_bfloat(a) | unsigned(float_to_bfloat(b)) << 16; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline void forget(unsigned&) {}
-inline uint4 load_once(const uint4* from) { return *from; }
-inline void cluster_check_in() { emulator::cluster_arrive(); }
+template <class V> void store_whole(V* to, V value) { *to = value; }
 using emulator::cluster_arrive;
 using emulator::cluster_wait;
-template <class V> V* in_block(V* mine, int rank) { return static_cast<V*>(emulator::in_block(mine, rank)); }
+
+struct ByteCounter {
+  static constexpr int UNARMED = 1 << 24;
+  unsigned phase;
+  int owed;
+  void add(int bytes) { if (!(owed += bytes)) phase ^= 1, owed = UNARMED; }
+};
+inline void open_counter(ByteCounter* counter) { *counter = {0, ByteCounter::UNARMED}; }
+inline void expect_bytes(ByteCounter* counter, int bytes) { counter->add(bytes - ByteCounter::UNARMED); }
+inline void await_bytes(ByteCounter* counter, unsigned phase) { emulator::wait_while(counter->phase, phase % 2); }
+template <class Word>
+void send(Word* slot, Word word, ByteCounter* counter, int rank) {
+  *static_cast<Word*>(emulator::in_block(slot, rank)) = word;
+  static_cast<ByteCounter*>(emulator::in_block(counter, rank))->add(-int(sizeof word));
+}
 
 // Unpacks a parameter block, laid out as on a GPU, into a call of the kernel.
 namespace emulator {

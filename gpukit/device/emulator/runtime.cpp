@@ -37,10 +37,10 @@ struct Fiber {
   emulator::Thread place;
   ucontext_t start;
   sigjmp_buf resume;
-  const Barrier* awaited;
-  unsigned awaited_phase, cluster_phase, number;
+  const unsigned* awaited;  // the fiber sleeps while this word holds `unwanted`
+  unsigned unwanted, cluster_phase, number;
   bool started, finished;
-  bool can_run() const { return !finished && (!awaited || awaited->phase != awaited_phase); }
+  bool can_run() const { return !finished && (!awaited || *awaited != unwanted); }
 };
 
 struct Block {
@@ -69,10 +69,7 @@ thread_local Block* block;
 thread_local Fiber* fiber;
 struct sigaction previous[NSIG];
 
-void wait(const Barrier& barrier, unsigned phase) {
-  fiber->awaited = &barrier, fiber->awaited_phase = phase;
-  if (!sigsetjmp(fiber->resume, 0)) siglongjmp(block->scheduler, 1);
-}
+void wait(const Barrier& barrier, unsigned phase) { emulator::wait_while(barrier.phase, phase); }
 
 void fiber_main() {
   launch->entry(launch->arguments);
@@ -166,6 +163,11 @@ void* dynamic_shared() { return block->dynamic_shared.data(); }
 void sync_block() { wait(block->barrier, block->barrier.arrive()); }
 void cluster_arrive() { fiber->cluster_phase = launch->cluster.arrive(); }
 void cluster_wait() { wait(launch->cluster, fiber->cluster_phase); }
+
+void wait_while(const unsigned& word, unsigned value) {
+  fiber->awaited = &word, fiber->unwanted = value;
+  if (!sigsetjmp(fiber->resume, 0)) siglongjmp(block->scheduler, 1);
+}
 
 void sync_warp() {
   Barrier& barrier = block->warps[fiber->number / 32].barrier;

@@ -1,0 +1,154 @@
+"""What a notebook talks to: sweeps in, verdicts and a record out."""
+
+import functools
+import inspect
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from gpukit import files
+from gpukit.device import choice, stack
+from gpukit.errors import UsageError
+from gpukit.measure.session import Session
+from gpukit.measure.trial import Trial
+from gpukit.parameters import settle, unknown
+from gpukit.report import outputs
+from gpukit.results import claims
+from gpukit.results.replay import Replay
+from gpukit.results.statistics import Estimate
+from gpukit.results.sweep import Sweep, plain
+
+SOURCES = ("auto", "gpu", "recorded")
+_PLACES = ("source", "record", "out")  # parameters that say where, and so stay out of the record
+
+
+def record_to_replay(name: str, source: str, record: str) -> Path | None:
+    """The record to re-analyse, or None to measure. A GPU whose software is broken is an error."""
+    if source not in SOURCES:
+        raise unknown("source", source, SOURCES)
+    if record and source == "gpu":
+        raise UsageError("a record is for re-analysis: it cannot go with source 'gpu'")
+    path = Path(record) if record else files.PUBLISHED
+    path = path / f"{name}.json" if path.is_dir() or not record else path
+    emulated = choice.emulator_requested()
+    no_gpu = emulated or not stack.gpu_present()
+    if record or source == "recorded" or (source == "auto" and no_gpu and path.exists()):
+        if not record and not path.exists():
+            raise UsageError(f"No record of {name} is published: name one with `-p record FILE`.")
+        return path
+    if not emulated:
+        stack.require_gpu()
+    return None
+
+
+class Experiment:
+    """A notebook's run: ``lab = Experiment("name", globals())``, after the parameters cell.
+
+    The annotated variables of earlier cells are the parameters. Five have a meaning here:
+    ``source`` (auto, gpu or recorded), ``record`` (a file to re-analyse), ``out`` (a folder),
+    ``seed``, and ``cold`` (whether to empty the L2 cache before each sample).
+    """
+
+    def __init__(self, name: str, namespace: dict[str, Any] | None = None) -> None:
+        if not re.fullmatch(r"\w[\w .+-]*", name) or name == "index":
+            raise UsageError(f"an experiment's name must be a plain file name, not {name!r}")
+        namespace = {} if namespace is None else namespace
+        given = settle(namespace) if "In" in namespace else namespace
+        self.name = name
+        self._parameters = {key: plain(v) for key, v in given.items() if key not in _PLACES}
+        self._seed, self._cold = given.get("seed", 0), given.get("cold", True)
+        replayed = record_to_replay(name, given.get("source", "auto"), given.get("record", ""))
+        self._folder = Path(given.get("out") or files.runs_folder())
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._run: Replay | Session
+        if replayed:
+            self._run = Replay(name, replayed, self._folder)
+            for key, value in (("seed", self._seed), ("cold", self._cold)):
+                if value != (held := self._run.record.parameters.get(key, value)):
+                    raise UsageError(f"The record has {key} {held}. Only a GPU can measure {value}.")
+        else:
+            self._run = Session(name, self._parameters, self._seed, self._folder)
+        self.machine = self._run.record.machine
+        self._verdicts: dict[str, claims.Verdict] = {}
+        self._targets: dict[str, claims.Target] = {}
+        outputs.begin(self._run.banner)
+
+    def sweep(
+        self,
+        name: str,
+        setup: Callable[..., Trial],
+        cases: Iterable[Mapping[str, Any]] = ({},),
+        *,
+        contenders: Sequence[str] | None = None,
+        budget: float = 0.15,
+        **axes: Iterable[Any],
+    ) -> Sweep:
+        """Race ``setup(**case)`` for each of ``cases``, times every combination of ``axes``.
+
+        ``setup`` also gets ``contenders`` if given, and ``seed`` if it has such a parameter.
+        It is not called when the times come from a record.
+        """
+        combinations = itertools.product(cases, itertools.product(*axes.values()))
+        every = [plain({**case, **dict(zip(axes, v, strict=True))}) for case, v in combinations]
+        every = list({repr(case): case for case in every}.values())
+        if isinstance(self._run, Replay):
+            return Sweep([self._run.case(name, case, contenders) for case in every])
+        shared: dict[str, Any] = {} if contenders is None else {"contenders": contenders}
+        if "seed" in inspect.signature(setup).parameters:
+            shared["seed"] = self._seed
+        done = []
+        for case in tqdm(every, desc=name, unit="case", file=sys.stderr, mininterval=1, ncols=80):
+            bound = functools.partial(setup, **shared | case)
+            done.append(self._run.case(name, case, bound, cold=self._cold, budget=budget))
+        return Sweep(done)
+
+    def claim(
+        self,
+        text: str,
+        measure: Callable[[], Estimate],
+        *,
+        quantity: str = "",
+        about: float | None = None,
+        above: float | None = None,
+        below: float | None = None,
+        on: str = "an unnamed GPU",
+    ) -> None:
+        """Judge the claim, made ``on`` some GPU, that a ratio is about, above or below a value."""
+        self._verdicts[text] = claims.judge(
+            text,
+            measure,
+            quantity=quantity,
+            about=about,
+            above=above,
+            below=below,
+            claimed_on=on,
+            measured_on=self.machine.gpu,
+        )
+        outputs.show_verdict(self._verdicts[text])
+
+    def target(
+        self,
+        text: str,
+        measure: Callable[[], float],
+        *,
+        at_least: float | None = None,
+        at_most: float | None = None,
+        style: str = "{:.2f}×",
+    ) -> None:
+        """Hold our own kernel to a goal. One that is missed stays in the report."""
+        self._targets[text] = claims.assess(text, measure, at_least, at_most, style)
+
+    def show(self, make: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        """Display the figure, table or sentence that ``make`` gives, or why it was not measured."""
+        outputs.show(functools.partial(make, *arguments, **options))
+
+    def finish(self) -> None:
+        """Write the record and the CSV, and display the verdicts."""
+        verdicts, targets = list(self._verdicts.values()), list(self._targets.values())
+        record = self._run.finish()
+        outputs.end(record, self._run.banner, self._parameters, verdicts, targets, self._folder)

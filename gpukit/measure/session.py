@@ -1,0 +1,104 @@
+"""Measuring an experiment's cases one by one, and writing their record."""
+
+import gc
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from gpukit.device import stack
+from gpukit.device.choice import current
+from gpukit.device.source import label_of
+from gpukit.errors import OutOfMemoryError
+from gpukit.measure.race import measure, verify
+from gpukit.measure.timer import timer
+from gpukit.measure.trial import Trial
+from gpukit.results.journal import Journal
+from gpukit.results.record import Case, Machine, Record, case_key, hash_file
+from gpukit.results.timing import Race, Timing
+
+WHOLE_CASE = "all"  # the name under which a case is skipped before it has any contenders
+
+
+def machine() -> Machine:
+    device: Any = current()
+    if device.emulated:
+        return Machine(gpu=device.name, libraries=stack.versions())
+    from gpukit.device import monitor
+
+    return Machine(
+        gpu=device.name,
+        compute_capability="{}.{}".format(*device.capability),
+        multiprocessors=device.limits.multiprocessors,
+        memory_bytes=device.memory_bytes,
+        l2_bytes=device.limits.l2_bytes,
+        driver=monitor.driver_version(),
+        libraries=stack.versions(),
+    )
+
+
+class Session:
+    """Under the emulator it checks the contenders, times nothing and writes no record."""
+
+    def __init__(self, name: str, parameters: dict[str, Any], seed: int, folder: Path) -> None:
+        self.record = Record(
+            notebook=name,
+            created=datetime.now(UTC).replace(microsecond=0),
+            machine=machine(),
+            parameters=parameters,
+            seed=seed,
+        )
+        self._timed, self._folder, self._began = not current().emulated, folder, time.monotonic()
+        self._journal = Journal(folder, self.record)
+        self._cases: dict[str, Case] = {}
+
+    @property
+    def banner(self) -> str:
+        if not self._timed:
+            return "Checked under the CPU emulator. No time was measured."
+        return f"Measured on {self.record.machine.gpu}, {self.record.created:%Y-%m-%d}."
+
+    def case(
+        self, sweep: str, parameters: dict[str, Any], setup: Callable[[], Trial], **options: Any
+    ) -> Case:
+        if finished := self._journal.take(case_key(sweep, parameters)):
+            case, sources = finished
+        else:
+            race, sources = self._race(setup, **options)
+            case = Case(sweep=sweep, parameters=parameters, **dict(race))
+            self._journal.add(case, sources)
+        self._cases[case.key] = case
+        self.record.sources |= sources
+        return case
+
+    def _race(
+        self, setup: Callable[[], Trial], cold: bool, budget: float
+    ) -> tuple[Race, dict[str, str]]:
+        try:
+            trial = self._set_up(setup)
+        except OutOfMemoryError as error:
+            return Race(timings={WHOLE_CASE: Timing(status="skipped", note=str(error))}), {}
+        race, watches = verify(trial)
+        if self._timed:
+            measure(trial, race, cold, budget, self.record.seed + len(self._cases))
+        paths = {path for watch in watches for source, *_ in watch.launches for path in source.read}
+        return race, {label_of(path): hash_file(path) for path in sorted(paths)}
+
+    def _set_up(self, setup: Callable[[], Trial]) -> Trial:
+        if self._timed and timer().memory_is_short():
+            gc.collect()
+            timer().release_memory()
+        trial = setup()
+        if not isinstance(trial, Trial):
+            raise TypeError(f"a sweep's set-up function must return a gpukit.Trial, not {trial!r}")
+        return trial
+
+    def finish(self) -> Record:
+        self.record.cases = list(self._cases.values())
+        self.record.sources = dict(sorted(self.record.sources.items()))
+        self.record.seconds = round(time.monotonic() - self._began, 1)
+        if self._timed:
+            self.record.save(self._folder / f"{self.record.notebook}.json")
+        self._journal.discard()
+        return self.record

@@ -1,0 +1,106 @@
+"""An executed notebook as one HTML file that needs no network, and the index of such files."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from markupsafe import Markup
+from nbconvert.filters import markdown2html_mistune, strip_ansi
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+
+from gpukit import files
+from gpukit.report.templating import render
+from gpukit.results.record import source_path
+from gpukit.results.summary import MIME, Summary
+
+_EMBEDDED = re.compile(r'<script type="application/json" id="summary">(.*?)</script>')
+
+
+class Block(NamedTuple):
+    kind: str  # code, image, text or html
+    content: str
+    alt: str = ""
+    width: int | str = ""
+
+
+def summary_of(notebook: Any) -> Summary | None:
+    for cell in reversed(notebook.cells):
+        for output in cell.get("outputs", []):
+            if found := output.get("data", {}).get(MIME):
+                return Summary.model_validate_json(found["json"])
+    return None
+
+
+def page(notebook: Any, name: str, command: str) -> str:
+    """The opening Markdown cell is the question. The verdicts follow it, and then the rest."""
+    cells, question, title = list(notebook.cells), Markup(), name
+    if cells and cells[0].cell_type == "markdown":
+        opening = cells.pop(0).source
+        heading = re.match(r"#\s+(.+)", opening)
+        question, title = _markdown(opening), heading[1] if heading else name
+    summary, sources = summary_of(notebook), {}
+    if summary:
+        summary.title = title
+        paths = {label: source_path(label) for label in summary.sources}
+        texts = {label: p.read_text("utf-8", "replace") for label, p in paths.items() if p}
+        sources = {label: _code(text, "cuda") for label, text in texts.items()}
+    return render(
+        "report.html",
+        title=title,
+        question=question,
+        summary=summary,
+        blocks=[block for cell in cells for block in _blocks(cell)],
+        sources=sources,
+        command=command,
+        code_style=Markup(HtmlFormatter().get_style_defs(".highlight")),
+    )
+
+
+def _markdown(text: str) -> Markup:
+    return Markup(markdown2html_mistune(text).replace("&#182;", ""))
+
+
+def _code(text: str, language: str) -> Markup:
+    return Markup(highlight(text, get_lexer_by_name(language), HtmlFormatter()))
+
+
+def _blocks(cell: Any) -> Iterator[Block]:
+    if cell.cell_type == "markdown":
+        yield Block("html", _markdown(cell.source))
+    # Injected parameters may hold paths. The command at the foot of the page has the others.
+    if cell.cell_type != "code" or "injected-parameters" in cell.metadata.get("tags", []):
+        return
+    yield Block("code", _code(cell.source, "python"))
+    for output in cell.outputs:
+        data, metadata = output.get("data", {}), output.get("metadata", {})
+        if metadata.get("gpukit") == "notebook only":
+            continue
+        if output.get("name") == "stdout":  # stderr is progress and warnings
+            yield Block("text", strip_ansi(output.text))
+        elif kind := next((k for k in ("image/png", "image/jpeg") if k in data), None):
+            shown = metadata.get(kind, {})
+            source = f"{kind};base64,{data[kind].strip()}"
+            yield Block("image", source, shown.get("alt", "A figure"), shown.get("width", ""))
+        elif markup := data.get("text/html") or data.get("image/svg+xml"):
+            yield Block("html", Markup(markup))
+        elif "text/markdown" in data:
+            yield Block("html", _markdown(data["text/markdown"]))
+        elif "text/plain" in data:
+            yield Block("text", strip_ansi(data["text/plain"]))
+
+
+def write_index(folder: Path) -> None:
+    """List every report in the folder, those of earlier runs too. Each carries its own summary."""
+    reports = {}
+    for path in sorted(folder.glob("*.html")):
+        if found := _EMBEDDED.search(path.read_text("utf-8", "replace")):
+            try:
+                reports[path.name] = Summary.model_validate_json(json.loads(found[1]))
+            except ValueError:
+                continue  # somebody else's page
+    index = render("index.html", title="gpukit reports", reports=reports)
+    files.write_atomically(folder / "index.html", index)

@@ -1,0 +1,147 @@
+"""The figures that notebooks share. Each takes a table and a title that was computed from it."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm, LogNorm, Normalize
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from gpukit.report import style
+from gpukit.results.timing import EMPTY, LIMIT
+
+_LABELS = {
+    "us": "time (µs)",
+    "gb_per_s": "bandwidth (GB/s)",
+    "of_limit": "speed (% of the copy limit)",
+    "speedup": "speed-up (×)",
+}
+_MARKERS = "osD^vP*X"
+
+
+def canvas(title: str, panels: int = 1, height: float = 3.8, **options: Any) -> tuple[Figure, Any]:
+    """A titled figure, and a list of its side-by-side panels."""
+    size = (style.WIDTH, height)
+    figure, axes = plt.subplots(1, panels, figsize=size, squeeze=False, **options)
+    figure.suptitle(textwrap.fill(title, 78), x=0.01, ha="left", fontsize=11, fontweight="bold")
+    return figure, list(axes[0])
+
+
+def legend(figure: Figure) -> None:
+    entries = {}
+    for axes in figure.axes:
+        handles, names = axes.get_legend_handles_labels()
+        entries |= dict(zip(names, handles, strict=True))
+    if entries:
+        columns = len(entries) if len(entries) <= 5 else 4
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
+
+
+def log_scale(axes: Axes, which: str) -> None:
+    axes.set(**{f"{which}scale": "log"})
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    low, high = axis.get_view_interval()
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _panels(table: pd.DataFrame, column: str | None) -> list[tuple[str, pd.DataFrame]]:
+    if column is None:
+        return [("", table)]
+    return [(str(value), rows) for value, rows in table.groupby(column, sort=False)]
+
+
+def lines(
+    table: pd.DataFrame,
+    x: str,
+    y: str = "us",
+    *,
+    title: str,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+    hue: str = "contender",
+    panels: str | None = None,
+    marks: Mapping[float, str] | None = None,
+    level: float | None = None,
+    log: bool = True,
+) -> Figure:
+    """``y`` against a logarithmic ``x``, with the interval as a band where the table has one."""
+    table = table.dropna(subset=y) if hue in table else table.assign(**{hue: ""})
+    parts, colours = _panels(table, panels), style.palette(table[hue])
+    figure, every = canvas(title, len(parts), sharey=True)
+    for axes, (name, rows) in zip(every, parts, strict=True):
+        for number, (label, colour) in enumerate(colours.items()):
+            line = rows[rows[hue] == label].sort_values(x)
+            yardstick = label in (LIMIT, EMPTY)
+            look = {"ls": "--", "lw": 1} if yardstick else {"marker": _MARKERS[number % 8], "ms": 4}
+            axes.plot(line[x], line[y], color=colour, label=label, **look)
+            if y in ("us", "speedup"):
+                axes.fill_between(line[x], line.low, line.high, color=colour, alpha=0.2, lw=0)
+        for position, text in (marks or {}).items():
+            axes.axvline(position, color=style.GREY, ls=":", label=text)
+        if level is not None:
+            axes.axhline(level, color=style.GREY, lw=1)
+        axes.set(xlabel=xlabel or x, title=name)
+        log_scale(axes, "x")
+    if log:
+        log_scale(every[0], "y")
+    else:
+        every[0].set_ylim(bottom=0)
+    every[0].set_ylabel(ylabel or _LABELS.get(y, y))
+    legend(figure)
+    return figure
+
+
+def bars(
+    table: pd.DataFrame,
+    by: Sequence[str],
+    value: str = "of_limit",
+    *,
+    title: str,
+    label: str | None = None,
+    hue: str = "contender",
+    level: float | None = None,
+) -> Figure:
+    """A group of horizontal bars for each case, named by the columns ``by``."""
+    table = table.dropna(subset=value)
+    if value == "of_limit":
+        table, level = table[table[hue] != LIMIT].assign(of_limit=100 * table.of_limit), 100
+    cases = [" · ".join(map(str, row)) for row in table[list(by)].itertuples(index=False)]
+    table, colours = table.assign(case=cases), style.palette(table[hue])
+    height = 1.5 + table.case.nunique() * (0.1 + 0.125 * len(colours))
+    figure, (axes,) = canvas(title, height=height)
+    sns.barplot(table, y="case", x=value, hue=hue, palette=colours, saturation=1, ax=axes, errorbar=None)
+    digits = "{:,.0f}" if table[value].max() > 30 else "{:.1f}"
+    for group in axes.containers:
+        axes.bar_label(group, fmt=digits, fontsize=7, padding=2)
+    if level is not None:
+        axes.axvline(level, color="black", ls="--", lw=1, zorder=0.9)
+    axes.set(xlabel=label or _LABELS.get(value, value), ylabel="")
+    axes.margins(x=0.07)
+    legend(figure)
+    axes.get_legend().remove()
+    return figure
+
+
+def heat(axes: Axes, grid: pd.DataFrame, label: str, diverging: bool, top: float | None = None) -> None:
+    """A grid of ratios, each written in its cell. ``diverging`` puts 1 at the colours' middle."""
+    shades = np.log2(grid) if diverging else grid
+    most = top or float(grid.max(axis=None))
+    norm: Normalize = CenteredNorm() if diverging else LogNorm(1, max(most, 1.01))
+    colours = sns.blend_palette([style.ORANGE, "white", style.GREEN], as_cmap=True) if diverging else "Blues"
+    written = grid.map(lambda ratio: f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}")
+    sns.heatmap(
+        shades, annot=written, fmt="", cmap=colours, norm=norm, cbar=False, linewidths=0.5,
+        annot_kws={"fontsize": 7}, ax=axes, xticklabels=True, yticklabels=True,
+    )  # fmt: skip
+    axes.invert_yaxis()
+    axes.tick_params(axis="y", rotation=0)
+    axes.grid(visible=False)
+    axes.set_title(label)

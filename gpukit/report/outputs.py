@@ -1,0 +1,144 @@
+"""What an experiment displays in its notebook, and the CSV that it leaves."""
+
+import base64
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from IPython.display import display
+from markupsafe import escape
+from matplotlib.figure import Figure
+
+from gpukit import files
+from gpukit.report import style
+from gpukit.report.templating import macro
+from gpukit.results.claims import Target, Verdict
+from gpukit.results.record import Record
+from gpukit.results.summary import MIME, Summary
+from gpukit.results.timing import NotMeasured
+
+NOTEBOOK_ONLY = {"gpukit": "notebook only"}  # the report has these at its top
+
+
+def _html(html: str, text: str, **options: Any) -> None:
+    display({"text/html": html, "text/plain": text}, raw=True, **options)
+
+
+def begin(banner: str) -> None:
+    style.apply()
+    _html(f"<p><b>{escape(banner)}</b></p>", banner, metadata=NOTEBOOK_ONLY)
+
+
+def show_verdict(verdict: Verdict) -> None:
+    _html(macro("verdict_line")(verdict), f"{verdict.outcome}: {verdict.claim}")
+
+
+def show(make: Callable[[], Any]) -> None:
+    open_before = set(plt.get_fignums())
+    try:
+        thing = make()
+        thing = getattr(thing, "figure", thing)  # an Axes, or one of seaborn's grids
+        if isinstance(thing, Figure):
+            _show_figure(thing)
+        elif isinstance(thing, pd.DataFrame):
+            table = thing.to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format)
+            _html(table, thing.to_string(index=False))
+        else:
+            _html(f"<p>{escape(thing)}</p>", str(thing))
+    except NotMeasured as why:
+        _html(f"<p><i>Not measured: {escape(why)}.</i></p>", f"Not measured: {why}.")
+    finally:
+        for number in set(plt.get_fignums()) - open_before:
+            plt.close(number)
+
+
+def _show_figure(figure: Figure) -> None:
+    title = figure.get_suptitle() or figure.axes[0].get_title("left") or figure.axes[0].get_title()
+    alt = " ".join(title.split()) or "A figure"
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=style.DPI, metadata={"Software": None})
+    data = {"image/png": base64.b64encode(image.getvalue()).decode(), "text/plain": alt}
+    size = {"alt": alt, "width": round(100 * figure.get_figwidth())}
+    display(data, raw=True, metadata={"image/png": size})
+
+
+def end(
+    record: Record,
+    banner: str,
+    parameters: dict[str, Any],
+    verdicts: list[Verdict],
+    targets: list[Target],
+    folder: Path,
+) -> None:
+    files.write_atomically(folder / f"{record.notebook}.csv", as_csv(record))
+    summary = Summary(
+        name=record.notebook,
+        banner=banner,
+        machine=record.machine,
+        measured=record.created,
+        parameters=parameters,
+        verdicts=verdicts,
+        targets=targets,
+        sources=list(record.sources),
+        conditions=_conditions(record),
+        untimed=_untimed(record),
+    )
+    html = macro("verdict_table")(summary) + macro("target_table")(summary)
+    text = "\n".join(f"{verdict.outcome}: {verdict.claim}" for verdict in verdicts)
+    data = {"text/html": str(html), "text/plain": text, MIME: {"json": summary.model_dump_json()}}
+    display(data, raw=True, metadata=NOTEBOOK_ONLY)
+
+
+def as_csv(record: Record) -> str:
+    rows = [
+        {"sweep": case.sweep, **case.parameters, **row, "gpu": record.machine.gpu}
+        for case in record.cases
+        for row in case.rows()
+    ]
+    parameters = [key for case in record.cases for key in case.parameters]
+    columns = list(dict.fromkeys(["sweep", *parameters, *(key for row in rows for key in row)]))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A leading quote keeps a spreadsheet from taking text for a formula."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return "" if value != value else value
+
+
+def _conditions(record: Record) -> str:
+    seen = [case.conditions for case in record.cases if case.conditions]
+    if not seen:
+        return "not reported by NVML"
+    clocks = [each.sm_mhz for each in seen]
+    reasons = sorted({reason for each in seen for reason in each.throttled})
+    throttled = f"throttled after {sum(bool(each.throttled) for each in seen)} of {len(seen)} cases"
+    return (
+        f"{min(clocks)} to {max(clocks)} MHz, up to {max(each.celsius for each in seen)} °C, "
+        + (f"{throttled} ({', '.join(reasons)}), " if reasons else "no throttling, ")
+        + f"{max(each.other_processes for each in seen)} other processes on the GPU"
+    )
+
+
+def _untimed(record: Record) -> list[str]:
+    groups = defaultdict(list)
+    for case in record.cases:
+        for name, timing in case.timings.items():
+            if timing.status not in ("timed", "checked"):
+                reason = timing.note if timing.status == "unavailable" else ""
+                groups[name, timing.status, reason].append((case, timing))
+    return [
+        f"{name} is {status} in {len(found)} of the cases, first with {found[0][0].label}: "
+        f"{found[0][1].note}"
+        for (name, status, _), found in groups.items()
+    ]

@@ -1,0 +1,53 @@
+"""One look for every figure, and one colour for each contender wherever it appears."""
+
+import zlib
+from collections.abc import Iterable
+
+import seaborn as sns
+
+DPI = 130
+WIDTH = 7.6  # inches
+
+# Okabe and Ito's palette, with three of Paul Tol's: both are safe for colour-blind readers.
+BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+SKY, PINK, INDIGO, OLIVE, WINE, GREY = "#56B4E9", "#CC79A7", "#332288", "#999933", "#882255", "#888888"
+
+_COLOURS = {
+    "tuned": BLUE,
+    "per_row": VERMILION,
+    "per_output": ORANGE,
+    "ignores_axis": VERMILION,
+    "composed": ORANGE,
+    "cudnn": GREEN,
+    "cap 256": VERMILION,
+    "cap 512": ORANGE,
+    "cap auto": GREEN,
+    "torch": PINK,
+    "torch.compile": WINE,
+    "liger": OLIVE,
+    "copy limit": "#000000",
+    "empty launch": GREY,
+}
+_OTHERS = (SKY, INDIGO, GREEN, ORANGE, VERMILION, PINK, OLIVE, WINE, BLUE)
+
+
+def palette(names: Iterable[str]) -> dict[str, str]:
+    """A name that has no colour of its own draws one by its spelling, skipping those taken."""
+    distinct = list(dict.fromkeys(names))
+    colours = {name: _COLOURS[name] for name in distinct if name in _COLOURS}
+    for name in sorted(set(distinct) - set(colours)):
+        free = [colour for colour in _OTHERS if colour not in colours.values()] or _OTHERS
+        colours[name] = free[zlib.crc32(name.encode()) % len(free)]
+    return {name: colours[name] for name in distinct}
+
+
+def apply() -> None:
+    settings = {
+        "figure.constrained_layout.use": True,
+        "figure.figsize": (WIDTH, 3.8),
+        "axes.titlesize": 10,
+        "grid.color": "#e6e6e6",
+        "legend.frameon": False,
+        "text.parse_math": False,  # a label with two dollar signs is still text
+    }
+    sns.set_theme("paper", "whitegrid", [BLUE, ORANGE, GREEN, VERMILION, SKY], font_scale=1.1, rc=settings)

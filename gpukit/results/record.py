@@ -1,0 +1,138 @@
+"""The stored record of a run. docs/record.md describes the format."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from gpukit import files
+from gpukit.errors import RecordError
+from gpukit.results.timing import Race
+
+VERSION = 1
+MOST_BYTES = 64 * 2**20  # a published record is under 2 MB
+
+
+class Machine(BaseModel):
+    gpu: str
+    compute_capability: str = ""
+    multiprocessors: int = 0
+    memory_bytes: int = 0
+    l2_bytes: int = 0
+    driver: str = ""
+    libraries: dict[str, str] = {}
+
+
+class Case(Race):
+    """One race of a sweep."""
+
+    sweep: str
+    parameters: dict[str, Any]
+
+    @property
+    def key(self) -> str:
+        return case_key(self.sweep, self.parameters)
+
+    @property
+    def label(self) -> str:
+        return describe(self.parameters)
+
+
+class Record(BaseModel):
+    format: Literal["gpukit record"] = "gpukit record"
+    version: int = VERSION
+    notebook: str
+    created: datetime
+    machine: Machine
+    parameters: dict[str, Any]
+    seed: int
+    seconds: float = 0
+    sources: dict[str, str] = {}  # each kernel file that ran, with its SHA-256
+    cases: list[Case] = []
+
+    def save(self, path: Path) -> None:
+        """Write it in one step, a case to a line so that changes can be read."""
+        head = self.model_dump_json(exclude={"cases"}, indent=1).removesuffix("\n}")
+        cases = ",\n".join(case.model_dump_json(exclude_none=True) for case in self.cases)
+        replace_record(path, f'{head},\n "cases": [\n{cases}\n]}}\n'.encode())
+
+    def changed_sources(self) -> list[str]:
+        return [label for label, digest in self.sources.items() if hash_of(label) != digest]
+
+
+def case_key(sweep: str, parameters: dict[str, Any]) -> str:
+    return json.dumps([sweep, parameters], sort_keys=True)
+
+
+def describe(parameters: dict[str, Any]) -> str:
+    shown = {key: tuple(v) if isinstance(v, list) else v for key, v in parameters.items()}
+    return ", ".join(f"{key} {value}" for key, value in shown.items())
+
+
+def source_path(label: str) -> Path | None:
+    """The kernel file that a record names, if it is here. A record cannot name a file elsewhere."""
+    for root in (files.ROOT, Path.cwd().resolve()):
+        path = (root / label).resolve()
+        if path.is_relative_to(root) and path.suffix in _SOURCES and path.is_file():
+            return path
+    return None
+
+
+_SOURCES = (".cu", ".cuh", ".h", ".hpp")
+
+
+def hash_file(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+
+
+def hash_of(label: str) -> str | None:
+    path = source_path(label)
+    return hash_file(path) if path else None
+
+
+def load(path: Path) -> Record:
+    """Read a record, or say in one line why it cannot be read."""
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise RecordError(f"{path}: larger than the {MOST_BYTES >> 20} MB that a record may be")
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise RecordError(f"{path}: {error.strerror}") from None
+    except RecordError:
+        raise
+    except (ValueError, RecursionError):
+        raise RecordError(f"{path}: not a whole JSON file; it may be truncated") from None
+    if not isinstance(content, dict) or content.get("format") != "gpukit record":
+        raise RecordError(f"{path}: not a gpukit record")
+    version = content.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise RecordError(f"{path}: format version {version} is newer than this gpukit: upgrade it")
+    try:
+        return Record.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise RecordError(f"{path}: damaged at {where}: {first['msg']}") from None
+
+
+def replace_record(path: Path, content: bytes) -> None:
+    """A different record that was at ``path`` is kept, in the folder ``earlier`` beside it."""
+    if path.is_file() and (old := path.read_bytes()) != content:
+        when = datetime.fromtimestamp(path.stat().st_mtime).strftime("%Y%m%d-%H%M%S")
+        name = f"{path.stem}-{when}-{hashlib.sha256(old).hexdigest()[:6]}.json"
+        (path.parent / "earlier").mkdir(exist_ok=True)
+        files.write_atomically(path.parent / "earlier" / name, old)
+    files.write_atomically(path, content)
+
+
+def listing(cases: Iterable[Case], sweep: str) -> str:
+    """What a record holds of one sweep, for a message."""
+    values: dict[str, dict[str, None]] = {}
+    for case in cases:
+        for key, value in case.parameters.items() if case.sweep == sweep else ():
+            values.setdefault(key, {})[json.dumps(value)] = None
+    return "; ".join(f"{key}: {', '.join(found)}" for key, found in values.items()) or "nothing"
