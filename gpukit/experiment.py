@@ -70,7 +70,9 @@ class Experiment:
             self._run = Replay(name, replayed, self._folder)
             for key, value in (("seed", self._seed), ("cold", self._cold)):
                 if value != (held := self._run.record.parameters.get(key, value)):
-                    raise UsageError(f"The record has {key} {held}. Only a GPU can measure {value}.")
+                    raise UsageError(
+                        f"The record has {key} {held}. Only a GPU can measure {value}."
+                    )
         else:
             self._run = Session(name, self._parameters, self._seed, self._folder)
         self.machine = self._run.record.machine

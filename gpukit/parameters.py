@@ -32,7 +32,9 @@ def declared(cell: str) -> dict[str, Parameter]:
     found = {}
     for statement in statements:
         match statement:
-            case ast.AnnAssign(target=ast.Name(id=name), annotation=note, value=ast.expr() as value):
+            case ast.AnnAssign(
+                target=ast.Name(id=name), annotation=note, value=ast.expr() as value
+            ):
                 kind = _annotated_type(note)
             case ast.Assign(targets=[ast.Name(id=name)], value=value):
                 kind = None
@@ -147,6 +149,8 @@ def settle(namespace: dict[str, Any]) -> dict[str, Any]:
     kinds: Mapping[str, Any] = {
         name: found.type for cell in cells for name, found in cell.items() if found.annotated
     }
-    values = {name: convert(name, namespace[name], kinds[name]) for name in kinds if name in namespace}
+    values = {
+        name: convert(name, namespace[name], kinds[name]) for name in kinds if name in namespace
+    }
     namespace.update(values)
     return values

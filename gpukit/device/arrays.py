@@ -70,7 +70,9 @@ def view_of(array: Any, name: str) -> View:
     if hasattr(array, "gpudata"):  # PyCUDA's and the emulator's; their dtype may be bfloat16
         _follow(getattr(array, "stream", None))
         shape, dtype = array.shape, array.dtype
-        return View(int(array.gpudata or 0), shape, dtype, _unusual(shape, array.strides, dtype), array)
+        return View(
+            int(array.gpudata or 0), shape, dtype, _unusual(shape, array.strides, dtype), array
+        )
     if getattr(array, "is_cuda", False):  # PyTorch's own interfaces cost more than a launch
         _require_first_gpu(array.get_device(), name)
         shape, dtype = tuple(array.shape), np.dtype(str(array.dtype).removeprefix("torch."))

@@ -115,7 +115,7 @@ class Gpu:
         """Asked of the driver: it depends on the chip, and on how it is partitioned."""
         if self.capability < (9, 0):
             return 1
-        probe = self.load(assemble(files.KERNELS / "measure" / "timer.cu", "nothing", {}))
+        probe = self.load(assemble(files.KERNELS / "measure" / "empty.cu", "nothing", {}))
         config = _configuration(Geometry((16, 1, 1), (1024, 1, 1)), 0)
         status, size = driver.cuOccupancyMaxPotentialClusterSize(probe.handle, config)
         return 1 if status or size < 2 else 1 << (min(int(size), 16).bit_length() - 1)

@@ -132,7 +132,9 @@ def optional() -> Iterator[Finding]:
 def require_gpu() -> None:
     for finding in required():
         if not finding.ok:
-            raise NoGPUError(f"Cannot use a GPU: {finding.detail}. {finding.remedy} {WITHOUT_A_GPU}")
+            raise NoGPUError(
+                f"Cannot use a GPU: {finding.detail}. {finding.remedy} {WITHOUT_A_GPU}"
+            )
 
 
 def versions() -> dict[str, str]:

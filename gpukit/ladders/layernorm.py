@@ -64,7 +64,9 @@ def trial(
     )
 
 
-def _backward(contenders: Sequence[str], dy: Any, x: Any, affine: list[Any], sample: Sample) -> Trial:
+def _backward(
+    contenders: Sequence[str], dy: Any, x: Any, affine: list[Any], sample: Sample
+) -> Trial:
     """Peers get the mean and deviation that their forward would have saved. We get neither."""
 
     def native(way: Way, dy: Any, x: Any, weight: Any, bias: Any) -> Work:

@@ -16,9 +16,7 @@ from gpukit.measure.timer import timer
 from gpukit.measure.trial import Trial
 from gpukit.results.journal import Journal
 from gpukit.results.record import Case, Machine, Record, case_key, hash_file
-from gpukit.results.timing import Race, Timing
-
-WHOLE_CASE = "all"  # the name under which a case is skipped before it has any contenders
+from gpukit.results.timing import WHOLE_CASE, Race, Timing
 
 
 def machine() -> Machine:
@@ -31,6 +29,7 @@ def machine() -> Machine:
         gpu=device.name,
         compute_capability="{}.{}".format(*device.capability),
         multiprocessors=device.limits.multiprocessors,
+        resident_threads=device.limits.resident_threads,
         memory_bytes=device.memory_bytes,
         l2_bytes=device.limits.l2_bytes,
         driver=monitor.driver_version(),
@@ -77,11 +76,11 @@ class Session:
     ) -> tuple[Race, dict[str, str]]:
         try:
             trial = self._set_up(setup)
+            race, watches = verify(trial)
+            if self._timed:
+                measure(trial, race, cold, budget, self.record.seed + len(self._cases))
         except OutOfMemoryError as error:
             return Race(timings={WHOLE_CASE: Timing(status="skipped", note=str(error))}), {}
-        race, watches = verify(trial)
-        if self._timed:
-            measure(trial, race, cold, budget, self.record.seed + len(self._cases))
         paths = {path for watch in watches for source, *_ in watch.launches for path in source.read}
         return race, {label_of(path): hash_file(path) for path in sorted(paths)}
 

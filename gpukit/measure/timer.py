@@ -20,7 +20,7 @@ _ONE_THREAD = geometry_of(1, 1)
 
 
 def empty_launch() -> None:
-    builtin("measure/timer.cu", "nothing").launch(_ONE_THREAD)
+    builtin("measure/empty.cu", "nothing").launch(_ONE_THREAD)
 
 
 def eager_times(work: Work) -> tuple[float, float]:

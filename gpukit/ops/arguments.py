@@ -139,6 +139,8 @@ def _can_write(target: View, sources: Sequence[View], in_place: bool) -> bool:
     end = target.ptr + target.nbytes
     for source in sources:
         overlaps = source.ptr < end and target.ptr < source.ptr + source.nbytes
-        if overlaps and not (in_place and source.ptr == target.ptr and source.shape == target.shape):
+        if overlaps and not (
+            in_place and source.ptr == target.ptr and source.shape == target.shape
+        ):
             return False
     return True

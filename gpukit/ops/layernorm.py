@@ -88,7 +88,9 @@ def checked_eps(eps: Any, dtype: np.dtype) -> float:
     if not 0 <= eps < 1e38:
         raise ValueError(f"eps must be finite and not negative, got {eps}")
     # A positive eps must not round to zero, or a constant row would be NaN.
-    return eps if eps > 1e-37 or not eps else max(float(eps), float(np.finfo(real_dtype(dtype)).tiny))
+    return (
+        eps if eps > 1e-37 or not eps else max(float(eps), float(np.finfo(real_dtype(dtype)).tiny))
+    )
 
 
 def _checked_block_size(block_size: Any) -> int:

@@ -96,7 +96,9 @@ def _tuned(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, weighted
 
 def one_pass(chosen: Plan, rows: Slices, dtype: np.dtype, weighted: bool) -> Partials:
     defines = {**tile_defines(chosen, rows, dtype), "PASS": "ONLY", "STATS": LONG.stats}
-    kernel = builtin("layernorm/tuned_backward.cu", "layernorm_backward", WEIGHT=weighted, **defines)
+    kernel = builtin(
+        "layernorm/tuned_backward.cu", "layernorm_backward", WEIGHT=weighted, **defines
+    )
     geometry, shape = geometry_of(chosen.blocks, chosen.threads), struct.pack("3q", *rows)
     teams = chosen.blocks * chosen.threads // chosen.team
 

@@ -45,7 +45,9 @@ def maxout(x: Any, *, variant: str = "tuned") -> Maxout:
     prepare, _ = choose(VARIANTS, variant)
     given = floating(x, "x")
     if not given.shape or not 0 < given.shape[-1] < 2**31:
-        raise ValueError(f"x needs a last axis of 1 to 2^31 - 1 pieces, but has shape {given.shape}")
+        raise ValueError(
+            f"x needs a last axis of 1 to 2^31 - 1 pieces, but has shape {given.shape}"
+        )
     pieces = layout.dense(given)
     best, which = allocate(given.shape[:-1], given.dtype), allocate(given.shape[:-1], _INT32)
     if pieces.size:
@@ -106,7 +108,9 @@ def _tuned(shape: tuple[int, ...], dtype: np.dtype, aligned: int, limits: Limits
 
 
 @functools.lru_cache(maxsize=4096)
-def _tuned_backward(shape: tuple[int, ...], dtype: np.dtype, aligned: int, limits: Limits) -> Launch:
+def _tuned_backward(
+    shape: tuple[int, ...], dtype: np.dtype, aligned: int, limits: Limits
+) -> Launch:
     size, pieces = math.prod(shape), shape[-1]
     threads, vector = min(256, limits.threads), widest_vector(dtype.itemsize, aligned, size)
     items = 2 if size >= 4 * vector * limits.multiprocessors * limits.resident_threads else 1

@@ -10,7 +10,9 @@ class LayernormGradients(NamedTuple):
     dbias: np.ndarray
 
 
-def _normalise(x: ArrayLike, axis: int, eps: float) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
+def _normalise(
+    x: ArrayLike, axis: int, eps: float
+) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
     values = np.asarray(x, np.float64)
     axes = tuple(range(axis % values.ndim, values.ndim))
     deviation = np.sqrt(values.var(axes, keepdims=True) + eps)

@@ -14,6 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from gpukit.report import style
+from gpukit.results.standing import OURS
+from gpukit.results.sweep import Sweep
 from gpukit.results.timing import EMPTY, LIMIT
 
 _LABELS = {
@@ -114,10 +116,12 @@ def bars(
     if value == "of_limit":
         table, level = table[table[hue] != LIMIT].assign(of_limit=100 * table.of_limit), 100
     cases = [" · ".join(map(str, row)) for row in table[list(by)].itertuples(index=False)]
-    table, colours = table.assign(case=cases), style.palette(table[hue])
-    height = 1.5 + table.case.nunique() * (0.1 + 0.125 * len(colours))
+    table, colours = table.assign(group=cases), style.palette(table[hue])
+    height = 1.5 + table.group.nunique() * (0.1 + 0.125 * len(colours))
     figure, (axes,) = canvas(title, height=height)
-    sns.barplot(table, y="case", x=value, hue=hue, palette=colours, saturation=1, ax=axes, errorbar=None)
+    sns.barplot(
+        table, y="group", x=value, hue=hue, palette=colours, saturation=1, ax=axes, errorbar=None
+    )
     digits = "{:,.0f}" if table[value].max() > 30 else "{:.1f}"
     for group in axes.containers:
         axes.bar_label(group, fmt=digits, fontsize=7, padding=2)
@@ -126,22 +130,45 @@ def bars(
     axes.set(xlabel=label or _LABELS.get(value, value), ylabel="")
     axes.margins(x=0.07)
     legend(figure)
-    axes.get_legend().remove()
+    if own := axes.get_legend():
+        own.remove()
     return figure
 
 
-def heat(axes: Axes, grid: pd.DataFrame, label: str, diverging: bool, top: float | None = None) -> None:
+def heat(
+    axes: Axes,
+    grid: pd.DataFrame,
+    label: str,
+    diverging: bool,
+    top: float | None = None,
+    written: str = "{:.2f}",
+) -> None:
     """A grid of ratios, each written in its cell. ``diverging`` puts 1 at the colours' middle."""
     shades = np.log2(grid) if diverging else grid
     most = top or float(grid.max(axis=None))
-    norm: Normalize = CenteredNorm() if diverging else LogNorm(1, max(most, 1.01))
-    colours = sns.blend_palette([style.ORANGE, "white", style.GREEN], as_cmap=True) if diverging else "Blues"
-    written = grid.map(lambda ratio: f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}")
+    norm: Normalize = CenteredNorm() if diverging else LogNorm(1, max(most, 1.01), clip=True)
+    colours = (
+        sns.blend_palette([style.ORANGE, "white", style.GREEN], as_cmap=True)
+        if diverging
+        else "Blues"
+    )
+    text = grid.map(lambda ratio: written.format(ratio) if ratio < 10 else f"{ratio:.0f}")
     sns.heatmap(
-        shades, annot=written, fmt="", cmap=colours, norm=norm, cbar=False, linewidths=0.5,
+        shades, annot=text, fmt="", cmap=colours, norm=norm, cbar=False, linewidths=0.5,
         annot_kws={"fontsize": 7}, ax=axes, xticklabels=True, yticklabels=True,
     )  # fmt: skip
     axes.invert_yaxis()
     axes.tick_params(axis="y", rotation=0)
     axes.grid(visible=False)
     axes.set_title(label)
+
+
+def ladder(sweep: Sweep, by: Sequence[str], what: str) -> Figure:
+    """Every contender's share of the copy limit, in each case."""
+    shares = [ratio.value for ratio in sweep.each_speedup(OURS, LIMIT)]
+    wins = sum(case.fastest() == OURS for case in sweep)
+    title = (
+        f"{what}: tuned reaches {min(shares):.0%} to {max(shares):.0%} of the copy limit, "
+        f"and has the lowest time in {wins} of {len(sweep)} cases"
+    )
+    return bars(sweep.times(), by, title=title)

@@ -62,7 +62,9 @@ def find(name: str) -> Notebook:
         raise UsageError(f"{name} has no cell tagged `parameters`: add one, even if it is empty.")
     if path.stem == "index":
         raise UsageError("A notebook cannot be called index: that is the list of reports.")
-    title = cells[0].source.partition("\n")[0].lstrip("# ") if cells[0].cell_type == "markdown" else ""
+    title = (
+        cells[0].source.partition("\n")[0].lstrip("# ") if cells[0].cell_type == "markdown" else ""
+    )
     return Notebook(path.resolve(), title, declared(tagged[0]))
 
 
@@ -116,7 +118,9 @@ def run(notebook: Notebook, values: Mapping[str, Any], folder: Path) -> Summary 
             files.write_atomically(failed, draft.read_bytes())
             raise RunError(f"{error.ename}: {error.evalue}\nThe traceback is in {failed}") from None
         except RuntimeError as error:
-            raise RunError(f"{error}. The same command carries on from the finished cases.") from None
+            raise RunError(
+                f"{error}. The same command carries on from the finished cases."
+            ) from None
         finally:
             if manager.has_kernel:
                 manager.shutdown_kernel()

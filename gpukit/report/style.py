@@ -10,7 +10,14 @@ WIDTH = 7.6  # inches
 
 # Okabe and Ito's palette, with three of Paul Tol's: both are safe for colour-blind readers.
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
-SKY, PINK, INDIGO, OLIVE, WINE, GREY = "#56B4E9", "#CC79A7", "#332288", "#999933", "#882255", "#888888"
+SKY, PINK, INDIGO, OLIVE, WINE, GREY = (
+    "#56B4E9",
+    "#CC79A7",
+    "#332288",
+    "#999933",
+    "#882255",
+    "#888888",
+)
 
 _COLOURS = {
     "tuned": BLUE,
@@ -50,4 +57,6 @@ def apply() -> None:
         "legend.frameon": False,
         "text.parse_math": False,  # a label with two dollar signs is still text
     }
-    sns.set_theme("paper", "whitegrid", [BLUE, ORANGE, GREEN, VERMILION, SKY], font_scale=1.1, rc=settings)
+    sns.set_theme(
+        "paper", "whitegrid", [BLUE, ORANGE, GREEN, VERMILION, SKY], font_scale=1.1, rc=settings
+    )

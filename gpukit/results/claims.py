@@ -104,4 +104,6 @@ def assess(
     except NotMeasured as why:
         return Target(text=text, goal=goal, reached=str(why), outcome="not measured")
     met = value <= bound if at_least is None else value >= bound
-    return Target(text=text, goal=goal, reached=style.format(value), outcome="met" if met else "missed")
+    return Target(
+        text=text, goal=goal, reached=style.format(value), outcome="met" if met else "missed"
+    )

@@ -21,6 +21,7 @@ class Machine(BaseModel):
     gpu: str
     compute_capability: str = ""
     multiprocessors: int = 0
+    resident_threads: int = 0  # on each multiprocessor
     memory_bytes: int = 0
     l2_bytes: int = 0
     driver: str = ""

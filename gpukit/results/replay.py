@@ -28,7 +28,9 @@ class Replay:
             text += f" These kernel sources have changed since: {', '.join(changed)}."
         return text
 
-    def case(self, sweep: str, parameters: dict[str, Any], contenders: Sequence[str] | None) -> Case:
+    def case(
+        self, sweep: str, parameters: dict[str, Any], contenders: Sequence[str] | None
+    ) -> Case:
         case = self._recorded.get(case_key(sweep, parameters))
         if case is None:
             raise RecordError(

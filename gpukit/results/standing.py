@@ -56,7 +56,9 @@ def table(sweep: Sweep, peers: Sequence[str]) -> pd.DataFrame:
     for case in sweep.some():
         row = {key: tuple(v) if isinstance(v, list) else v for key, v in case.parameters.items()}
         row |= {
-            found["contender"]: f"{found['us']:,.1f}" if found["status"] == "timed" else found["status"]
+            found["contender"]: f"{found['us']:,.1f}"
+            if found["status"] == "timed"
+            else found["status"]
             for found in case.rows()
         }
         peer = case.fastest(*peers) if peers and case.timed(OURS) else None

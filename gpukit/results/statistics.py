@@ -57,6 +57,14 @@ def geometric_mean(estimates: Iterable[Estimate]) -> Estimate:
         return Estimate(*map(float, np.exp(np.log(list(estimates)).mean(axis=0))))
 
 
+def across_cases(ratios: Sequence[float] | np.ndarray) -> Estimate:
+    """The geometric mean of a ratio over cases drawn at random, with a bootstrap interval."""
+    logs = np.log(ratios)
+    means = np.random.default_rng(0).choice(logs, (4000, len(logs))).mean(axis=1)
+    ends = np.quantile(means, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return Estimate(*map(float, np.exp([logs.mean(), *ends])))
+
+
 def smallest(estimates: Iterable[Estimate]) -> Estimate:
     return Estimate(*map(float, np.min(list(estimates), axis=0)))
 

@@ -46,21 +46,31 @@ class Sweep:
     def one(self, **wanted: Any) -> Case:
         first, *others = self.where(**wanted).some()
         if others:
-            raise ValueError(f"{len(others) + 1} cases have {describe(wanted)}: name more parameters")
+            raise ValueError(
+                f"{len(others) + 1} cases have {describe(wanted)}: name more parameters"
+            )
         return first
 
     def speedup(self, name: str, over: str, **wanted: Any) -> Estimate:
         """In the one case with these parameters."""
         return self.one(**wanted).speedup(name, over)
 
+    def each_speedup(self, name: str, over: str) -> list[Estimate]:
+        """In every case in which both were timed, of which there must be one."""
+        return [case.speedup(name, over) for case in self._both(name, over)]
+
+    def _both(self, name: str, over: str) -> list[Case]:
+        self.some()
+        if not (both := list(self.timed(name, over))):
+            raise NotMeasured(f"no case has a time for both {name} and {over}")
+        return both
+
     def speedups(self, name: str, over: str) -> pd.DataFrame:
         """A row for each case in which both were timed: its parameters, speedup, low and high."""
         rows = [
             _columns(case) | dict(zip(_ESTIMATE, case.speedup(name, over), strict=True))
-            for case in self.timed(name, over)
+            for case in self._both(name, over)
         ]
-        if not rows:
-            raise NotMeasured(f"no case has a time for both {name} and {over}")
         return pd.DataFrame(rows)
 
     def table(self) -> pd.DataFrame:

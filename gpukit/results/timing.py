@@ -9,6 +9,7 @@ from gpukit.results.statistics import Estimate, median, paired_ratio
 COPIES = ("copy kernel", "memcpy")
 LIMIT = "copy limit"  # whichever of the copies was faster
 EMPTY = "empty launch"
+WHOLE_CASE = "whole case"  # stands for every contender of a case that was skipped
 
 Microseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -56,7 +57,7 @@ class Timing(BaseModel):
     def time(self) -> Estimate:
         """The median in microseconds, with its interval."""
         if not self.samples:
-            raise ValueError(f"there is no time: the contender is {self}")
+            raise NotMeasured(f"there is no time: the contender is {self}")
         return median(self.samples)
 
     def __str__(self) -> str:
@@ -100,11 +101,17 @@ class Race(BaseModel):
 
     def speedup(self, name: str, over: str) -> Estimate:
         """How many times faster ``name`` is. They differ if the interval leaves out 1."""
-        for contender in (name, over):
-            if not self.timed(contender):
-                why = self.timings.get(contender, "it was not in the race")
-                raise NotMeasured(f"{contender} was not timed ({why})")
-        return paired_ratio(self[over].samples, self[name].samples)
+        return paired_ratio(self._samples(over), self._samples(name))
+
+    def time(self, name: str) -> Estimate:
+        """A contender's median in microseconds, with its interval."""
+        return median(self._samples(name))
+
+    def _samples(self, name: str) -> list[float]:
+        if not self.timed(name):
+            why = self.timings.get(name) or self.timings.get(WHOLE_CASE, "it was not in the race")
+            raise NotMeasured(f"{name} was not timed ({why})")
+        return self[name].samples
 
     def table(self) -> Any:
         """A pandas row for each contender."""

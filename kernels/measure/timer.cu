@@ -22,5 +22,3 @@ extern "C" __global__ void evict(uint4* zeros, long long count) {
   const uint4 v = zeros[i];
   if (v.x | v.y | v.z | v.w) zeros[i].x = 0;  // never true, but the compiler cannot know
 }
-
-extern "C" __global__ void nothing() {}

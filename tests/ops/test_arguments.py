@@ -142,7 +142,9 @@ def test_bad_arguments_are_named_before_any_launch(call, error, names):
 
 def test_too_large_gives_bytes_needed_and_free():
     huge = Foreign(gpukit.empty(1), shape=(2**20, 2**20), strides=(0, 0))
-    with pytest.raises(gpukit.OutOfMemoryError, match=r"4,398,046,511,104 bytes needed, [\d,]+ free"):
+    with pytest.raises(
+        gpukit.OutOfMemoryError, match=r"4,398,046,511,104 bytes needed, [\d,]+ free"
+    ):
         gpukit.softmax(huge)
 
 

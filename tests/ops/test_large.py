@@ -57,7 +57,12 @@ def test_layernorm(rows, length, dtype):
 
 @pytest.mark.parametrize(
     ("rows", "length", "dtype"),
-    [(1000, 8192, "float32"), (3000, 4096, "bfloat16"), (64, 81_920, "float32"), (10**6, 6, "float64")],
+    [
+        (1000, 8192, "float32"),
+        (3000, 4096, "bfloat16"),
+        (64, 81_920, "float32"),
+        (10**6, 6, "float64"),
+    ],
 )
 def test_layernorm_backward(rows, length, dtype):
     assert_right(layernorm.trial, ["tuned"], rows, length, dtype, direction="backward")

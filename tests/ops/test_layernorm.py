@@ -83,7 +83,9 @@ def test_known_values(variant):
     y = gpukit.layernorm(np.float32([50_000, 50_001, 50_002]), variant=variant)
     np.testing.assert_allclose(y, [-1.2247, 0, 1.2247], atol=1e-4)
     near_300 = normal((2, 8192), "float16") + np.float16(300)
-    assert_close(gpukit.layernorm(near_300, variant=variant), reference.layernorm(near_300), "float16")
+    assert_close(
+        gpukit.layernorm(near_300, variant=variant), reference.layernorm(near_300), "float16"
+    )
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -102,7 +104,9 @@ def test_offsets_outliers_and_nan_in_place_on_every_path(tiny, path, variant):
     check_backward(offset, ones)
 
 
-@pytest.mark.parametrize(("value", "dtype", "eps"), [(777.7, "float32", 1e-5), (0, "float16", 1e-12)])
+@pytest.mark.parametrize(
+    ("value", "dtype", "eps"), [(777.7, "float32", 1e-5), (0, "float16", 1e-12)]
+)
 @pytest.mark.parametrize("length", [300, 6001, 40_003])
 def test_a_constant_row_gives_zeros_and_finite_gradients(tiny, length, value, dtype, eps):
     x, ones = np.full((2, length), value, dtype), np.ones(length, dtype)

@@ -23,7 +23,9 @@ def check_both_ways(x, axis, log=False, variant="tuned"):
 def test_the_reference_is_scipys(axis):
     x = normal((3, 4, 5), "float64")
     assert_close(reference.softmax(x, axis), scipy.special.softmax(x, axis), "float64")
-    assert_close(reference.softmax(x, axis, log=True), scipy.special.log_softmax(x, axis), "float64")
+    assert_close(
+        reference.softmax(x, axis, log=True), scipy.special.log_softmax(x, axis), "float64"
+    )
 
 
 @pytest.mark.parametrize("log", [False, True])

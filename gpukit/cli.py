@@ -1,0 +1,221 @@
+"""The command line. Exit status: 0 done, 1 a failed run or a regression, 2 wrong usage."""
+
+import os
+import sys
+import tempfile
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from gpukit import files
+from gpukit.errors import GpukitError, RecordError, UsageError
+
+app = typer.Typer(
+    help="Re-run GPU performance discussions, with a verdict on every claim.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+class Source(StrEnum):
+    auto = "auto"
+    gpu = "gpu"
+    recorded = "recorded"
+
+
+class Format(StrEnum):
+    terminal = "terminal"
+    markdown = "markdown"
+    html = "html"
+
+
+@app.command()
+def run(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME|NOTEBOOK]...", help="Default: all that `gpukit list` shows."),
+    ] = None,
+    parameter: Annotated[
+        list[str] | None,
+        typer.Option("-p", "--parameter", metavar="KEY VALUE", help="Set a notebook's parameter."),
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("-f", "--file", help="A YAML file of parameters. -p overrides it."),
+    ] = None,
+    source: Annotated[
+        Source | None, typer.Option(help="Default auto: the GPU if there is one, else the record.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Default: reports/runs.")] = None,
+) -> None:
+    """Run notebooks and write their reports."""
+    from gpukit import parameters
+    from gpukit.experiment import record_to_replay
+    from gpukit.report import notebooks
+
+    given: dict[str, Any] = parameters.read_file(file) if file else {}
+    for pair in parameter or []:
+        key, separator, value = pair.partition(_PAIR)
+        if not separator:
+            raise UsageError(f"-p takes a name and a value, as in `-p seed 1`, but got {pair!r}.")
+        given[key] = value
+    chosen = [notebooks.find(name) for name in dict.fromkeys(names or notebooks.bundled())]
+    known = dict.fromkeys(key for notebook in chosen for key in notebook.parameters)
+    if stranger := next((key for key in given if key not in known), None):
+        raise parameters.unknown("parameter", stranger, known)
+    if len({notebook.name for notebook in chosen}) < len(chosen):
+        raise UsageError("Two of these notebooks have one name, so their reports would collide.")
+    if source:
+        given["source"] = source.value
+    if given.get("record"):
+        given["record"] = str(Path(str(given["record"])).resolve())
+    named_out = given.pop("out", None)
+    folder = (out or Path(str(named_out or files.runs_folder()))).resolve()
+
+    plans = [(notebook, notebook.values(given)) for notebook in chosen]
+    for notebook, values in plans:
+        if "source" in notebook.parameters:
+            wanted = values.get("source", notebook.parameters["source"].default)
+            record_to_replay(notebook.name, wanted, values.get("record", ""))
+    _make_writable(folder)
+
+    failures = 0
+    for notebook, values in plans:
+        print(f"Running {notebook.name}", flush=True)
+        began = time.monotonic()
+        try:
+            summary = notebooks.run(notebook, values, folder)
+        except notebooks.RunError as error:
+            failures += 1
+            print(f"{notebook.name} failed. {error}", file=sys.stderr, flush=True)
+            continue
+        if summary:
+            print(summary.banner)
+            for verdict in summary.verdicts:
+                print(f"  {verdict.outcome:<14}  {verdict.claim}")
+            for target in summary.targets:
+                print(f"  {target.outcome:<14}  {target.text}: {target.reached}")
+        print(
+            f"Wrote {folder / notebook.name}.html in {time.monotonic() - began:.0f} s\n", flush=True
+        )
+    if failures < len(plans):
+        print(f"Open {folder / 'index.html'}")
+    raise typer.Exit(1 if failures else 0)
+
+
+def _make_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"Cannot write to the folder {folder}: {error.strerror}.") from None
+
+
+@app.command("list")
+def list_notebooks() -> None:
+    """Show the notebooks and their parameters."""
+    from gpukit.report import notebooks
+
+    for notebook in map(notebooks.find, notebooks.bundled()):
+        print(f"{notebook.name}: {notebook.title}")
+        for name, parameter in notebook.parameters.items():
+            print(f"    {name} = {parameter.default!r}")
+
+
+@app.command()
+def doctor() -> None:
+    """Say what is here and what to do about the rest. Exit status 1 if a GPU cannot be used."""
+    from gpukit.device import stack
+
+    required = list(stack.required())
+    for findings, lack in ((required, "MISSING"), (stack.optional(), "absent")):
+        for found in findings:
+            remedy = "" if found.ok else f". {found.remedy}"
+            print(f"{'ok' if found.ok else lack:<8} {found.part:<14} {found.detail}{remedy}")
+    if not all(found.ok for found in required):
+        print(f"\nThis machine cannot measure. {stack.WITHOUT_A_GPU}")
+        raise typer.Exit(1)
+    import gpukit
+
+    gpukit.softmax([0.0, 0.0])
+    print("\nA kernel compiled and ran. This machine can measure.")
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def lab(context: typer.Context) -> None:
+    """Open JupyterLab on the notebooks. Further options go to JupyterLab."""
+    # JupyterLab starts `python` from PATH, which must be the one that has gpukit.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={files.ROOT}"]
+    command += ["--LabApp.default_url=/lab/tree/notebooks", *context.args]
+    os.execve(sys.executable, command, os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"})
+
+
+@app.command()
+def compare(
+    old: Annotated[Path, typer.Argument(help="A record, or a folder of records.")],
+    new: Annotated[Path, typer.Argument(help="Likewise.")],
+    threshold: Annotated[
+        str, typer.Option(metavar="PERCENT", help="Smaller changes do not count, however sure.")
+    ] = "1%",
+    format: Annotated[Format, typer.Option(help="Of what is printed.")] = Format.terminal,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for compare.md and compare.html.")
+    ] = None,
+) -> None:
+    """Compare two runs. Exit status 1 on a real regression or a newly wrong result."""
+    from gpukit.report import comparison as shown
+    from gpukit.results import compare as comparing
+
+    share = _percent(threshold)
+    result = comparing.compare(comparing.load_run(old), comparing.load_run(new), share)
+    if out:
+        _make_writable(out)
+        files.write_atomically(out / "compare.md", shown.markdown(result))
+        files.write_atomically(out / "compare.html", shown.page(result))
+    if format == Format.terminal:
+        Console(width=None if sys.stdout.isatty() else 240).print(shown.terminal(result))
+        print(f"\n{result.headline}")
+        if out or not result.same_gpu:
+            print(f"Open {out / 'compare.html'}" if out else "Add --out DIR for the figure.")
+    else:
+        print(shown.markdown(result) if format == Format.markdown else shown.page(result))
+    raise typer.Exit(1 if result.failed else 0)
+
+
+def _percent(text: str) -> float:
+    try:
+        value = float(text.strip().removesuffix("%"))
+    except ValueError:
+        value = -1
+    if not 0 <= value < float("inf"):
+        raise UsageError(f"--threshold must be a percentage such as 5%, not {text!r}.")
+    if 0 < value < 1 and "%" not in text:
+        raise UsageError(f"--threshold {text} is ambiguous: write {text}% or {100 * value:g}%.")
+    return value / 100
+
+
+_PAIR = "\0"  # no argument can hold this
+
+
+def _join_pairs(arguments: list[str]) -> list[str]:
+    """Typer has no option that both repeats and takes two values, so each pair becomes one."""
+    joined, rest = [], list(arguments)
+    while rest:
+        joined.append(rest.pop(0))
+        if joined[0] == "run" and joined[-1] in ("-p", "--parameter") and len(rest) >= 2:
+            joined.append(rest.pop(0) + _PAIR + rest.pop(0))
+    return joined
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(_join_pairs(sys.argv[1:] if arguments is None else arguments), prog_name="gpukit")
+    except (GpukitError, OSError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError | RecordError) else 1)

@@ -1,0 +1,128 @@
+"""Two runs, case by case, allowing for the noise between runs and for the number of cases."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import NormalDist
+from typing import NamedTuple
+
+from gpukit.errors import RecordError
+from gpukit.results.record import Case, Record, load
+from gpukit.results.statistics import CONFIDENCE, Estimate
+from gpukit.results.timing import COPIES, EMPTY, Timing
+
+# How far a median moves from one process to the next with nothing changed, as a standard
+# deviation: a share of the time, and microseconds. docs/method.md says how it was measured.
+RUN_NOISE_SHARE, RUN_NOISE_US = 0.005, 0.12
+FALSE_ALARMS = 0.01  # the chance that a whole comparison of unchanged code shows any difference
+FAILURES = ("slower", "newly wrong")
+
+
+class Row(NamedTuple):
+    case: str
+    contender: str
+    old: Timing | None
+    new: Timing | None
+    ratio: Estimate | None  # new time over old
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    old_gpu: str
+    new_gpu: str
+    threshold: float
+    rows: list[Row]
+
+    @property
+    def same_gpu(self) -> bool:
+        return self.old_gpu == self.new_gpu
+
+    @property
+    def failed(self) -> bool:
+        return any(row.verdict in FAILURES for row in self.rows)
+
+    @property
+    def headline(self) -> str:
+        counts = ", ".join(
+            f"{n} {v}" for v, n in Counter(r.verdict for r in self.rows).most_common()
+        )
+        if not self.same_gpu:
+            return (
+                f"Old on {self.old_gpu}, new on {self.new_gpu}, so no regression verdict: {counts}."
+            )
+        return f"On {self.new_gpu}, with a threshold of {100 * self.threshold:g}%: {counts}."
+
+
+def load_run(path: Path) -> list[Record]:
+    """One record, or all those in a folder."""
+    paths = sorted(path.glob("*.json")) if path.is_dir() else [path]
+    if not paths:
+        raise RecordError(f"{path}: the folder holds no record")
+    records = [load(each) for each in paths]
+    if len({record.machine.gpu for record in records}) > 1:
+        raise RecordError(f"{path}: its records are from several GPUs; compare one file at a time")
+    if len({record.notebook for record in records}) < len(records):
+        raise RecordError(f"{path}: it holds two records of one notebook; name the file to compare")
+    return records
+
+
+def _entries(records: Sequence[Record]) -> dict[tuple[str, str, bool, str], tuple[str, Timing]]:
+    def label(record: Record, case: Case) -> str:
+        return f"{record.notebook} / {case.sweep}: {case.label}" + " (warm)" * (not case.cold)
+
+    return {
+        (record.notebook, case.key, case.cold, name): (label(record, case), timing)
+        for record in records
+        for case in record.cases
+        for name, timing in case.timings.items()
+        if name not in (*COPIES, EMPTY)
+    }
+
+
+def _variance(time: Estimate) -> float:
+    """Of the logarithm of a run's median: what its samples show, and what they cannot."""
+    if time.low <= 0:
+        return math.inf
+    within = math.log(time.high / time.low) / (2 * NormalDist().inv_cdf((1 + CONFIDENCE) / 2))
+    return within**2 + RUN_NOISE_SHARE**2 + (RUN_NOISE_US / time.value) ** 2
+
+
+def compare(old: Sequence[Record], new: Sequence[Record], threshold: float) -> Comparison:
+    """A change counts if its interval leaves out zero and its size is above ``threshold``."""
+    before, after = _entries(old), _entries(new)
+    gpus = old[0].machine.gpu, new[0].machine.gpu
+    tests = sum(bool(before[k][1].samples and after[k][1].samples) for k in before.keys() & after)
+    spread = NormalDist().inv_cdf(1 - FALSE_ALARMS / (2 * max(tests, 1)))  # Bonferroni's correction
+
+    rows = []
+    for key, (label, _) in (before | after).items():
+        was, now = (side[key][1] if key in side else None for side in (before, after))
+        ratio = None
+        if was and now and was.samples and now.samples:
+            reach = math.exp(spread * math.sqrt(_variance(was.time) + _variance(now.time)))
+            change = now.time.value / was.time.value
+            ratio = Estimate(change, change / reach, change * reach)
+        verdict = _verdict(was, now, ratio, threshold if gpus[0] == gpus[1] else None)
+        rows.append(Row(label, key[-1], was, now, ratio, verdict))
+    return Comparison(*gpus, threshold, rows)
+
+
+def _verdict(
+    old: Timing | None, new: Timing | None, ratio: Estimate | None, threshold: float | None
+) -> str:
+    if old is None or new is None:
+        return "only in new" if old is None else "only in old"
+    if new.status == "wrong":
+        return "still wrong" if old.status == "wrong" else "newly wrong"
+    if ratio is None:
+        return "now right" if old.status == "wrong" and new.samples else "not timed"
+    if threshold is None:
+        return "side by side"
+    if ratio.low <= 1 <= ratio.high:
+        return "no difference"
+    if abs(ratio.value - 1) <= threshold:
+        return "under threshold"
+    return "slower" if ratio.value > 1 else "faster"

@@ -1,0 +1,148 @@
+import time
+
+import numpy as np
+import pytest
+
+import gpukit
+from gpukit import reference
+from gpukit.device.choice import current
+from gpukit.ladders import layernorm, maxout, softmax
+from gpukit.measure.inputs import Sample
+from gpukit.measure.race import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS, verify
+from gpukit.ops.plan import Slices
+from gpukit.results.timing import NotMeasured
+from tests.helpers import normal
+
+
+@pytest.mark.emulator
+def test_the_emulator_refuses_to_be_timed():
+    with pytest.raises(gpukit.UnavailableError, match="cannot be timed"):
+        gpukit.bench(lambda: None)
+
+
+def test_speedup_and_the_order_of_samples(clock):
+    race = gpukit.race({"old": lambda: clock.takes(300), "new": lambda: clock.takes(100)}, seed=0)
+    speedup = race.speedup("new", over="old")
+    assert speedup.low < 3 < speedup.high < 3.05 and race.fastest() == "new"
+    rounds = np.reshape(clock.order[2:], (-1, 2))
+    assert (rounds.sum(axis=1) == 400).all() and 0.3 < (rounds[:, 0] == 100).mean() < 0.7
+
+
+@pytest.mark.parametrize(
+    ("noise", "budget", "rounds"),
+    [(0.0001, 60, USUAL_ROUNDS), (0.1, 60, MOST_ROUNDS), (0.1, 0, FEWEST_ROUNDS)],
+)
+def test_sampling_ends_when_narrow_or_out_of_time(clock, noise, budget, rounds):
+    clock.noise = noise
+    assert len(gpukit.bench(lambda: clock.takes(100), budget=budget).samples) == rounds
+
+
+def test_the_limit_is_the_faster_copy_and_small_work_shows_an_empty_launch(clock):
+    race = gpukit.race({"work": lambda: clock.takes(4)}, nbytes=64, budget=0)
+    assert race["copy limit"] is race["memcpy"] and race.timed("empty launch")
+    assert race.table().of_limit["work"] == pytest.approx(0.5, rel=0.05)
+    assert race.fastest() == "work"
+
+
+def test_wrong_missing_and_oversized_contenders_win_nothing(clock):
+    x = gpukit.to_device(normal((4, 8)))
+    kept = gpukit.softmax(x)
+
+    def raising(error):
+        raise error
+
+    race = gpukit.race(
+        {
+            "right": lambda: clock.takes(100, gpukit.softmax(x)),
+            "wrong": lambda: gpukit.softmax(x, 0),
+            "writes nothing": lambda: gpukit.empty((4, 8)),
+            "stale answer": lambda: kept,
+            "returns nothing": lambda: None,
+            "missing": lambda: raising(gpukit.UnavailableError("not installed")),
+            "too large": lambda: gpukit.empty(2**42),
+        },
+        check=gpukit.matches(reference.softmax(x.get())),
+        budget=0,
+    )
+    statuses = [timing.status for timing in race.timings.values()]
+    assert statuses == ["timed", *["wrong"] * 4, "unavailable", "skipped"]
+    assert race.fastest() == "right"
+    with pytest.raises(NotMeasured, match="relative error"):
+        race.speedup("wrong", over="right")
+
+
+@pytest.mark.parametrize("check", [lambda _: False, lambda _: np.False_, lambda _: float("nan")])
+def test_other_ways_for_a_check_to_fail(clock, check):
+    assert gpukit.bench(lambda: None, check=check).status == "wrong"
+
+
+def test_matches_sees_one_bad_element_and_misplaced_nan():
+    expected = normal(10_000, "float64")
+    expected[0] = np.nan
+    check = gpukit.matches(expected)
+    assert check(expected.astype("float32")) < 1e-7
+    for index, value in [(-1, expected[-1] + 0.01), (5, np.nan), (0, 0)]:
+        found = expected.astype("float32")
+        found[index] = value
+        with pytest.raises(AssertionError):
+            check(found)
+
+
+@pytest.mark.parametrize("slices", [Slices(3000, 100), Slices(3, 300, 1000)])
+def test_a_sample_of_a_large_array_has_its_first_and_last_slices(slices):
+    x = normal(slices)
+    rows = Sample(slices, seed=0)(gpukit.to_device(x))
+    assert rows.size <= 2**18
+    np.testing.assert_array_equal(rows[[0, -1]], [x[0, :, 0], x[-1, :, -1]])
+
+
+def test_random_is_normal_and_follows_its_seed():
+    first, same, other = (gpukit.random(20_000, seed=seed).get() for seed in (1, 1, 2))
+    assert (first == same).all() and abs(np.corrcoef(first, other)[0, 1]) < 0.03
+    assert abs(first.mean()) < 0.03 and first.std() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_the_ladders_pass_what_is_right_and_fail_the_bug(direction):
+    peers = [] if current().emulated else ["torch"]
+    trials = [
+        softmax.trial(["ignores_axis", "tuned", *peers], (3, 5, 8), 1, direction=direction),
+        maxout.trial(["per_row", "tuned", *peers], 7, 9, 3, direction=direction),
+        layernorm.trial(["tuned", *peers], 5, 12, direction=direction),
+    ]
+    for trial in trials:
+        for name, timing in verify(trial)[0].timings.items():
+            right = {"checked", "unavailable"} if name in peers else {"checked"}
+            assert timing.status in ({"wrong"} if name == "ignores_axis" else right), timing
+
+
+@pytest.mark.gpu
+def test_the_gate_keeps_pythons_pace_out_of_a_sample():
+    x = gpukit.random((8, 8))
+
+    def dawdle():
+        gpukit.softmax(x)
+        time.sleep(0.05)
+        gpukit.softmax(x)
+
+    timing = gpukit.bench(dawdle, budget=0)
+    assert timing.method == "gated" and timing.time.value < 25_000 < timing.wall_us
+
+
+@pytest.mark.gpu
+def test_work_that_waits_for_the_gpu_is_marked():
+    x = gpukit.random((8, 8))
+    assert gpukit.bench(lambda: gpukit.softmax(x).get(), budget=0).method == "ungated"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_torch", [False, True])
+def test_a_graph_replays_on_new_input(request, with_torch):
+    from gpukit.device.streams import Graph
+
+    x = gpukit.to_device(normal((4, 8)))
+    wrap = request.getfixturevalue("torch").from_dlpack if with_torch else None
+    tensor = wrap(x) if wrap else None
+    graph = Graph(lambda: gpukit.softmax(tensor + 1 if wrap else x, variant="composed"))
+    x.set(normal((4, 8), seed=1))
+    np.testing.assert_allclose(graph().get(), reference.softmax(x.get()), atol=1e-6)
