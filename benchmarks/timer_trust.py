@@ -34,9 +34,7 @@ def races_that_differ(rows: int, other_rows: int) -> list[int]:
     races = [gpukit.race(contenders, seed=seed) for seed in range(RACES)]
     ratios = [race.speedup("first", over="second") for race in races]
     took = np.median([race.time("first").value for race in races])
-    print(
-        f"  {took:.0f} µs; the second takes {np.median([r.value for r in ratios]):.4f} times as long"
-    )
+    print(f"  {took:.0f} µs, and the second {np.median([r.value for r in ratios]):.4f} times that")
     return [int(ratio.low > 1) - int(ratio.high < 1) for ratio in ratios]
 
 
@@ -73,7 +71,8 @@ def report_noise(records: list[Record]) -> None:
     for what, spread, unit in (("under", short, " µs"), ("over", long, "%")):
         print(
             f"  standard deviation of a median {what} 20 µs: "
-            f"root mean square {np.sqrt(np.mean(spread**2)):.3f}{unit}, worst {spread.max():.3f}{unit}"
+            f"root mean square {np.sqrt(np.mean(spread**2)):.3f}{unit}, "
+            f"worst {spread.max():.3f}{unit}"
         )
 
 

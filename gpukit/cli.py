@@ -57,6 +57,7 @@ def run(
     from gpukit import parameters
     from gpukit.experiment import record_to_replay
     from gpukit.report import notebooks
+    from gpukit.results.record import load
 
     given: dict[str, Any] = parameters.read_file(file) if file else {}
     for pair in parameter or []:
@@ -79,9 +80,14 @@ def run(
 
     plans = [(notebook, notebook.values(given)) for notebook in chosen]
     for notebook, values in plans:
+        if notebook.path.parent == folder:
+            raise UsageError(f"The executed copy would overwrite {notebook.path}: change --out.")
         if "source" in notebook.parameters:
             wanted = values.get("source", notebook.parameters["source"].default)
-            record_to_replay(notebook.name, wanted, values.get("record", ""))
+            if replayed := record_to_replay(notebook.name, wanted, values.get("record", "")):
+                load(replayed)
+        elif given.get("source", "auto") != "auto":
+            raise UsageError(f"{notebook.path.name} has no parameter `source` to set.")
     _make_writable(folder)
 
     failures = 0

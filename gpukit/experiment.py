@@ -60,8 +60,9 @@ class Experiment:
         namespace = {} if namespace is None else namespace
         given = settle(namespace) if "In" in namespace else namespace
         self.name = name
-        self._parameters = {key: plain(v) for key, v in given.items() if key not in _PLACES}
         self._seed, self._cold = given.get("seed", 0), given.get("cold", True)
+        self._parameters = {key: plain(v) for key, v in given.items() if key not in _PLACES}
+        self._parameters |= {"seed": self._seed, "cold": self._cold}
         replayed = record_to_replay(name, given.get("source", "auto"), given.get("record", ""))
         self._folder = Path(given.get("out") or files.runs_folder())
         self._folder.mkdir(parents=True, exist_ok=True)

@@ -81,7 +81,7 @@ def _shaped(value: Any, kind: Any) -> Any:
             if item is not str:
                 text = text.replace("(", "[").replace(")", "]")
             value = _parse(f"[{text}]")
-            if len(value) == 1 and isinstance(value[0], list):
+            if len(value) == 1 and isinstance(value[0], list):  # it had brackets of its own
                 (value,) = value
         value = list(value) if isinstance(value, list | tuple | range) else [value]
         if get_origin(item) is list and value and not isinstance(value[0], list | tuple):
@@ -91,13 +91,19 @@ def _shaped(value: Any, kind: Any) -> Any:
         return str(value) if isinstance(value, int | float) else value
     if kind in (int, float) and isinstance(value, bool):
         raise TypeError
+    if kind is Any and isinstance(value, list):
+        return [_shaped(each, Any) for each in value]
+    if kind in (Any, dict) and isinstance(value, dict):
+        return {key: _shaped(each, Any) for key, each in value.items()}
     if isinstance(value, str) and _EXPONENT.fullmatch(value.strip()):
         number = float(value)
         return int(number) if number.is_integer() and kind is not float else number
-    return _parse(value) if isinstance(value, str) and kind in (Any, dict) and value else value
+    if isinstance(value, str) and value and kind in (Any, dict):
+        return _parse(value, as_text=False)
+    return value.strip() if isinstance(value, str) else value
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str, as_text: bool = True) -> Any:
     """YAML, once it is known to be of modest size. Aliases could make a small text huge."""
     if len(text) > MOST_BYTES:
         raise yaml.YAMLError(f"it is longer than {MOST_BYTES >> 20} MB")
@@ -109,7 +115,18 @@ def _parse(text: str) -> Any:
             raise yaml.YAMLError(f"it is nested more than {MOST_DEPTH} deep")
         if isinstance(event, yaml.AliasEvent):
             raise yaml.YAMLError(f"it uses the alias *{event.anchor}: write the value out")
-    return yaml.safe_load(text)
+    return yaml.load(text, _AsText if as_text else yaml.SafeLoader)
+
+
+class _AsText(yaml.BaseLoader):
+    """Leaves every scalar as text for its parameter's type to read: YAML itself would take
+    ``010`` for 8, ``1:30`` for 90 and ``no`` for False."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise yaml.YAMLError("it gives a name twice")
+        return mapping
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -143,7 +160,7 @@ def unknown(what: str, name: str, known: Iterable[str]) -> UsageError:
 def settle(namespace: dict[str, Any]) -> dict[str, Any]:
     """Convert, in place, the parameters that a running notebook has declared with annotations.
 
-    Plain papermill passes ``-p sizes "[1,64]"`` on as text, so this is done inside the notebook too.
+    Plain papermill passes ``-p sizes "[1,64]"`` on as text, so the notebook has to read it.
     """
     cells = (declared(cell) for cell in namespace.get("In", []))
     kinds: Mapping[str, Any] = {

@@ -50,7 +50,7 @@ def trial(
 
     arrays = [random((batch, outputs), dtype, seed + 1), maxout(x).which]
     check = matches(reference.maxout_backward(sample(arrays[0])[:, 0], which, pieces), tolerance=0)
-    ours = functools.partial(maxout_backward, *arrays, pieces)
+    ours = functools.partial(maxout_backward, arrays[0], arrays[1], pieces)
     works = line_up(contenders, VARIANTS, ours, {"torch": scatter, "torch.compile": select}, arrays)
     return Trial(works, lambda dx: check(sample(dx)), nbytes)
 

@@ -37,6 +37,12 @@ def machine() -> Machine:
     )
 
 
+def _make_room() -> None:
+    if timer().memory_is_short():
+        gc.collect()
+        timer().release_memory()
+
+
 class Session:
     """Under the emulator it checks the contenders, times nothing and writes no record."""
 
@@ -48,9 +54,13 @@ class Session:
             parameters=parameters,
             seed=seed,
         )
-        self._timed, self._folder, self._began = not current().emulated, folder, time.monotonic()
+        self._folder, self._began = folder, time.monotonic()
         self._journal = Journal(folder, self.record)
         self._cases: dict[str, Case] = {}
+
+    @property
+    def _timed(self) -> bool:
+        return not current().emulated
 
     @property
     def banner(self) -> str:
@@ -85,9 +95,8 @@ class Session:
         return race, {label_of(path): hash_file(path) for path in sorted(paths)}
 
     def _set_up(self, setup: Callable[[], Trial]) -> Trial:
-        if self._timed and timer().memory_is_short():
-            gc.collect()
-            timer().release_memory()
+        if self._timed:
+            _make_room()
         trial = setup()
         if not isinstance(trial, Trial):
             raise TypeError(f"a sweep's set-up function must return a gpukit.Trial, not {trial!r}")

@@ -88,7 +88,7 @@ def _digests(watch: Watch) -> list[str]:
 
 def _identity(thing: Any) -> Any:
     """What of an argument or function can change the winner: for an array, not its values."""
-    if hasattr(thing, "dtype") and getattr(thing, "shape", ()):
+    if hasattr(thing, "dtype") and getattr(thing, "shape", None):
         return [str(thing.dtype), list(thing.shape)]
     if isinstance(thing, list | tuple):
         return [_identity(each) for each in thing]
@@ -98,7 +98,7 @@ def _identity(thing: Any) -> Any:
         return [thing.co_name, thing.co_code.hex(), thing.co_names, _identity(thing.co_consts)]
     if inspect.isfunction(thing):
         captured = inspect.getclosurevars(thing)
-        data = [v for v in (captured.nonlocals | captured.globals).values() if not callable(v)]
+        data = [v for v in {**captured.nonlocals, **captured.globals}.values() if not callable(v)]
         return _identity([thing.__code__, data])
     if isinstance(thing, str | int | float | None) or hasattr(thing, "dtype"):
         return repr(thing)

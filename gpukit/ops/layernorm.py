@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -83,14 +82,13 @@ def split(x: View, axis: Any) -> tuple[Slices, tuple[int, ...]]:
 
 
 def checked_eps(eps: Any, dtype: np.dtype) -> float:
-    if not isinstance(eps, float | numbers.Real):
+    if isinstance(eps, str | bool) or not hasattr(eps, "__float__"):
         raise TypeError(f"eps must be a number, not {eps!r}")
-    if not 0 <= eps < 1e38:
+    value = float(eps)
+    if not 0 <= value < 1e38:
         raise ValueError(f"eps must be finite and not negative, got {eps}")
     # A positive eps must not round to zero, or a constant row would be NaN.
-    return (
-        eps if eps > 1e-37 or not eps else max(float(eps), float(np.finfo(real_dtype(dtype)).tiny))
-    )
+    return max(value, float(np.finfo(real_dtype(dtype)).tiny)) if 0 < value < 1e-37 else value
 
 
 def _checked_block_size(block_size: Any) -> int:

@@ -135,7 +135,7 @@ def _both_ways(file: str) -> tuple[Callable[..., Launch], Callable[..., Launch]]
     )
 
 
-VARIANTS = {
+VARIANTS: dict[str, tuple[Callable[..., Launch], Callable[..., Launch]]] = {
     "per_row": _both_ways("per_row"),
     "per_output": _both_ways("per_output"),
     "tuned": (_tuned, _tuned_backward),

@@ -36,13 +36,14 @@ def canvas(title: str, panels: int = 1, height: float = 3.8, **options: Any) -> 
 
 
 def legend(figure: Figure) -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, names = axes.get_legend_handles_labels()
         entries |= dict(zip(names, handles, strict=True))
     if entries:
         columns = len(entries) if len(entries) <= 5 else 4
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
+        place: Any = "outside lower center"
+        figure.legend(list(entries.values()), list(entries), loc=place, ncols=columns)
 
 
 def log_scale(axes: Axes, which: str) -> None:

@@ -16,7 +16,7 @@ class _Entry(BaseModel):
 
 
 class Journal:
-    """A line for each finished case. A run with other parameters or another GPU has its own file."""
+    """A line for each finished case. Other parameters, or another GPU, get another file."""
 
     def __init__(self, folder: Path, record: Record) -> None:
         run = record.model_dump(mode="json", include={"version", "machine", "parameters", "seed"})

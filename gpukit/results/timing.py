@@ -109,7 +109,7 @@ class Race(BaseModel):
 
     def _samples(self, name: str) -> list[float]:
         if not self.timed(name):
-            why = self.timings.get(name) or self.timings.get(WHOLE_CASE, "it was not in the race")
+            why = self.timings.get(name) or self.timings.get(WHOLE_CASE) or "it was not in the race"
             raise NotMeasured(f"{name} was not timed ({why})")
         return self[name].samples
 

@@ -58,7 +58,9 @@ def test_the_fastest_right_candidate_wins_and_the_rest_say_why_not(tune):
 
 
 def test_constraints(tune):
-    result = tune(constraints=[lambda style, block: block == 64 or style == 0, lambda block: block < 99])
+    result = tune(
+        constraints=[lambda style, block: block == 64 or style == 0, lambda block: block < 99]
+    )
     assert result.best == {"style": 1, "block": 64} and len(result.candidates) == 5
     with pytest.raises(ValueError, match="tile"):
         tune(constraints=[lambda tile: True])

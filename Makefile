@@ -1,0 +1,48 @@
+# make reports, make lab and make test each set up .venv first.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+READY := .venv/.base $(if $(HAS_GPU),cuda)
+
+.PHONY: reports lab test lint peers cuda
+
+reports: $(READY)
+	$(BIN)/gpukit run $(ARGS)
+
+lab: $(READY)
+	$(BIN)/gpukit lab $(ARGS)
+
+test: $(READY) .venv/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# PyTorch and Liger: several gigabytes, so only on request.
+peers: .venv/.base
+	$(INSTALL) -e '.[peers]'
+
+.venv/.base: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("gpukit needs Python 3.11 or newer: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) -e .
+	@touch $@
+
+.venv/.dev: .venv/.base
+	$(INSTALL) -e '.[dev]'
+	@touch $@
+
+# Without nvcc this goes on, so that the record can still be read. Measuring then stops, and says why.
+cuda: .venv/.base
+	@if [ .venv/.cuda -nt .venv/.base ]; then :; \
+	elif command -v nvcc >/dev/null; then \
+		echo "Installing the cuda extra. Building PyCUDA takes a few minutes."; \
+		$(INSTALL) -e '.[cuda]' && touch .venv/.cuda; \
+	else \
+		echo "There is a GPU but no CUDA toolkit, which PyCUDA is built against."; \
+		echo "To measure: install CUDA 13 (developer.nvidia.com/cuda-downloads), put nvcc on PATH and run make again."; \
+		echo "To read the published record meanwhile: make reports ARGS='--source recorded'"; \
+	fi

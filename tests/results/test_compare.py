@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from gpukit.cli import main
+from gpukit.results.compare import RUN_NOISE_SHARE, compare
+
+
+def verdicts(old, new, threshold=0.01):
+    return [row.verdict for row in compare([old], [new], threshold).rows]
+
+
+def test_every_kind_of_row(made_up):
+    old = made_up({1: 100, 2: 100, 3: 100, 4: 100, 5: "wrong", 6: "wrong", 7: 100, 8: 100})
+    new = made_up({1: 120, 2: 80, 3: 100.2, 4: "wrong", 5: "wrong", 6: 9, 7: "skipped", 9: 100})
+    assert verdicts(old, new) == [
+        *("slower", "faster", "no difference", "newly wrong", "still wrong", "now right"),
+        *("not timed", "only in old", "only in new"),
+    ]
+    assert verdicts(old, new, threshold=0.25)[:2] == ["under threshold"] * 2
+
+
+def test_noise_between_runs_over_many_cases_raises_no_alarm(made_up):
+    rng = np.random.default_rng(1)
+    old, new = (
+        made_up(dict(enumerate(500 * (1 + RUN_NOISE_SHARE * rng.standard_normal(1000)))))
+        for _ in range(2)
+    )
+    assert set(verdicts(old, new, threshold=0)) == {"no difference"}
+    alone, among_many = (
+        compare([old.model_copy(update={"cases": old.cases[:count]})], [new], 0).rows[0].ratio
+        for count in (1, 1000)
+    )
+    assert among_many.high / among_many.low > alone.high / alone.low
+
+
+@pytest.fixture
+def run(made_up, tmp_path, capsys):
+    def run(old, new, *options, new_gpu="A GPU"):
+        for name, record in {"old": made_up(old), "new": made_up(new, new_gpu)}.items():
+            (tmp_path / name).mkdir(exist_ok=True)
+            record.save(tmp_path / name / "made.json")
+        with pytest.raises(SystemExit) as stop:
+            main(["compare", str(tmp_path / "old"), str(tmp_path / "new" / "made.json"), *options])
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_exit_status(run):
+    assert run({1: 100}, {1: 100.1, 2: 5})[0] == 0
+    status, text = run({1: 100}, {1: 120})
+    assert status == 1 and "1 slower" in text
+    assert run({1: 100}, {1: 120}, "--threshold", "25%")[0] == 0
+    assert run({1: 100}, {1: "wrong"}, "--threshold", "25")[0] == 1
+    for bad in ("-1", "nan", "much", "0.05"):
+        assert run({1: 100}, {1: 100}, "--threshold", bad)[0] == 2
+
+
+@pytest.mark.parametrize("cases", [2, 30])
+def test_two_gpus_get_a_figure_and_no_regression_verdict(run, tmp_path, cases):
+    old, new = (dict.fromkeys(range(cases), us) for us in (100, 300))
+    status, text = run(old, new, "--out", str(tmp_path / "out"), new_gpu="Another GPU")
+    page = (tmp_path / "out" / "compare.html").read_text()
+    assert status == 0 and "slower" not in text and "Another GPU" in text
+    assert 'alt="At the median, the new run takes 3.0' in page
+
+
+def test_labels_stay_text(run):
+    times = {"<b>x</b> | [red]y $^$": 100}
+    assert "<b>x</b> | [red]y" in run(times, times)[1]
+    assert r"\<b\>x\</b\> \| \[red\]y" in run(times, times, "--format", "markdown")[1]
+    page = run(times, times, "--format", "html")[1]
+    assert "&lt;b&gt;x" in page and "<b>x" not in page

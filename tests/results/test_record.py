@@ -1,0 +1,65 @@
+import json
+import os
+
+import pytest
+
+from gpukit import files
+from gpukit.cli import main
+from gpukit.results.record import load, source_path
+
+
+def test_a_record_comes_back_whole(made_up, tmp_path):
+    record = made_up({1: 10, "é <b>": "wrong"})
+    record.save(tmp_path / "r.json")
+    assert load(tmp_path / "r.json") == record
+
+
+def test_replacing_a_record_keeps_the_earlier_one(made_up, tmp_path):
+    first, second = made_up({1: 10}), made_up({1: 20})
+    for record in (first, second, second):
+        record.save(tmp_path / "r.json")
+    assert [load(path) for path in (tmp_path / "earlier").iterdir()] == [first]
+
+
+def test_a_full_disk_loses_nothing(made_up, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    record = made_up({1: 10})
+    record.save(tmp_path / "r.json")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        made_up({1: 20}).save(tmp_path / "r.json")
+    assert load(tmp_path / "r.json") == record
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["r.json"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda text: text[: len(text) // 2], "truncated"),
+        (lambda text: "", "truncated"),
+        (lambda text: "[" * 100_000, "truncated"),
+        (lambda text: json.dumps({"benchmarks": []}), "not a gpukit record"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2 is newer"),
+        (lambda text: text.replace('"samples":[', '"samples":[-1,'), "damaged at cases.0"),
+        (lambda text: text.replace('"timed"', '"wrong"'), "damaged at cases.0"),
+    ],
+)
+def test_a_bad_record_gets_one_line_that_names_it(made_up, tmp_path, capsys, spoil, words):
+    good, bad = tmp_path / "good.json", tmp_path / "bad one.json"
+    made_up({1: 10}).save(good)
+    bad.write_text(spoil(good.read_text()))
+    with pytest.raises(SystemExit) as stop:
+        main(["compare", str(good), str(bad)])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2 and line.startswith(str(bad)) and words in line
+
+
+def test_a_record_cannot_pull_other_files_into_a_report(tmp_path, monkeypatch):
+    (tmp_path / "outside.cu").write_text("")
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    assert source_path("kernels/softmax/tuned.cu") == files.KERNELS / "softmax" / "tuned.cu"
+    for label in ("../outside.cu", str(tmp_path / "outside.cu"), "pyproject.toml"):
+        assert source_path(label) is None

@@ -1,0 +1,153 @@
+import json
+import os
+import re
+import subprocess
+import sys
+
+import nbformat
+import pytest
+
+from gpukit import files
+from gpukit.cli import main
+from gpukit.report import notebooks
+from gpukit.report.export import summary_of
+from gpukit.results.record import load
+
+SMALL = {
+    "maxout_parallelism": "-p batch_sizes 64,1024,65536 -p output_counts 8 -p piece_counts 2 "
+    "-p shapes 1024,96,3 -p peers torch",
+    "softmax_dims": "-p sizes 64,256 -p drawn 24 -p matrices [] -p images [] -p long_rows [] "
+    "-p long_half_rows [] -p directions forward -p peers torch",
+    "layernorm_block_size": "-p lengths 512,2096 -p repeats 2 -p shapes 64,1024 -p long_shapes [] "
+    "-p half_shapes [] -p backward_shapes [] -p peers torch",
+}
+
+
+def gpukit(*arguments, **environment):
+    command = [sys.executable, "-m", "gpukit", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def notebook(path, *cells, tags=("parameters",)):
+    made = [nbformat.v4.new_code_cell(cell) for cell in cells]
+    made[0].metadata.tags = list(tags)
+    nbformat.write(nbformat.v4.new_notebook(cells=made), path)
+    return path
+
+
+@pytest.mark.parametrize("name", notebooks.bundled())
+def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name):
+    out = tmp_path / "mes résultats $HOME"
+    run = gpukit("run", name, "--out", out, GPUKIT_DEVICE="", CUDA_VISIBLE_DEVICES="")
+    assert run.returncode == 0, run.stderr
+    written = {path.name for path in out.iterdir()}
+    assert written == {"index.html", *(f"{name}.{end}" for end in ("html", "json", "csv", "ipynb"))}
+    assert (out / f"{name}.json").read_bytes() == (files.PUBLISHED / f"{name}.json").read_bytes()
+
+    page, summary = (
+        (out / f"{name}.html").read_text(),
+        summary_of(nbformat.read(out / f"{name}.ipynb", 4)),
+    )
+    assert "Nothing was measured in this run" in page and "H100" in summary.banner
+    assert len(summary.verdicts) >= 3 and "not measured" not in {
+        v.outcome for v in summary.verdicts
+    }
+    assert len(re.findall(r'<img src="data:image/png[^"]+" alt="[^"]{20,}"', page)) >= 5
+    assert not re.search(r"""(src|<link[^>]+href)=["']?(https?:)?//""", page)
+    assert str(tmp_path) not in page and str(files.ROOT) not in page and len(page) < 2**21
+
+    published = (files.PUBLISHED / f"{name}.html").read_text()
+    for verdict in summary.verdicts:
+        assert str(verdict.measured) in published and str(verdict.measured) in page
+        assert str(verdict.measured) in (out / "index.html").read_text()
+
+
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("name", notebooks.bundled())
+def test_a_few_cases_measured_on_a_gpu_or_else_taken_from_the_record(tmp_path, name):
+    run = gpukit("run", name, *SMALL[name].split(), "--out", tmp_path)
+    assert run.returncode == 0, run.stderr
+    on_gpu = os.environ.get("GPUKIT_DEVICE") != "emulator"
+    assert ("Measured on" in run.stdout) == on_gpu
+    assert f"gpukit run {name} -p" in (tmp_path / f"{name}.html").read_text()
+    statuses = {
+        t.status for case in load(tmp_path / f"{name}.json").cases for t in case.timings.values()
+    }
+    assert "timed" in statuses
+
+
+def test_a_case_that_was_not_recorded_is_refused_with_those_that_were(tmp_path):
+    options = ["--source", "recorded", "-p", "batch_sizes", "7", "--out", tmp_path]
+    run = gpukit("run", "maxout_parallelism", *options)
+    assert run.returncode == 1 and "batch 7" in run.stderr and "batch: 64, 256, 1024" in run.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["maxout_parallelism.failed.ipynb"]
+
+
+def test_a_users_notebook_runs_in_this_python_and_its_text_stays_text(tmp_path):
+    decoy = tmp_path / "jupyter" / "kernels" / "python3"
+    decoy.mkdir(parents=True)
+    spec = {"argv": ["false"], "display_name": "decoy", "language": "python"}
+    (decoy / "kernel.json").write_text(json.dumps(spec))
+    mine = notebook(
+        tmp_path / "à moi.ipynb",
+        'label: str = ""\nsizes: list[int] = [1]',
+        "import sys, gpukit\nfrom gpukit.results.statistics import Estimate\n"
+        "lab = gpukit.Experiment('à moi', globals())\nprint(sys.prefix, label, sum(sizes))\n"
+        "lab.claim(label, lambda: Estimate(2, 2, 2), about=2, on=label)\nlab.finish()",
+    )
+    label = "<b>x</b></script>'$(y)"
+    (tmp_path / "p.yaml").write_text("sizes: [2, 3]\nlabel: overridden\n")
+    options = ["-f", tmp_path / "p.yaml", "-p", "label", label, "--out", tmp_path / "out"]
+    run = gpukit("run", mine, *options, JUPYTER_PATH=str(tmp_path / "jupyter"))
+    assert run.returncode == 0, run.stderr
+    page, index = ((tmp_path / "out" / name).read_text() for name in ("à moi.html", "index.html"))
+    assert f"{sys.prefix} &lt;b&gt;x&lt;/b&gt;&lt;/script&gt;&#39;$(y) 5" in page
+    assert "&lt;b&gt;x" in index and "<b>x" not in page + index
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("run softmax_dim", "Did you mean softmax_dims?"),
+        ("run maxout_parallelism -p batch_size 1", "Did you mean batch_sizes?"),
+        ("run maxout_parallelism -p batch_sizes many", "batch_sizes must be list[int]"),
+        ("run maxout_parallelism -p seed", "a name and a value"),
+        ("run maxout_parallelism -p source disk", "no source called 'disk'"),
+        ("run maxout_parallelism -f nowhere.yaml", "nowhere.yaml"),
+        ("run maxout_parallelism -p record nowhere.json", "nowhere.json"),
+        ("run maxout_parallelism --source recorded --out file/below", "Cannot write"),
+        ("run untagged.ipynb", "no cell tagged `parameters`"),
+        ("run file", "not a readable Jupyter notebook"),
+        ("run own.ipynb --out .", "would overwrite"),
+        ("run own.ipynb --source recorded", "no parameter `source`"),
+    ],
+)
+def test_wrong_usage_gets_one_line_and_changes_nothing(
+    tmp_path, monkeypatch, capsys, arguments, words
+):
+    monkeypatch.chdir(tmp_path)
+    notebook(tmp_path / "untagged.ipynb", "n = 1", tags=())
+    notebook(tmp_path / "own.ipynb", "n = 1")
+    (tmp_path / "file").write_text("text")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(SystemExit) as stop:
+        main(arguments.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2 and words in line
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_list_and_doctor():
+    assert "batch_sizes = [64," in gpukit("list").stdout
+    doctor = gpukit("doctor", CUDA_VISIBLE_DEVICES="")
+    assert (
+        doctor.returncode == 1
+        and "MISSING" in doctor.stdout
+        and "--source recorded" in doctor.stdout
+    )
+
+
+@pytest.mark.parametrize("name", notebooks.bundled())
+def test_notebooks_are_stored_without_outputs(name):
+    cells = nbformat.read(notebooks.find(name).path, 4).cells
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)

@@ -1,0 +1,115 @@
+import csv
+
+import pytest
+
+import gpukit
+from gpukit import experiment, reference
+from gpukit.device import stack
+from gpukit.errors import RecordError, UsageError
+from gpukit.measure import session
+from gpukit.results.record import load
+from gpukit.results.timing import Timing
+from tests.helpers import normal
+
+KERNEL = "__global__ void fill(float* y) { y[threadIdx.x] = 1; }"
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    """Runs a small experiment in which checks are real and times are made up."""
+
+    def measure(trial, race, *_):
+        race.timings = {name: Timing(status="timed", samples=[5] * 12) for name in race.timings}
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(session, "measure", measure)
+    monkeypatch.setattr(session.Session, "_timed", True)
+    monkeypatch.setattr(session, "_make_room", lambda: None)
+    (tmp_path / "fill.cu").write_text(KERNEL)
+
+    def sweep(sizes, stop_at=None, label="=1+1", **parameters):
+        def setup(size):
+            if size == stop_at:
+                raise KeyboardInterrupt
+            sweep.set_up.append(size)
+            y, kernel = gpukit.empty(size), gpukit.Kernel("fill.cu", "fill")
+            return gpukit.Trial({label: lambda: kernel(y, grid=1, block=size)})
+
+        sweep.set_up = []
+        lab = gpukit.Experiment("mine", {"source": "gpu", "out": "out"} | parameters)
+        cases = lab.sweep("sizes", setup, size=sizes)
+        lab.finish()
+        return cases
+
+    return sweep
+
+
+def test_an_interrupted_run_carries_on_and_leaves_earlier_results_whole(sweep, tmp_path):
+    sweep([1])
+    with pytest.raises(KeyboardInterrupt):
+        sweep([1, 2, 3, 4], stop_at=3)
+    assert len(load(tmp_path / "out" / "mine.json").cases) == 1
+    (journal,) = tmp_path.glob("out/.*.unfinished")
+    journal.write_bytes(journal.read_bytes() + b'\n{"case": {"timi')  # killed in mid-line
+    sweep([1, 2, 3, 4])
+    assert sweep.set_up == [3, 4] and len(load(tmp_path / "out" / "mine.json").cases) == 4
+    sweep([1, 2])
+    assert sweep.set_up == [1, 2]
+
+
+@pytest.mark.parametrize("change", ["seed", "kernel"])
+def test_finished_cases_are_not_reused_after_a_change(sweep, tmp_path, change):
+    with pytest.raises(KeyboardInterrupt):
+        sweep([1, 2], stop_at=2)
+    if change == "kernel":
+        (tmp_path / "fill.cu").write_text(KERNEL + "\n")
+    sweep([1, 2], **({"seed": 1} if change == "seed" else {}))
+    assert sweep.set_up == [1, 2]
+
+
+def test_a_case_too_large_is_a_row_marked_skipped(sweep):
+    table = sweep([2**42, 2]).table()
+    assert table.status.tolist() == ["skipped", "timed"] and "bytes needed" in table.note[0]
+
+
+def test_reanalysis_serves_a_subset_refuses_the_rest_and_changes_no_record(sweep, tmp_path, capsys):
+    sweep([1, 2, 3])
+    original = tmp_path / "out" / "mine.json"
+    again = {"source": "recorded", "record": "out", "out": "again"}
+    assert len(sweep([3, 1], **again)) == 2 and not sweep.set_up
+    assert (tmp_path / "again" / "mine.json").read_bytes() == original.read_bytes()
+    assert "have changed" not in capsys.readouterr().out
+    with pytest.raises(RecordError, match=r"no case with size 9.*size: 1, 2, 3"):
+        sweep([9], **again)
+    with pytest.raises(UsageError, match="has cold True"):
+        sweep([1], cold=False, **again)
+    (tmp_path / "fill.cu").write_text("")
+    sweep([1], **again)
+    assert "have changed since: fill.cu" in capsys.readouterr().out
+
+
+def test_a_formula_stays_text_in_the_csv(sweep, tmp_path):
+    sweep([1])
+    (row,) = csv.DictReader((tmp_path / "out" / "mine.csv").read_text().splitlines())
+    assert (row["contender"], row["us"]) == ("'=1+1", "5.0")
+
+
+@pytest.mark.emulator
+def test_the_emulator_checks_and_writes_no_record(tmp_path):
+    def setup():
+        x = normal((3, 4))
+        contenders = {"right": lambda: gpukit.softmax(x), "wrong": lambda: gpukit.softmax(x, 0)}
+        return gpukit.Trial(contenders, gpukit.matches(reference.softmax(x)))
+
+    lab = gpukit.Experiment("mine", {"out": tmp_path})
+    assert lab.sweep("one", setup).table().status.tolist() == ["checked", "wrong"]
+    lab.finish()
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.csv"]
+
+
+def test_auto_stops_at_a_gpu_whose_software_is_broken(monkeypatch):
+    monkeypatch.setenv("GPUKIT_DEVICE", "cuda")
+    monkeypatch.setattr(stack, "gpu_present", lambda: True)
+    monkeypatch.setattr(stack, "required", lambda: [stack.Finding("PyCUDA", False, "no pycuda")])
+    with pytest.raises(gpukit.NoGPUError, match="no pycuda"):
+        experiment.record_to_replay("softmax_dims", "auto", "")

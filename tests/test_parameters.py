@@ -1,0 +1,93 @@
+import pytest
+
+from gpukit.errors import UsageError
+from gpukit.parameters import convert, declared, read_file, settle
+
+CELL = """
+%matplotlib inline
+sizes: list[int] = [1]  # annotated
+shapes: list[list[int]] = [[1, 2]]
+peers: list[str] = []
+cold: bool = True
+count: int = 1
+share: float = 0.5
+label: str = ""
+guessed = [1, 2]
+anything = None
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "expected"),
+    [
+        *[("sizes", text, [1, 64]) for text in ("[1,64]", "1,64", " 1, 64 ", "(1, 64)", (1, "64"))],
+        *[("sizes", one, [64]) for one in ("64", 64, 64.0)],
+        ("sizes", "1e3,2.5e3", [1000, 2500]),
+        ("sizes", "010", [10]),
+        ("sizes", "[]", []),
+        ("shapes", "4,5", [[4, 5]]),
+        ("shapes", "[[4,5]]", [[4, 5]]),
+        ("shapes", "(4,5),(6,7)", [[4, 5], [6, 7]]),
+        ("peers", "torch,torch.compile", ["torch", "torch.compile"]),
+        ("peers", "no,1.10", ["no", "1.10"]),
+        ("peers", "", []),
+        *[("cold", text, True) for text in ("true", "True", True)],
+        ("cold", "False", False),
+        ("count", "1e3", 1000),
+        ("share", "1e-3", 0.001),
+        ("label", "=1+1", "=1+1"),
+        ("label", "1e3", "1e3"),
+        ("guessed", "3", [3]),
+        ("anything", "[1, true]", [1, True]),
+    ],
+)
+def test_values_as_people_type_them(name, given, expected):
+    assert repr(convert(name, given, declared(CELL)[name].type)) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        *[("sizes", text) for text in ("a,b", "[1,", "1.5", "1 64", "1:30", "[[1,2],[3]]")],
+        ("count", True),
+        ("cold", "maybe"),
+        ("share", None),
+    ],
+)
+def test_a_value_of_the_wrong_kind_names_its_parameter(name, given):
+    with pytest.raises(UsageError, match=f"parameter {name} must be"):
+        convert(name, given, declared(CELL)[name].type)
+
+
+def test_a_notebook_converts_what_plain_papermill_injected():
+    namespace = {"In": [CELL, 'sizes = "1,64"'], "sizes": "1,64", "other": "1,64"}
+    assert settle(namespace) == {"sizes": [1, 64]}
+    assert (namespace["sizes"], namespace["other"]) == ([1, 64], "1,64")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    text = "sizes:\n  - 1\n  - 1e3\nlabel: é\ncold: no\nshare:  0.25\n".replace("\n", newline)
+    (tmp_path / "p.yaml").write_bytes(text.encode(encoding))
+    kinds = declared(CELL)
+    found = {k: convert(k, v, kinds[k].type) for k, v in read_file(tmp_path / "p.yaml").items()}
+    assert found == {"sizes": [1, 1000], "label": "é", "cold": False, "share": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("a: 1\nb: [1,\n", "line 3"),
+        ("- 1\n", "name: value"),
+        ("a: 1\na: 2\n", "twice"),
+        ("a: " + "[" * 5000, "nested"),
+        ("a: &x [1]\nb: *x\n", "alias"),
+        ("a: " + "1" * 2**21, "longer"),
+    ],
+    ids=lambda text: text[:12],
+)
+def test_a_bad_file_gets_one_line(tmp_path, text, words):
+    (tmp_path / "p.yaml").write_text(text)
+    with pytest.raises(UsageError, match=rf"^\S+p\.yaml.*{words}.*$"):
+        read_file(tmp_path / "p.yaml")
