@@ -48,7 +48,7 @@ def one_run(folder: Path) -> None:
         "layernorm": lambda n: layernorm.trial(["cap 256", "tuned"], n, 2096),
     }
     for (name, trial), n in itertools.product(trials.items(), (64, 512, 4096, 32768, 131072)):
-        session.case(name, {"rows": n}, lambda t=trial, n=n: t(n), cold=True, budget=0.15)  # type: ignore[misc]
+        session.race(name, {"rows": n}, lambda t=trial, n=n: t(n), cold=True, budget=0.15)  # type: ignore[misc]
     session.finish()
 
 

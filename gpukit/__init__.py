@@ -6,7 +6,7 @@ from typing import Any
 from gpukit import reference
 from gpukit.device.arrays import empty, to_device
 from gpukit.device.kernel import Kernel
-from gpukit.device.seam import stream
+from gpukit.device.seam import span, stream
 from gpukit.errors import (
     CompileError,
     DeviceError,
@@ -17,6 +17,7 @@ from gpukit.errors import (
 )
 from gpukit.ops.layernorm import layernorm
 from gpukit.ops.layernorm_backward import layernorm_backward
+from gpukit.ops.lstm import lstm, lstm_backward
 from gpukit.ops.maxout import maxout, maxout_backward
 from gpukit.ops.softmax import softmax, softmax_backward
 
@@ -26,6 +27,7 @@ _LAZY = {
     "Trial": "gpukit.measure.trial",
     "bench": "gpukit.measure.race",
     "matches": "gpukit.measure.check",
+    "profile": "gpukit.measure.profiler",
     "race": "gpukit.measure.race",
     "random": "gpukit.measure.inputs",
     "tune": "gpukit.measure.tuner",
@@ -45,14 +47,18 @@ __all__ = [
     "empty",
     "layernorm",
     "layernorm_backward",
+    "lstm",
+    "lstm_backward",
     "matches",
     "maxout",
     "maxout_backward",
+    "profile",
     "race",
     "random",
     "reference",
     "softmax",
     "softmax_backward",
+    "span",
     "stream",
     "to_device",
     "tune",

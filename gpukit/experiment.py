@@ -19,6 +19,7 @@ from gpukit.measure.trial import Trial
 from gpukit.parameters import settle, unknown
 from gpukit.report import outputs
 from gpukit.results import claims
+from gpukit.results.record import Case, describe
 from gpukit.results.replay import Replay
 from gpukit.results.statistics import Estimate
 from gpukit.results.sweep import Sweep, plain
@@ -107,8 +108,18 @@ class Experiment:
         done = []
         for case in tqdm(every, desc=name, unit="case", file=sys.stderr, mininterval=1, ncols=80):
             bound = functools.partial(setup, **shared | case)
-            done.append(self._run.case(name, case, bound, cold=self._cold, budget=budget))
+            done.append(self._run.race(name, case, bound, cold=self._cold, budget=budget))
         return Sweep(done)
+
+    def observe(self, name: str, look: Callable[..., Any], **parameters: Any) -> Case:
+        """Record what ``look(**parameters)`` returns: a profile, or anything that JSON can hold.
+
+        The result's ``observed`` is that value, from this run or from the record.
+        """
+        if isinstance(self._run, Replay):
+            return self._run.case(name, plain(parameters), None)
+        print(f"{name}: {describe(plain(parameters))}", file=sys.stderr, flush=True)
+        return self._run.observe(name, plain(parameters), functools.partial(look, **parameters))
 
     def claim(
         self,

@@ -14,6 +14,7 @@ from gpukit.report.export import summary_of
 from gpukit.results.record import load
 
 SMALL = {
+    "lstm_backward": "-p step_counts 10 -p widths 64 -p shapes 16,128 -p dtypes float32",
     "maxout_parallelism": "-p batch_sizes 64,1024,65536 -p output_counts 8 -p piece_counts 2 "
     "-p shapes 1024,96,3 -p peers torch",
     "softmax_dims": "-p sizes 64,256 -p drawn 24 -p matrices [] -p images [] -p long_rows [] "

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,15 @@ class View(NamedTuple):
     def steps(self) -> tuple[int, ...]:
         """The strides, spelled out also when contiguous."""
         return self.strides or dense_strides(self.shape, self.dtype.itemsize)
+
+    def rows(self, first: int, count: int) -> "View":
+        """Of a dense array: ``[first : first + count]``."""
+        step = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return View(self.ptr + first * step, (count, *self.shape[1:]), self.dtype, None, self.owner)
+
+    def row(self, index: int) -> "View":
+        step = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return View(self.ptr + index * step, self.shape[1:], self.dtype, None, self.owner)
 
     def transposed(self, order: Sequence[int]) -> "View":
         shape, steps = (tuple(sizes[axis] for axis in order) for sizes in (self.shape, self.steps))
@@ -115,7 +125,8 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype) -> View:
     array = device.allocate(shape, dtype)
     pointer = int(array.gpudata or 0)
     if state.watch is not None:
-        state.watch.allocated += array.nbytes
+        state.watch.note(array.nbytes)
+        weakref.finalize(array, state.watch.note, -array.nbytes)
         device.fill(pointer, POISON, array.nbytes)
     return View(pointer, shape, dtype, None, array)
 

@@ -14,7 +14,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from gpukit import files
-from gpukit.device import context, memory
+from gpukit.device import context, cublas, memory, replay
 from gpukit.device.context import attach, ok
 from gpukit.device.nvrtc import compile_cubin
 from gpukit.device.seam import Geometry, Limits, state
@@ -109,6 +109,7 @@ class Gpu:
             registers=device.max_registers_per_multiprocessor,
             cluster=self._largest_cluster(),
             l2_bytes=device.l2_cache_size,
+            shared_bytes=device.max_shared_memory_per_block_optin,
         )
 
     def _largest_cluster(self) -> int:
@@ -130,6 +131,8 @@ class Gpu:
         return self._functions[source.digest]
 
     allocate = staticmethod(memory.allocate)
+    gemm = staticmethod(cublas.gemm)
+    replay = staticmethod(replay.replay)
 
     def fill(self, pointer: int, byte: int, count: int) -> None:
         attach()

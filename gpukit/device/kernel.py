@@ -18,6 +18,8 @@ from gpukit.device.source import Source, assemble
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = (1024, 1024, 64)
 
+files_used: set[Path] = set()  # since a session last emptied it
+
 
 class Kernel:
     """Your own CUDA: ``Kernel("scale.cu", "scale", UNROLL=4)(x, y, n, grid=40, block=256)``.
@@ -57,16 +59,15 @@ class Kernel:
 
     def _load(self) -> tuple[Device, Source, Function, Signature]:
         device, loaded, now = current(), self._loaded, time.monotonic()
-        if loaded and loaded[0] is device:
-            if now - self._checked < self._edit_check_interval:
-                return loaded
-            self._checked = now
-            if not loaded[1].changed():
-                return loaded
-        source = assemble(self._origin, self.name, self.defines)
-        function = device.load(source)
-        self._loaded = device, source, function, Signature(self.name, function.binary)
-        return self._loaded
+        if loaded and loaded[0] is device and now - self._checked < self._edit_check_interval:
+            return loaded
+        if not loaded or loaded[0] is not device or loaded[1].changed():
+            source = assemble(self._origin, self.name, self.defines)
+            function = device.load(source)
+            loaded = self._loaded = device, source, function, Signature(self.name, function.binary)
+        self._checked = now
+        files_used.update(loaded[1].read)
+        return loaded
 
     def _launch(self, geometry: Geometry, arguments: Sequence[Any], trusted: bool) -> None:
         _, source, function, signature = self._load()
@@ -81,6 +82,10 @@ class Builtin(Kernel):
 
     # Looking at the files costs more than a launch, and nobody edits faster than this.
     _edit_check_interval = 0.1
+
+    @property
+    def function(self) -> Function:
+        return self._load()[2]
 
     def launch(self, geometry: Geometry, *arguments: Any) -> None:
         self._launch(geometry, arguments, trusted=True)

@@ -71,7 +71,7 @@ class Array(GPUArray):  # type: ignore[misc]
 
 def order_streams(first: int, then: int) -> None:
     context.attach()
-    if _capturing(then):
+    if capturing(then):
         return  # a graph cannot wait for outside work: that is left to whoever replays it
     event = context.ok(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
     context.ok(driver.cuEventRecord(event, first))
@@ -136,12 +136,12 @@ def _take(stream: int, nbytes: int) -> Any:
         except pycuda.MemoryError:
             raise _out_of_memory(nbytes) from None
     grew = pool.managed_bytes > before
-    if grew and before - pool.active_bytes > _MOST_IDLE and not _capturing(stream):
+    if grew and before - pool.active_bytes > _MOST_IDLE and not capturing(stream):
         pool.free_held()
     return block
 
 
-def _capturing(stream: int) -> bool:
+def capturing(stream: int) -> bool:
     return bool(context.ok(driver.cuStreamIsCapturing(stream)))
 
 
@@ -155,7 +155,7 @@ def release() -> None:
     with context.pushed():
         _unused.clear()
         for stream, pool in list(_pools.items()):
-            if stream != state.stream or not _capturing(stream):  # another may be destroyed by now
+            if stream != state.stream or not capturing(stream):  # another may be destroyed by now
                 pool.free_held()
 
 

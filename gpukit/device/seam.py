@@ -1,10 +1,11 @@
 """What the rest of gpukit may ask of a device. A GPU and the emulator both answer it."""
 
+import functools
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class Limits(NamedTuple):
     registers: int = 65536  # on a multiprocessor
     cluster: int = 1  # blocks in the largest cluster; 1 where there are no clusters
     l2_bytes: int = 0
+    shared_bytes: int = 48 * 1024  # that one block may have
 
 
 class Geometry(NamedTuple):
@@ -31,6 +33,19 @@ class Geometry(NamedTuple):
     block: Dim3
     shared: int = 0
     cluster: int = 1
+
+
+class Gemm(NamedTuple):
+    """A product of dense row-major matrices: (m, k) by (k, n), after any transposing."""
+
+    m: int
+    n: int
+    k: int
+    transpose_a: bool
+    transpose_b: bool
+    add: bool
+    inputs: np.dtype
+    result: np.dtype
 
 
 class Function(Protocol):
@@ -59,6 +74,14 @@ class Device(Protocol):
 
     def download(self, host: np.ndarray, pointer: int) -> None: ...
 
+    def gemm(self, shape: Gemm, a: int, b: int, c: int) -> None: ...
+
+    def replay(self, key: Hashable, launches: Callable[[], None]) -> None:
+        """Call ``launches``, or replay it from a graph if it has been called with this key before.
+
+        It must not allocate, and the key must hold everything that it depends on.
+        """
+
     def wait_for(self, stream: int) -> None:
         """Make the current stream wait for what is queued on another."""
 
@@ -70,15 +93,70 @@ class Watch:
     """What gpukit did on the device during a ``watching()`` block."""
 
     launches: list[tuple[Source, Function, Geometry]] = field(default_factory=list)
-    allocated: int = 0
+    allocated: int = 0  # bytes that are, now
+    peak: int = 0
+
+    def note(self, change: int) -> None:
+        self.allocated += change
+        self.peak = max(self.peak, self.allocated)
+
+
+class Span(NamedTuple):
+    name: str
+    start: int
+    end: int
+    depth: int
+    operation: bool
+
+
+@dataclass
+class Spans:
+    """The named ranges of host work during a profile."""
+
+    now: Callable[[], int]
+    depth: int = 0
+    finished: list[Span] = field(default_factory=list)
+
+    @contextmanager
+    def named(self, name: str, operation: bool) -> Iterator[None]:
+        start, self.depth = self.now(), self.depth + 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+            self.finished.append(Span(name, start, self.now(), self.depth, operation))
 
 
 class _ThreadState(threading.local):
     stream: int = 0
     watch: Watch | None = None
+    spans: Spans | None = None
 
 
 state = _ThreadState()
+
+
+_NO_SPAN = nullcontext()
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def span(name: str) -> AbstractContextManager[None]:
+    """Name a range of host work, and the kernels queued in it, for ``gpukit.profile``."""
+    return _NO_SPAN if state.spans is None else state.spans.named(str(name), operation=False)
+
+
+def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Makes each call of a public operation a span."""
+
+    @functools.wraps(function)
+    def spanned(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if state.spans is None:
+            return function(*arguments, **options)
+        with state.spans.named(function.__name__, operation=True):
+            return function(*arguments, **options)
+
+    return spanned
 
 
 @contextmanager

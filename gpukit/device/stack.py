@@ -120,6 +120,10 @@ def required() -> Iterator[Finding]:
 
 def optional() -> Iterator[Finding]:
     yield _library("cuDNN", "cudnn")
+    yield _module("nvmath", "nvmath-python", "nvmath.bindings.cublas")
+    yield _library("cuBLAS", "cublas")
+    yield _module("cupti-python", "cupti-python", "cupti")
+    yield _library("CUPTI", "cupti")
     yield _module("NVML", "nvidia-ml-py", "pynvml")
     for part, package in (("PyTorch", "torch"), ("Liger", "liger-kernel")):
         version = _installed(package)
@@ -141,6 +145,7 @@ def versions() -> dict[str, str]:
     """The installed packages that can change a time."""
     packages = (
         "gpukit", "numpy", "pycuda", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cudnn-cu13",
+        "nvidia-cublas",
         "torch", "triton", "liger-kernel",
     )  # fmt: skip
     return {package: version for package in packages if (version := _installed(package))}

@@ -12,6 +12,7 @@ from cuda.bindings import driver
 
 from gpukit.device import memory
 from gpukit.device.context import attach, ok
+from gpukit.device.replay import Captured, side_stream
 from gpukit.device.seam import state, stream
 
 
@@ -41,9 +42,7 @@ def memcpy(target: int, source: int, nbytes: int) -> None:
     ok(driver.cuMemcpyDtoDAsync(target, source, nbytes, state.stream))
 
 
-@functools.cache
-def _capture_stream() -> int:
-    return int(ok(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+_capture_stream = functools.cache(side_stream)
 
 
 class Graph:
@@ -76,16 +75,10 @@ class Graph:
                 self._torch_graph.capture_end()
             self._executable = self._torch_graph.raw_cuda_graph_exec()
             return
-        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        ok(driver.cuStreamBeginCapture(_capture_stream(), relaxed))
-        try:
+        self._captured = Captured()
+        with self._captured.capturing():
             yield
-        finally:
-            captured = driver.cuStreamEndCapture(_capture_stream())
-        graph = ok(captured, "capturing a graph")
-        self._executable = ok(driver.cuGraphInstantiate(graph, 0))
-        ok(driver.cuGraphDestroy(graph))
-        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+        self._executable = self._captured.executable
 
     def __call__(self) -> Any:
         ok(driver.cuGraphLaunch(self._executable, state.stream))

@@ -93,7 +93,7 @@ def examine(work: Work, check: Check | None) -> tuple[Timing, Watch]:
 def _judge(result: Any, check: Check | None, watch: Watch) -> Timing:
     timing = Timing(status="checked", launches=_launches(watch))
     if watch.launches:
-        timing.extra_bytes = max(watch.allocated - sum(v.nbytes for v in _on_device(result)), 0)
+        timing.extra_bytes = max(watch.peak - sum(v.nbytes for v in _on_device(result)), 0)
     if check is None:
         return timing
     try:

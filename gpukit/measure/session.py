@@ -7,16 +7,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from gpukit.device import stack
 from gpukit.device.choice import current
+from gpukit.device.kernel import files_used
 from gpukit.device.source import label_of
-from gpukit.errors import OutOfMemoryError
+from gpukit.errors import OutOfMemoryError, UnavailableError
 from gpukit.measure.race import measure, verify
 from gpukit.measure.timer import timer
 from gpukit.measure.trial import Trial
 from gpukit.results.journal import Journal
 from gpukit.results.record import Case, Machine, Record, case_key, hash_file
-from gpukit.results.timing import WHOLE_CASE, Race, Timing
+from gpukit.results.sweep import plain
+from gpukit.results.timing import WHOLE_CASE, Timing
 
 
 def machine() -> Machine:
@@ -68,39 +72,56 @@ class Session:
             return "Checked under the CPU emulator. No time was measured."
         return f"Measured on {self.record.machine.gpu}, {self.record.created:%Y-%m-%d}."
 
-    def case(
-        self, sweep: str, parameters: dict[str, Any], setup: Callable[[], Trial], **options: Any
+    def race(
+        self,
+        sweep: str,
+        parameters: dict[str, Any],
+        setup: Callable[[], Trial],
+        cold: bool,
+        budget: float,
+    ) -> Case:
+        def run() -> dict[str, Any]:
+            trial = setup()
+            if not isinstance(trial, Trial):
+                raise TypeError(f"a sweep's set-up must return a gpukit.Trial, not {trial!r}")
+            race, watches = verify(trial)
+            files_used.update(p for w in watches for source, *_ in w.launches for p in source.read)
+            if self._timed:
+                measure(trial, race, cold, budget, self.record.seed + len(self._cases))
+            return dict(race)
+
+        return self._case(sweep, parameters, run)
+
+    def observe(self, name: str, parameters: dict[str, Any], look: Callable[[], Any]) -> Case:
+        def run() -> dict[str, Any]:
+            if not self._timed:
+                raise UnavailableError("the emulator measures nothing")
+            seen = to_jsonable_python(look(), fallback=plain, inf_nan_mode="null")
+            return {"timings": {}, "observation": seen}
+
+        return self._case(name, parameters, run)
+
+    def _case(
+        self, sweep: str, parameters: dict[str, Any], run: Callable[[], dict[str, Any]]
     ) -> Case:
         if finished := self._journal.take(case_key(sweep, parameters)):
             case, sources = finished
         else:
-            race, sources = self._race(setup, **options)
-            case = Case(sweep=sweep, parameters=parameters, **dict(race))
+            if self._timed:
+                _make_room()
+            files_used.clear()
+            try:
+                found = run()
+            except OutOfMemoryError as error:
+                found = {"timings": {WHOLE_CASE: Timing(status="skipped", note=str(error))}}
+            except UnavailableError as error:
+                found = {"timings": {WHOLE_CASE: Timing(status="unavailable", note=str(error))}}
+            case = Case(sweep=sweep, parameters=parameters, **found)
+            sources = {label_of(path): hash_file(path) for path in files_used}
             self._journal.add(case, sources)
         self._cases[case.key] = case
         self.record.sources |= sources
         return case
-
-    def _race(
-        self, setup: Callable[[], Trial], cold: bool, budget: float
-    ) -> tuple[Race, dict[str, str]]:
-        try:
-            trial = self._set_up(setup)
-            race, watches = verify(trial)
-            if self._timed:
-                measure(trial, race, cold, budget, self.record.seed + len(self._cases))
-        except OutOfMemoryError as error:
-            return Race(timings={WHOLE_CASE: Timing(status="skipped", note=str(error))}), {}
-        paths = {path for watch in watches for source, *_ in watch.launches for path in source.read}
-        return race, {label_of(path): hash_file(path) for path in sorted(paths)}
-
-    def _set_up(self, setup: Callable[[], Trial]) -> Trial:
-        if self._timed:
-            _make_room()
-        trial = setup()
-        if not isinstance(trial, Trial):
-            raise TypeError(f"a sweep's set-up function must return a gpukit.Trial, not {trial!r}")
-        return trial
 
     def finish(self) -> Record:
         self.record.cases = list(self._cases.values())

@@ -28,7 +28,7 @@ def eager_times(work: Work) -> tuple[float, float]:
     device = current()
     times: list[tuple[float, float]] = []
     began = time.perf_counter()
-    while len(times) < 3 or (len(times) < 50 and time.perf_counter() - began < 0.005):
+    while len(times) < 5 or (len(times) < 50 and time.perf_counter() - began < 0.005):
         device.synchronize()
         start = time.perf_counter()
         work()

@@ -74,6 +74,25 @@ def axis_set(axis: Any, ndim: int) -> tuple[int, ...]:
     return tuple(axes)
 
 
+def indices(array: Any, name: str, shape: tuple[int, ...]) -> View:
+    """Any integers on the host, which become int32. On the device they must be int32 already."""
+    view = view_of(array, name)
+    if view.on_host and (view.dtype.kind in "iu" or not view.size):
+        clipped = np.clip(view.owner.astype(float), -(2**31), 2**31 - 1)
+        view = view_of(clipped.astype(np.int32), name)
+    return like(view, name, np.dtype("int32"), shape)
+
+
+def lengths_of(lengths: Any, batch: int, longest: int) -> View | None:
+    """A length out of range is an error on the host. On the device, kernels give that sequence NaN."""
+    if lengths is None:
+        return None
+    view = indices(lengths, "lengths", (batch,))
+    if view.on_host and not ((view.owner >= 0) & (view.owner <= longest)).all():
+        raise ValueError(f"lengths must lie between 0 and {longest}")
+    return view
+
+
 def choose(variants: Mapping[str, Variant], variant: str) -> Variant:
     if not isinstance(variant, str) or variant not in variants:
         raise ValueError(f"variant must be one of {', '.join(variants)}, not {variant!r}")

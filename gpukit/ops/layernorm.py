@@ -11,7 +11,7 @@ import numpy as np
 from gpukit.device.arrays import View
 from gpukit.device.choice import current
 from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.seam import Limits
+from gpukit.device.seam import Limits, operation
 from gpukit.ops.arguments import (
     C_TYPES,
     alignment,
@@ -30,6 +30,7 @@ FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
 
 
+@operation
 def layernorm(
     x: Any,
     weight: Any = None,

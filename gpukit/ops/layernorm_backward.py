@@ -11,7 +11,7 @@ from gpukit.device import layout
 from gpukit.device.arrays import View, allocate
 from gpukit.device.choice import current
 from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.seam import Limits
+from gpukit.device.seam import Limits, operation
 from gpukit.ops.arguments import (
     C_TYPES,
     alignment,
@@ -37,6 +37,7 @@ class LayernormGradients(NamedTuple):
     dbias: Any
 
 
+@operation
 def layernorm_backward(
     dy: Any,
     x: Any,

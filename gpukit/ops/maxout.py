@@ -11,7 +11,7 @@ from gpukit.device import layout
 from gpukit.device.arrays import View, allocate
 from gpukit.device.choice import current
 from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.seam import Limits
+from gpukit.device.seam import Limits, operation
 from gpukit.ops.arguments import (
     C_TYPES,
     alignment,
@@ -37,6 +37,7 @@ class Maxout(NamedTuple):
     which: Any
 
 
+@operation
 def maxout(x: Any, *, variant: str = "tuned") -> Maxout:
     """The maximum over the last axis and its int32 index. The first wins a tie, or the first NaN.
 
@@ -56,6 +57,7 @@ def maxout(x: Any, *, variant: str = "tuned") -> Maxout:
     return Maxout(returned(best, [given]), returned(which, [given]))
 
 
+@operation
 def maxout_backward(
     dy: Any, which: Any, pieces: int, *, variant: str = "tuned", out: Any = None
 ) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from gpukit.device import cudnn
 from gpukit.device.arrays import View
 from gpukit.device.choice import current
+from gpukit.device.seam import operation
 from gpukit.ops import composed
 from gpukit.ops.arguments import alignment, axis_set, choose, floating, like, produce
 from gpukit.ops.plan import Slices
@@ -18,6 +19,7 @@ FORWARD = SliceKernel("softmax/tuned.cu", "softmax", inputs=1, stats=2)
 BACKWARD = SliceKernel("softmax/tuned_backward.cu", "softmax_backward", inputs=2, stats=1)
 
 
+@operation
 def softmax(
     x: Any, axis: Any = -1, *, log: bool = False, variant: str = "tuned", out: Any = None
 ) -> Any:
@@ -28,6 +30,7 @@ def softmax(
     return _run([floating(x, "x")], axis, log, variant, out)
 
 
+@operation
 def softmax_backward(
     dy: Any, y: Any, axis: Any = -1, *, log: bool = False, variant: str = "tuned", out: Any = None
 ) -> Any:
@@ -42,7 +45,7 @@ def _run(inputs: list[View], axis: Any, log: bool, variant: str, out: Any) -> An
     axes = axis_set(axis, len(shape))
     if variant == "ignores_axis":
         message = "variant 'ignores_axis' is a bug kept for show: it always takes the last axis"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
         axes = axis_set(-1, len(shape))
     slices, order = fold(shape, axes)
 

@@ -1,12 +1,15 @@
 """The operations in float64 NumPy, written to be read. They use nothing else of gpukit's."""
 
 from .layernorm import layernorm, layernorm_backward
+from .lstm import lstm, lstm_backward
 from .maxout import maxout, maxout_backward
 from .softmax import softmax, softmax_backward
 
 __all__ = [
     "layernorm",
     "layernorm_backward",
+    "lstm",
+    "lstm_backward",
     "maxout",
     "maxout_backward",
     "softmax",

@@ -41,7 +41,7 @@ def legend(figure: Figure) -> None:
         handles, names = axes.get_legend_handles_labels()
         entries |= dict(zip(names, handles, strict=True))
     if entries:
-        columns = len(entries) if len(entries) <= 5 else 4
+        columns = min(len(entries), 90 // (max(map(len, entries)) + 6))
         place: Any = "outside lower center"
         figure.legend(list(entries.values()), list(entries), loc=place, ncols=columns)
 
@@ -51,7 +51,9 @@ def log_scale(axes: Axes, which: str) -> None:
     axis = axes.xaxis if which == "x" else axes.yaxis
     low, high = axis.get_view_interval()
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    axis.set_major_formatter(
+        FuncFormatter(lambda value, _: f"{value:,.10g}" if value > 1e-3 else f"{value:.0e}")
+    )
     axis.set_minor_formatter(NullFormatter())
 
 
@@ -133,6 +135,19 @@ def bars(
     legend(figure)
     if own := axes.get_legend():
         own.remove()
+    return figure
+
+
+def stacked(table: pd.DataFrame, title: str, label: str) -> Figure:
+    """A horizontal bar for each row, in segments for the columns."""
+    figure, (axes,) = canvas(title, height=1.9 + 0.45 * len(table))
+    table.plot.barh(
+        stacked=True, color=style.palette(table.columns), legend=False, width=0.7, ax=axes
+    )
+    axes.invert_yaxis()
+    axes.grid(visible=False, axis="y")
+    axes.set(xlabel=label, ylabel="")
+    legend(figure)
     return figure
 
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from gpukit import files
 from gpukit.errors import RecordError
-from gpukit.results.timing import Race
+from gpukit.results.timing import WHOLE_CASE, NotMeasured, Race
 
 VERSION = 1
 MOST_BYTES = 64 * 2**20  # a published record is under 2 MB
@@ -29,10 +29,17 @@ class Machine(BaseModel):
 
 
 class Case(Race):
-    """One race of a sweep."""
+    """One race of a sweep, or one observation: a profile, say, or a training curve."""
 
     sweep: str
     parameters: dict[str, Any]
+    observation: Any = None
+
+    @property
+    def observed(self) -> Any:
+        if self.observation is None:
+            raise NotMeasured(f"{self.sweep} was not observed ({self.timings.get(WHOLE_CASE)})")
+        return self.observation
 
     @property
     def key(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpukit.errors import RecordError
 from gpukit.results.record import Case, Record, case_key, describe, listing, load, replace_record
-from gpukit.results.timing import COPIES, EMPTY
+from gpukit.results.timing import COPIES, EMPTY, WHOLE_CASE
 
 
 class Replay:
@@ -37,7 +37,7 @@ class Replay:
                 f"The record has no case with {describe(parameters)}, and only a GPU can measure "
                 f"one. For {sweep!r} it holds {listing(self.record.cases, sweep)}."
             )
-        if contenders is not None and any(t.status != "skipped" for t in case.timings.values()):
+        if contenders is not None and WHOLE_CASE not in case.timings:
             if missing := [name for name in contenders if name not in case.timings]:
                 raise RecordError(
                     f"The record has no contender {missing[0]!r} for {sweep!r}. "

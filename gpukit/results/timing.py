@@ -44,7 +44,7 @@ class Timing(BaseModel):
     method: Literal["gated", "graph", "ungated"] = "gated"
     wall_us: float | None = None  # an eager call, until the GPU has finished
     host_us: float | None = None  # an eager call, until it returns
-    extra_bytes: int | None = None  # that gpukit allocated beyond the results
+    extra_bytes: int | None = None  # the most that gpukit held at once, beyond the results
     launches: list[Launch] = []  # the distinct ones made through gpukit
 
     @model_validator(mode="after")

@@ -36,6 +36,8 @@ __device__ inline double inverse(double x) { return 1.0 / x; }
 __device__ inline float inverse_root(float x) { return rsqrtf(x); }
 __device__ inline double inverse_root(double x) { return rsqrt(x); }
 
+__host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
 struct Sum {
   static constexpr Real identity = 0;
   __device__ Real operator()(Real a, Real b) const { return a + b; }

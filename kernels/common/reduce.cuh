@@ -5,8 +5,6 @@
 
 constexpr int WARP = 32;
 
-__host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
-
 template <class Value>
 __device__ Value from_partner(const Value& mine, int distance) {
   constexpr int WORDS = sizeof(Value) / 4;

@@ -32,6 +32,9 @@ class Compiler(emulator.Emulator):
     def launch(self, geometry, arguments):
         pass
 
+    def gemm(self, *arguments):
+        pass
+
     def allocate(self, shape, dtype):
         array = super().allocate((1,), dtype)
         array.shape, array.strides = shape, None
@@ -57,6 +60,13 @@ def test_every_kernel_compiles(architecture):
             x, weight = gpukit.empty((8192, length), dtype), gpukit.empty(length, dtype)
             gpukit.layernorm_backward(gpukit.layernorm(x, weight, weight), x, weight)
         gpukit.layernorm(x, variant="block_per_row")
+        for dtype, hidden in [("float16", 32), ("float64", 128), ("float32", 1024)]:
+            x, weight = (
+                gpukit.empty((2, 16, hidden), dtype),
+                gpukit.empty((4 * hidden, hidden), dtype),
+            )
+            y, _, _, state = gpukit.lstm(x, weight, weight, gpukit.empty(4 * hidden, dtype))
+            gpukit.lstm_backward(y, state)
         for file, name in [("timer", "gate"), ("copy", "copy"), ("empty", "nothing")]:
             device.load(source.assemble(files.KERNELS / "measure" / f"{file}.cu", name, {}))
     missed = {path.name for path in set(files.KERNELS.rglob("*.cu*")) - device.read}

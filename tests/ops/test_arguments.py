@@ -137,7 +137,7 @@ X, WHICH = np.ones((2, 3), "float32"), np.zeros((2, 3), "int32")
 def test_bad_arguments_are_named_before_any_launch(call, error, names):
     with watching() as watch, pytest.raises(error, match=f"^{names} "):
         call()
-    assert not watch.launches and not watch.allocated
+    assert not watch.launches and not watch.peak
 
 
 def test_too_large_gives_bytes_needed_and_free():

@@ -3,7 +3,7 @@
 import pytest
 
 import gpukit
-from gpukit.ladders import layernorm, maxout, softmax
+from gpukit.ladders import layernorm, lstm, maxout, softmax
 from gpukit.measure.race import verify
 from gpukit.measure.timer import timer
 
@@ -66,3 +66,9 @@ def test_layernorm(rows, length, dtype):
 )
 def test_layernorm_backward(rows, length, dtype):
     assert_right(layernorm.trial, ["tuned"], rows, length, dtype, direction="backward")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
+@pytest.mark.parametrize(("batch", "hidden"), [(16, 128), (64, 256), (61, 500), (256, 1024)])
+def test_lstm(batch, hidden, dtype):
+    assert_right(lstm.trial, ["tuned", "checkpoint"], 6, batch, hidden, dtype)

@@ -12,12 +12,13 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpukit.device.seam import Geometry, Limits
+from gpukit.device.seam import Gemm, Geometry, Limits
 from gpukit.device.source import Source, compile_error, compiled
 from gpukit.errors import DeviceError, OutOfMemoryError, UnavailableError
 
@@ -113,7 +114,7 @@ class Emulator:
     emulated = True
 
     def __init__(self) -> None:
-        self.limits = Limits(multiprocessors=2, cluster=16)
+        self.limits = Limits(multiprocessors=2, cluster=16, shared_bytes=_MOST_SHARED)
         self._functions: dict[str, EmulatedFunction] = {}
 
     def load(self, source: Source) -> EmulatedFunction:
@@ -143,6 +144,22 @@ class Emulator:
 
     def download(self, host: np.ndarray, pointer: int) -> None:
         ctypes.memmove(host.ctypes.data, pointer, host.nbytes)
+
+    def gemm(self, shape: Gemm, a: int, b: int, c: int) -> None:
+        def matrix(pointer: int, dtype: np.dtype, rows: int, columns: int, transposed: bool) -> Any:
+            raw = (ctypes.c_char * (rows * columns * dtype.itemsize)).from_address(pointer)
+            return np.frombuffer(raw, dtype).reshape(
+                rows, columns, order="F" if transposed else "C"
+            )
+
+        m, n, k, transpose_a, transpose_b, add, inputs, result = shape
+        left, right = matrix(a, inputs, m, k, transpose_a), matrix(b, inputs, k, n, transpose_b)
+        out = matrix(c, result, m, n, False)
+        with np.errstate(all="ignore"):
+            out[...] = left.astype(float) @ right.astype(float) + (out.astype(float) if add else 0)
+
+    def replay(self, key: Hashable, launches: Callable[[], None]) -> None:
+        launches()
 
     def wait_for(self, stream: int) -> None:
         """Launches have finished by the time they return."""

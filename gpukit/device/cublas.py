@@ -1,0 +1,71 @@
+"""cuBLAS, through nvmath-python, with a handle and a workspace for each thread and stream."""
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+import numpy as np
+
+from gpukit.device import context, memory
+from gpukit.device.seam import Gemm, state
+from gpukit.errors import DeviceError, UnavailableError
+
+_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
+_COMPUTE_32F, _COMPUTE_64F, _DEFAULT_ALGORITHM = 68, 70, -1
+_FULL_PRECISION = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, and no TF32
+_WORKSPACE_BYTES = 32 * 2**20  # without one of our own, cuBLAS would allocate inside graphs
+_SCALARS = {4: (ctypes.c_float * 2)(0, 1), 8: (ctypes.c_double * 2)(0, 1)}
+
+
+class _Handles(threading.local):
+    def __init__(self) -> None:
+        self.by_stream: dict[int, tuple[int, Any]] = {}
+
+
+_handles = _Handles()
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        from nvmath.bindings import cublas
+    except ImportError as error:
+        raise UnavailableError("nvmath-python is not installed: see `gpukit doctor`") from error
+    return cublas
+
+
+def handle() -> int:
+    """For the current stream."""
+    if state.stream not in _handles.by_stream:
+        context.attach()
+        cublas, workspace = _library(), memory.allocate((_WORKSPACE_BYTES,), np.dtype("uint8"))
+        made = cublas.create()
+        cublas.set_stream(made, state.stream)
+        cublas.set_workspace(made, workspace.ptr, _WORKSPACE_BYTES)
+        cublas.set_math_mode(made, _FULL_PRECISION)
+        _handles.by_stream[state.stream] = made, workspace
+    return _handles.by_stream[state.stream][0]
+
+
+@functools.cache
+def _types(inputs: np.dtype, result: np.dtype) -> tuple[int, int, int, int, int]:
+    size = max(inputs.itemsize, 4)
+    zero, compute = ctypes.addressof(_SCALARS[size]), _COMPUTE_64F if size == 8 else _COMPUTE_32F
+    return _TYPES[inputs.name], _TYPES[result.name], compute, zero, zero + size
+
+
+def gemm(shape: Gemm, a: int, b: int, c: int) -> None:
+    """cuBLAS is column-major, so it is asked for the transpose: b' a' = c'."""
+    m, n, k, transpose_a, transpose_b, add, inputs, result = shape
+    given, wanted, compute, zero, one = _types(inputs, result)
+    cublas = _library()
+    try:
+        cublas.gemm_ex(
+            *(handle(), int(transpose_b), int(transpose_a), n, m, k, one),
+            *(b, given, k if transpose_b else n),
+            *(a, given, m if transpose_a else k),
+            *(one if add else zero, c, wanted, n, compute, _DEFAULT_ALGORITHM),
+        )
+    except cublas.cuBLASError as error:
+        raise DeviceError(f"cuBLAS refused a product of {inputs} matrices: {error}") from None

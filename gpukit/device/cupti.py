@@ -1,0 +1,103 @@
+"""Collecting every kernel and copy on the GPU, whoever launched it, through CUPTI."""
+
+import ctypes
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gpukit.device.choice import current
+from gpukit.errors import UnavailableError
+
+_BUFFER_BYTES = 8 * 2**20
+_COPIES = {1: "host to device", 2: "device to host"}
+_TAKEN = "CUPTI is already in use, by another profile, PyTorch's profiler, Nsight or a sanitizer"
+_in_use = threading.Lock()
+
+
+class Raw(NamedTuple):
+    kind: str
+    name: str
+    start: int  # in nanoseconds
+    end: int
+    stream: int
+    nbytes: int
+    call: int  # the number of the API call that queued it
+
+
+@dataclass
+class Trace:
+    now: Callable[[], int]  # on the clock of the records
+    activities: list[Raw] = field(default_factory=list)
+    called_at: dict[int, int] = field(default_factory=dict)
+
+
+def _library() -> Any:
+    if current().emulated:
+        raise UnavailableError("the emulator cannot be profiled: its speed says nothing of a GPU's")
+    try:
+        from cuda import pathfinder
+
+        pathfinder.load_nvidia_dynamic_lib("cupti")
+        from cupti import cupti
+    except (ImportError, RuntimeError) as error:
+        raise UnavailableError("CUPTI is not installed: see `gpukit doctor`") from error
+    return cupti
+
+
+@functools.cache
+def readable(symbol: str) -> str:
+    """A C++ symbol as it was written, where the C++ library is there to ask."""
+    if not symbol.startswith("_Z") or sys.platform != "linux":
+        return symbol
+    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    demangle.restype = ctypes.c_char_p
+    return str((demangle(symbol.encode(), None, None, None) or symbol.encode()).decode())
+
+
+@contextmanager
+def tracing() -> Iterator[Trace]:
+    """The trace is complete once the block has ended."""
+    cupti, torch = _library(), sys.modules.get("torch")
+    kinds = cupti.ActivityKind
+    trace = Trace(cupti.get_timestamp)
+
+    def collect(records: list[Any]) -> None:
+        for record in records:
+            kind, nbytes = record.kind, 0
+            if kind in (kinds.DRIVER, kinds.RUNTIME):
+                trace.called_at[record.correlation_id] = record.start
+                continue
+            if kind == kinds.CONCURRENT_KERNEL:
+                what, name = "kernel", readable(record.name)
+            elif kind in (kinds.MEMCPY, kinds.MEMSET):
+                copy = kind == kinds.MEMCPY
+                what = _COPIES.get(record.copy_kind, "device to device") if copy else "memset"
+                name, nbytes = f"[copy {what}]" if copy else "[memset]", record.bytes
+            else:
+                continue
+            place = (record.start, record.end, record.stream_id, nbytes, record.correlation_id)
+            trace.activities.append(Raw(what, name, *place))
+
+    if (torch and torch.autograd._profiler_enabled()) or not _in_use.acquire(blocking=False):
+        raise UnavailableError(_TAKEN)
+    with ExitStack() as stack:
+        stack.callback(_in_use.release)
+        current().synchronize()
+        try:
+            # CUPTI allows one subscriber, so subscribing is how to find out about another.
+            stack.callback(cupti.unsubscribe, cupti.subscribe(lambda *_: None, 0))
+            cupti.activity_register_callbacks(lambda: (_BUFFER_BYTES, 0), collect)
+            stack.callback(cupti.activity_flush_all, 1)
+            for name in ("CONCURRENT_KERNEL", "MEMCPY", "MEMSET", "DRIVER", "RUNTIME"):
+                cupti.activity_enable(kinds[name])
+                stack.callback(cupti.activity_disable, kinds[name])
+        except cupti.cuptiError as error:
+            taken = "MULTIPLE_SUBSCRIBERS" in str(error)
+            raise UnavailableError(_TAKEN if taken else f"CUPTI cannot start: {error}") from None
+        yield trace
+        current().synchronize()
+        cupti.activity_flush_all(1)

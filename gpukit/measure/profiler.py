@@ -1,0 +1,59 @@
+"""``with gpukit.profile() as p:``"""
+
+import bisect
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpukit.device import cupti, seam
+from gpukit.device.choice import current
+from gpukit.results.profile import Activity, Profile, Span
+
+
+@contextmanager
+def profile() -> Iterator[Profile]:
+    """Record every kernel and copy on the GPU, and this thread's operations and ``gpukit.span``s.
+
+    The profile is filled in when the block ends, which waits for the GPU.
+    """
+    result = Profile(gpu=current().name)
+    with cupti.tracing() as trace:
+        spans = seam.state.spans = seam.Spans(trace.now)
+        began = trace.now()
+        try:
+            yield result
+            current().synchronize()
+        finally:
+            ended, seam.state.spans = trace.now(), None
+    fill(result, trace, spans.finished, began, ended)
+
+
+def fill(
+    result: Profile, trace: cupti.Trace, spans: list[seam.Span], began: int, ended: int
+) -> None:
+    """Times become microseconds from ``began``, and each activity gets the span that queued it."""
+
+    def since(nanoseconds: int) -> float:
+        return (nanoseconds - began) / 1000
+
+    ordered = sorted(spans, key=lambda span: (span.start, span.depth))
+    starts, open_at_depth = [span.start for span in ordered], dict[int, int]()
+    for number, span in enumerate(ordered):
+        open_at_depth[span.depth] = number
+        parent = open_at_depth.get(span.depth - 1, -1)
+        result.spans.append(
+            Span(span.name, since(span.start), since(span.end), parent, span.operation)
+        )
+
+    def span_at(moment: int) -> int:
+        number = bisect.bisect_right(starts, moment) - 1
+        while number >= 0 and ordered[number].end < moment:
+            number = result.spans[number].parent
+        return number
+
+    for raw in sorted(trace.activities, key=lambda raw: raw.start):
+        owner = span_at(trace.called_at.get(raw.call, -1))
+        times = since(raw.start), since(raw.end)
+        result.activities.append(
+            Activity(raw.kind, raw.name, *times, raw.stream, raw.nbytes, owner)
+        )
+    result.wall_us = since(ended)

@@ -1,0 +1,183 @@
+"""A one-layer LSTM over a batch of sequences, and its gradients.
+
+The variants differ in what forward keeps for backward:
+``recompute`` nothing, ``checkpoint`` every k-th state, ``saved_state`` and ``tuned`` all of it.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gpukit.device import layout
+from gpukit.device.arrays import View, allocate
+from gpukit.device.seam import operation
+from gpukit.ops.arguments import choose, floating, integer, lengths_of, like, returned
+from gpukit.ops.lstm import passes
+from gpukit.ops.lstm.problem import Cell, Problem, Segment, convert, converted
+
+
+class Variant(NamedTuple):
+    discussed: bool  # step by step, with the weights repacked, as in the discussion
+    keeps_steps: bool
+
+
+VARIANTS = {
+    "recompute": Variant(discussed=True, keeps_steps=False),
+    "saved_state": Variant(discussed=True, keeps_steps=True),
+    "checkpoint": Variant(discussed=False, keeps_steps=False),
+    "tuned": Variant(discussed=False, keeps_steps=True),
+}
+
+
+class _Run(NamedTuple):
+    """Some steps: all that forward made of them, or only the state that they start from."""
+
+    times: range
+    kept: Segment | None
+    start: tuple[View | None, View | None] = (None, None)
+
+
+@dataclass(frozen=True, repr=False)
+class LstmState:
+    """For ``lstm_backward``. It refers to device inputs, so leave those unchanged until then."""
+
+    _problem: Problem
+    _variant: str
+    _runs: list[_Run]
+    _on_host: bool
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that it holds beyond the inputs."""
+        steps = [view for run in self._runs if run.kept for view in run.kept[1:4]]
+        starts = [view for run in self._runs[1:] for view in run.start if view]
+        return sum(view.nbytes for view in steps + starts)
+
+    def __repr__(self) -> str:
+        return f"<state of a {self._variant} LSTM, {self.nbytes:,} bytes>"
+
+
+class Lstm(NamedTuple):
+    y: Any
+    h: Any
+    c: Any
+    state: LstmState
+
+
+class LstmGradients(NamedTuple):
+    dx: Any
+    dw_ih: Any
+    dw_hh: Any
+    dbias: Any
+    dh0: Any
+    dc0: Any
+
+
+@operation
+def lstm(
+    x: Any,
+    w_ih: Any,
+    w_hh: Any,
+    bias: Any,
+    h0: Any = None,
+    c0: Any = None,
+    *,
+    lengths: Any = None,
+    reverse: bool = False,
+    variant: str = "tuned",
+    checkpoint_every: int | None = None,
+) -> Lstm:
+    """``x`` is (T, B, D), ``w_ih`` (4H, D), ``w_hh`` (4H, H) and ``bias`` (4H,), gates i, f, g, o.
+
+    Each sequence runs for its length as if alone, and its output is zero past that.
+    ``checkpoint_every`` is for the ``checkpoint`` variant, and is about the root of T by default.
+    """
+    discussed, keeps_steps = choose(VARIANTS, variant)
+    given, recurrent = floating(x, "x"), floating(w_hh, "w_hh")
+    if len(given.shape) != 3:
+        raise ValueError(f"x must have shape (time, batch, inputs), not {given.shape}")
+    if len(recurrent.shape) != 2:
+        raise ValueError(f"w_hh must have shape (4 * hidden, hidden), not {recurrent.shape}")
+    (time, batch, inputs), hidden, dtype = given.shape, recurrent.shape[1], given.dtype
+    if max(time * batch, batch * 4 * hidden, inputs) >= 2**31:
+        raise ValueError("x is too large: time * batch and batch * 4 * hidden must be under 2^31")
+    weights = [
+        like(w_ih, "w_ih", dtype, (4 * hidden, inputs)),
+        like(recurrent, "w_hh", dtype, (4 * hidden, hidden)),
+        like(bias, "bias", dtype, (4 * hidden,)),
+    ]
+    initial = _states({"h0": h0, "c0": c0}, dtype, (batch, hidden))
+    valid = lengths_of(lengths, batch, time)
+    every = _run_length(variant, checkpoint_every, time)
+
+    arrays = [given, *weights, *filter(None, [*initial, valid])]
+    dense = [layout.dense(view) for view in (given, *weights)]
+    problem = Problem(
+        dense[0], dense[1], dense[2], dense[3], valid and layout.dense(valid), bool(reverse)
+    )
+    y = allocate((time, batch, hidden), dtype)
+    h, c = (view and layout.dense(view) for view in initial)
+    runs, firsts = [], range(0, max(time, 1), every)
+    for first in reversed(firsts) if reverse else firsts:
+        times = range(first, min(first + every, time))
+        segment = passes.forward(problem, times, h, c, y, discussed)
+        runs.append(_Run(times, segment) if keeps_steps else _Run(times, None, (h, c)))
+        last = len(runs) == len(firsts)
+        h, c = (
+            converted(segment.end.h, dtype),
+            converted(segment.end.c, dtype if last else problem.real),
+        )
+        del segment  # or the next one would be allocated beside it
+
+    assert h and c
+    state = LstmState(problem, variant, runs, all(view.on_host for view in arrays))
+    return Lstm(returned(y, arrays), returned(h, arrays), returned(c, arrays), state)
+
+
+@operation
+def lstm_backward(
+    dy: Any, state: LstmState, dh: Any = None, dc: Any = None, *, variant: str | None = None
+) -> LstmGradients:
+    """The gradients for every input, given those for ``y`` and, if any, the final ``h`` and ``c``.
+
+    The state is not changed. It decides the variant: ``variant``, if given, must agree.
+    """
+    if not isinstance(state, LstmState):
+        raise TypeError(
+            f"state must be the one that gpukit.lstm returned, not {type(state).__name__}"
+        )
+    if variant not in (None, state._variant):
+        raise ValueError(f"variant must be the state's own, {state._variant!r}, not {variant!r}")
+    problem, discussed = state._problem, VARIANTS[state._variant].discussed
+    dtype, shape = problem.dtype, (problem.batch, problem.hidden)
+    given = like(dy, "dy", dtype, (problem.time, *shape))
+    final = _states({"dh": dh, "dc": dc}, dtype, shape)
+
+    gradient = layout.dense(given)
+    carried = Cell(*(convert(v and layout.dense(v), allocate(shape, problem.real)) for v in final))
+    # Halves are added up over several runs of steps in float32.
+    sums = problem.real if len(state._runs) > 1 else dtype
+    weights = (allocate(view.shape, sums) for view in (problem.w_ih, problem.w_hh, problem.bias))
+    into = passes.Gradients(allocate(problem.x.shape, dtype), *weights)
+    for done, run in enumerate(reversed(state._runs)):
+        segment = run.kept or passes.forward(problem, run.times, *run.start, None, discussed)
+        passes.backward(problem, segment, gradient, carried, into, done > 0, discussed)
+        del segment
+
+    results = [
+        view if view.dtype == dtype else converted(view, dtype) for view in (*into, *carried)
+    ]
+    arrays = [given, *filter(None, final), *([] if state._on_host else [problem.x])]
+    return LstmGradients(*(returned(view, arrays) for view in results))
+
+
+def _states(named: dict[str, Any], dtype: Any, shape: tuple[int, int]) -> list[View | None]:
+    return [None if a is None else like(a, name, dtype, shape) for name, a in named.items()]
+
+
+def _run_length(variant: str, every: int | None, time: int) -> int:
+    if every is None:
+        return max(math.isqrt(time) if variant == "checkpoint" else time, 1)
+    if variant != "checkpoint" or integer(every, "checkpoint_every") < 1:
+        raise ValueError("checkpoint_every must be at least 1, and needs variant='checkpoint'")
+    return int(every)

@@ -1,0 +1,128 @@
+"""An LSTM's arrays on the device, and the small operations that all its variants use."""
+
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukit.device.arrays import View, allocate
+from gpukit.device.kernel import builtin, geometry_of
+from gpukit.ops.arguments import C_TYPES, real_dtype
+
+
+@dataclass(frozen=True)
+class Problem:
+    x: View  # (time, batch, inputs)
+    w_ih: View
+    w_hh: View
+    bias: View
+    lengths: View | None
+    reverse: bool
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.x.dtype
+
+    @property
+    def real(self) -> np.dtype:
+        return real_dtype(self.x.dtype)
+
+    @property
+    def time(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def batch(self) -> int:
+        return self.x.shape[1]
+
+    @property
+    def hidden(self) -> int:
+        return self.w_hh.shape[1]
+
+
+class Cell(NamedTuple):
+    """The state between two steps, or its gradient."""
+
+    h: View
+    c: View
+
+
+class Segment(NamedTuple):
+    """What forward keeps of the steps from ``first`` on: six numbers for each unit and step.
+
+    ``hs`` and ``cs`` have an entry more than ``gates``, and are in the order of time.
+    """
+
+    first: int
+    gates: View
+    hs: View
+    cs: View
+    reverse: bool
+
+    @classmethod
+    def starting_from(
+        cls, problem: Problem, times: range, h: View | None, c: View | None
+    ) -> "Segment":
+        sizes = (len(times) + 1, problem.batch, problem.hidden)
+        gates = allocate((len(times), problem.batch, 4 * problem.hidden), problem.dtype)
+        hs, cs = allocate(sizes, problem.dtype), allocate(sizes, problem.real)
+        segment = cls(times.start, gates, hs, cs, problem.reverse)
+        for source, target in zip((h, c), segment.start, strict=True):
+            convert(source, target, problem)
+        return segment
+
+    @property
+    def times(self) -> range:
+        """Counted from ``first``, in the order in which forward takes them."""
+        return range(self.gates.shape[0])[:: -1 if self.reverse else 1]
+
+    def entry(self, index: int) -> Cell:
+        return Cell(self.hs.row(index), self.cs.row(index))
+
+    def before(self, time: int) -> Cell:
+        return self.entry(time + self.reverse)
+
+    def after(self, time: int) -> Cell:
+        return self.entry(time + 1 - self.reverse)
+
+    @property
+    def start(self) -> Cell:
+        return self.entry(len(self.times) * self.reverse)
+
+    @property
+    def end(self) -> Cell:
+        return self.entry(len(self.times) * (not self.reverse))
+
+    def part_of(self, array: View) -> View:
+        return array.rows(self.first, len(self.times))
+
+    def steps(self, problem: Problem) -> bytes:
+        """``Steps`` of kernels/lstm/resident.cuh."""
+        sizes = (self.first, len(self.times), self.reverse, problem.batch, problem.hidden)
+        return struct.pack("Q5i4x", address(problem.lengths), *sizes)
+
+
+def address(view: View | None) -> int:
+    return view.ptr if view else 0
+
+
+def chore(name: str, dtype: np.dtype, inputs: list[View | None], result: View, *sizes: int) -> View:
+    """Run a kernel of chores.cu over every element of ``result``."""
+    if size := result.size:
+        kernel = builtin("lstm/chores.cu", name, T=C_TYPES[dtype])
+        kernel.launch(
+            geometry_of(-(-size // 256), 256), *map(address, inputs), result.ptr, size, *sizes
+        )
+    return result
+
+
+def convert(source: View | None, target: View, spoiling: Problem | None = None) -> View:
+    """None stands for zeros. With ``spoiling``, sequences of a length out of range become NaN."""
+    name = f"convert<{C_TYPES[(source or target).dtype]}, {C_TYPES[target.dtype]}>"
+    checks = (address(spoiling.lengths), spoiling.time, spoiling.hidden) if spoiling else (0, 0, 0)
+    return chore(name, target.dtype, [source], target, *checks)
+
+
+def converted(source: View, dtype: np.dtype) -> View:
+    return convert(source, allocate(source.shape, dtype))

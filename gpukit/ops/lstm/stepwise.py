@@ -1,0 +1,85 @@
+"""The recurrence as a product and a fused pointwise kernel for each step."""
+
+from gpukit.device.arrays import View, allocate
+from gpukit.device.choice import current
+from gpukit.device.kernel import Builtin, builtin, geometry_of
+from gpukit.device.seam import Geometry, span
+from gpukit.ops.arguments import C_TYPES, alignment
+from gpukit.ops.lstm.problem import Cell, Problem, Segment, address, chore
+from gpukit.ops.matmul import product
+from gpukit.ops.plan import ceil_div, widest_vector
+
+
+def _kernel(name: str, problem: Problem, *arrays: View | None) -> tuple[Builtin, Geometry]:
+    units, limits = problem.batch * problem.hidden, current().limits
+    aligned = alignment(*map(address, arrays))
+    # A small step is over as soon as its slowest thread is, so each should have little to do.
+    most = 4 if units >= 1024 * limits.multiprocessors else 1
+    vector = min(widest_vector(problem.dtype.itemsize, aligned, problem.hidden), most)
+    kernel = builtin("lstm/step.cu", name, T=C_TYPES[problem.dtype], VECTOR=vector)
+    return kernel, geometry_of(ceil_div(units // vector, 128), 128)
+
+
+def _repacked(problem: Problem) -> tuple[View, View]:
+    inputs, hidden = problem.x.shape[2], problem.hidden
+    packed = allocate((inputs + hidden, 4 * hidden), problem.dtype)
+    with span("repacking"):
+        chore("repack", problem.dtype, [problem.w_ih, problem.w_hh], packed, inputs, hidden)
+    return packed.rows(0, inputs), packed.rows(inputs, hidden)
+
+
+def forward(problem: Problem, segment: Segment, y: View | None, discussed: bool = False) -> None:
+    """As ``discussed``, the weights are repacked, and the input's product is made at each step too.
+
+    Otherwise that product is already in ``segment.gates``, and the steps are replayed from a graph.
+    """
+    kernel, geometry = _kernel("lstm_step", problem, problem.bias)
+    sizes = (problem.batch, problem.hidden)
+    w_ih, w_hh = _repacked(problem) if discussed else (None, problem.w_hh)
+
+    def steps() -> None:
+        for time in segment.times:
+            gates, before = segment.gates.row(time), segment.before(time)
+            with span("step products"):
+                if w_ih:
+                    product(problem.x.row(segment.first + time), w_ih, gates)
+                product(before.h, w_hh, gates, transpose_b=not discussed, add=True)
+            arrays = (gates, problem.bias, *before, *segment.after(time), y and y.row(time))
+            with span("forward pointwise"):
+                pointers = map(address, (*arrays, problem.lengths))
+                kernel.launch(geometry, *pointers, segment.first + time, *sizes)
+
+    if discussed:
+        return steps()
+    arrays = (*segment[1:4], w_hh, problem.bias, y)
+    current().replay((kernel.function, segment.steps(problem), *map(address, arrays)), steps)
+
+
+def backward(
+    problem: Problem,
+    segment: Segment,
+    dy: View,
+    dgates: View,
+    carried: Cell,
+    dx: View | None = None,
+) -> None:
+    """Fill ``dgates`` and update ``carried``. With ``dx``, that is found step by step as well."""
+    kernel, geometry = _kernel("lstm_step_backward", problem, dy)
+    sizes = (problem.batch, problem.hidden)
+
+    def steps() -> None:
+        for time in reversed(segment.times):
+            gradient, cells = dgates.row(time), (segment.before(time).c, segment.after(time).c)
+            arrays = (dy.row(time), segment.gates.row(time), *cells, gradient, *carried)
+            with span("backward pointwise"):
+                pointers = map(address, (*arrays, problem.lengths))
+                kernel.launch(geometry, *pointers, segment.first + time, *sizes)
+            with span("step products"):
+                product(gradient, problem.w_hh, carried.h, add=problem.lengths is not None)
+                if dx:
+                    product(gradient, problem.w_ih, dx.row(time))
+
+    if dx:
+        return steps()
+    arrays = (segment.gates, segment.cs, problem.w_hh, dy, dgates, *carried)
+    current().replay((kernel.function, segment.steps(problem), *map(address, arrays)), steps)

@@ -1,0 +1,147 @@
+"""What a profile holds, and the tables that are drawn from it. Times are in microseconds."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from pydantic import BaseModel
+
+from gpukit import files
+
+TO_DEVICE, TO_HOST = "host to device", "device to host"
+OUTSIDE = "(outside any span)"
+
+
+class Activity(NamedTuple):
+    kind: str  # kernel, memset, or the direction of a copy
+    name: str
+    start: float
+    end: float
+    stream: int
+    nbytes: int
+    span: int  # the innermost that it was queued in, or -1
+
+
+class Span(NamedTuple):
+    """A named range of the host's work."""
+
+    name: str
+    start: float
+    end: float
+    parent: int  # the span round it, or -1
+    operation: bool  # whether it is a call of one of gpukit's operations
+
+
+class Profile(BaseModel):
+    gpu: str
+    wall_us: float = 0
+    activities: list[Activity] = []
+    spans: list[Span] = []
+
+    def table(self, by: str = "name") -> pd.DataFrame:
+        """nvprof's summary of the GPU's time, by kernel ``"name"`` or by innermost ``"span"``."""
+        if by not in ("name", "span"):
+            raise ValueError(f"by must be 'name' or 'span', not {by!r}")
+        names = [a.name if by == "name" else self.name_of(a.span) for a in self.activities]
+        times = pd.Series([a.end - a.start for a in self.activities], index=names, dtype=float)
+        table = times.groupby(level=0).agg(
+            Time="sum", Calls="size", Avg="mean", Min="min", Max="max"
+        )
+        table.insert(0, "Time %", 100 * table.Time / table.Time.sum())
+        table["Name"] = table.index
+        return table.sort_values("Time", ascending=False, ignore_index=True)
+
+    def name_of(self, span: int) -> str:
+        return self.spans[span].name if span >= 0 else OUTSIDE
+
+    def busy_intervals(self) -> np.ndarray:
+        """Rows of start and end, in which at least one kernel ran. Copies leave the GPU idle."""
+        merged: list[list[float]] = []
+        working = [a for a in self.activities if a.kind not in (TO_DEVICE, TO_HOST)]
+        for start, end in sorted((a.start, a.end) for a in working):
+            if merged and start <= merged[-1][1]:
+                merged[-1][1] = max(merged[-1][1], end)
+            else:
+                merged.append([start, end])
+        return np.array(merged).reshape(-1, 2)
+
+    @property
+    def busy(self) -> float:
+        """The share of the wall time in which the GPU was at work."""
+        return float(np.diff(self.busy_intervals()).sum() / self.wall_us) if self.wall_us else 0.0
+
+    @property
+    def bytes_to_device(self) -> int:
+        return sum(a.nbytes for a in self.activities if a.kind == TO_DEVICE)
+
+    @property
+    def bytes_to_host(self) -> int:
+        return sum(a.nbytes for a in self.activities if a.kind == TO_HOST)
+
+    def diff(self, old: "Profile", by: str = "name") -> pd.DataFrame:
+        """Calls and time in ``old`` and in this profile, the largest change first."""
+        sides = {"old": old.table(by), "new": self.table(by)}
+        columns = {
+            f"{what} {side}": table.set_index("Name")[what]
+            for what in ("Calls", "Time")
+            for side, table in sides.items()
+        }
+        both = pd.DataFrame(columns).fillna(0).astype({"Calls old": int, "Calls new": int})
+        both["Change"] = both["Time new"] - both["Time old"]
+        return (
+            both.sort_values("Change", key=abs, ascending=False).rename_axis("Name").reset_index()
+        )
+
+    def timeline(self) -> Any:
+        """A figure of the host's spans above the GPU's kernels and copies."""
+        from gpukit.report.timeline import timelines
+
+        return timelines({"": self}, f"The GPU was busy for {self.busy:.0%} of the time")
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a Chrome trace, which ui.perfetto.dev opens."""
+
+        def event(
+            process: int, thread: int, item: Activity | Span, **details: Any
+        ) -> dict[str, Any]:
+            times = {"ts": item.start, "dur": item.end - item.start}
+            return {
+                "ph": "X",
+                "pid": process,
+                "tid": thread,
+                "name": item.name,
+                **times,
+                "args": details,
+            }
+
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "pid": process, "name": "process_name", "args": {"name": name}}
+            for process, name in enumerate(["host", self.gpu], start=1)
+        ]
+        events += [event(1, 1, span) for span in self.spans]
+        events += [
+            event(2, a.stream, a, bytes=a.nbytes, span=self.name_of(a.span))
+            for a in self.activities
+        ]
+        files.write_atomically(Path(path), json.dumps({"traceEvents": events}))
+
+    def _headline(self) -> str:
+        return (
+            f"{self.gpu}: busy for {self.busy:.0%} of {self.wall_us / 1000:,.2f} ms; copied "
+            f"{self.bytes_to_device:,} bytes to the device and {self.bytes_to_host:,} to the host"
+        )
+
+    def __str__(self) -> str:
+        table = self.table().to_string(index=False, float_format="{:.2f}".format, max_colwidth=80)
+        return f"{self._headline()}\n{table}"
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        table = self.table().to_html(index=False, float_format="{:.2f}".format)
+        return f"<p>{escape(self._headline())}</p>{table}"
