@@ -8,16 +8,16 @@ ROUNDING = {"float32": 2e-5, "float64": 1e-12, "float16": 2e-3, "bfloat16": 1.6e
 # Under the `tiny` limits, in float32, each shape takes the planner's path of that name.
 PATHS = {
     "rows, part of a warp": Slices(37, 12),
-    "rows, several warps": Slices(3, 1024),
-    "rows, several warps, ragged": Slices(5, 1021),
+    "rows, several warps": Slices(3, 1000),
+    "rows, several warps, ragged": Slices(5, 999),
     "rows, cluster": Slices(3, 6000),
     "rows, cluster, ragged": Slices(5, 6001),
     "rows, twice": Slices(2, 24000),
     "rows, twice, ragged": Slices(3, 40003),
     "columns, part of a warp": Slices(70, 2, 3),
     "columns, several warps": Slices(3, 30, 44),
-    "columns, cluster": Slices(2, 150, 36),
-    "columns, twice": Slices(2, 1500, 36),
+    "columns, cluster": Slices(2, 200, 36),
+    "columns, twice": Slices(2, 2700, 36),
 }
 ROW_PATHS = {name: shape for name, shape in PATHS.items() if shape.inner == 1}
 

@@ -46,7 +46,7 @@ def trial(
 
 
 def _check(arrays: list[Any], whole: bool) -> Check:
-    """If not ``whole``, y and dx of the first and last sequence: weights' gradients need them all."""
+    """If not ``whole``, only y and dx of the first and last sequence: the rest needs them all."""
     dy, x, *weights = map(to_host, arrays)
     picked = slice(None) if whole else [0, -1]
     y, _, _, state = reference.lstm(x[:, picked], *weights)

@@ -84,7 +84,7 @@ def indices(array: Any, name: str, shape: tuple[int, ...]) -> View:
 
 
 def lengths_of(lengths: Any, batch: int, longest: int) -> View | None:
-    """A length out of range is an error on the host. On the device, kernels give that sequence NaN."""
+    """A length out of range is an error on the host. On the device, it gives that sequence NaN."""
     if lengths is None:
         return None
     view = indices(lengths, "lengths", (batch,))

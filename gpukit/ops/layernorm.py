@@ -23,11 +23,12 @@ from gpukit.ops.arguments import (
     produce,
     real_dtype,
 )
-from gpukit.ops.plan import WARP, Plan, Slices, ceil_div, widest_vector
+from gpukit.ops.plan import WARP, Job, Plan, Slices, arrange, ceil_div, power_of_two, widest_vector
 from gpukit.ops.slices import SliceKernel, planned, tile_defines
 
 FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
+ROWS_IN_TURN = 16  # that one cluster of tuned_long.cu takes
 
 
 @operation
@@ -111,6 +112,33 @@ def _block_per_row(
     return lambda *arguments: kernel.launch(geometry, *arguments, rows.length)
 
 
+@functools.lru_cache(maxsize=4096)
+def _tuned(
+    rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, size: int | None, **flags: bool
+) -> Callable[..., None]:
+    if any(flags.values()) and not size and (chosen := long_plan(rows, dtype, aligned, limits)):
+        return long_rows(chosen, rows, dtype, ceil_div(rows.outer, ROWS_IN_TURN), **flags)
+    # Widening halves and their weights takes as many registers as a second input would.
+    kernel = FORWARD._replace(inputs=2) if dtype.itemsize == 2 else FORWARD
+    return planned(kernel, rows, dtype, aligned, limits, size, **flags)
+
+
+def long_plan(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits) -> Plan | None:
+    """For tuned_long.cu, if the rows need a cluster and there are enough to take in turn."""
+    vector = 16 // dtype.itemsize
+    if aligned < 16 or rows.length % vector:
+        return None
+    for threads in (min(size, limits.threads) for size in (256, 512)):
+        parts = power_of_two(ceil_div(rows.length, threads * vector * 10))
+        enough = rows.outer * parts >= 4 * ROWS_IN_TURN * limits.multiprocessors
+        if 1 < parts <= limits.cluster and enough:
+            job = Job(rows, dtype.itemsize, aligned, inputs=2)  # this row and the next
+            chosen = arrange(job, limits, vector, 1, threads, threads, parts)
+            if 2 * 16 * chosen.items * threads < limits.shared_bytes - 1024:
+                return chosen
+    return None
+
+
 def long_rows(
     chosen: Plan, rows: Slices, dtype: np.dtype, clusters: int, **flags: bool
 ) -> Callable[..., None]:
@@ -124,5 +152,5 @@ def long_rows(
 
 VARIANTS: dict[str, Callable[..., Callable[..., None]]] = {
     "block_per_row": _block_per_row,
-    "tuned": functools.partial(planned, FORWARD),
+    "tuned": _tuned,
 }

@@ -15,7 +15,7 @@ def product(
     transpose_b: bool = False,
     add: bool = False,
 ) -> None:
-    """``c = a @ b``, or ``c += a @ b``. Each dense array is a matrix of its last axis by the rest."""
+    """``c = a @ b``, or ``c += a @ b``, on dense arrays whose leading axes count as rows."""
     rows, columns = math.prod(a.shape[:-1]), a.shape[-1]
     m, k = (columns, rows) if transpose_a else (rows, columns)
     n = math.prod(b.shape[:-1]) if transpose_b else b.shape[-1]

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from gpukit.device.seam import Limits
 
 WARP = 32
-VECTOR_BYTES = 16
+SECTOR_BYTES, TILE_BYTES = 32, 128  # the narrowest and the usual width of a tile of columns
+USUAL_ITEMS, MOST_ITEMS = 8, 16  # vectors in a thread's registers, over all inputs
 
 
 class Slices(NamedTuple):
@@ -73,7 +74,7 @@ def arrange(
     job: Job, limits: Limits, vector: int, lanes: int, team: int, threads: int, parts: int
 ) -> Plan:
     """The plan that reads once with these choices."""
-    outer, length, inner = job.slices
+    _, length, inner = job.slices
     span = ceil_div(steps_of(job, vector), parts)
     if parts > 1 and inner == 1:
         span = ceil_div(span, 8) * 8  # parts begin on a cache line, if their row does
@@ -82,49 +83,75 @@ def arrange(
     working = (28 if inner == 1 else 28 + 2 * vector) * (2 if job.itemsize == 8 else 1)
     fit = limits.registers // (threads * ceil_div(held + working, 8) * 8)
     resident = max(1, min(fit, limits.resident_threads // threads, 16))
-    tiles = outer * ceil_div(inner, lanes * vector) if inner > 1 else outer
-    ragged = inner == 1 and length % vector != 0
+    tiles, ragged = _tiles(job, vector, lanes), inner == 1 and length % vector != 0
     return Plan(vector, ragged, lanes, team, items, threads, resident, parts, span, False, tiles)
 
 
 def plan(job: Job, limits: Limits) -> Plan:
-    outer, length, inner = job.slices
-    widest = max(job.alignment // job.itemsize, 1)
-    if inner > 1:
-        vector = math.gcd(widest, inner)
-        lanes = min(power_of_two(inner // vector), 128 // (vector * job.itemsize), WARP)
-    else:
-        # A ragged row needs a thread for each element outside its whole vectors.
-        vector, lanes = widest if length >= 128 * widest else math.gcd(widest, length), 1
-    steps = steps_of(job, vector)
-    tiles = outer * ceil_div(inner, lanes * vector) if inner > 1 else outer
+    """A block for each slice if it fits, else a cluster, else two launches."""
+    vector, lanes = _access(job)
+    block, largest = (job.block_size or min(size, limits.threads) for size in (256, 512))
+    steps, usual, most = steps_of(job, vector), USUAL_ITEMS // job.inputs, MOST_ITEMS // job.inputs
 
-    block = job.block_size or min(256, limits.threads)
-    largest = job.block_size or min(512, limits.threads)
-    items = 8 // job.inputs
-    while items > 1 and tiles * lanes * steps < items * limits.multiprocessors * 512:
+    # A small job is over when its slowest thread is, so it is spread thin: first over
+    # narrower tiles, down to one 32-byte sector, and then over fewer items to a thread.
+    while lanes * vector * job.itemsize > SECTOR_BYTES and lanes > 1:
+        if (
+            _tiles(job, vector, lanes) >= limits.multiprocessors
+            or steps * lanes > 2 * largest * usual
+        ):
+            break
+        lanes //= 2
+    items, work = usual, _tiles(job, vector, lanes) * lanes * steps
+    while items > 1 and work < items * limits.multiprocessors * 512:
         items //= 2
+
     team = power_of_two(ceil_div(steps, items))
-    if inner == 1 and length % vector:
-        team = max(team, 2 * vector)
+    if job.slices.inner == 1 and job.slices.length % vector:
+        team = max(team, 2 * vector)  # a thread for each element outside the whole vectors
     if team * lanes <= block:
         return arrange(job, limits, vector, lanes, team, block, 1)
-    for threads in (block, largest):
-        team = max(threads // lanes, 1)
-        parts = min(power_of_two(ceil_div(steps, team * items)), limits.cluster, team)
-        most = (10 if threads < largest else 20) // job.inputs
-        if ceil_div(steps, parts * team) <= most:
-            return arrange(job, limits, vector, lanes, team, threads, parts)
 
-    team, items = max(block // lanes, 1), 8 // job.inputs
+    # Blocks that share a slice wait for each other, so as few as possible do.
+    choices = [(block, usual, 1), (largest, usual, 1), (block, most, limits.cluster)]
+    choices.append((largest, most * 5 // 4, limits.cluster))
+    # A second read costs more than a narrow tile does.
+    for width in [
+        n
+        for n in (lanes, lanes // 2, lanes // 4)
+        if n == lanes or n * vector * job.itemsize >= SECTOR_BYTES
+    ]:
+        for threads, allowed, cluster in choices:
+            team = max(threads // width, 1)
+            parts = power_of_two(ceil_div(steps, team * allowed))
+            if parts <= min(cluster, team):
+                return arrange(job, limits, vector, width, team, threads, parts)
+    return _read_twice(job, limits, vector, lanes, block)
+
+
+def _access(job: Job) -> tuple[int, int]:
+    """The elements in a vector, and the vectors side by side in a tile of columns."""
+    _, length, inner = job.slices
+    widest = max(job.alignment // job.itemsize, 1)
+    if inner == 1:  # only a long row is worth the single elements at its ragged ends
+        return (widest if length >= 128 * widest else math.gcd(widest, length)), 1
+    vector = math.gcd(widest, inner)
+    return vector, min(power_of_two(inner // vector), TILE_BYTES // (vector * job.itemsize), WARP)
+
+
+def _tiles(job: Job, vector: int, lanes: int) -> int:
+    outer, _, inner = job.slices
+    return outer * ceil_div(inner, lanes * vector) if inner > 1 else outer
+
+
+def _read_twice(job: Job, limits: Limits, vector: int, lanes: int, threads: int) -> Plan:
+    steps, team, items = steps_of(job, vector), max(threads // lanes, 1), USUAL_ITEMS // job.inputs
     turns = ceil_div(steps, team * items)
-    parts = min(turns, ceil_div(8 * limits.multiprocessors, tiles))
-    span = ceil_div(turns, parts) * team * items
-    one_turn = arrange(job, limits, vector, lanes, team, block, turns)
-    return one_turn._replace(
-        items=items,
-        resident=max(one_turn.resident * 3 // 4, 1),
-        parts=ceil_div(steps, span),
-        span=span,
-        twice=True,
-    )
+    to_fill_the_gpu = ceil_div(8 * limits.multiprocessors, _tiles(job, vector, lanes))
+    # Each part leaves its Stats in memory, and they should come to under 1% of the input.
+    affordable = max(job.slices.length * min(job.itemsize, 4) // 2048, 1)
+    span = ceil_div(turns, min(turns, to_fill_the_gpu, affordable)) * team * items
+    one_turn = arrange(job, limits, vector, lanes, team, threads, turns)
+    resident = max(one_turn.resident * 3 // 4, 1)  # the running Stats take registers too
+    parts = ceil_div(steps, span)
+    return one_turn._replace(items=items, resident=resident, parts=parts, span=span, twice=True)

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping
+from typing import Any
 
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
@@ -21,13 +22,16 @@ def timelines(profiles: Mapping[str, Profile], title: str, shared_time: bool = T
     colours = style.palette(span.name for spans in outermost.values() for span in spans)
     for axes, (name, profile) in zip(panels[:, 0], profiles.items(), strict=True):
         copies = [(a.start, a.end) for a in profile.activities if a.kind in (TO_DEVICE, TO_HOST)]
-        bars = [(0, copies, "black", None), (1, profile.busy_intervals().tolist(), "#444444", None)]
+        bars: list[tuple[int, Any, str, str | None]] = [
+            (0, copies, "black", None),
+            (1, profile.busy_intervals().tolist(), "#444444", None),
+        ]
         for label, colour in colours.items():
             bars.append((2, [s[1:3] for s in outermost[name] if s.name == label], colour, label))
-        for lane, intervals, colour, label in bars:
+        for lane, intervals, colour, entry in bars:
             spans = [(start / 1000, (end - start) / 1000) for start, end in intervals]
             edge = 0.4 if lane == 0 else 0  # a copy may be far narrower than a pixel
-            axes.broken_barh(spans, (lane - 0.4, 0.8), color=colour, label=label, lw=edge)
+            axes.broken_barh(spans, (lane - 0.4, 0.8), color=colour, label=entry, lw=edge)
         axes.set_yticks(range(len(_LANES)), _LANES)
         axes.set_ylim(-0.5, 2.5)
         axes.grid(visible=False, axis="y")

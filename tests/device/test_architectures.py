@@ -13,8 +13,8 @@ nvrtc = pytest.importorskip("gpukit.device.nvrtc")
 ARCHITECTURES = {
     "sm_75": Limits(multiprocessors=40, resident_threads=1024),
     "sm_80": Limits(multiprocessors=108),
-    "sm_90": Limits(multiprocessors=132, cluster=16),
-    "sm_120": Limits(multiprocessors=170, resident_threads=1536, cluster=8),
+    "sm_90": Limits(multiprocessors=132, cluster=16, shared_bytes=227 * 1024),
+    "sm_120": Limits(multiprocessors=170, resident_threads=1536, cluster=8, shared_bytes=99 * 1024),
 }
 
 

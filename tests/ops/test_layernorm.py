@@ -45,6 +45,19 @@ def test_backward_when_a_team_takes_many_rows(tiny, shape):
     check_backward(normal(shape), normal(shape[1], seed=1))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "given"), [("float32", "wb"), ("bfloat16", "wb"), ("float64", "w"), ("float16", "b")]
+)
+def test_many_long_rows_taken_in_turn_by_a_cluster(tiny, dtype, given):
+    x = normal((37, 5600 if dtype != "float64" else 2800), dtype)
+    weight, bias = (x[n].copy() if name in given else None for n, name in enumerate("wb"))
+    on_device = gpukit.to_device(x)
+    with watching() as watch:
+        gpukit.layernorm(on_device, weight, bias, out=on_device)
+    assert watch.launches[0][0].label.endswith("tuned_long.cu") == (tiny.cluster > 1)
+    assert_close(on_device.get(), reference.layernorm(x, weight, bias), dtype)
+
+
 def test_backward_of_many_long_rows(tiny):
     check_backward(normal((40, 2400)))
 

@@ -147,7 +147,7 @@ class Emulator:
 
     def gemm(self, shape: Gemm, a: int, b: int, c: int) -> None:
         def matrix(pointer: int, dtype: np.dtype, rows: int, columns: int, transposed: bool) -> Any:
-            raw = (ctypes.c_char * (rows * columns * dtype.itemsize)).from_address(pointer)
+            raw: Any = (ctypes.c_char * (rows * columns * dtype.itemsize)).from_address(pointer)
             return np.frombuffer(raw, dtype).reshape(
                 rows, columns, order="F" if transposed else "C"
             )

@@ -160,7 +160,8 @@ def lstm_backward(
     weights = (allocate(view.shape, sums) for view in (problem.w_ih, problem.w_hh, problem.bias))
     into = passes.Gradients(allocate(problem.x.shape, dtype), *weights)
     for done, run in enumerate(reversed(state._runs)):
-        segment = run.kept or passes.forward(problem, run.times, *run.start, None, discussed)
+        h, c = run.start
+        segment = run.kept or passes.forward(problem, run.times, h, c, None, discussed)
         passes.backward(problem, segment, gradient, carried, into, done > 0, discussed)
         del segment
 
