@@ -6,15 +6,17 @@ from typing import Any
 from gpukit import reference
 from gpukit.device.arrays import empty, to_device
 from gpukit.device.kernel import Kernel
-from gpukit.device.seam import span, stream
+from gpukit.device.seam import no_transfers, span, stream
 from gpukit.errors import (
     CompileError,
     DeviceError,
     GpukitError,
     NoGPUError,
     OutOfMemoryError,
+    TransferError,
     UnavailableError,
 )
+from gpukit.ops.crf import crf_backward, crf_decode, crf_loss
 from gpukit.ops.layernorm import layernorm
 from gpukit.ops.layernorm_backward import layernorm_backward
 from gpukit.ops.lstm import lstm, lstm_backward
@@ -41,9 +43,13 @@ __all__ = [
     "Kernel",
     "NoGPUError",
     "OutOfMemoryError",
+    "TransferError",
     "Trial",
     "UnavailableError",
     "bench",
+    "crf_backward",
+    "crf_decode",
+    "crf_loss",
     "empty",
     "layernorm",
     "layernorm_backward",
@@ -52,6 +58,7 @@ __all__ = [
     "matches",
     "maxout",
     "maxout_backward",
+    "no_transfers",
     "profile",
     "race",
     "random",

@@ -25,6 +25,10 @@ class UnavailableError(GpukitError, RuntimeError):
     """A variant or peer cannot run here: its library is missing or does not take this input."""
 
 
+class TransferError(GpukitError, RuntimeError):
+    """Something would have crossed between host and device inside ``no_transfers()``."""
+
+
 class RecordError(GpukitError, ValueError):
     """A record cannot be read, or does not hold what was asked of it."""
 

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from gpukit.device import dlpack
 from gpukit.device.choice import current
-from gpukit.device.seam import DeviceArray, state
+from gpukit.device.seam import DeviceArray, permit_transfer, state
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 POISON = 0xFF  # in every byte, this is NaN in all four float types and -1 in an integer
@@ -53,6 +53,10 @@ class View(NamedTuple):
         shape, steps = (tuple(sizes[axis] for axis in order) for sizes in (self.shape, self.steps))
         owner = self.owner.transpose(order) if self.on_host else self.owner
         return self._replace(shape=shape, strides=_unusual(shape, steps, self.dtype), owner=owner)
+
+
+def address(view: View | None) -> int:
+    return view.ptr if view else 0
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -147,6 +151,16 @@ def to_device(array: Any) -> DeviceArray:
     if not view.on_host:
         raise TypeError("array is already on the device")
     result = empty(view.shape, view.dtype)
-    if result.nbytes:
-        current().upload(result.ptr, np.ascontiguousarray(view.owner, dtype=view.dtype))
+    upload(view.owner, view_of(result, "array"))
     return result
+
+
+def upload(host: np.ndarray, target: View) -> None:
+    """Into a dense device array of the same shape and dtype."""
+    if (host.shape, host.dtype.newbyteorder("=")) != (target.shape, target.dtype) or target.strides:
+        raise ValueError(
+            f"expected a {target.dtype} array of shape {target.shape}, for dense memory"
+        )
+    if host.size:
+        permit_transfer(host.nbytes, "to the device")
+        current().upload(target.ptr, np.ascontiguousarray(host, dtype=target.dtype))

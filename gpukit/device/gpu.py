@@ -142,7 +142,9 @@ class Gpu:
     def upload(self, pointer: int, host: np.ndarray) -> None:
         attach()
         ok(driver.cuMemcpyHtoDAsync(pointer, host.ctypes.data, host.nbytes, state.stream))
-        ok(driver.cuStreamSynchronize(state.stream))
+        # The driver has read ordinary memory by now. Pinned memory, which has flags, comes later.
+        if not driver.cuMemHostGetFlags(host.ctypes.data)[0]:
+            ok(driver.cuStreamSynchronize(state.stream))
 
     def download(self, host: np.ndarray, pointer: int) -> None:
         attach()

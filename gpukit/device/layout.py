@@ -8,6 +8,7 @@ import numpy as np
 from gpukit.device.arrays import View, allocate, to_device, view_of
 from gpukit.device.choice import current
 from gpukit.device.kernel import builtin, geometry_of
+from gpukit.device.seam import permit_transfer
 
 _BITS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _THREADS = 256
@@ -60,5 +61,6 @@ def to_host(array: Any) -> np.ndarray:
     view = dense(view)
     host = np.empty(view.shape, view.dtype)
     if host.size:
+        permit_transfer(host.nbytes, "to the host")
         current().download(host, view.ptr)
     return host

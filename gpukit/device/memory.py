@@ -15,8 +15,9 @@ from pycuda.gpuarray import GPUArray
 from pycuda.tools import DeviceMemoryPool
 
 from gpukit.device import context, dlpack
+from gpukit.device.arrays import upload, view_of
 from gpukit.device.layout import to_host
-from gpukit.device.seam import state
+from gpukit.device.seam import permit_transfer, state
 from gpukit.errors import OutOfMemoryError
 
 _TOTAL = context.device.total_memory()
@@ -62,11 +63,20 @@ class Array(GPUArray):  # type: ignore[misc]
         return view  # type: ignore[no-any-return]
 
     def get(self, *arguments: Any, **options: Any) -> Any:
+        if not arguments and not options:
+            return to_host(self)  # which, unlike PyCUDA, takes any strides and bfloat16
+        permit_transfer(self.nbytes, "to the host")
         with context.pushed():
             context.ok(driver.cuStreamSynchronize(self.stream))
-            if arguments or options:
-                return super().get(*arguments, **options)
-            return to_host(self)  # which, unlike PyCUDA, takes any strides and bfloat16
+            return super().get(*arguments, **options)
+
+    def set(self, ary: np.ndarray, *arguments: Any, **options: Any) -> None:
+        view = view_of(self, "array")
+        if not arguments and not options and view.strides is None:
+            return upload(ary, view)  # on the current stream, and without waiting for it
+        permit_transfer(self.nbytes, "to the device")
+        with context.pushed():
+            super().set(ary, *arguments, **options)
 
 
 def order_streams(first: int, then: int) -> None:

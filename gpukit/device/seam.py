@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 import numpy as np
 
 from gpukit.device.source import Source
+from gpukit.errors import TransferError
 
 # A PyCUDA GPUArray, or the emulator's stand-in: shape, dtype, strides, nbytes, ptr and get().
 DeviceArray = Any
@@ -131,6 +132,7 @@ class _ThreadState(threading.local):
     stream: int = 0
     watch: Watch | None = None
     spans: Spans | None = None
+    transfers_allowed = True
 
 
 state = _ThreadState()
@@ -167,6 +169,21 @@ def watching() -> Iterator[Watch]:
         yield state.watch
     finally:
         state.watch = outer
+
+
+@contextmanager
+def no_transfers() -> Iterator[None]:
+    """Raise ``TransferError`` where gpukit would copy between host and device in this thread."""
+    outer, state.transfers_allowed = state.transfers_allowed, False
+    try:
+        yield
+    finally:
+        state.transfers_allowed = outer
+
+
+def permit_transfer(nbytes: int, direction: str) -> None:
+    if not state.transfers_allowed:
+        raise TransferError(f"this would copy {nbytes:,} bytes {direction}, inside no_transfers()")
 
 
 @contextmanager

@@ -57,6 +57,9 @@ __device__ inline float fast_exp2(float x) {
 // Emits nothing, but the compiler forgets what it derived from `word`.
 __device__ inline void forget(unsigned& word) { asm volatile("" : "+r"(word)); }
 
+// Starts bringing an address into the L2 cache, and does not wait.
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 __device__ inline unsigned long long nanoseconds() {
   unsigned long long now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

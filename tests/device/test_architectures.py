@@ -67,6 +67,10 @@ def test_every_kernel_compiles(architecture):
             )
             y, _, _, state = gpukit.lstm(x, weight, weight, gpukit.empty(4 * hidden, dtype))
             gpukit.lstm_backward(y, state)
+        for dtype, count in [("float32", 46), ("float64", 1024)]:
+            scores, matrix = gpukit.empty((2, 3, count), dtype), gpukit.empty((count, count), dtype)
+            path = gpukit.crf_decode(scores, matrix).tags
+            gpukit.crf_backward(gpukit.crf_loss(scores, path, matrix).state)
         for file, name in [("timer", "gate"), ("copy", "copy"), ("empty", "nothing")]:
             device.load(source.assemble(files.KERNELS / "measure" / f"{file}.cu", name, {}))
     missed = {path.name for path in set(files.KERNELS.rglob("*.cu*")) - device.read}

@@ -18,6 +18,8 @@ from typing import Any
 
 import numpy as np
 
+from gpukit.device.arrays import upload, view_of
+from gpukit.device.layout import to_host
 from gpukit.device.seam import Gemm, Geometry, Limits
 from gpukit.device.source import Source, compile_error, compiled
 from gpukit.errors import DeviceError, OutOfMemoryError, UnavailableError
@@ -94,10 +96,10 @@ class EmulatedArray:
         self.ptr = self.gpudata = data.ctypes.data
 
     def get(self) -> np.ndarray:
-        return self._data.copy()
+        return to_host(self)
 
     def set(self, host: np.ndarray) -> None:
-        self._data[...] = host
+        upload(host, view_of(self, "array"))
 
     def __getitem__(self, index: Any) -> "EmulatedArray":
         return EmulatedArray(self._data[index])

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from gpukit.device.arrays import View, allocate
+from gpukit.device.arrays import View, address, allocate
 from gpukit.device.choice import current
 from gpukit.device.seam import span
 from gpukit.ops.lstm import persistent, stepwise
-from gpukit.ops.lstm.problem import Cell, Problem, Segment, address, chore
+from gpukit.ops.lstm.problem import Cell, Problem, Segment, chore
 from gpukit.ops.matmul import product
 
 

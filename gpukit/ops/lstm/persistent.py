@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukit.device.arrays import View
+from gpukit.device.arrays import View, address
 from gpukit.device.kernel import Builtin, builtin, geometry_of
 from gpukit.device.seam import Geometry, Limits
 from gpukit.ops.arguments import C_TYPES
-from gpukit.ops.lstm.problem import Cell, Problem, Segment, address
+from gpukit.ops.lstm.problem import Cell, Problem, Segment
 from gpukit.ops.plan import WARP, ceil_div, power_of_two
 
 WEIGHT_REGISTERS = 128  # of a thread's 255

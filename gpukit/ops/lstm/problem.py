@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukit.device.arrays import View, allocate
+from gpukit.device.arrays import View, address, allocate
 from gpukit.device.kernel import builtin, geometry_of
 from gpukit.ops.arguments import C_TYPES, real_dtype
 
@@ -101,10 +101,6 @@ class Segment(NamedTuple):
         """``Steps`` of kernels/lstm/resident.cuh."""
         sizes = (self.first, len(self.times), self.reverse, problem.batch, problem.hidden)
         return struct.pack("Q5i4x", address(problem.lengths), *sizes)
-
-
-def address(view: View | None) -> int:
-    return view.ptr if view else 0
 
 
 def chore(name: str, dtype: np.dtype, inputs: list[View | None], result: View, *sizes: int) -> View:

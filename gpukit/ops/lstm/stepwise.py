@@ -1,11 +1,11 @@
 """The recurrence as a product and a fused pointwise kernel for each step."""
 
-from gpukit.device.arrays import View, allocate
+from gpukit.device.arrays import View, address, allocate
 from gpukit.device.choice import current
 from gpukit.device.kernel import Builtin, builtin, geometry_of
 from gpukit.device.seam import Geometry, span
 from gpukit.ops.arguments import C_TYPES, alignment
-from gpukit.ops.lstm.problem import Cell, Problem, Segment, address, chore
+from gpukit.ops.lstm.problem import Cell, Problem, Segment, chore
 from gpukit.ops.matmul import product
 from gpukit.ops.plan import ceil_div, widest_vector
 

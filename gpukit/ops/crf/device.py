@@ -1,0 +1,136 @@
+"""The CRF's launches: one for a whole recurrence, or one for each of its steps."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukit.device import layout
+from gpukit.device.arrays import View, address, allocate
+from gpukit.device.choice import current
+from gpukit.device.kernel import builtin, geometry_of
+from gpukit.device.seam import Limits
+from gpukit.ops.arguments import C_TYPES
+from gpukit.ops.plan import WARP, ceil_div, power_of_two
+
+_DOUBLE, _INT32, _INT16 = map(np.dtype, ("float64", "int32", "int16"))
+
+
+class Scores(NamedTuple):
+    emissions: View
+    transitions: View
+    start: View | None
+    end: View | None
+    lengths: View | None
+
+
+class Plan(NamedTuple):
+    split: int
+    threads: int
+    on_chip: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(tags: int, batch: int, itemsize: int, limits: Limits) -> Plan:
+    """A step waits for its slowest thread, so few sequences get more threads than many do."""
+    terms = 16 if batch <= 2 * limits.multiprocessors else 32
+    split = min(power_of_two(ceil_div(tags, terms)), WARP)
+    threads = ceil_div(tags * split, WARP) * WARP
+    # Beside the transitions, a thread holds as many sums of them between two passes.
+    while split > 1 and threads > min(512, limits.threads):
+        split //= 2
+        threads = ceil_div(tags * split, WARP) * WARP
+    registers = ceil_div(tags, split) * itemsize // 4
+    if (
+        threads <= limits.threads
+        and threads * (registers + 48) <= limits.registers
+        and registers <= 96
+    ):
+        return Plan(split, threads, True)
+    return Plan(1, ceil_div(tags, WARP) * WARP, False)
+
+
+def _recurrence(name: str, emissions: View, per_step: bool) -> Callable[..., None]:
+    """Launches the kernel over all steps, giving it its range of steps as its last arguments."""
+    (time, batch, tags), dtype = emissions.shape, emissions.dtype
+    split, threads, on_chip = plan(tags, batch, dtype.itemsize, current().limits)
+    sizes = {"TAGS": tags, "SPLIT": split, "THREADS": threads, "ON_CHIP": on_chip}
+    kernel = builtin(f"crf/{name}.cu", f"crf_{name}", T=C_TYPES[dtype], **sizes)
+    ranges = [(step, step + 1) for step in range(time)] if per_step and time else [(0, time)]
+
+    def launch(*arguments: View | int | None) -> None:
+        plain = [each if isinstance(each, int) else address(each) for each in arguments]
+        for steps in (ranges[::-1] if name == "marginals" else ranges) if batch else ():
+            kernel.launch(geometry_of(batch, threads), *plain, *steps)
+
+    return launch
+
+
+def _dense(scores: Scores) -> Scores:
+    emissions, transitions = layout.dense(scores.emissions), layout.dense(scores.transitions)
+    return Scores(emissions, transitions, *(view and layout.dense(view) for view in scores[2:]))
+
+
+def loss(given: Scores, gold: View, per_step: bool) -> tuple[View, Callable[..., list[View]]]:
+    """The losses, and a function from their gradient to those of the scores."""
+    scores, tags = _dense(given), layout.dense(gold)
+    shape, dtype = scores.emissions.shape, scores.emissions.dtype
+    time, batch, count = shape
+    alphas, peaks, inverses = (allocate(shape, dtype) for _ in range(3))
+    usable, final = allocate((batch,), _INT32), allocate((batch, count), dtype)
+    losses, levels = allocate((batch,), dtype), allocate((batch,), _DOUBLE) if per_step else None
+    _recurrence("loss", alphas, per_step)(
+        *(scores.emissions, tags, *scores[1:]),
+        *(alphas, peaks, inverses, levels, usable, final, losses, time, batch),
+    )
+    transitions = scores.transitions
+
+    def backward(dloss: View | None) -> list[View]:
+        weights = dloss and layout.dense(dloss)
+        flows, demissions = allocate(shape, dtype), allocate(shape, dtype)
+        matrix: tuple[View, int, int] = (transitions, count, 1)
+        if not plan(count, batch, dtype.itemsize, current().limits).on_chip:
+            matrix = (layout.dense(transitions.transposed((1, 0))), 1, count)  # so reads coalesce
+        carried = allocate(final.shape, dtype) if per_step else None
+        _recurrence("marginals", alphas, per_step)(
+            *(alphas, peaks, inverses, final, tags, usable, *matrix, weights),
+            *(carried, flows, demissions, batch),
+        )
+        inputs = [alphas, peaks, flows, tags, usable, transitions, weights]
+        return [demissions, *_shared_gradients(inputs, demissions, usable)]
+
+    return losses, backward
+
+
+def _shared_gradients(inputs: list[View | None], demissions: View, usable: View) -> list[View]:
+    (time, batch, tags), dtype = demissions.shape, demissions.dtype
+    side = min(ceil_div(tags, 4), 16)
+    across = ceil_div(tags, 4 * side)
+    to_fill_the_gpu = 4 * current().limits.multiprocessors // across**2
+    parts = max(1, min(ceil_div((time - 1) * batch, 4), to_fill_the_gpu))
+    partials = allocate((parts, tags, tags), dtype)
+    results = [allocate(shape, dtype) for shape in [(tags, tags), (tags,), (tags,)]]
+    pairs, totals = (
+        builtin("crf/pairs.cu", name, T=C_TYPES[dtype], TAGS=tags)
+        for name in ("crf_pairs", "crf_totals")
+    )
+    geometry = geometry_of((across, across, parts), (side, side))
+    pairs.launch(geometry, *map(address, (*inputs, partials)), time, batch)
+    geometry = geometry_of(ceil_div(tags * (tags + 2), 16), 512)
+    totals.launch(geometry, *map(address, (partials, demissions, usable, *results)), parts, batch)
+    return results
+
+
+def decode(given: Scores, per_step: bool) -> tuple[View, View]:
+    scores = _dense(given)
+    (time, batch, count), dtype = scores.emissions.shape, scores.emissions.dtype
+    between = (
+        [allocate((batch, count), dtype), allocate((batch,), _DOUBLE)] if per_step else [None] * 2
+    )
+    came_from = allocate((time, batch, count), _INT16)
+    tags, best = allocate((time, batch), _INT32), allocate((batch,), dtype)
+    _recurrence("decode", scores.emissions, per_step)(
+        *scores, *between, came_from, tags, best, time, batch
+    )
+    return tags, best

@@ -1,0 +1,49 @@
+// Backward's recurrence. Each tag's probability flows back to the tags before it, in the shares
+// that they had in its logsumexp. All of these lie between 0 and 1, so nothing overflows, and what
+// underflows did not matter. One launch takes the steps from `last - 1` down to `first`.
+#include "chain.cuh"
+
+// `flows` gets each probability times its 1 / sum, for pairs.cu. `carried` holds the probabilities
+// between launches.
+extern "C" __global__ void __launch_bounds__(THREADS) crf_marginals(
+    const Real* alphas, const Real* peaks, const Real* inverses, const Real* final, const int* tags,
+    const int* usable, const Real* transitions, int own_pitch, int other_pitch, const Real* dloss, Real* carried,
+    Real* flows, Real* demissions, int batch, int first, int last) {
+  __shared__ Vectors flow, peak;
+  const Sequence sequence = {batch};
+  const Transitions out_of(transitions, own_pitch, other_pitch);
+  const int length = usable[blockIdx.x], top = min(last, length) - 1;
+  const Real weight = dloss ? dloss[blockIdx.x] : 1;
+  for (int time = max(first, length); time < last; ++time)
+    if (leads()) demissions[sequence.mine(time)] = length < 0 ? not_a_number() : 0;
+  if (top < first) return;
+
+  struct Saved { Real alpha_before, peak, inverse; int tag; };
+  const auto fetch = [&](int time) {
+    if (time < 1) return Saved{0, 0, 0, tags[sequence.row(0)]};
+    const Index at = sequence.mine(time);
+    return Saved{alphas[sequence.mine(time - 1)], peaks[at], inverses[at], tags[sequence.row(time)]};
+  };
+  const Index slot = Index(blockIdx.x) * TAGS + min(own_tag(), TAGS - 1);
+  Real probability = (top == length - 1 ? final : carried)[slot];
+  Saved next = fetch(top);
+  flow.pad(0), peak.pad(0);
+
+  for (int time = top; time >= first; --time) {
+    const Saved saved = next;
+    next = fetch(time - 1);
+    if (leads()) {
+      demissions[sequence.mine(time)] = weight * (probability - (saved.tag == own_tag()));
+      flows[sequence.mine(time)] = flow[time][own_tag()] = probability * saved.inverse;
+      peak[time][own_tag()] = saved.peak;
+    }
+    __syncthreads();
+    if (time == 0) return;
+    probability = 0;
+    out_of.each([&](int to, Real score) {
+      probability += flow[time][to] * exponential(saved.alpha_before + score - peak[time][to]);
+    });
+    probability = warp_reduce<SPLIT>(probability, Sum{});
+  }
+  if (leads()) carried[slot] = probability;
+}
