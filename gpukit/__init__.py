@@ -20,12 +20,14 @@ from gpukit.ops.crf import crf_backward, crf_decode, crf_loss
 from gpukit.ops.layernorm import layernorm
 from gpukit.ops.layernorm_backward import layernorm_backward
 from gpukit.ops.lstm import lstm, lstm_backward
+from gpukit.ops.matmul import matmul
 from gpukit.ops.maxout import maxout, maxout_backward
 from gpukit.ops.softmax import softmax, softmax_backward
 
 # Imported on first use, so that the operations need neither pydantic nor the plotting stack.
 _LAZY = {
     "Experiment": "gpukit.experiment",
+    "Graph": "gpukit.device.graph",
     "Trial": "gpukit.measure.trial",
     "bench": "gpukit.measure.race",
     "matches": "gpukit.measure.check",
@@ -40,6 +42,7 @@ __all__ = [
     "DeviceError",
     "Experiment",
     "GpukitError",
+    "Graph",
     "Kernel",
     "NoGPUError",
     "OutOfMemoryError",
@@ -56,6 +59,7 @@ __all__ = [
     "lstm",
     "lstm_backward",
     "matches",
+    "matmul",
     "maxout",
     "maxout_backward",
     "no_transfers",

@@ -73,8 +73,8 @@ def run(
         raise UsageError("Two of these notebooks have one name, so their reports would collide.")
     if source:
         given["source"] = source.value
-    if given.get("record"):
-        given["record"] = str(Path(str(given["record"])).resolve())
+    for key in filter(given.get, parameters.PATHS):  # a notebook runs in its own folder
+        given[key] = str(Path(str(given[key])).resolve())
     named_out = given.pop("out", None)
     folder = (out or Path(str(named_out or files.runs_folder()))).resolve()
 

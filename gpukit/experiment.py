@@ -16,7 +16,7 @@ from gpukit.device import choice, stack
 from gpukit.errors import UsageError
 from gpukit.measure.session import Session
 from gpukit.measure.trial import Trial
-from gpukit.parameters import settle, unknown
+from gpukit.parameters import PATHS, settle, unknown
 from gpukit.report import outputs
 from gpukit.results import claims
 from gpukit.results.record import Case, describe
@@ -25,7 +25,6 @@ from gpukit.results.statistics import Estimate
 from gpukit.results.sweep import Sweep, plain
 
 SOURCES = ("auto", "gpu", "recorded")
-_PLACES = ("source", "record", "out")  # parameters that say where, and so stay out of the record
 
 
 def record_to_replay(name: str, source: str, record: str) -> Path | None:
@@ -62,7 +61,9 @@ class Experiment:
         given = settle(namespace) if "In" in namespace else namespace
         self.name = name
         self._seed, self._cold = given.get("seed", 0), given.get("cold", True)
-        self._parameters = {key: plain(v) for key, v in given.items() if key not in _PLACES}
+        self._parameters = {
+            key: plain(v) for key, v in given.items() if key not in ("source", *PATHS)
+        }
         self._parameters |= {"seed": self._seed, "cold": self._cold}
         replayed = record_to_replay(name, given.get("source", "auto"), given.get("record", ""))
         self._folder = Path(given.get("out") or files.runs_folder())

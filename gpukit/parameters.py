@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from gpukit.errors import UsageError
 
+PATHS = ("record", "out", "corpus")  # parameters that name a place, and are never published
 MOST_BYTES, MOST_DEPTH = 2**20, 16  # of a parameter file or value
 _TYPES: dict[str, Any] = {t.__name__: t for t in (int, float, str, bool, list, dict, tuple)}
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")

@@ -14,6 +14,7 @@ from gpukit.report.export import summary_of
 from gpukit.results.record import load
 
 SMALL = {
+    "crf_gpu_utilization": "-p tag_counts 8 -p step_counts 16 -p batch_sizes 10 -p shapes 64,10,64",
     "lstm_backward": "-p step_counts 10 -p widths 64 -p shapes 16,128 -p dtypes float32",
     "maxout_parallelism": "-p batch_sizes 64,1024,65536 -p output_counts 8 -p piece_counts 2 "
     "-p shapes 1024,96,3 -p peers torch",

@@ -125,7 +125,7 @@ def optional() -> Iterator[Finding]:
     yield _module("cupti-python", "cupti-python", "cupti")
     yield _library("CUPTI", "cupti")
     yield _module("NVML", "nvidia-ml-py", "pynvml")
-    for part, package in (("PyTorch", "torch"), ("Liger", "liger-kernel")):
+    for part, package in (("PyTorch", "torch"), ("Liger", "liger-kernel"), ("pytorch-crf",) * 2):
         version = _installed(package)
         yield Finding(part, bool(version), version or f"{package} is not installed", _PEERS)
     compiler = shutil.which(os.environ.get("CXX", "g++"))
@@ -146,6 +146,6 @@ def versions() -> dict[str, str]:
     packages = (
         "gpukit", "numpy", "pycuda", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cudnn-cu13",
         "nvidia-cublas",
-        "torch", "triton", "liger-kernel",
+        "torch", "triton", "liger-kernel", "pytorch-crf",
     )  # fmt: skip
     return {package: version for package in packages if (version := _installed(package))}

@@ -45,18 +45,15 @@ def memcpy(target: int, source: int, nbytes: int) -> None:
 _capture_stream = functools.cache(side_stream)
 
 
-class Graph:
-    """The launches of ``work``, captured once. Calling it replays them and gives the same result.
+class Recording:
+    """A graph of the work of several libraries, with the memory that it runs in."""
 
-    Work done through gpukit, PyTorch and CuPy is captured.
-    """
-
-    def __init__(self, work: Callable[[], Any]) -> None:
+    def __init__(self, work: Callable[[], Any], warm_up: Callable[[], Any]) -> None:
         attach()
         side = _capture_stream()
         try:
             with _all_libraries_on(side):
-                work()  # so that workspaces exist and libraries have met the stream
+                warm_up()  # so that workspaces exist and libraries have met the stream
                 ok(driver.cuCtxSynchronize())
                 with self._capturing():
                     self._result = work()

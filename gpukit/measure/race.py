@@ -44,6 +44,7 @@ def race(
     nbytes: int | None = None,
     cold: bool = True,
     graph: bool | Collection[str] = False,
+    wall: bool | Collection[str] = False,
     budget: float = 1.0,
     seed: int | None = None,
 ) -> Race:
@@ -54,11 +55,12 @@ def race(
     nbytes: what the work must read and write. A copy of as many bytes then joins the race.
     cold: empty the L2 cache before each sample.
     graph: the contenders to replay from a CUDA graph, or True for all.
+    wall: likewise, those whose time should include the host's, as a caller would feel it.
     budget: seconds of sampling after which to stop, even if the intervals are still wide.
     seed: for the order within rounds.
     """
     timing.timer()  # refuse the emulator before any work is done
-    trial = Trial(contenders, check, nbytes, graph)
+    trial = Trial(contenders, check, nbytes, graph, wall)
     result, _ = verify(trial)
     return measure(trial, result, cold, budget, seed)
 
@@ -72,8 +74,8 @@ def verify(trial: Trial) -> tuple[Race, list[Watch]]:
             raise TypeError(f"contender {name!r} must be a name with a function of no arguments")
         if name in (*COPIES, LIMIT, EMPTY):
             raise ValueError(f"the name {name!r} is kept for the limit: choose another")
-    if not isinstance(trial.graph, bool) and (unknown := set(trial.graph) - set(trial.contenders)):
-        raise ValueError(f"graph names no contender: {sorted(unknown)}")
+    for option in ("graph", "wall"):
+        trial.named(option)
     if trial.nbytes is not None and trial.nbytes <= 0:
         raise ValueError(f"nbytes must be positive, got {trial.nbytes}")
     examined = {name: examine(work, trial.check) for name, work in trial.contenders.items()}
@@ -90,12 +92,14 @@ class Runner:
     patience: float = 0.0
 
     @classmethod
-    def ready(cls, work: Work, result: Timing, graph: bool = False) -> "Runner":
+    def ready(cls, work: Work, result: Timing, graph: bool = False, wall: bool = False) -> "Runner":
         result.host_us, result.wall_us = (round(us, 2) for us in timing.eager_times(work))
         if graph:
             work, result.method = timing.timer().graph(work), "graph"
             work()
-        return cls(work, result, patience=0.02 + 4e-6 * result.host_us)
+        if wall:
+            result.method = "ungated"
+        return cls(work, result, patience=0 if wall else 0.02 + 4e-6 * result.host_us)
 
     def sample(self, cold: bool) -> float:
         # The gate gives way when the host stumbles, which passes, or when it waits for the GPU.
@@ -109,12 +113,14 @@ class Runner:
 
 def measure(trial: Trial, result: Race, cold: bool, budget: float, seed: int | None) -> Race:
     """Time the contenders that ``verify`` passed."""
-    graphed = set(trial.contenders if trial.graph is True else trial.graph or ())
+    graphed, walled = trial.named("graph"), trial.named("wall")
     runners = []
     for name, found in result.timings.items():
         if found.status == "checked":
             try:
-                runners.append(Runner.ready(trial.contenders[name], found, name in graphed))
+                runners.append(
+                    Runner.ready(trial.contenders[name], found, name in graphed, name in walled)
+                )
             except OutOfMemoryError as error:
                 found.status, found.note = "skipped", str(error)
     if runners:

@@ -12,6 +12,7 @@ import numpy as np
 
 from gpukit.device.arrays import allocate
 from gpukit.device.choice import current
+from gpukit.device.graph import Graph
 from gpukit.device.kernel import builtin, geometry_of
 from gpukit.errors import UnavailableError
 
@@ -28,7 +29,7 @@ def eager_times(work: Work) -> tuple[float, float]:
     device = current()
     times: list[tuple[float, float]] = []
     began = time.perf_counter()
-    while len(times) < 5 or (len(times) < 50 and time.perf_counter() - began < 0.005):
+    while len(times) < 50 and time.perf_counter() - began < (0.1 if len(times) < 5 else 0.005):
         device.synchronize()
         start = time.perf_counter()
         work()
@@ -43,7 +44,7 @@ class Timer:
     def __init__(self) -> None:
         from gpukit.device import monitor, streams
 
-        self.graph, self.memcpy, self.conditions = streams.Graph, streams.memcpy, monitor.conditions
+        self.graph, self.memcpy, self.conditions = Graph, streams.memcpy, monitor.conditions
         self.release_memory, self.memory_is_short = streams.release_memory, streams.memory_is_short
         self._start, self._end = streams.Event(), streams.Event()
         self._signals, self._tickets = streams.shared_flags(2), itertools.count(1)

@@ -15,3 +15,12 @@ class Trial:
     check: Check | None = None
     nbytes: int | None = None
     graph: bool | Collection[str] = False
+    wall: bool | Collection[str] = False
+
+    def named(self, option: str) -> set[str]:
+        """The contenders that ``graph`` or ``wall`` applies to."""
+        chosen = getattr(self, option)
+        names = set(self.contenders if chosen is True else chosen or ())
+        if unknown := names - set(self.contenders):
+            raise ValueError(f"{option} names no contender: {sorted(unknown)}")
+        return names

@@ -1,10 +1,49 @@
 """Matrix products, by cuBLAS. float32 is never lowered to TF32, and halves add up in float32."""
 
 import math
+from typing import Any
 
+from gpukit.device import layout
 from gpukit.device.arrays import View
 from gpukit.device.choice import current
-from gpukit.device.seam import Gemm
+from gpukit.device.seam import Gemm, operation
+from gpukit.ops.arguments import floating, like, produce
+
+
+@operation
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    add: bool = False,
+    out: Any = None,
+) -> Any:
+    """``a @ b``, where all but the last axis of each count as rows. ``add`` adds it to ``out``.
+
+    The result keeps the leading axes of ``a``, unless that is transposed.
+    """
+    left, right = floating(a, "a"), floating(b, "b")
+    like(right, "b", left.dtype, right.shape)
+    for name, view in (("a", left), ("b", right)):
+        if len(view.shape) < 2 or max(math.prod(view.shape[:-1]), view.shape[-1]) >= 2**31:
+            raise ValueError(f"{name} must be a matrix with sides under 2^31, not {view.shape}")
+    rows, depth = (left.shape[:-1], left.shape[-1:])[:: -1 if transpose_a else 1]
+    inner, columns = (math.prod(right.shape[:-1]), right.shape[-1])[:: -1 if transpose_b else 1]
+    if inner != math.prod(depth):
+        raise ValueError(f"b of shape {right.shape} does not fit a of shape {left.shape}")
+    if add and out is None:
+        raise ValueError("add needs out, the array to add to")
+    shape = (*rows, columns)
+    before = like(out, "out", left.dtype, shape) if add else None
+
+    def run(sources: list[View], result: View) -> None:
+        if before and before.ptr != result.ptr:
+            layout.copy(layout.dense(before), result)
+        product(sources[0], sources[1], result, transpose_a, transpose_b, add)
+
+    return produce(run, [left, right], shape, left.dtype, out)
 
 
 def product(

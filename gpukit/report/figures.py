@@ -120,7 +120,8 @@ def bars(
         table, level = table[table[hue] != LIMIT].assign(of_limit=100 * table.of_limit), 100
     cases = [" · ".join(map(str, row)) for row in table[list(by)].itertuples(index=False)]
     table, colours = table.assign(group=cases), style.palette(table[hue])
-    height = 1.5 + table.group.nunique() * (0.1 + 0.125 * len(colours))
+    side_by_side = table.groupby("group").size().max()
+    height = 1.5 + table.group.nunique() * (0.14 + 0.125 * side_by_side)
     figure, (axes,) = canvas(title, height=height)
     sns.barplot(
         table, y="group", x=value, hue=hue, palette=colours, saturation=1, ax=axes, errorbar=None
@@ -132,7 +133,8 @@ def bars(
         axes.axvline(level, color="black", ls="--", lw=1, zorder=0.9)
     axes.set(xlabel=label or _LABELS.get(value, value), ylabel="")
     axes.margins(x=0.07)
-    legend(figure)
+    if side_by_side > 1:
+        legend(figure)
     if own := axes.get_legend():
         own.remove()
     return figure

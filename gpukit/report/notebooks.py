@@ -17,11 +17,9 @@ from jupyter_client.manager import KernelManager
 
 from gpukit import files
 from gpukit.errors import GpukitError, UsageError
-from gpukit.parameters import Parameter, convert, declared, unknown
+from gpukit.parameters import PATHS, Parameter, convert, declared, unknown
 from gpukit.report import export
 from gpukit.results.summary import Summary
-
-PATHS = ("record", "out")  # parameters that name a place on this machine
 
 
 class RunError(GpukitError):

@@ -81,6 +81,51 @@ class Profile(BaseModel):
     def bytes_to_host(self) -> int:
         return sum(a.nbytes for a in self.activities if a.kind == TO_HOST)
 
+    def operations(self) -> pd.DataFrame:
+        """Where the wall time went, by gpukit's operations and your own innermost spans.
+
+        A call's time is the GPU's work that it queued, and the GPU's idling during it.
+        """
+        owners: list[int] = []
+        for number, span in enumerate(self.spans):
+            inherited = span.parent >= 0 and self.spans[owners[span.parent]].operation
+            owners.append(owners[span.parent] if inherited else number)
+        owners.append(-1)  # of what was in no span
+
+        busy = self.busy_intervals()
+        so_far = np.cumsum(np.diff(busy.ravel(), prepend=0) * np.tile([0, 1], len(busy)))
+        edges = np.array([*(span[1:3] for span in self.spans), (0, self.wall_us)])
+        idle = np.diff(edges - np.interp(edges, [-1, *busy.ravel()], [0, *so_far]))[:, 0]
+        own_idle = idle.copy()
+        np.subtract.at(own_idle, [span.parent for span in self.spans], idle[:-1])
+
+        rows = [
+            (owner, 0.0, max(idled, 0.0), 0) for owner, idled in zip(owners, own_idle, strict=True)
+        ]
+        for a in self.activities:
+            copy = a.kind in (TO_DEVICE, TO_HOST)
+            rows.append((owners[a.span], 0.0 if copy else a.end - a.start, 0.0, a.nbytes * copy))
+        calls = (
+            pd.DataFrame(rows, columns=["owner", "work", "idle", "copied"]).groupby("owner").sum()
+        )
+        calls = calls.assign(
+            time=calls.work + calls.idle, name=[self.name_of(n) for n in calls.index]
+        )
+        groups = calls.groupby("name")
+        table = groups.time.agg(Calls="size", Total="sum", Min="min", Max="max", Mean="mean")
+        worked, copied = groups.work.sum() > 0, groups.copied.sum()
+        table.insert(
+            0, "Where", np.where(worked, np.where(copied, "GPU, with copies", "GPU"), "host")
+        )
+        table = table.assign(**{"Bytes copied": copied, "GPU idle": groups.idle.sum()})
+        return table.sort_values("Total", ascending=False).rename_axis("Operation").reset_index()
+
+    def blame(self) -> list[str]:
+        """The operations that did not stay on the GPU, and left it idle for over 2% of the time."""
+        table = self.operations().sort_values("GPU idle", ascending=False)
+        guilty = (table.Where != "GPU") & (table["GPU idle"] > 0.02 * self.wall_us)
+        return [name for name in table.Operation[guilty] if name != OUTSIDE]
+
     def diff(self, old: "Profile", by: str = "name") -> pd.DataFrame:
         """Calls and time in ``old`` and in this profile, the largest change first."""
         sides = {"old": old.table(by), "new": self.table(by)}
@@ -129,9 +174,11 @@ class Profile(BaseModel):
         files.write_atomically(Path(path), json.dumps({"traceEvents": events}))
 
     def _headline(self) -> str:
+        blamed = f". It waited for: {', '.join(names)}" if (names := self.blame()) else ""
         return (
             f"{self.gpu}: busy for {self.busy:.0%} of {self.wall_us / 1000:,.2f} ms; copied "
             f"{self.bytes_to_device:,} bytes to the device and {self.bytes_to_host:,} to the host"
+            f"{blamed}"
         )
 
     def __str__(self) -> str:

@@ -71,6 +71,12 @@ def test_every_kernel_compiles(architecture):
             scores, matrix = gpukit.empty((2, 3, count), dtype), gpukit.empty((count, count), dtype)
             path = gpukit.crf_decode(scores, matrix).tags
             gpukit.crf_backward(gpukit.crf_loss(scores, path, matrix).state)
+        for file, sizes in [
+            ("embed", {"FEATURES": 8, "WIDTH": 32, "EMBEDDED": 229}),
+            ("adam", {"TENSORS": 45}),
+            ("note_loss", {}),
+        ]:
+            device.load(source.assemble(files.KERNELS / "tagger" / f"{file}.cu", file, sizes))
         for file, name in [("timer", "gate"), ("copy", "copy"), ("empty", "nothing")]:
             device.load(source.assemble(files.KERNELS / "measure" / f"{file}.cu", name, {}))
     missed = {path.name for path in set(files.KERNELS.rglob("*.cu*")) - device.read}

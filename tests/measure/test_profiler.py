@@ -40,6 +40,15 @@ def test_the_nvprof_table_and_the_totals(made_up):
     assert Profile.model_validate_json(made_up.model_dump_json()) == made_up
 
 
+def test_the_table_by_operation_shares_out_the_idle_time(made_up):
+    table = made_up.operations().set_index("Operation")
+    assert table["GPU idle"].to_dict() == {"step": 45, "softmax": 10, "(outside any span)": 10}
+    assert table.Total.to_dict() == {"step": 60, "softmax": 30, "(outside any span)": 20}
+    assert table.loc["step", ["Where", "Bytes copied"]].tolist() == ["GPU, with copies", 64]
+    assert table.Where["softmax"] == "GPU" and made_up.blame() == ["step"]
+    assert "waited for: step" in str(made_up)
+
+
 def test_the_difference_of_two_profiles(made_up):
     old = Profile(gpu="A GPU", activities=made_up.activities[:1])
     changes = made_up.diff(old).set_index("Name")

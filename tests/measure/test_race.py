@@ -6,7 +6,7 @@ import pytest
 import gpukit
 from gpukit import reference
 from gpukit.device.choice import current
-from gpukit.ladders import layernorm, maxout, softmax
+from gpukit.ladders import crf, layernorm, lstm, maxout, softmax
 from gpukit.measure.inputs import Sample
 from gpukit.measure.race import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS, verify
 from gpukit.ops.plan import Slices
@@ -109,10 +109,22 @@ def test_the_ladders_pass_what_is_right_and_fail_the_bug(direction):
         softmax.trial(["ignores_axis", "tuned", *peers], (3, 5, 8), 1, direction=direction),
         maxout.trial(["per_row", "tuned", *peers], 7, 9, 3, direction=direction),
         layernorm.trial(["tuned", *peers], 5, 12, direction=direction),
+        lstm.trial(["tuned", *["cudnn"] * len(peers)], 3, 2, 8, "float32"),
+        crf.trial(
+            ["host", "tuned", *["pytorch-crf"] * len(peers)],
+            4,
+            3,
+            5,
+            {"forward": "decode"}.get(direction, "loss"),
+        ),
     ]
     for trial in trials:
         for name, timing in verify(trial)[0].timings.items():
-            right = {"checked", "unavailable"} if name in peers else {"checked"}
+            right = (
+                {"checked", "unavailable"}
+                if name in ("torch", "cudnn", "pytorch-crf")
+                else {"checked"}
+            )
             assert timing.status in ({"wrong"} if name == "ignores_axis" else right), timing
 
 
@@ -138,11 +150,9 @@ def test_work_that_waits_for_the_gpu_is_marked():
 @pytest.mark.gpu
 @pytest.mark.parametrize("with_torch", [False, True])
 def test_a_graph_replays_on_new_input(request, with_torch):
-    from gpukit.device.streams import Graph
-
     x = gpukit.to_device(normal((4, 8)))
     wrap = request.getfixturevalue("torch").from_dlpack if with_torch else None
     tensor = wrap(x) if wrap else None
-    graph = Graph(lambda: gpukit.softmax(tensor + 1 if wrap else x, variant="composed"))
+    graph = gpukit.Graph(lambda: gpukit.softmax(tensor + 1 if wrap else x, variant="composed"))
     x.set(normal((4, 8), seed=1))
     np.testing.assert_allclose(graph().get(), reference.softmax(x.get()), atol=1e-6)

@@ -41,7 +41,7 @@ def test_any_job_gets_a_plan_that_covers_it_and_fits_the_device(limits):
         assert not chosen.ragged or chosen.team >= 2 * chosen.vector - 2
         if chosen.parts > 1:
             assert chosen.threads == chosen.team * chosen.lanes
-        if chosen.twice and not block_size:
+        if chosen.twice and not block_size and inputs == 1:
             columns = chosen.lanes * chosen.vector if slices.inner > 1 else 1
             workspace = chosen.blocks * columns * 2 * max(itemsize, 4)
             assert workspace < 0.01 * np.prod(slices, dtype=float) * itemsize

@@ -66,8 +66,8 @@ def crf_loss(
 ) -> CrfLoss:
     """Each sequence's negative log-likelihood of ``tags`` (T, B), given ``emissions`` (T, B, K).
 
-    ``transitions[i, j]`` scores tag j after tag i, and -inf forbids it. A tag or length out of range
-    is a ``ValueError`` on the host, and gives that sequence NaN on the device.
+    ``transitions[i, j]`` scores tag j after tag i, and -inf forbids it. A tag or length out of
+    range is a ``ValueError`` on the host, and gives that sequence NaN on the device.
     """
     copies = choose(VARIANTS, variant)
     scores = _checked(emissions, transitions, start, end, lengths)

@@ -1,0 +1,126 @@
+"""Training the tagger with Adam: on the CPU alone, or on the GPU with any variant of the CRF."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import gpukit
+from gpukit.tagger import cpu, gpu, model
+from gpukit.tagger.batches import FEATURES, Batch, Vocabulary, pad
+from gpukit.tagger.corpus import Example
+
+CPU_ONLY, GRAPH = "CPU only", "tuned, from a graph"
+
+
+class Trainer:
+    """``way`` is a variant of the CRF, ``CPU_ONLY`` or ``GRAPH``.
+
+    The rate rises over the first twentieth of ``steps`` and then falls to nothing.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        way: str,
+        steps: int,
+        rate: float,
+        sizes: model.Sizes,
+        seed: int = 0,
+    ) -> None:
+        self.vocabulary, self._way, self._steps, self._rate, self._taken = (
+            vocabulary,
+            way,
+            steps,
+            rate,
+            0,
+        )
+        self._variant = {CPU_ONLY: "host", GRAPH: "tuned"}.get(way, way)
+        self._place: Callable[[Any], Any] = np.asarray if way == CPU_ONLY else gpukit.to_device
+        start = model.initial_weights(vocabulary.size, len(vocabulary.labels), sizes, seed)
+        self.weights = {name: self._place(value) for name, value in start.items()}
+        self._moments = {
+            n: self._place(np.zeros((2, *v.shape), np.float32)) for n, v in start.items()
+        }
+        self._history: Any = self._place(np.zeros(steps, np.float32))
+        self._ready: dict[tuple[int, ...], tuple[Any, Callable[[], Any]]] = {}
+
+    def step(self, batch: Batch) -> Any:
+        """Queue one update, and give each sequence's loss without waiting for it."""
+        number = min(self._taken, self._steps - 1)
+        self._taken += 1
+        schedule = min(20 * (number + 1) / self._steps, 1 - number / self._steps)
+        rate = self._rate * schedule * (1 - 0.999**self._taken) ** 0.5 / (1 - 0.9**self._taken)
+        if self._way == CPU_ONLY:
+            loss, gradients = model.gradients(cpu, self.weights, *batch, self._variant)
+            cpu.adam(self.weights, gradients, self._moments, rate)
+            self._history[number] = loss.sum()
+            return loss
+        inbox, update = self.prepare(batch)
+        with gpukit.span("send the batch"):
+            extras = np.array([number, np.float32(rate).view(np.int32)], np.int32)
+            inbox.set(np.concatenate([*(array.ravel() for array in batch), extras]))
+        return update()
+
+    def prepare(self, batch: Batch) -> tuple[Any, Callable[[], Any]]:
+        """The buffer that batches of this shape are sent to, and the work that reads it."""
+        time, size = shape = batch.tags.shape
+        if shape not in self._ready:
+            ends = np.cumsum([0, time * size * FEATURES, time * size, size, 1, 1]).tolist()
+            inbox = gpukit.to_device(np.zeros(ends[-1], np.int32))
+            features, tags, lengths, number, rate = (
+                inbox[a:b] for a, b in itertools.pairwise(ends)
+            )
+            arrays = Batch(
+                features.reshape(time, size, FEATURES), tags.reshape(time, size), lengths
+            )
+            update: Callable[[], Any] = functools.partial(self._update, arrays, number, rate)
+            if self._way == GRAPH:
+                update = self._captured(update)
+            self._ready[shape] = inbox, update
+        return self._ready[shape]
+
+    def _update(self, batch: Batch, number: Any, rate: Any) -> Any:
+        loss, gradients = model.gradients(gpu, self.weights, *batch, self._variant)
+        gpu.adam(self.weights, gradients, self._moments, rate)
+        gpu.note_loss(loss, number, self._history)
+        return loss
+
+    def _captured(self, update: Callable[[], Any]) -> Callable[[], Any]:
+        """A graph needs its work run once beforehand, and that must not count as training."""
+        kept = self.weights, self._moments, self._history
+
+        def rehearsal() -> None:
+            self._moments = {name: gpukit.empty(array.shape) for name, array in kept[1].items()}
+            self.weights = {name: gpukit.empty(array.shape) for name, array in kept[0].items()}
+            self._history = gpukit.empty(1)
+            try:
+                update()
+            finally:
+                self.weights, self._moments, self._history = kept
+
+        return gpukit.Graph(update, warm_up=rehearsal)
+
+    def losses(self) -> np.ndarray:
+        """The summed loss of each step so far."""
+        history = self._history if self._way == CPU_ONLY else self._history.get()
+        return np.array(history[: self._taken])
+
+    def predict(self, examples: Sequence[Example], size: int = 200) -> list[list[str]]:
+        predicted = []
+        for first in range(0, len(examples), size):
+            some = [self.vocabulary.encode(example) for example in examples[first : first + size]]
+            features, _, lengths = pad(some, len(some))
+            ops, placed = (
+                cpu if self._way == CPU_ONLY else gpu,
+                map(self._place, (features, lengths)),
+            )
+            tags = model.decode(ops, self.weights, next(placed), next(placed), self._variant)
+            paths = (tags if self._way == CPU_ONLY else tags.get()).T
+            labels = self.vocabulary.labels
+            predicted += [
+                [labels[tag] for tag in path[:n]] for path, n in zip(paths, lengths, strict=True)
+            ]
+        return predicted
