@@ -165,5 +165,6 @@ class Experiment:
     def finish(self) -> None:
         """Write the record and the CSV, and display the verdicts."""
         verdicts, targets = list(self._verdicts.values()), list(self._targets.values())
+        verdicts.sort(key=lambda v: int(re.sub(r"(?s)\D.*", "", v.claim) or 0))  # if numbered
         record = self._run.finish()
         outputs.end(record, self._run.banner, self._parameters, verdicts, targets, self._folder)

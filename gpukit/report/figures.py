@@ -35,12 +35,15 @@ def canvas(title: str, panels: int = 1, height: float = 3.8, **options: Any) -> 
     return figure, list(axes[0])
 
 
-def legend(figure: Figure) -> None:
+def legend(figure: Figure, show: bool = True) -> None:
+    """One legend under the figure, in place of those of its panels."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, names = axes.get_legend_handles_labels()
         entries |= dict(zip(names, handles, strict=True))
-    if entries:
+        if own := axes.get_legend():
+            own.remove()
+    if entries and show:
         columns = min(len(entries), 90 // (max(map(len, entries)) + 6))
         place: Any = "outside lower center"
         figure.legend(list(entries.values()), list(entries), loc=place, ncols=columns)
@@ -50,7 +53,10 @@ def log_scale(axes: Axes, which: str) -> None:
     axes.set(**{f"{which}scale": "log"})
     axis = axes.xaxis if which == "x" else axes.yaxis
     low, high = axis.get_view_interval()
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+    within_a_decade = (
+        (1, 1.5, 2, 3, 5, 7) if high < 8 * low else (1, 3) if high < 100 * low else (1,)
+    )
+    axis.set_major_locator(LogLocator(subs=within_a_decade))
     axis.set_major_formatter(
         FuncFormatter(lambda value, _: f"{value:,.10g}" if value > 1e-3 else f"{value:.0e}")
     )
@@ -126,17 +132,16 @@ def bars(
     sns.barplot(
         table, y="group", x=value, hue=hue, palette=colours, saturation=1, ax=axes, errorbar=None
     )
-    digits = "{:,.0f}" if table[value].max() > 30 else "{:.1f}"
+    most = table[value].max()
+    digits = "{:,.0f}" if most > 30 else "{:.1f}" if most > 5 else "{:.2f}"
+    backing = {"color": "white", "pad": 0.2}
     for group in axes.containers:
-        axes.bar_label(group, fmt=digits, fontsize=7, padding=2)
+        axes.bar_label(group, fmt=digits, fontsize=7, padding=2, bbox=backing)
     if level is not None:
         axes.axvline(level, color="black", ls="--", lw=1, zorder=0.9)
-    axes.set(xlabel=label or _LABELS.get(value, value), ylabel="")
+    axes.set(xlabel=label or _LABELS.get(value, value), ylabel=" · ".join(by) * (len(by) > 1))
     axes.margins(x=0.07)
-    if side_by_side > 1:
-        legend(figure)
-    if own := axes.get_legend():
-        own.remove()
+    legend(figure, show=side_by_side > 1)
     return figure
 
 
@@ -177,6 +182,7 @@ def heat(
     )  # fmt: skip
     axes.invert_yaxis()
     axes.tick_params(axis="y", rotation=0)
+    axes.tick_params(axis="x", rotation=45)
     axes.grid(visible=False)
     axes.set_title(label)
 
