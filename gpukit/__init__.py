@@ -1,6 +1,7 @@
 """Settle GPU performance claims: checked kernels, a fair timer, and verdicts with intervals."""
 
 import importlib
+import sys
 from typing import Any
 
 from gpukit import reference
@@ -16,6 +17,7 @@ from gpukit.errors import (
     TransferError,
     UnavailableError,
 )
+from gpukit.magic import load_ipython_extension
 from gpukit.ops.crf import crf_backward, crf_decode, crf_loss
 from gpukit.ops.layernorm import layernorm
 from gpukit.ops.layernorm_backward import layernorm_backward
@@ -74,6 +76,10 @@ __all__ = [
     "to_device",
     "tune",
 ]
+
+
+if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython()):
+    load_ipython_extension(_shell)
 
 
 def __getattr__(name: str) -> Any:

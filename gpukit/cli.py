@@ -1,8 +1,8 @@
 """The command line. Exit status: 0 done, 1 a failed run or a regression, 2 wrong usage."""
 
 import os
+import shlex
 import sys
-import tempfile
 import time
 from enum import StrEnum
 from pathlib import Path
@@ -66,11 +66,7 @@ def run(
             raise UsageError(f"-p takes a name and a value, as in `-p seed 1`, but got {pair!r}.")
         given[key] = value
     chosen = [notebooks.find(name) for name in dict.fromkeys(names or notebooks.bundled())]
-    known = dict.fromkeys(key for notebook in chosen for key in notebook.parameters)
-    if stranger := next((key for key in given if key not in known), None):
-        raise parameters.unknown("parameter", stranger, known)
-    if len({notebook.name for notebook in chosen}) < len(chosen):
-        raise UsageError("Two of these notebooks have one name, so their reports would collide.")
+    notebooks.require_known(given, chosen)
     if source:
         given["source"] = source.value
     for key in filter(given.get, parameters.PATHS):  # a notebook runs in its own folder
@@ -88,7 +84,7 @@ def run(
                 load(replayed)
         elif given.get("source", "auto") != "auto":
             raise UsageError(f"{notebook.path.name} has no parameter `source` to set.")
-    _make_writable(folder)
+    files.require_writable(folder)
 
     failures = 0
     for notebook, values in plans:
@@ -112,14 +108,6 @@ def run(
     if failures < len(plans):
         print(f"Open {folder / 'index.html'}")
     raise typer.Exit(1 if failures else 0)
-
-
-def _make_writable(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UsageError(f"Cannot write to the folder {folder}: {error.strerror}.") from None
 
 
 @app.command("list")
@@ -154,12 +142,45 @@ def doctor() -> None:
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def lab(context: typer.Context) -> None:
-    """Open JupyterLab on the notebooks. Further options go to JupyterLab."""
+    """Open JupyterLab on the notebooks, copied here if need be. Further options go to it."""
     # JupyterLab starts `python` from PATH, which must be the one that has gpukit.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={files.ROOT}"]
+    root = files.ROOT
+    if not files.in_checkout():
+        from gpukit.scaffold import copy_notebooks
+
+        root = Path.cwd()
+        copy_notebooks(root / "notebooks")
+    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={root}"]
     command += ["--LabApp.default_url=/lab/tree/notebooks", *context.args]
     os.execve(sys.executable, command, os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"})
+
+
+@app.command()
+def new(name: Annotated[str, typer.Argument(help="Of the experiment and its two files.")]) -> None:
+    """Start an experiment of your own: a notebook, and a kernel before and after."""
+    from gpukit.scaffold import new_experiment
+
+    notebook, kernel = new_experiment(name)
+    print(f"Wrote {notebook} and {kernel}. Next: gpukit run {shlex.quote(str(notebook))}")
+
+
+@app.command()
+def sweep(file: Annotated[Path, typer.Argument(help="A YAML file: see docs/batch.md.")]) -> None:
+    """Run a grid of notebooks and parameters, here or on Slurm, and compare the runs."""
+    from gpukit import batch
+
+    settings, jobs = batch.read(file)
+    outcomes = {}
+    for job, outcome in batch.run(settings, jobs):
+        outcomes[job.folder] = outcome
+        log = "" if job.page.exists() else f"; see {job.folder / 'log.txt'}"
+        print(
+            f"[{len(outcomes)}/{len(jobs)}] {job.notebook.stem}, {job.label}: {outcome}{log}",
+            flush=True,
+        )
+    print(f"Open {batch.write_page(file.stem, jobs, outcomes)}")
+    raise typer.Exit(0 if all(job.page.exists() for job in jobs) else 1)
 
 
 @app.command()
@@ -181,7 +202,7 @@ def compare(
     share = _percent(threshold)
     result = comparing.compare(comparing.load_run(old), comparing.load_run(new), share)
     if out:
-        _make_writable(out)
+        files.require_writable(out)
         files.write_atomically(out / "compare.md", shown.markdown(result))
         files.write_atomically(out / "compare.html", shown.page(result))
     if format == Format.terminal:

@@ -67,7 +67,7 @@ class Experiment:
         self._parameters |= {"seed": self._seed, "cold": self._cold}
         replayed = record_to_replay(name, given.get("source", "auto"), given.get("record", ""))
         self._folder = Path(given.get("out") or files.runs_folder())
-        self._folder.mkdir(parents=True, exist_ok=True)
+        files.require_writable(self._folder)
         self._run: Replay | Session
         if replayed:
             self._run = Replay(name, replayed, self._folder)
@@ -77,7 +77,9 @@ class Experiment:
                         f"The record has {key} {held}. Only a GPU can measure {value}."
                     )
         else:
-            self._run = Session(name, self._parameters, self._seed, self._folder)
+            self._run = Session(
+                name, self._parameters, self._seed, self._folder, namespace.get("In", ())
+            )
         self.machine = self._run.record.machine
         self._verdicts: dict[str, claims.Verdict] = {}
         self._targets: dict[str, claims.Target] = {}
@@ -110,6 +112,7 @@ class Experiment:
         for case in tqdm(every, desc=name, unit="case", file=sys.stderr, mininterval=1, ncols=80):
             bound = functools.partial(setup, **shared | case)
             done.append(self._run.race(name, case, bound, cold=self._cold, budget=budget))
+        self._run.journal.settle(done)
         return Sweep(done)
 
     def observe(self, name: str, look: Callable[..., Any], **parameters: Any) -> Case:
@@ -120,7 +123,9 @@ class Experiment:
         if isinstance(self._run, Replay):
             return self._run.case(name, plain(parameters), None)
         print(f"{name}: {describe(plain(parameters))}", file=sys.stderr, flush=True)
-        return self._run.observe(name, plain(parameters), functools.partial(look, **parameters))
+        case = self._run.observe(name, plain(parameters), functools.partial(look, **parameters))
+        self._run.journal.settle([case])
+        return case
 
     def claim(
         self,
@@ -163,7 +168,7 @@ class Experiment:
         outputs.show(functools.partial(make, *arguments, **options))
 
     def finish(self) -> None:
-        """Write the record and the CSV, and display the verdicts."""
+        """Write the record, the CSV and the Markdown summary, and display the verdicts."""
         verdicts, targets = list(self._verdicts.values()), list(self._targets.values())
         verdicts.sort(key=lambda v: int(re.sub(r"(?s)\D.*", "", v.claim) or 0))  # if numbered
         record = self._run.finish()

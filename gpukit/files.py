@@ -1,10 +1,13 @@
 """Where gpukit's files are, and how it writes them without ever leaving half of one."""
 
 import os
+import tempfile
 import uuid
 from pathlib import Path
 
 import platformdirs
+
+from gpukit.errors import UsageError
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries these folders inside the package; a checkout has them beside it.
@@ -15,19 +18,30 @@ NOTEBOOKS = ROOT / "notebooks"
 PUBLISHED = ROOT / "reports" / "h100"
 
 
+def in_checkout() -> bool:
+    return not _INSTALLED and Path.cwd().is_relative_to(ROOT)
+
+
 def runs_folder() -> Path:
     """Where a run's results go when no folder is named."""
     chosen = os.environ.get("GPUKIT_OUT")
     if chosen:
         return Path(chosen)
-    in_checkout = not _INSTALLED and Path.cwd().is_relative_to(ROOT)
-    return (ROOT if in_checkout else Path.cwd()) / "reports" / "runs"
+    return (ROOT if in_checkout() else Path.cwd()) / "reports" / "runs"
 
 
 def cache_folder(name: str) -> Path:
     folder = Path(os.environ.get("GPUKIT_CACHE") or platformdirs.user_cache_dir("gpukit")) / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def require_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"Cannot write to the folder {folder}: {error.strerror}.") from None
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

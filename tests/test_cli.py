@@ -49,7 +49,10 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
     run = gpukit("run", name, "--out", out, GPUKIT_DEVICE="", CUDA_VISIBLE_DEVICES="")
     assert run.returncode == 0, run.stderr
     written = {path.name for path in out.iterdir()}
-    assert written == {"index.html", *(f"{name}.{end}" for end in ("html", "json", "csv", "ipynb"))}
+    assert written == {
+        "index.html",
+        *(f"{name}.{end}" for end in ("html", "json", "csv", "md", "ipynb")),
+    }
     assert (out / f"{name}.json").read_bytes() == (files.PUBLISHED / f"{name}.json").read_bytes()
 
     page, summary = (
@@ -128,6 +131,10 @@ def test_a_users_notebook_runs_in_this_python_and_its_text_stays_text(tmp_path):
         ("run own.ipynb --out file/below", "Cannot write"),
         ("run untagged.ipynb", "no cell tagged `parameters`"),
         ("run file", "not a readable Jupyter notebook"),
+        ("new own", "own.ipynb is already there"),
+        ("new softmax_dims", "is taken"),
+        ("new a;b", "cannot name"),
+        ("new file/below", "Cannot write"),
         ("run own.ipynb --out .", "would overwrite"),
         ("run own.ipynb --source recorded", "no parameter `source`"),
     ],

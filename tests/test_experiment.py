@@ -12,6 +12,7 @@ from gpukit.results.timing import Timing
 from tests.helpers import normal
 
 KERNEL = "__global__ void fill(float* y) { y[threadIdx.x] = 1; }"
+DECLARED = "source: str = ''; out: str = ''; record: str = ''; seed: int = 0; cold: bool = True"
 
 
 @pytest.fixture
@@ -36,7 +37,9 @@ def sweep(tmp_path, monkeypatch):
             return gpukit.Trial({label: lambda: kernel(y, grid=1, block=size)})
 
         sweep.set_up = []
-        lab = gpukit.Experiment("mine", {"source": "gpu", "out": "out"} | parameters)
+        lab = gpukit.Experiment(
+            "mine", {"In": [DECLARED], "source": "gpu", "out": "out"} | parameters
+        )
         cases = lab.sweep("sizes", setup, size=sizes)
         lab.finish()
         return cases
@@ -57,13 +60,13 @@ def test_an_interrupted_run_carries_on_and_leaves_earlier_results_whole(sweep, t
     assert sweep.set_up == [1, 2]
 
 
-@pytest.mark.parametrize("change", ["seed", "kernel"])
+@pytest.mark.parametrize("change", ["seed", "kernel", "cell"])
 def test_finished_cases_are_not_reused_after_a_change(sweep, tmp_path, change):
     with pytest.raises(KeyboardInterrupt):
         sweep([1, 2], stop_at=2)
     if change == "kernel":
         (tmp_path / "fill.cu").write_text(KERNEL + "\n")
-    sweep([1, 2], **({"seed": 1} if change == "seed" else {}))
+    sweep([1, 2], **{"seed": {"seed": 1}, "cell": {"In": [DECLARED, "edited"]}}.get(change, {}))
     assert sweep.set_up == [1, 2]
 
 
@@ -88,10 +91,12 @@ def test_reanalysis_serves_a_subset_refuses_the_rest_and_changes_no_record(sweep
     assert "have changed since: fill.cu" in capsys.readouterr().out
 
 
-def test_a_formula_stays_text_in_the_csv(sweep, tmp_path):
+def test_a_formula_stays_text_in_the_csv_and_markup_in_the_markdown(sweep, tmp_path):
     sweep([1])
     (row,) = csv.DictReader((tmp_path / "out" / "mine.csv").read_text().splitlines())
     assert (row["contender"], row["us"]) == ("'=1+1", "5.0")
+    sweep([1], label="<b>|")
+    assert r"| size 1 | \<b\>\| | 5.00 µs" in (tmp_path / "out" / "mine.md").read_text()
 
 
 @pytest.mark.emulator
@@ -104,7 +109,7 @@ def test_the_emulator_checks_and_writes_no_record(tmp_path):
     lab = gpukit.Experiment("mine", {"out": tmp_path})
     assert lab.sweep("one", setup).table().status.tolist() == ["checked", "wrong"]
     lab.finish()
-    assert [path.name for path in tmp_path.iterdir()] == ["mine.csv"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.csv", "mine.md"]
 
 
 def test_auto_stops_at_a_gpu_whose_software_is_broken(monkeypatch):

@@ -126,6 +126,8 @@ def _require_first_gpu(index: int, name: str) -> None:
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype) -> View:
     device = current()
+    if state.allocator is not None:
+        return view_of(state.allocator(shape, dtype), "a new array")
     array = device.allocate(shape, dtype)
     pointer = int(array.gpudata or 0)
     if state.watch is not None:

@@ -3,11 +3,13 @@
 import ctypes
 import functools
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
+from cuda.bindings import driver
 
-from gpukit.device import context, memory
+from gpukit.device import context
 from gpukit.device.seam import Gemm, state
 from gpukit.errors import DeviceError, UnavailableError
 
@@ -18,9 +20,22 @@ _WORKSPACE_BYTES = 32 * 2**20  # without one of our own, cuBLAS would allocate i
 _SCALARS: dict[int, Any] = {4: (ctypes.c_float * 2)(0, 1), 8: (ctypes.c_double * 2)(0, 1)}
 
 
+class _Handle:
+    def __init__(self) -> None:
+        context.attach()
+        cublas = _library()
+        self.value: int = cublas.create()
+        workspace = int(context.ok(driver.cuMemAlloc(_WORKSPACE_BYTES), "allocating for cuBLAS"))
+        cublas.set_stream(self.value, state.stream)
+        cublas.set_workspace(self.value, workspace, _WORKSPACE_BYTES)
+        cublas.set_math_mode(self.value, _FULL_PRECISION)
+        for release, held in ((cublas.destroy, self.value), (driver.cuMemFree, workspace)):
+            weakref.finalize(self, release, held).atexit = False  # when its thread ends
+
+
 class _Handles(threading.local):
     def __init__(self) -> None:
-        self.by_stream: dict[int, tuple[int, Any]] = {}
+        self.by_stream: dict[int, _Handle] = {}
 
 
 _handles = _Handles()
@@ -38,14 +53,8 @@ def _library() -> Any:
 def handle() -> int:
     """For the current stream."""
     if state.stream not in _handles.by_stream:
-        context.attach()
-        cublas, workspace = _library(), memory.allocate((_WORKSPACE_BYTES,), np.dtype("uint8"))
-        made = cublas.create()
-        cublas.set_stream(made, state.stream)
-        cublas.set_workspace(made, workspace.ptr, _WORKSPACE_BYTES)
-        cublas.set_math_mode(made, _FULL_PRECISION)
-        _handles.by_stream[state.stream] = made, workspace
-    return _handles.by_stream[state.stream][0]
+        _handles.by_stream[state.stream] = _Handle()
+    return _handles.by_stream[state.stream].value
 
 
 @functools.cache

@@ -57,6 +57,24 @@ class Kernel:
         """Queue a launch. ``shared`` is in bytes, and ``cluster`` in blocks along x."""
         self._launch(geometry_of(grid, block, shared, cluster), arguments, trusted=False)
 
+    def resources(self, block: int = 256, shared: int = 0) -> dict[str, Any]:
+        """Registers, shared and spilled bytes, and occupancy. The emulator knows none of them."""
+        return self._load()[2].resources(geometry_of(1, block, shared))
+
+    def _repr_html_(self) -> str:
+        import html
+
+        import pandas as pd
+
+        table = pd.DataFrame({size: self.resources(size) for size in (32, 64, 128, 256, 512, 1024)})
+        figures = table.rename_axis(columns="threads in a block").to_html(
+            float_format="{:g}".format
+        )
+        shown = (
+            "<p>It compiles. A GPU would show its resources here.</p>" if table.empty else figures
+        )
+        return f"<p><code>{html.escape(repr(self))}</code></p>{shown}"
+
     def _load(self) -> tuple[Device, Source, Function, Signature]:
         device, loaded, now = current(), self._loaded, time.monotonic()
         if loaded and loaded[0] is device and now - self._checked < self._edit_check_interval:

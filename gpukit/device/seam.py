@@ -133,6 +133,7 @@ class _ThreadState(threading.local):
     watch: Watch | None = None
     spans: Spans | None = None
     transfers_allowed = True
+    allocator: Callable[[tuple[int, ...], np.dtype], Any] | None = None  # another library's
 
 
 state = _ThreadState()

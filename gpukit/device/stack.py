@@ -14,7 +14,7 @@ from gpukit.errors import NoGPUError
 OLDEST_CUDA = 13000  # of the driver: the libraries of the `cuda` extra are CUDA 13's
 OLDEST_CAPABILITY = (7, 5)
 WITHOUT_A_GPU = (
-    "Meanwhile, `gpukit run --source recorded` writes the reports from the published record, "
+    "Meanwhile, `gpukit run --source recorded` writes gpukit's reports from a published record, "
     "and GPUKIT_DEVICE=emulator runs kernels on the CPU."
 )
 _INSTALL = 'Run `pip install ".[cuda]"` in the gpukit checkout.'
@@ -42,6 +42,15 @@ def gpu_present() -> bool:
     if driver is None:
         return Path("/dev/nvidia0").exists()
     return bool(driver.cuInit(0) != _NO_DEVICE)
+
+
+def visible_gpus() -> list[str]:
+    """Each GPU that this process may use, as CUDA_VISIBLE_DEVICES would name it."""
+    driver, count = _driver(), ctypes.c_int()
+    if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[: count.value] if named else [*map(str, range(count.value))]
 
 
 def _hardware() -> Iterator[Finding]:
@@ -128,6 +137,9 @@ def optional() -> Iterator[Finding]:
     for part, package in (("PyTorch", "torch"), ("Liger", "liger-kernel"), ("pytorch-crf",) * 2):
         version = _installed(package)
         yield Finding(part, bool(version), version or f"{package} is not installed", _PEERS)
+    version = _installed("submitit")
+    remedy = 'Only `gpukit sweep` needs it: `pip install ".[slurm]"` in the gpukit checkout.'
+    yield Finding("submitit", bool(version), version or "submitit is not installed", remedy)
     compiler = shutil.which(os.environ.get("CXX", "g++"))
     detail = "a C++ compiler is on PATH" if compiler else "no C++ compiler was found"
     yield Finding("emulator", bool(compiler), detail, "Install g++, or name a compiler in CXX.")

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,14 @@ def _make_room() -> None:
 class Session:
     """Under the emulator it checks the contenders, times nothing and writes no record."""
 
-    def __init__(self, name: str, parameters: dict[str, Any], seed: int, folder: Path) -> None:
+    def __init__(
+        self,
+        name: str,
+        parameters: dict[str, Any],
+        seed: int,
+        folder: Path,
+        cells: Sequence[str] = (),
+    ) -> None:
         self.record = Record(
             notebook=name,
             created=datetime.now(UTC).replace(microsecond=0),
@@ -59,7 +66,7 @@ class Session:
             seed=seed,
         )
         self._folder, self._began = folder, time.monotonic()
-        self._journal = Journal(folder, self.record)
+        self.journal = Journal(folder, self.record, cells)
         self._cases: dict[str, Case] = {}
 
     @property
@@ -104,7 +111,7 @@ class Session:
     def _case(
         self, sweep: str, parameters: dict[str, Any], run: Callable[[], dict[str, Any]]
     ) -> Case:
-        if finished := self._journal.take(case_key(sweep, parameters)):
+        if finished := self.journal.find(case_key(sweep, parameters)):
             case, sources = finished
         else:
             if self._timed:
@@ -118,7 +125,7 @@ class Session:
                 found = {"timings": {WHOLE_CASE: Timing(status="unavailable", note=str(error))}}
             case = Case(sweep=sweep, parameters=parameters, **found)
             sources = {label_of(path): hash_file(path) for path in files_used}
-            self._journal.add(case, sources)
+            self.journal.add(case, sources)
         self._cases[case.key] = case
         self.record.sources |= sources
         return case
@@ -129,5 +136,5 @@ class Session:
         self.record.seconds = round(time.monotonic() - self._began, 1)
         if self._timed:
             self.record.save(self._folder / f"{self.record.notebook}.json")
-        self._journal.discard()
+        self.journal.discard()
         return self.record

@@ -8,6 +8,8 @@ import pandas as pd
 from rich.table import Table
 from rich.text import Text
 
+from gpukit.report.markdown import as_text
+from gpukit.report.markdown import table as markdown_table
 from gpukit.report.templating import render
 from gpukit.results.compare import FAILURES, Comparison, Row
 from gpukit.results.timing import Timing
@@ -54,14 +56,8 @@ def terminal(comparison: Comparison) -> Table:
     return table
 
 
-def _as_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$@#])", r"\\\1", " ".join(text.split()))
-
-
 def markdown(comparison: Comparison) -> str:
-    rows = [COLUMNS, ["---"] * len(COLUMNS), *([*map(_as_text, row)] for row in cells(comparison))]
-    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    return f"{_as_text(comparison.headline)}\n\n{table}"
+    return f"{as_text(comparison.headline)}\n\n{markdown_table(COLUMNS, cells(comparison))}"
 
 
 def page(comparison: Comparison) -> str:

@@ -35,17 +35,17 @@ def summary_of(notebook: Any) -> Summary | None:
     return None
 
 
-def page(notebook: Any, name: str, command: str) -> str:
+def page(notebook: Any, path: Path, command: str) -> str:
     """The opening Markdown cell is the question. The verdicts follow it, and then the rest."""
-    cells, question, title = list(notebook.cells), Markup(), name
+    cells, question, title = list(notebook.cells), Markup(), path.stem
     if cells and cells[0].cell_type == "markdown":
         opening = cells.pop(0).source
         heading = re.match(r"#\s+(.+)", opening)
-        question, title = _markdown(opening), heading[1] if heading else name
+        question, title = _markdown(opening), heading[1] if heading else title
     summary, sources = summary_of(notebook), {}
     if summary:
         summary.title = title
-        paths = {label: source_path(label) for label in summary.sources}
+        paths = {label: source_path(label, path.parent) for label in summary.sources}
         texts = {label: p.read_text("utf-8", "replace") for label, p in paths.items() if p}
         sources = {label: _code(text, "cuda") for label, text in texts.items()}
     return render(
@@ -93,14 +93,18 @@ def _blocks(cell: Any) -> Iterator[Block]:
             yield Block("text", strip_ansi(data["text/plain"]))
 
 
+def summary_in(page: Path) -> Summary | None:
+    """Each report carries its own summary. Anybody else's page has none."""
+    found = _EMBEDDED.search(page.read_text("utf-8", "replace"))
+    try:
+        return Summary.model_validate_json(json.loads(found[1])) if found else None
+    except ValueError:
+        return None
+
+
 def write_index(folder: Path) -> None:
-    """List every report in the folder, those of earlier runs too. Each carries its own summary."""
-    reports = {}
-    for path in sorted(folder.glob("*.html")):
-        if found := _EMBEDDED.search(path.read_text("utf-8", "replace")):
-            try:
-                reports[path.name] = Summary.model_validate_json(json.loads(found[1]))
-            except ValueError:
-                continue  # somebody else's page
+    """List every report in the folder, those of earlier runs too."""
+    pages = sorted(folder.glob("*.html"))
+    reports = {page.name: summary for page in pages if (summary := summary_in(page))}
     index = render("index.html", title="gpukit reports", reports=reports)
     files.write_atomically(folder / "index.html", index)

@@ -196,3 +196,13 @@ def ladder(sweep: Sweep, by: Sequence[str], what: str) -> Figure:
         f"and has the lowest time in {wins} of {len(sweep)} cases"
     )
     return bars(sweep.times(), by, title=title)
+
+
+def against(sweep: Sweep, x: str) -> Figure:
+    table = sweep.times()
+    case = max((case for case in sweep if case.fastest()), key=lambda case: case.parameters[x])
+    first, fastest = next(name for name in case.timings if case.timed(name)), case.fastest()
+    title = f"At {x} {case.parameters[x]:,}, {fastest} has the lowest time"
+    if fastest and fastest != first:
+        title += f": {case.speedup(fastest, first)} the speed of {first}"
+    return lines(table, x, title=title)

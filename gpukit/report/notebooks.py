@@ -5,7 +5,7 @@ import logging
 import shlex
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,15 @@ def find(name: str) -> Notebook:
     return Notebook(path.resolve(), title, declared(tagged[0]))
 
 
+def require_known(keys: Iterable[str], chosen: Sequence[Notebook]) -> None:
+    """Each key must be a parameter of at least one of the notebooks."""
+    known = dict.fromkeys(key for notebook in chosen for key in notebook.parameters)
+    if stranger := next((key for key in keys if key not in known), None):
+        raise unknown("parameter", stranger, known)
+    if len({notebook.name for notebook in chosen}) < len(chosen):
+        raise UsageError("Two of these notebooks have one name, so their reports would collide.")
+
+
 def command_for(notebook: Notebook, values: Mapping[str, Any]) -> str:
     ours = notebook.path.parent == files.NOTEBOOKS
     words = ["gpukit", "run", notebook.name if ours else notebook.path.name]
@@ -124,7 +133,7 @@ def run(notebook: Notebook, values: Mapping[str, Any], folder: Path) -> Summary 
                 manager.shutdown_kernel()
 
     executed.metadata.pop("papermill", None)  # it holds this machine's paths
-    page = export.page(executed, notebook.name, command_for(notebook, values))
+    page = export.page(executed, notebook.path, command_for(notebook, values))
     files.write_atomically(folder / f"{notebook.name}.ipynb", nbformat.writes(executed))
     files.write_atomically(folder / f"{notebook.name}.html", page)
     (folder / f"{notebook.name}.failed.ipynb").unlink(missing_ok=True)

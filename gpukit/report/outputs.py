@@ -1,4 +1,4 @@
-"""What an experiment displays in its notebook, and the CSV that it leaves."""
+"""What an experiment displays in its notebook, and the CSV and Markdown that it leaves."""
 
 import base64
 import csv
@@ -15,7 +15,7 @@ from markupsafe import escape
 from matplotlib.figure import Figure
 
 from gpukit import files
-from gpukit.report import style
+from gpukit.report import markdown, style
 from gpukit.report.templating import macro
 from gpukit.results.claims import Target, Verdict
 from gpukit.results.record import Record
@@ -88,6 +88,7 @@ def end(
         conditions=_conditions(record),
         untimed=_untimed(record),
     )
+    files.write_atomically(folder / f"{record.notebook}.md", markdown.of_run(summary, record))
     html = macro("verdict_table")(summary) + macro("target_table")(summary)
     text = "\n".join(f"{verdict.outcome}: {verdict.claim}" for verdict in verdicts)
     data = {"text/html": str(html), "text/plain": text, MIME: {"json": summary.model_dump_json()}}

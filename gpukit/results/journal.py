@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -13,15 +14,17 @@ from gpukit.results.record import Case, Record, hash_of
 class _Entry(BaseModel):
     case: Case
     sources: dict[str, str]
+    code: str  # a digest of the notebook's cells that had been run
 
 
 class Journal:
     """A line for each finished case. Other parameters, or another GPU, get another file."""
 
-    def __init__(self, folder: Path, record: Record) -> None:
+    def __init__(self, folder: Path, record: Record, cells: Sequence[str]) -> None:
         run = record.model_dump(mode="json", include={"version", "machine", "parameters", "seed"})
         digest = hashlib.sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()[:12]
         self._path = folder / f".{record.notebook}.{digest}.unfinished"
+        self._cells = cells  # IPython's own list, which grows as the notebook runs
         self._entries: dict[str, _Entry] = {}
         for line in self._path.read_bytes().splitlines() if self._path.exists() else []:
             try:
@@ -30,18 +33,29 @@ class Journal:
                 continue  # the line that was being written when the run was killed
             self._entries[entry.case.key] = entry
 
-    def take(self, key: str) -> tuple[Case, dict[str, str]] | None:
-        """A finished case and its sources, once, unless one of its kernels has changed since."""
-        entry = self._entries.pop(key, None)
-        if entry and all(hash_of(label) == digest for label, digest in entry.sources.items()):
-            return entry.case, entry.sources
-        return None
+    @property
+    def _code(self) -> str:
+        return hashlib.sha256(json.dumps(sorted(set(self._cells))).encode()).hexdigest()[:16]
+
+    def find(self, key: str) -> tuple[Case, dict[str, str]] | None:
+        """A finished case and its sources, unless the notebook or a kernel has changed since."""
+        entry = self._entries.get(key)
+        if not entry or entry.code != self._code:
+            return None
+        unchanged = all(hash_of(label) == digest for label, digest in entry.sources.items())
+        return (entry.case, entry.sources) if unchanged else None
 
     def add(self, case: Case, sources: dict[str, str]) -> None:
+        entry = self._entries[case.key] = _Entry(case=case, sources=sources, code=self._code)
         with self._path.open("ab") as file:
-            file.write(b"\n" + _Entry(case=case, sources=sources).model_dump_json().encode())
+            file.write(b"\n" + entry.model_dump_json().encode())
             file.flush()
             os.fsync(file.fileno())
+
+    def settle(self, cases: Sequence[Case]) -> None:
+        """Their sweep has ended, so running it again in this process means measuring again."""
+        for case in cases:
+            self._entries.pop(case.key, None)
 
     def discard(self) -> None:
         self._path.unlink(missing_ok=True)

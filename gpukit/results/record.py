@@ -81,9 +81,9 @@ def describe(parameters: dict[str, Any]) -> str:
     return ", ".join(f"{key} {value}" for key, value in shown.items())
 
 
-def source_path(label: str) -> Path | None:
+def source_path(label: str, beside: Path | None = None) -> Path | None:
     """The kernel file that a record names, if it is here. A record cannot name a file elsewhere."""
-    for root in (files.ROOT, Path.cwd().resolve()):
+    for root in (files.ROOT, (beside or Path.cwd()).resolve()):
         path = (root / label).resolve()
         if path.is_relative_to(root) and path.suffix in _SOURCES and path.is_file():
             return path

@@ -84,6 +84,12 @@ class Sweep:
             raise NotMeasured("nothing was timed")
         return table[timed]
 
+    def plot(self, x: str) -> Any:
+        """A figure of every contender's time against the parameter ``x``."""
+        from gpukit.report.figures import against
+
+        return against(self, x)
+
     def _repr_html_(self) -> str:
         if not self._cases:
             return "<p>No cases.</p>"

@@ -68,6 +68,9 @@ class Timing(BaseModel):
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        return Race(timings={"": self})._repr_html_()
+
 
 class Race(BaseModel):
     """Contenders that were timed in the same rounds."""

@@ -77,6 +77,7 @@ def test_every_kernel_compiles(architecture):
             ("note_loss", {}),
         ]:
             device.load(source.assemble(files.KERNELS / "tagger" / f"{file}.cu", file, sizes))
+        device.load(source.assemble(files.KERNELS / "template" / "experiment.cu", "after", {}))
         for file, name in [("timer", "gate"), ("copy", "copy"), ("empty", "nothing")]:
             device.load(source.assemble(files.KERNELS / "measure" / f"{file}.cu", name, {}))
     missed = {path.name for path in set(files.KERNELS.rglob("*.cu*")) - device.read}

@@ -1,0 +1,103 @@
+import json
+
+import pytest
+
+from gpukit import batch
+from gpukit.cli import main
+from gpukit.device import stack
+from tests.test_cli import notebook
+
+pytest.importorskip("submitit")
+
+WORK = """
+import json, os, time, gpukit
+from gpukit.results.statistics import Estimate
+began = time.time()
+if fate == "crash" and not os.path.exists("mended"):
+    os._exit(1)
+time.sleep(600 if fate == "hang" else 1)
+with open("ran.txt", "a") as file:
+    print(json.dumps([fate, os.environ.get("CUDA_VISIBLE_DEVICES"), began, time.time()]), file=file)
+lab = gpukit.Experiment("mine", globals())
+lab.claim("It is <i>faster</i>.", lambda: Estimate(*[len(fate)] * 3), above=1)
+lab.finish()
+"""
+
+
+@pytest.fixture
+def sweep(tmp_path, capsys):
+    notebook(tmp_path / "mine.ipynb", 'fate: str = ""\nseed: int = 0', WORK)
+
+    def sweep(text):
+        (tmp_path / "my sweep.yaml").write_text(text)
+        with pytest.raises(SystemExit) as stop:
+            main(["sweep", str(tmp_path / "my sweep.yaml")])
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return sweep
+
+
+@pytest.mark.emulator
+def test_a_crash_costs_only_itself_and_a_rerun_skips_what_finished(sweep, tmp_path, monkeypatch):
+    monkeypatch.setattr(stack, "visible_gpus", lambda: ["5", "7"])
+    text = "notebooks: mine.ipynb\nout: runs\ngrid:\n  fate: [<b>, crash, longer]\n"
+    status, output = sweep(text)
+    assert status == 1 and "fate crash: failed" in output and output.count(": finished") == 2
+    page = (tmp_path / "runs" / "index.html").read_text()
+    assert (
+        "3.00× [3.00" in page
+        and "6.00× [6.00" in page
+        and "fate &lt;b&gt;" in page
+        and "<i>" not in page
+    )
+
+    (tmp_path / "mended").touch()
+    status, output = sweep(text)
+    assert status == 0 and output.count("finished earlier") == 2
+    ran = [json.loads(line) for line in (tmp_path / "ran.txt").read_text().splitlines()]
+    assert sorted(fate for fate, *_ in ran) == ["<b>", "crash", "longer"]
+    for gpu in ("5", "7"):
+        times = [moment for _, used, *ends in ran if used == gpu for moment in ends]
+        assert times == sorted(times)
+    assert {gpu for _, gpu, *_ in ran} <= {"5", "7"}
+
+
+@pytest.mark.emulator
+def test_a_job_that_overruns_is_stopped(sweep):
+    status, output = sweep(
+        "notebooks: [mine.ipynb]\ntimeout_minutes: 0.05\nparameters: {fate: hang}"
+    )
+    assert status == 1 and "timed out" in output
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("notebook: [mine.ipynb]", "Did you mean notebooks?"),
+        ("notebooks: [mine.ipynb]\nslurm: {partiton: a}", "Did you mean partition?"),
+        ("notebooks: [mine.ipynb]\ngrid: {sed: [1]}", "Did you mean seed?"),
+        ("notebooks: [mine.ipynb]\ngrid: {seed: [1, x]}", "seed must be int"),
+        ("notebooks: [mine.ipynb]\ngrid: {seed: 1}", "grid.seed"),
+        ("notebooks: [mine.ipynb]\ngrid: {seed: []}", "0 jobs"),
+        ("notebooks: [mine.ipynb]\ngrid: {seed: [1]}\nparameters: {seed: 2}", "two places"),
+        ("notebooks: [mine.ipynb]\nexecutor: cloud", "executor"),
+        ("notebooks: [mine.ipynb]\nout: mine.ipynb/below", "Cannot write"),
+        ("notebooks: [absent]", "no notebook called"),
+        (f"notebooks: [mine.ipynb]\ngrid: {dict.fromkeys('abcdef', [*range(100)])}", "1 to 10,000"),
+    ],
+    ids=lambda text: text[-30:],
+)
+def test_a_bad_sweep_gets_one_line_and_changes_nothing(sweep, tmp_path, text, words):
+    status, output = sweep(text)
+    assert status == 2 and words in output and output.count("\n") == 1
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.ipynb", "my sweep.yaml"]
+
+
+def test_a_notebook_is_not_repeated_for_a_parameter_that_it_lacks(tmp_path):
+    text = "notebooks: [maxout_parallelism, softmax_dims]\ngrid: {pieces: [2, 3], seed: [0, 1]}"
+    (tmp_path / "s.yaml").write_text(text)
+    assert [job.label for job in batch.read(tmp_path / "s.yaml")[1]][3:] == [
+        "pieces 3, seed 1",
+        "seed 0",
+        "seed 1",
+    ]

@@ -1,0 +1,93 @@
+import os
+import re
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+
+import gpukit
+from gpukit import scaffold
+from gpukit.device import stack
+from gpukit.report import notebooks
+
+
+def test_the_kernel_magic(tmp_path):
+    shell = InteractiveShell(ipython_dir=str(tmp_path))
+    gpukit.load_ipython_extension(shell)
+    text = "__global__ void fill(float* y) { y[threadIdx.x] = VALUE; }"
+    shown, y = shell.run_cell_magic("kernel", "fill VALUE=3", text), gpukit.empty(2)
+    shell.user_ns["fill"](y, grid=1, block=2)
+    assert y.get().tolist() == [3, 3] and re.search("registers|It compiles", shown._repr_html_())
+    with pytest.raises(gpukit.CompileError, match=r"<source>.2"):
+        shell.run_cell_magic("kernel", "fill", text)
+
+
+def test_copied_notebooks_never_replace_edited_ones(tmp_path):
+    (tmp_path / "softmax_dims.ipynb").write_text("my edits")
+    scaffold.copy_notebooks(tmp_path)
+    assert sorted(path.stem for path in tmp_path.iterdir()) == notebooks.bundled()
+    assert (tmp_path / "softmax_dims.ipynb").read_text() == "my edits"
+
+
+def papermill(*arguments, folder=None):
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # noqa: PTH120
+    command = [sys.executable, "-m", "papermill", *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=folder, env=os.environ | {"PATH": path}
+    )
+
+
+@pytest.mark.parametrize("name", notebooks.bundled())
+def test_papermill_documents_each_parameter(name):
+    from papermill import inspect_notebook
+
+    notebook = notebooks.find(name)
+    found = inspect_notebook(str(notebook.path))
+    assert list(found) == list(notebook.parameters) and all(each["help"] for each in found.values())
+
+
+def test_a_new_experiment_is_short_and_runs_under_plain_papermill(tmp_path):
+    path, _ = scaffold.new_experiment(str(tmp_path / "mine"))
+    code = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert len("\n".join(code).splitlines()) <= 40
+    run = papermill("mine.ipynb", "out.ipynb", "-p", "sizes", "[100,1e3]", folder=tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert "| n 1000 | after |" in (tmp_path / "reports" / "runs" / "mine.md").read_text()
+
+
+class Driver:
+    def __init__(self, version, status=0):
+        self.version, self.status = version, status
+
+    def cuDriverGetVersion(self, version):
+        version._obj.value = self.version
+
+    def cuInit(self, _):
+        return self.status
+
+    def cuDeviceGetName(self, name, *_):
+        name.value = b"A GPU"
+
+    def cuDeviceComputeCapability(self, major, *_):
+        major._obj.value = 8
+
+
+@pytest.mark.parametrize(
+    ("driver", "nvcc", "part", "remedy"),
+    [
+        (None, True, "no NVIDIA driver", "install driver 580"),
+        (Driver(12020), True, "too old: it supports CUDA 12.2", "580 or newer"),
+        (Driver(13000, status=100), True, "sees no GPU", "nvidia-smi"),
+        (Driver(13000), False, "no CUDA toolkit", "nvcc"),
+        (Driver(13000), True, "pycuda is not installed", "[cuda]"),
+    ],
+)
+def test_the_doctor_tells_faults_apart(monkeypatch, driver, nvcc, part, remedy):
+    monkeypatch.setattr(stack, "_driver", lambda: driver)
+    monkeypatch.setattr(stack, "_installed", lambda _: None)
+    monkeypatch.setattr(stack.shutil, "which", lambda _: nvcc)
+    first = next(finding for finding in stack.required() if not finding.ok)
+    assert part in first.detail and remedy in first.remedy
+    assert "[peers]" in next(found for found in stack.optional() if found.part == "PyTorch").remedy

@@ -1,0 +1,107 @@
+"""On a GPU's tensors where there is one. Under the emulator, CPU tensors stand in for them."""
+
+import pytest
+
+from gpukit.device.choice import emulator_requested
+
+torch = pytest.importorskip("torch")
+ours = pytest.importorskip("gpukit.torch")
+DEVICE = "cpu" if emulator_requested() else "cuda"
+if DEVICE == "cuda" and not torch.cuda.is_available():
+    pytest.skip("PyTorch has no GPU", allow_module_level=True)
+
+
+def leaves(*shapes):
+    torch.manual_seed(0)
+    return [torch.randn(s, dtype=torch.float64, device=DEVICE, requires_grad=True) for s in shapes]
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "call"),
+    [
+        ("softmax", [(3, 4, 2)], lambda f, x: f(x, 1)),
+        ("log_softmax", [(3, 4)], lambda f, x: f(x.T, dim=0)),
+        ("layer_norm", [(2, 3, 4), (3, 4), (3, 4)], lambda f, x, w, b: f(x, (3, 4), w, b)),
+        ("layer_norm", [(2, 4)], lambda f, x: f(x, [4])),
+    ],
+)
+def test_values_are_pytorchs_and_gradcheck_passes(name, shapes, call):
+    inputs, function = leaves(*shapes), getattr(ours, name)
+    torch.testing.assert_close(
+        call(function, *inputs), call(getattr(torch.nn.functional, name), *inputs)
+    )
+    assert torch.autograd.gradcheck(lambda *tensors: call(function, *tensors), inputs)
+
+
+def test_maxout():
+    (x,) = leaves((4, 5, 3))
+    assert ours.maxout(x)[1].tolist() == x.argmax(-1).tolist()
+    assert torch.autograd.gradcheck(lambda x: ours.maxout(x)[0], [x])
+
+
+def test_lstm():
+    inputs = leaves((3, 2, 2), (12, 2), (12, 3), (12,), (2, 3), (2, 3))
+    assert torch.autograd.gradcheck(lambda *t: ours.lstm(*t, lengths=[3, 1], reverse=True), inputs)
+    y = ours.lstm(*inputs[:4])[0]
+    with torch.no_grad():
+        inputs[2] += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean", "token_mean"])
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("device", sorted({"cpu", DEVICE}))
+def test_the_crf_takes_pytorch_crfs_checkpoint_and_gives_its_results(
+    device, batch_first, reduction
+):
+    peer = pytest.importorskip("torchcrf").CRF(4, batch_first).to(device)
+    crf = ours.CRF(4, batch_first=batch_first).to(device)
+    crf.load_state_dict(peer.state_dict())
+    mask = torch.arange(5)[:, None] < torch.tensor([5, 1, 3])
+    given = [torch.randn(5, 3, 4), torch.randint(4, (5, 3)), mask]
+    emissions, tags, mask = (t.transpose(0, int(batch_first)).to(device) for t in given)
+    emissions.requires_grad_()
+    for masks in ([mask], []):
+        results = []
+        for module in (crf, peer):
+            found = module(emissions, tags, *masks, reduction=reduction)
+            results.append(
+                [found, *torch.autograd.grad(found.sum(), [emissions, *module.parameters()])]
+            )
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+        assert crf.decode(emissions, *masks) == peer.decode(emissions, *masks)
+    assert repr(crf) == repr(peer)
+
+
+def test_the_crfs_gradcheck_and_its_refusals():
+    crf, (emissions,) = ours.CRF(3).to(DEVICE).double(), leaves((4, 2, 3))
+    tags = torch.randint(3, (4, 2), device=DEVICE)
+    assert torch.autograd.gradcheck(lambda scores: crf(scores, tags, reduction="none"), [emissions])
+    holed = torch.tensor([[1, 1], [0, 1], [1, 1], [0, 0]], device=DEVICE)
+    for call, words in [
+        (lambda: crf(emissions, tags, holed), "stay off"),
+        (lambda: crf(emissions, tags, 0 * holed), "first step"),
+        (lambda: crf(emissions, tags[1:]), "tags must have shape"),
+        (lambda: crf(emissions[..., 1:], tags), "emissions"),
+        (lambda: crf(emissions, tags, reduction="max"), "reduction"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            call()
+
+
+def test_cpu_tensors_are_not_copied_quietly(monkeypatch):
+    monkeypatch.setenv("GPUKIT_DEVICE", "cuda")
+    with pytest.raises(ValueError, match="on the GPU"):
+        ours.softmax(torch.ones(3))
+
+
+@pytest.mark.gpu
+def test_it_runs_on_pytorchs_stream_so_that_a_graph_captures_it():
+    x, graph = torch.zeros(4, 8, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    ours.softmax(x)
+    with torch.cuda.graph(graph):
+        y = ours.softmax(x + 1)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(y, (x + 1).softmax(-1))
