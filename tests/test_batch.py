@@ -83,7 +83,10 @@ def test_a_job_that_overruns_is_stopped(sweep):
         ("notebooks: [mine.ipynb]\nexecutor: cloud", "executor"),
         ("notebooks: [mine.ipynb]\nout: mine.ipynb/below", "Cannot write"),
         ("notebooks: [absent]", "no notebook called"),
-        (f"notebooks: [mine.ipynb]\ngrid: {dict.fromkeys('abcdef', [*range(100)])}", "1 to 10,000"),
+        (
+            f"notebooks: [mine.ipynb]\ngrid: {dict(zip('abc', [[*range(100)]] * 3, strict=True))}",
+            "1 to 10,000",
+        ),
     ],
     ids=lambda text: text[-30:],
 )

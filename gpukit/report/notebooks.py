@@ -13,7 +13,8 @@ from typing import Any
 import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
-from jupyter_client.manager import KernelManager
+from jupyter_client.manager import AsyncKernelManager
+from jupyter_core.utils import run_sync
 
 from gpukit import files
 from gpukit.errors import GpukitError, UsageError
@@ -101,7 +102,8 @@ class _ThisPython(KernelSpecManager):
 def run(notebook: Notebook, values: Mapping[str, Any], folder: Path) -> Summary | None:
     """Execute it, and only then replace its page and executed copy in ``folder``."""
     with tempfile.TemporaryDirectory(prefix="gpukit") as scratch:
-        manager = KernelManager(kernel_spec_manager=_ThisPython(folder))
+        # A blocking manager would wait for ever on a kernel that has died.
+        manager = AsyncKernelManager(kernel_spec_manager=_ThisPython(folder))
         if sys.platform != "win32":
             manager.transport, manager.ip = "ipc", str(Path(scratch) / "kernel")
         draft = Path(scratch) / "executed.ipynb"
@@ -130,7 +132,7 @@ def run(notebook: Notebook, values: Mapping[str, Any], folder: Path) -> Summary 
             ) from None
         finally:
             if manager.has_kernel:
-                manager.shutdown_kernel()
+                run_sync(manager.shutdown_kernel)()
 
     executed.metadata.pop("papermill", None)  # it holds this machine's paths
     page = export.page(executed, notebook.path, command_for(notebook, values))

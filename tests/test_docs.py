@@ -1,0 +1,52 @@
+"""The examples in the README and the docs, run as they stand."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from gpukit import batch, files
+from gpukit.device.choice import current
+from gpukit.measure import timer
+from tests.measure.conftest import FakeTimer
+
+PAGES = [files.ROOT / "README.md", *sorted((files.ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if emulated := current().emulated:
+        monkeypatch.setattr(timer, "timer", FakeTimer)
+    names = {}
+    for block in blocks(page, "python"):
+        if not (emulated and "gpukit.profile" in block):
+            exec(block, names)
+    assert "gpukit" in names
+
+
+def test_the_tutorials_commands(tmp_path):
+    (commands,) = blocks(files.ROOT / "docs" / "first-experiment.md", "sh")
+    for line in commands.splitlines():
+        subprocess.run([sys.executable, "-m", *shlex.split(line)], cwd=tmp_path, check=True)
+    summary = (tmp_path / "results" / "square.md").read_text()
+    assert "wrong" not in summary and ("not measured" in summary) == current().emulated
+    assert "void after" in re.sub("<.*?>", "", (tmp_path / "results" / "square.html").read_text())
+
+
+def test_the_sweep_file(tmp_path):
+    (tmp_path / "sweep.yaml").write_text(*blocks(files.ROOT / "docs" / "batch.md", "yaml"))
+    assert len(batch.read(tmp_path / "sweep.yaml")[1]) == 4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    targets = re.findall(r"\]\((?!http)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
