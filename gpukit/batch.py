@@ -9,6 +9,7 @@ import queue
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -171,7 +172,9 @@ def run(sweep: SweepFile, jobs: list[Job]) -> Iterator[tuple[Job, str]]:
             array = cluster.submit_array(pending)
         except submitit.core.utils.FailedJobError as error:
             raise UsageError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from None
-        yield from zip(pending, map(outcome, array), strict=True)
+        for index in _as_they_leave([each.job_id for each in array]):
+            left_a_result = array[index].paths.result_pickle.exists()
+            yield pending[index], outcome(array[index]) if left_a_result else "failed"
     elif pending:
         local, free = submitit.LocalExecutor(logs), queue.SimpleQueue[str | None]()
         local.update_parameters(timeout_min=minutes)
@@ -192,6 +195,22 @@ def run(sweep: SweepFile, jobs: list[Job]) -> Iterator[tuple[Job, str]]:
             yield from (future.result() for future in as_completed(futures))
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _as_they_leave(ids: list[str]) -> Iterator[int]:
+    """Watches the queue. submitit would ask sacct, and without accounting wait for ever on a
+    job that Slurm has killed."""
+    waiting, pause = dict(enumerate(ids)), 1.0
+    command = ["squeue", "--noheader", "--array", "--format=%i", "--jobs", ids[0].partition("_")[0]]
+    while waiting:
+        time.sleep(pause := min(1.2 * pause, 30))
+        asked = subprocess.run(command, capture_output=True, text=True, check=False)
+        if asked.returncode and "Invalid job id" not in asked.stderr:
+            continue  # the controller is busy
+        listed = set(asked.stdout.split())
+        for index in [index for index, name in waiting.items() if name not in listed]:
+            del waiting[index]
+            yield index
 
 
 def write_page(title: str, jobs: list[Job], outcomes: dict[Path, str]) -> Path:
