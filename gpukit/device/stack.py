@@ -14,7 +14,7 @@ from gpukit.errors import NoGPUError
 OLDEST_CUDA = 13000  # of the driver: the libraries of the `cuda` extra are CUDA 13's
 OLDEST_CAPABILITY = (7, 5)
 WITHOUT_A_GPU = (
-    "Meanwhile, `gpukit run --source recorded` writes gpukit's reports from a published record, "
+    "Meanwhile, `gpukit run --source recorded` re-analyses any record that is published, "
     "and GPUKIT_DEVICE=emulator runs kernels on the CPU."
 )
 _INSTALL = 'Run `pip install ".[cuda]"` in the gpukit checkout.'

@@ -1,7 +1,7 @@
 """Choosing how slices meet threads, from the shape and the device's limits alone.
 
 The names are those of kernels/common/tile.cuh and slices.cuh. Every rule here covers a region of
-shapes, and was set by timing its alternatives on an H100.
+shapes: none names a shape.
 """
 
 import math
