@@ -24,13 +24,23 @@ class Parameter(NamedTuple):
     annotated: bool
 
 
+class _Expression:
+    """A default, such as ``2**20``, that only running the notebook can give."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
+
+
 def declared(cell: str) -> dict[str, Parameter]:
-    """The names that a cell sets to a literal. Without an annotation, the value gives the type."""
+    """The names that a cell sets. Without an annotation, the value gives the type."""
     try:
         statements = ast.parse(re.sub(r"(?m)^[%!].*$", "", cell)).body
     except SyntaxError:
         return {}
-    found = {}
+    found: dict[str, Parameter] = {}
     for statement in statements:
         match statement:
             case ast.AnnAssign(
@@ -44,18 +54,24 @@ def declared(cell: str) -> dict[str, Parameter]:
         try:
             default = ast.literal_eval(value)
         except (ValueError, TypeError):
-            continue
+            default = _Expression(ast.unparse(value))
+        if kind is None and name in found and found[name].annotated:
+            kind = found[name].type
         found[name] = Parameter(default, kind or _type_of(default), kind is not None)
     return found
 
 
 def _annotated_type(note: ast.expr) -> Any:
+    """None for a type that a record could not hold, such as an array's."""
     match note:
         case ast.Name(id=name):
-            return _TYPES.get(name, Any)
+            return _TYPES.get(name)
         case ast.Subscript(value=ast.Name(id="list"), slice=item):
-            return list[_annotated_type(item)]  # type: ignore[misc]
-    return Any
+            inner = _annotated_type(item)
+            return inner and list[inner]  # type: ignore[valid-type]
+        case ast.BinOp(op=ast.BitOr(), left=left, right=ast.Constant(value=None)):
+            return _annotated_type(left) and Any
+    return None
 
 
 def _type_of(value: Any) -> Any:
@@ -163,7 +179,7 @@ def settle(namespace: dict[str, Any]) -> dict[str, Any]:
 
     Plain papermill passes ``-p sizes "[1,64]"`` on as text, so the notebook has to read it.
     """
-    cells = (declared(cell) for cell in namespace.get("In", []))
+    cells = map(declared, namespace.get("In", []))
     kinds: Mapping[str, Any] = {
         name: found.type for cell in cells for name, found in cell.items() if found.annotated
     }

@@ -88,6 +88,25 @@ def test_a_few_cases_measured_on_a_gpu_or_else_taken_from_the_record(tmp_path, n
     assert "timed" in statuses
 
 
+TINY = {
+    "maxout_parallelism": "-p batch_sizes 8 -p output_counts 2 -p piece_counts 3 -p shapes 4,5,3",
+    "softmax_dims": "-p volume 3,4,8 -p classes 4,8 -p matrices [] -p images [] -p long_rows [] "
+    "-p long_half_rows [] -p sizes 8 -p drawn 0 -p directions forward",
+}
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("name", TINY)
+def test_under_the_emulator_a_notebook_checks_and_claims_nothing(tmp_path, name):
+    run = gpukit("run", name, "--source", "gpu", *TINY[name].split(), "--out", tmp_path)
+    assert run.returncode == 0, run.stderr
+    summary = summary_of(nbformat.read(tmp_path / f"{name}.ipynb", 4))
+    assert {verdict.outcome for verdict in summary.verdicts} == {"not measured"}
+    wrong = [line.split()[0] for line in summary.untimed if " is wrong " in line]
+    assert wrong == ["ignores_axis"] * (name == "softmax_dims")
+    assert not (tmp_path / f"{name}.json").exists()
+
+
 def test_a_case_that_was_not_recorded_is_refused_with_those_that_were(tmp_path):
     needs_record("maxout_parallelism")
     options = ["--source", "recorded", "-p", "batch_sizes", "7", "--out", tmp_path]

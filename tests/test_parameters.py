@@ -14,6 +14,9 @@ share: float = 0.5
 label: str = ""
 guessed = [1, 2]
 anything = None
+computed: list[int] = [2**20]
+count = 2
+weights: np.ndarray = np.ones(3)
 """
 
 
@@ -38,6 +41,7 @@ anything = None
         ("label", "=1+1", "=1+1"),
         ("label", "1e3", "1e3"),
         ("guessed", "3", [3]),
+        ("computed", "3", [3]),
         ("anything", "[1, true]", [1, True]),
     ],
 )
@@ -61,7 +65,8 @@ def test_a_value_of_the_wrong_kind_names_its_parameter(name, given):
 
 def test_a_notebook_converts_what_plain_papermill_injected():
     namespace = {"In": [CELL, 'sizes = "1,64"'], "sizes": "1,64", "other": "1,64"}
-    assert settle(namespace) == {"sizes": [1, 64]}
+    namespace |= {"count": "3", "weights": object()}  # set twice, and not a parameter
+    assert settle(namespace) == {"sizes": [1, 64], "count": 3}
     assert (namespace["sizes"], namespace["other"]) == ([1, 64], "1,64")
 
 
