@@ -28,7 +28,7 @@ from gpukit.ops.slices import SliceKernel, planned, tile_defines
 
 FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
-ROWS_IN_TURN = 16  # that one cluster of tuned_long.cu takes
+ROWS_IN_TURN = 32  # that one cluster of tuned_long.cu takes
 
 
 @operation
@@ -131,7 +131,8 @@ def long_plan(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits) -> Pl
     for threads in (min(size, limits.threads) for size in (256, 512)):
         parts = power_of_two(ceil_div(rows.length, threads * vector * 10))
         enough = rows.outer * parts >= 4 * ROWS_IN_TURN * limits.multiprocessors
-        if 1 < parts <= limits.cluster and enough:
+        # In a smaller cluster the plain kernel is as fast, with twice the items to a thread.
+        if max(limits.cluster // 2, 1) < parts <= limits.cluster and enough:
             job = Job(rows, dtype.itemsize, aligned, inputs=2)  # this row and the next
             chosen = arrange(job, limits, vector, 1, threads, threads, parts)
             if 2 * 16 * chosen.items * threads < limits.shared_bytes - 1024:

@@ -11,7 +11,7 @@ from gpukit.device.seam import Limits
 
 WARP = 32
 SECTOR_BYTES, TILE_BYTES = 32, 128  # the narrowest and the usual width of a tile of columns
-USUAL_ITEMS, MOST_ITEMS = 8, 16  # vectors in a thread's registers, over all inputs
+USUAL_ITEMS, MOST_ITEMS = 8, 20  # vectors in a thread's registers, over all inputs
 
 
 class Slices(NamedTuple):
@@ -93,6 +93,11 @@ def plan(job: Job, limits: Limits) -> Plan:
     block, largest = (job.block_size or min(size, limits.threads) for size in (256, 512))
     steps, usual, most = steps_of(job, vector), USUAL_ITEMS // job.inputs, MOST_ITEMS // job.inputs
 
+    # Memory serves longer runs better, so a large job's tiles are twice as wide if they stay short.
+    large = _tiles(job, vector, lanes) >= 16 * limits.multiprocessors
+    if large and steps <= 128 * usual and job.slices.inner >= 8 * lanes * vector and lanes < WARP:
+        lanes *= 2 if limits.cluster >= 8 or steps <= 16 * usual else 1
+
     # A small job is over when its slowest thread is, so it is spread thin: first over
     # narrower tiles, down to one 32-byte sector, and then over fewer items to a thread.
     while lanes * vector * job.itemsize > SECTOR_BYTES and lanes > 1:
@@ -103,18 +108,20 @@ def plan(job: Job, limits: Limits) -> Plan:
             break
         lanes //= 2
     items, work = usual, _tiles(job, vector, lanes) * lanes * steps
-    while items > 1 and work < items * limits.multiprocessors * 512:
+    while items > 2 and work < items * limits.multiprocessors * 512:
         items //= 2
 
     team = power_of_two(ceil_div(steps, items))
     if job.slices.inner == 1 and job.slices.length % vector:
         team = max(team, 2 * vector)  # a thread for each element outside the whole vectors
     if team * lanes <= block:
+        if not job.block_size and team * lanes <= 128:
+            block = min(block, 128)  # a block's warps start and end together, so small is nimble
         return arrange(job, limits, vector, lanes, team, block, 1)
 
     # Blocks that share a slice wait for each other, so as few as possible do.
     choices = [(block, usual, 1), (largest, usual, 1), (block, most, limits.cluster)]
-    choices.append((largest, most * 5 // 4, limits.cluster))
+    choices.append((largest, most, limits.cluster))
     # A second read costs more than a narrow tile does.
     for width in [
         n
