@@ -49,7 +49,7 @@ def test_backward_when_a_team_takes_many_rows(tiny, shape):
     ("dtype", "given"), [("float32", "wb"), ("bfloat16", "wb"), ("float64", "w"), ("float16", "b")]
 )
 def test_many_long_rows_taken_in_turn_by_a_cluster(tiny, dtype, given):
-    x = normal((37, 5600 if dtype != "float64" else 2800), dtype)
+    x = normal((37, 22_400 // np.dtype(dtype).itemsize), dtype)
     weight, bias = (x[n].copy() if name in given else None for n, name in enumerate("wb"))
     on_device = gpukit.to_device(x)
     with watching() as watch:
