@@ -74,6 +74,8 @@ def run(
     named_out = given.pop("out", None)
     folder = (out or Path(str(named_out or files.runs_folder()))).resolve()
 
+    if not names and not given.get("record"):
+        chosen = [notebook for notebook in chosen if _can_run(notebook.name, given.get("source"))]
     plans = [(notebook, notebook.values(given)) for notebook in chosen]
     for notebook, values in plans:
         if notebook.path.parent == folder:
@@ -108,6 +110,18 @@ def run(
     if failures < len(plans):
         print(f"Open {folder / 'index.html'}")
     raise typer.Exit(1 if failures else 0)
+
+
+def _can_run(name: str, source: str | None) -> bool:
+    """Among all the notebooks, one that has no record must not stop the others' re-analysis."""
+    from gpukit.device import choice, stack
+
+    no_gpu = choice.emulator_requested() or not stack.gpu_present()
+    replaying = source == "recorded" or (source in (None, "auto") and no_gpu)
+    if replaying and not (files.PUBLISHED / f"{name}.json").exists():
+        print(f"Leaving out {name}: no record of it is published, so it needs a GPU.\n")
+        return False
+    return True
 
 
 @app.command("list")

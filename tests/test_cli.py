@@ -173,6 +173,17 @@ def test_wrong_usage_gets_one_line_and_changes_nothing(
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_a_notebook_without_a_record_does_not_stop_the_others(tmp_path, monkeypatch, capsys):
+    ran, name = [], "maxout_parallelism.json"
+    (tmp_path / name).write_bytes((files.PUBLISHED / name).read_bytes())
+    monkeypatch.setattr(files, "PUBLISHED", tmp_path)
+    monkeypatch.setattr(notebooks, "run", lambda notebook, *_: ran.append(notebook.name))
+    with pytest.raises(SystemExit) as stop:
+        main(["run", "--source", "recorded", "--out", str(tmp_path / "out")])
+    assert (stop.value.code, ran) == (0, ["maxout_parallelism"])
+    assert "Leaving out softmax_dims" in capsys.readouterr().out
+
+
 def test_list_and_doctor():
     assert "batch_sizes = [64," in gpukit("list").stdout
     doctor = gpukit("doctor", CUDA_VISIBLE_DEVICES="")

@@ -14,7 +14,7 @@ from gpukit.results.statistics import CONFIDENCE, Estimate
 from gpukit.results.timing import COPIES, EMPTY, Timing
 
 # The allowance for how far a median moves from one process to the next with nothing changed, as a
-# standard deviation: a share of the time, and microseconds. benchmarks/timer_trust.py measures it.
+# standard deviation: a share of the time, and microseconds. docs/method.md has the measurements.
 RUN_NOISE_SHARE, RUN_NOISE_US = 0.005, 0.12
 FALSE_ALARMS = 0.01  # the chance that a whole comparison of unchanged code shows any difference
 FAILURES = ("slower", "newly wrong")

@@ -56,7 +56,12 @@ def test_every_kernel_compiles(architecture):
         for variant, pieces in [("per_row", 3), ("per_output", 3), ("tuned", 3), ("tuned", 100)]:
             best, which = gpukit.maxout(gpukit.empty((10**6, pieces), "float16"), variant=variant)
             gpukit.maxout_backward(best, which, pieces, variant=variant)
-        for dtype, length in [("float32", 81_920), ("bfloat16", 4096), ("float64", 10**6)]:
+        for dtype, length in [
+            ("float32", 81_920),
+            ("float32", 327_680),
+            ("bfloat16", 4096),
+            ("float64", 10**6),
+        ]:
             x, weight = gpukit.empty((8192, length), dtype), gpukit.empty(length, dtype)
             gpukit.layernorm_backward(gpukit.layernorm(x, weight, weight), x, weight)
         gpukit.layernorm(x, variant="block_per_row")
