@@ -105,7 +105,12 @@ def test_ragged_batches(variant, count, dtype):
 def test_both_places_for_the_transitions_are_reached_and_the_most_tags_work():
     limits = current().limits
     assert plan(128, 4, 4, limits).on_chip and not plan(300, 4, 4, limits).on_chip
-    check(problem(2, 1, 1024)[:3])
+    arguments = problem(2, 1, 1024)[:3]
+    if current().emulated:  # which takes most of a minute over the million pairs' gradients
+        found, expected = (ops.crf_loss(*arguments).loss for ops in (gpukit, reference))
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
+    else:
+        check(arguments)
 
 
 @every_variant
