@@ -1,4 +1,4 @@
-"""cuDNN's softmax, called as the softmax discussion's fix calls it: in channel mode."""
+"""cuDNN's softmax: in channel mode, as the discussion's fix calls it, or for rows its own mode."""
 
 import ctypes
 import functools
@@ -13,7 +13,7 @@ from gpukit.device.seam import state
 from gpukit.errors import UnavailableError
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
-_NCHW, _CHANNEL_MODE, _ACCURATE, _LOG = 0, 1, 1, 2
+_NCHW, _INSTANCE_MODE, _CHANNEL_MODE, _ACCURATE, _LOG = 0, 0, 1, 1, 2
 _thread = threading.local()  # a handle must not be shared between threads
 
 
@@ -63,7 +63,7 @@ def softmax(
     described = [part for p in reversed(inputs) for part in (tensor, ctypes.c_void_p(p))]
     _call(
         "cudnnSoftmaxForward" if len(inputs) == 1 else "cudnnSoftmaxBackward",
-        *(handle, _LOG if log else _ACCURATE, _CHANNEL_MODE),
+        *(handle, _LOG if log else _ACCURATE, _CHANNEL_MODE if shape[2] > 1 else _INSTANCE_MODE),
         *(ctypes.byref(scalar(1)), *described),
         *(ctypes.byref(scalar(0)), tensor, ctypes.c_void_p(output)),
     )

@@ -64,11 +64,25 @@ class GpuFunction:
     def _set(self, attribute: Any, value: int) -> None:
         ok(driver.cuFuncSetAttribute(self.handle, attribute, value), f"launching {self._name}")
 
-    def launch(self, geometry: Geometry, arguments: bytes) -> None:
+    def _allow(self, shared: int) -> None:
         attach()
-        if geometry.shared > self._shared_allowed:
-            self._set(_FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, geometry.shared)
-            self._shared_allowed = geometry.shared
+        if shared > self._shared_allowed:
+            self._set(_FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
+            self._shared_allowed = shared
+
+    def _resident_blocks(self, geometry: Geometry) -> int:
+        occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        return int(ok(occupancy(self.handle, math.prod(geometry.block), geometry.shared)))
+
+    def capacity(self, geometry: Geometry) -> int:
+        self._allow(geometry.shared)
+        if geometry.cluster == 1:
+            return self._resident_blocks(geometry) * int(context.device.multiprocessor_count)
+        clusters = driver.cuOccupancyMaxActiveClusters(self.handle, _configuration(geometry, 0))
+        return int(ok(clusters)) * geometry.cluster
+
+    def launch(self, geometry: Geometry, arguments: bytes) -> None:
+        self._allow(geometry.shared)
         block = _parameters
         block.bytes.raw, block.size.value = arguments, len(arguments)
         config = _configuration(geometry, state.stream)
@@ -81,9 +95,7 @@ class GpuFunction:
         def attribute(name: Any) -> int:
             return int(ok(driver.cuFuncGetAttribute(name, self.handle)))
 
-        threads = math.prod(geometry.block)
-        occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
-        resident = ok(occupancy(self.handle, threads, geometry.shared)) * threads
+        resident = self._resident_blocks(geometry) * math.prod(geometry.block)
         return {
             "registers": attribute(_FUNCTION.CU_FUNC_ATTRIBUTE_NUM_REGS),
             "shared_bytes": attribute(_FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)

@@ -56,6 +56,9 @@ class Function(Protocol):
 
     def launch(self, geometry: Geometry, arguments: bytes) -> None: ...
 
+    def capacity(self, geometry: Geometry) -> int:
+        """How many such blocks the whole device runs at once."""
+
     def resources(self, geometry: Geometry) -> dict[str, Any]:
         """Registers, shared memory, spills and occupancy, where the device can tell."""
 

@@ -6,6 +6,7 @@ block size, and ``"cap auto"`` with the tuner's choice.
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from gpukit import reference
 from gpukit.device.layout import to_host
 from gpukit.ladders.peers import Recipe, compiled, eager, library, line_up
 from gpukit.measure.check import matches
-from gpukit.measure.inputs import Sample, random
+from gpukit.measure.inputs import Sample, random, shifted
 from gpukit.measure.timer import Work
 from gpukit.measure.trial import Trial
 from gpukit.ops.layernorm import BLOCK_SIZES, VARIANTS, layernorm
@@ -34,13 +35,14 @@ def trial(
     fused: bool = True,
     direction: str = "forward",
     seed: int = 0,
+    offset: int = 0,
 ) -> Trial:
     """``fused`` adds the multiply by a weight and the add of a bias."""
-    x = random((rows, length), dtype, seed)
+    x = shifted((rows, length), dtype, seed, offset)
     affine = [random(length, dtype, seed + n) for n in (1, 2)] if fused else []
     sample = Sample(Slices(rows, length), seed)
     if direction != "forward":
-        return _backward(contenders, random(x.shape, dtype, seed + 3), x, affine, sample)
+        return _backward(contenders, shifted(x.shape, dtype, seed + 3, offset), x, affine, sample)
 
     def ours(variant: str) -> Any:
         if variant in CAPS:
@@ -104,10 +106,13 @@ def _recipes(native: Recipe, liger: Recipe) -> dict[str, Recipe]:
 
 def _column_sums(dy: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """dweight and dbias need every row, so they are added up a few rows at a time."""
-    dweight, dbias = np.zeros((2, x.shape[1]))
     step = max(2**17 // x.shape[1], 1)
-    for start in range(0, len(x), step):
+
+    def sums(start: int) -> np.ndarray:
         gradient = dy[start : start + step].astype(np.float64)
-        dweight += (gradient * reference.layernorm(x[start : start + step])).sum(0)
-        dbias += gradient.sum(0)
+        normalised = reference.layernorm(x[start : start + step])
+        return np.stack([(gradient * normalised).sum(0), gradient.sum(0)])
+
+    with ThreadPoolExecutor(8) as threads:
+        dweight, dbias = functools.reduce(np.add, threads.map(sums, range(0, len(x), step)))
     return dweight, dbias

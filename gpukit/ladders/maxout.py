@@ -7,7 +7,7 @@ from typing import Any
 from gpukit import reference
 from gpukit.ladders.peers import compiled, eager, library, line_up
 from gpukit.measure.check import matches
-from gpukit.measure.inputs import Sample, random
+from gpukit.measure.inputs import Sample, shifted
 from gpukit.measure.timer import Work
 from gpukit.measure.trial import Trial
 from gpukit.ops.maxout import VARIANTS, maxout, maxout_backward
@@ -22,8 +22,9 @@ def trial(
     dtype: str = "float32",
     direction: str = "forward",
     seed: int = 0,
+    offset: int = 0,
 ) -> Trial:
-    x = random((batch, outputs, pieces), dtype, seed)
+    x = shifted((batch, outputs, pieces), dtype, seed, offset)
     sample = Sample(Slices(batch * outputs, pieces), seed)
     nbytes = x.nbytes + batch * outputs * (x.dtype.itemsize + 4)
     best, which = reference.maxout(sample(x))
@@ -48,7 +49,7 @@ def trial(
 
         return compiled(formula)(dy, chosen)
 
-    arrays = [random((batch, outputs), dtype, seed + 1), maxout(x).which]
+    arrays = [shifted((batch, outputs), dtype, seed + 1, offset), maxout(x).which]
     check = matches(reference.maxout_backward(sample(arrays[0])[:, 0], which, pieces), tolerance=0)
     ours = functools.partial(maxout_backward, arrays[0], arrays[1], pieces)
     works = line_up(contenders, VARIANTS, ours, {"torch": scatter, "torch.compile": select}, arrays)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -56,6 +57,32 @@ def peer(recipe: Recipe, arrays: Sequence[Any]) -> Work:
             current().synchronize()  # a fault is no refusal: let it surface
             reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
             raise UnavailableError(f"it failed: {reason[:160]}") from None
+
+    return run
+
+
+def impatient(work: Work, rival: Work, seconds: float = 0.005, factor: float = 3) -> Work:
+    """``work``, unless one call takes over ``seconds`` and ``factor`` times its rival's time.
+
+    It could then not be the fastest peer, and racing it would take most of a run.
+    """
+
+    def once(call: Work) -> float:
+        call()
+        current().synchronize()
+        began = time.perf_counter()
+        call()
+        current().synchronize()
+        return time.perf_counter() - began
+
+    @functools.cache
+    def screen() -> None:
+        if (taken := once(work)) > seconds and taken > factor * once(rival):
+            raise UnavailableError(f"far from the fastest peer: one call took {taken * 1e3:.0f} ms")
+
+    def run() -> Any:
+        screen()
+        return work()
 
     return run
 

@@ -9,7 +9,7 @@ from gpukit import reference
 from gpukit.errors import UnavailableError
 from gpukit.ladders.peers import Recipe, compiled, eager, library, line_up
 from gpukit.measure.check import matches
-from gpukit.measure.inputs import Sample, random
+from gpukit.measure.inputs import Sample, shifted
 from gpukit.measure.timer import Work
 from gpukit.measure.trial import Trial
 from gpukit.ops.arguments import one_axis
@@ -23,15 +23,16 @@ def trial(
     dtype: str = "float32",
     direction: str = "forward",
     seed: int = 0,
+    offset: int = 0,
 ) -> Trial:
     axis = one_axis(axis, len(shape))
     sample = Sample(fold(tuple(shape), (axis,))[0], seed)
-    x = random(shape, dtype, seed)
+    x = shifted(shape, dtype, seed, offset)
     if direction == "forward":
         arrays, expected = [x], reference.softmax(sample(x))
         ours = functools.partial(_ours, softmax, x, axis)
     else:
-        arrays = [random(shape, dtype, seed + 1), softmax(x, axis, out=x)]
+        arrays = [shifted(shape, dtype, seed + 1, offset), softmax(x, axis, out=x)]
         expected = reference.softmax_backward(sample(arrays[0]), sample(arrays[1]))
         ours = functools.partial(_ours, softmax_backward, *arrays, axis)
     check = matches(expected)

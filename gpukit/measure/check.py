@@ -55,14 +55,17 @@ def _error(found: np.ndarray, wanted: np.ndarray, tolerance: float | None) -> fl
     grain = float(ml_dtypes.finfo(found.dtype).smallest_subnormal) if floating else 0.0
     allowed = TOLERANCES.get(found.dtype.name, 0.0) if tolerance is None else tolerance
     with np.errstate(invalid="ignore"):
-        got, want = found.astype(np.float64), wanted.astype(np.float64)
-    finite = np.isfinite(want)
-    agree = np.where(finite, np.isfinite(got), (got == want) | (np.isnan(got) & np.isnan(want)))
-    if not agree.all():
-        wrong = f"{agree.size - np.count_nonzero(agree):,} of {agree.size:,} elements"
-        raise AssertionError(f"{wrong} are unwritten, or wrongly NaN or infinite")
-    scale = np.abs(want[finite]).max(initial=0) or 1.0
-    error = float(np.abs(got[finite] - want[finite]).max(initial=0) / scale)
+        got, want = found.astype(np.float64), wanted.astype(np.float64, copy=False)
+        gap = np.abs(got - want).max(initial=0)
+    if not np.isfinite(gap):
+        finite = np.isfinite(want)
+        same = (got == want) | (np.isnan(got) & np.isnan(want))
+        if wrong := np.count_nonzero(~np.where(finite, np.isfinite(got), same)):
+            count = f"{wrong:,} of {want.size:,} elements"
+            raise AssertionError(f"{count} are unwritten, or wrongly NaN or infinite")
+        gap, want = np.abs(got[finite] - want[finite]).max(initial=0), want[finite]
+    scale = max(want.max(initial=0), -want.min(initial=0)) or 1.0
+    error = float(gap / scale)
     if error > allowed + grain / scale:
         raise AssertionError(f"relative error {error:.2g}, where {allowed:.2g} is allowed")
     return error

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -31,10 +31,19 @@ def random(
     return array
 
 
+def shifted(shape: Sequence[int], dtype: DTypeLike, seed: int, offset: int) -> DeviceArray:
+    """Random numbers that start ``offset`` elements after an aligned address."""
+    if not offset:
+        return random(shape, dtype, seed)
+    whole: Any = random(math.prod(shape) + offset, dtype, seed)
+    return cast(DeviceArray, whole[offset:].reshape(*shape))
+
+
 class Sample:
     """The same slices of any array with this outer and inner size, as the rows of a host array.
 
     They are four runs of adjacent slices: the first, the last, and two at random.
+    Of very long slices, the first and the last are enough.
     """
 
     def __init__(self, slices: Slices, seed: int) -> None:
@@ -46,7 +55,7 @@ class Sample:
             rows = min(wanted // columns, self._outer)
             last = (self._outer - rows, self._inner - columns)
             drawn = np.random.default_rng(seed).integers(0, last, (2, 2), endpoint=True).tolist()
-            starts = sorted({(0, 0), last, *map(tuple, drawn)})
+            starts = sorted({(0, 0), last, *map(tuple, drawn if length <= _WHOLE else [])})
             self._runs = [(row, rows, column, columns) for row, column in starts]
 
     def __call__(self, array: Any) -> np.ndarray:

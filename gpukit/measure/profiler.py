@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from gpukit.device import cupti, seam
 from gpukit.device.choice import current
+from gpukit.measure.timer import empty_launch
 from gpukit.results.profile import Activity, Profile, Span
 
 
@@ -17,6 +18,8 @@ def profile() -> Iterator[Profile]:
     """
     result = Profile(gpu=current().name)
     with cupti.tracing() as trace:
+        empty_launch()  # the first launch that CUPTI sees stalls for milliseconds
+        current().synchronize()
         spans = seam.state.spans = seam.Spans(trace.now)
         began = trace.now()
         try:
@@ -51,6 +54,8 @@ def fill(
         return number
 
     for raw in sorted(trace.activities, key=lambda raw: raw.start):
+        if trace.called_at.get(raw.call, raw.start) < began:
+            continue
         owner = span_at(trace.called_at.get(raw.call, -1))
         times = since(raw.start), since(raw.end)
         result.activities.append(

@@ -20,6 +20,7 @@ from gpukit.results.statistics import median
 from gpukit.results.timing import COPIES, EMPTY, LIMIT, Conditions, Race, Timing
 
 FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 12, 24, 200
+SLOW_ROUNDS, SLOW_SECONDS = 8, 0.1  # the fewest that give an interval, for rounds this slow
 NARROW = 0.005  # the width of an interval, as a share of its median, at which sampling may stop
 TICK_US = 0.035  # events count in steps of 32 ns, so no interval need be narrower
 SMALL_US = 50  # below this, the time of an empty launch is shown too
@@ -124,7 +125,8 @@ def measure(trial: Trial, result: Race, cold: bool, budget: float, seed: int | N
             except OutOfMemoryError as error:
                 found.status, found.note = "skipped", str(error)
     if runners:
-        small = min(runner.sample(cold) for runner in runners) < SMALL_US
+        quick = (runner for runner in runners if (runner.timing.wall_us or 0) < 20_000)
+        small = any(runner.sample(cold) < SMALL_US for runner in quick)
         runners += _yardsticks(result, trial.nbytes, small)
         sample_rounds(runners, cold, budget, seed)
         conditions = timing.timer().conditions()
@@ -136,11 +138,13 @@ def measure(trial: Trial, result: Race, cold: bool, budget: float, seed: int | N
 def sample_rounds(runners: list[Runner], cold: bool, budget: float, seed: int | None) -> None:
     order = np.random.default_rng(seed)
     samples: list[list[float]] = [[] for _ in runners]
-    deadline = time.perf_counter() + budget
+    began = time.perf_counter()
     for rounds in range(1, MOST_ROUNDS + 1):
         for index in order.permutation(len(runners)):
             samples[index].append(runners[index].sample(cold))
-        if rounds >= FEWEST_ROUNDS and time.perf_counter() > deadline:
+        spent = time.perf_counter() - began
+        fewest = SLOW_ROUNDS if spent > SLOW_SECONDS * rounds else FEWEST_ROUNDS
+        if rounds >= fewest and spent > budget:
             break
         if rounds % USUAL_ROUNDS == 0 and all(map(_settled, samples)):
             break

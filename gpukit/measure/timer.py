@@ -25,7 +25,7 @@ def empty_launch() -> None:
 
 
 def eager_times(work: Work) -> tuple[float, float]:
-    """Microseconds until a plain call returns, and until the GPU has finished it too."""
+    """Microseconds until a repeated call returns, and until the GPU has finished a lone one."""
     device = current()
     times: list[tuple[float, float]] = []
     began = time.perf_counter()
@@ -37,6 +37,13 @@ def eager_times(work: Work) -> tuple[float, float]:
         device.synchronize()
         times.append((returned - start, time.perf_counter() - start))
     host, wall = 1e6 * np.median(times, axis=0)
+    if host < 200 and wall < 10_000:  # having waited for the GPU, the host is slow for a while
+        stamps = []
+        for _ in range(12):
+            work()
+            stamps.append(time.perf_counter())
+        device.synchronize()
+        host = 1e6 * np.median(np.diff(stamps))
     return float(host), float(wall)
 
 

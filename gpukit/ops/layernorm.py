@@ -12,6 +12,7 @@ from gpukit.device.arrays import View
 from gpukit.device.choice import current
 from gpukit.device.kernel import builtin, geometry_of
 from gpukit.device.seam import Limits, operation
+from gpukit.ops import staging
 from gpukit.ops.arguments import (
     C_TYPES,
     alignment,
@@ -23,8 +24,8 @@ from gpukit.ops.arguments import (
     produce,
     real_dtype,
 )
-from gpukit.ops.plan import WARP, Job, Plan, Slices, arrange, ceil_div, power_of_two, widest_vector
-from gpukit.ops.slices import SliceKernel, planned, tile_defines
+from gpukit.ops.plan import WARP, Job, Plan, Slices, arrange, ceil_div, plan, power_of_two, widest_vector
+from gpukit.ops.slices import SliceKernel, direct, staged, tile_defines
 
 FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
@@ -119,8 +120,10 @@ def _tuned(
     if any(flags.values()) and not size and (chosen := long_plan(rows, dtype, aligned, limits)):
         return long_rows(chosen, rows, dtype, ceil_div(rows.outer, ROWS_IN_TURN), **flags)
     # Widening halves and their weights takes as many registers as a second input would.
-    kernel = FORWARD._replace(inputs=2) if dtype.itemsize == 2 else FORWARD
-    return planned(kernel, rows, dtype, aligned, limits, size, **flags)
+    job = Job(rows, dtype.itemsize, aligned, 1, size)
+    if chosen := plan(job._replace(inputs=2 if dtype.itemsize == 2 else 1), limits):
+        return direct(FORWARD, chosen, rows, dtype, **flags)
+    return staged(FORWARD, staging.plan(job, limits), job, dtype, limits, **flags)[0]
 
 
 def long_plan(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits) -> Plan | None:
@@ -143,11 +146,11 @@ def long_plan(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits) -> Pl
 def long_rows(
     chosen: Plan, rows: Slices, dtype: np.dtype, clusters: int, **flags: bool
 ) -> Callable[..., None]:
-    defines = {**tile_defines(chosen, rows, dtype), **flags, "PASS": "ONLY", "STATS": FORWARD.stats}
+    defines = tile_defines(chosen, rows, dtype) | flags
     kernel = builtin("layernorm/tuned_long.cu", "layernorm", **defines)
     shared = sum(flags.values()) * chosen.items * chosen.threads * chosen.vector * dtype.itemsize
     geometry = geometry_of(clusters * chosen.cluster, chosen.threads, shared, chosen.cluster)
-    shape, cut = struct.pack("3q", *rows), struct.pack("qi4x", chosen.span, chosen.parts)
+    shape, cut = struct.pack("3q", *rows), struct.pack("q", chosen.span)
     return lambda *arguments: kernel.launch(geometry, *arguments, shape, cut)
 
 

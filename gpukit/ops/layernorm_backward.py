@@ -1,17 +1,17 @@
 """The gradients of layer normalisation."""
 
 import functools
-import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpukit.device import layout
-from gpukit.device.arrays import View, allocate
+from gpukit.device.arrays import allocate
 from gpukit.device.choice import current
 from gpukit.device.kernel import builtin, geometry_of
 from gpukit.device.seam import Limits, operation
+from gpukit.ops import staging
 from gpukit.ops.arguments import (
     C_TYPES,
     alignment,
@@ -22,13 +22,11 @@ from gpukit.ops.arguments import (
     returned,
 )
 from gpukit.ops.layernorm import checked_eps, split
-from gpukit.ops.plan import WARP, Plan, Slices, ceil_div, power_of_two, widest_vector
-from gpukit.ops.slices import SliceKernel, planned, tile_defines
+from gpukit.ops.plan import WARP, Job, Slices, ceil_div, power_of_two
+from gpukit.ops.slices import Launch, SliceKernel, staged
+from gpukit.ops.windows import Staging
 
-LONG = SliceKernel("layernorm/long_backward.cu", "layernorm_backward", inputs=2, stats=6)
-
-# Takes the addresses of dy, x, weight and dx, and eps. Gives rows of partial dweight and dbias.
-Partials = Callable[[int, int, int, int, float], View]
+BACKWARD = SliceKernel("layernorm/tuned_backward.cu", "layernorm_backward", inputs=2, stats=6)
 
 
 class LayernormGradients(NamedTuple):
@@ -63,73 +61,32 @@ def layernorm_backward(
     if given.size:
         pointers = [*(view.ptr for view in sources), 0][:3]
         launch = prepare(rows, dtype, alignment(*pointers), device.limits, weight is not None)
-        partials = launch(pointers[0], pointers[1], pointers[2], dx.ptr, eps)
-        _summer(partials.shape, dtype, device.limits)(partials.ptr, dweight.ptr, dbias.ptr)
+        launch(*pointers, dx.ptr, dweight.ptr, dbias.ptr, eps)
     else:
         device.fill(dweight.ptr, 0, dweight.nbytes)
         device.fill(dbias.ptr, 0, dbias.nbytes)
     return LayernormGradients(*(returned(result, inputs) for result in results))
 
 
-def resident_plan(rows: Slices, itemsize: int, aligned: int, limits: Limits) -> Plan | None:
-    """The plan that keeps two rows and both running sums in registers, if they fit."""
-    vector = widest_vector(itemsize, aligned, rows.length)
-    steps = rows.length // vector
-    per_item = 4 * ceil_div(vector * itemsize, 4) + 2 * vector * max(itemsize // 4, 1)
-    most = 96 // per_item
-    team = min(power_of_two(ceil_div(steps, min(most, 2))), 512, limits.threads)
-    items = ceil_div(steps, team)
-    if items > most:
-        return None
-    threads = max(team, min(256, limits.threads))
-    resident = max(1, limits.registers // (threads * (items * per_item + 32)))
-    resident = min(resident, limits.resident_threads // threads)
-    tiles = min(rows.outer, resident * limits.multiprocessors * threads // team)
-    return Plan(vector, False, 1, team, items, threads, resident, 1, steps, False, tiles)
-
-
 @functools.lru_cache(maxsize=4096)
-def _tuned(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, weighted: bool) -> Partials:
-    if chosen := resident_plan(rows, dtype.itemsize, aligned, limits):
-        return one_pass(chosen, rows, dtype, weighted)
-    return _two_passes(rows, dtype, aligned, limits, weighted)
+def _tuned(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, weighted: bool) -> Launch:
+    job = Job(rows, dtype.itemsize, aligned, BACKWARD.inputs, sums=2)
+    return launcher(staging.plan(job, limits), job, dtype, limits, weighted)
 
 
-def one_pass(chosen: Plan, rows: Slices, dtype: np.dtype, weighted: bool) -> Partials:
-    defines = {**tile_defines(chosen, rows, dtype), "PASS": "ONLY", "STATS": LONG.stats}
-    kernel = builtin(
-        "layernorm/tuned_backward.cu", "layernorm_backward", WEIGHT=weighted, **defines
-    )
-    geometry, shape = geometry_of(chosen.blocks, chosen.threads), struct.pack("3q", *rows)
-    teams = chosen.blocks * chosen.threads // chosen.team
+def launcher(
+    passes: Sequence[Staging], job: Job, dtype: np.dtype, limits: Limits, weighted: bool
+) -> Launch:
+    """Takes the addresses of dy, x, weight, dx, dweight and dbias, and eps."""
+    gradients, groups = staged(BACKWARD, passes, job, dtype, limits, WEIGHT=weighted)
+    shape = (groups, 2, job.slices.length)
 
-    def launch(dy: int, x: int, weight: int, dx: int, eps: float) -> View:
-        partials = allocate((teams, 2, rows.length), real_dtype(dtype))
-        kernel.launch(geometry, dy, x, weight, dx, partials.ptr, eps, shape)
-        return partials
-
-    return launch
-
-
-def _two_passes(
-    rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, weighted: bool
-) -> Partials:
-    write_dx = planned(LONG, rows, dtype, aligned, limits, WEIGHT=weighted)
-    vector = widest_vector(dtype.itemsize, aligned, rows.length)
-    columns = builtin(
-        "layernorm/column_partials.cu", "column_partials", T=C_TYPES[dtype], VECTOR=vector
-    )
-    threads = min(256, limits.threads)
-    across = ceil_div(rows.length // vector, threads)
-    down = max(1, min(rows.outer // 8, 16 * limits.multiprocessors // across))
-    geometry = geometry_of((across, down), threads)
-
-    def launch(dy: int, x: int, weight: int, dx: int, eps: float) -> View:
-        moments = allocate((rows.outer, 4), real_dtype(dtype))
-        partials = allocate((down, 2, rows.length), real_dtype(dtype))
-        write_dx(dy, x, weight, dx, moments.ptr, eps)
-        columns.launch(geometry, dy, x, moments.ptr, partials.ptr, eps, rows.outer, rows.length)
-        return partials
+    def launch(*arguments: Any) -> None:
+        if groups == 1:
+            return gradients(*arguments[:4], 0, *arguments[4:])
+        partials = allocate(shape, real_dtype(dtype))
+        gradients(*arguments[:4], partials.ptr, *arguments[4:])
+        _summer(shape, dtype, limits)(partials.ptr, *arguments[4:6])
 
     return launch
 

@@ -28,7 +28,8 @@ DISCUSSED_LAUNCH = geometry_of(128, 128)
 _INT32 = np.dtype("int32")
 _FEW = 8  # up to this many pieces, their number is compiled in
 
-# Given the pieces' shape, dtype and alignment, a variant gives a function of three addresses.
+# Given the pieces' shape, dtype and bytes past a 16-byte boundary, a variant gives a function of
+# three addresses.
 Launch = Callable[[int, int, int], None]
 
 
@@ -52,7 +53,7 @@ def maxout(x: Any, *, variant: str = "tuned") -> Maxout:
     pieces = layout.dense(given)
     best, which = allocate(given.shape[:-1], given.dtype), allocate(given.shape[:-1], _INT32)
     if pieces.size:
-        launch = prepare(given.shape, given.dtype, alignment(pieces.ptr), current().limits)
+        launch = prepare(given.shape, given.dtype, pieces.ptr % 16, current().limits)
         launch(pieces.ptr, best.ptr, which.ptr)
     return Maxout(returned(best, [given]), returned(which, [given]))
 
@@ -75,7 +76,7 @@ def maxout_backward(
         raise ValueError(f"which must lie between 0 and {count - 1}")
 
     def run(sources: list[View], dx: View) -> None:
-        launch = prepare(dx.shape, dx.dtype, alignment(dx.ptr), current().limits)
+        launch = prepare(dx.shape, dx.dtype, dx.ptr % 16, current().limits)
         launch(sources[0].ptr, sources[1].ptr, dx.ptr)
 
     return produce(run, [gradient, chosen], (*gradient.shape, count), gradient.dtype, out)
@@ -89,33 +90,66 @@ def _discussed(file: str, name: str, shape: tuple[int, ...], dtype: np.dtype, *_
 
 
 @functools.lru_cache(maxsize=4096)
-def _tuned(shape: tuple[int, ...], dtype: np.dtype, aligned: int, limits: Limits) -> Launch:
+def _tuned(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits: Limits) -> Launch:
     outputs, pieces = math.prod(shape[:-1]), shape[-1]
-    threads = min(256, limits.threads)
+    threads, wide = min(256, limits.threads), 16 // dtype.itemsize
+    room = limits.multiprocessors * limits.resident_threads
     if pieces <= _FEW:
         # Four make a 16-byte store of `which`. In a small job more threads matter more.
-        plenty = outputs >= limits.multiprocessors * limits.resident_threads
-        each = math.gcd(outputs, min(4, 16 // dtype.itemsize) if plenty else 1)
-        vector = widest_vector(dtype.itemsize, aligned, each * pieces)
-        defines, workers, sizes = {"PIECES": pieces, "OUTPUTS": each}, outputs // each, [outputs]
-    else:
-        vector = widest_vector(dtype.itemsize, aligned, pieces)
-        team = min(power_of_two(ceil_div(pieces // vector, 4)), threads)
-        defines, workers, sizes = {"TEAM": team}, outputs * team, [outputs, pieces]
-    kernel = builtin(
-        "maxout/tuned.cu", "maxout", T=C_TYPES[dtype], VECTOR=vector, THREADS=threads, **defines
-    )
-    geometry = geometry_of(ceil_div(workers, threads), threads)
-    return lambda *pointers: kernel.launch(geometry, *pointers, *sizes)
+        each = min(4, wide) if outputs >= room else 1
+        return few_pieces(outputs, pieces, dtype, offset, threads, each)
+    vectors = ceil_div(pieces, wide) + bool(offset or pieces % wide)
+    team = min(power_of_two(ceil_div(vectors, 4)), threads)
+    parts = min(4 * room // (outputs * team), vectors // (8 * team))
+    return many_pieces(outputs, pieces, dtype, threads, team, min(ceil_div(vectors, team), 4), max(parts, 1))
+
+
+def few_pieces(
+    outputs: int, pieces: int, dtype: np.dtype, offset: int, threads: int, each: int
+) -> Launch:
+    vector = widest_vector(dtype.itemsize, 16, each * pieces)
+    sizes = {"PIECES": pieces, "OUTPUTS": each, "VECTOR": vector, "THREADS": threads}
+    skew = offset // dtype.itemsize % vector
+    kernel = builtin("maxout/tuned.cu", "maxout", T=C_TYPES[dtype], SKEW=skew, **sizes)
+    geometry = geometry_of(ceil_div(outputs, each * threads), threads)
+    return lambda *pointers: kernel.launch(geometry, *pointers, outputs)
+
+
+def many_pieces(
+    outputs: int, pieces: int, dtype: np.dtype, threads: int, team: int, items: int, parts: int
+) -> Launch:
+    span = ceil_div(pieces, parts)
+    parts = ceil_div(pieces, span)
+
+    def search(count: int, span: int, team: int) -> Callable[..., None]:
+        sizes = {"TEAM": team, "ITEMS": items, "THREADS": threads}
+        kernel = builtin("maxout/tuned.cu", "maxout", T=C_TYPES[dtype], **sizes)
+        geometry = geometry_of((ceil_div(outputs * team, threads), ceil_div(count, span)), threads)
+        return lambda *pointers: kernel.launch(geometry, *pointers, outputs, count, span)
+
+    within = search(pieces, span, team)
+    if parts == 1:
+        return lambda *pointers: within(*pointers, 0)
+    among = search(parts, parts, team)
+
+    def launch(x: int, best: int, which: int) -> None:
+        values, places = (allocate((outputs, parts), kind) for kind in (dtype, _INT32))
+        within(x, values.ptr, places.ptr, 0)
+        among(values.ptr, best, which, places.ptr)
+
+    return launch
 
 
 @functools.lru_cache(maxsize=4096)
-def _tuned_backward(
-    shape: tuple[int, ...], dtype: np.dtype, aligned: int, limits: Limits
-) -> Launch:
-    size, pieces = math.prod(shape), shape[-1]
-    threads, vector = min(256, limits.threads), widest_vector(dtype.itemsize, aligned, size)
-    items = 2 if size >= 4 * vector * limits.multiprocessors * limits.resident_threads else 1
+def _tuned_backward(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits: Limits) -> Launch:
+    room = limits.multiprocessors * limits.resident_threads
+    items = 2 if math.prod(shape) * dtype.itemsize >= 64 * room else 1
+    return scatter(shape, dtype, offset, min(256, limits.threads), items)
+
+
+def scatter(shape: tuple[int, ...], dtype: np.dtype, offset: int, threads: int, items: int) -> Launch:
+    outputs, pieces = math.prod(shape[:-1]), shape[-1]
+    vector = max(alignment(offset) // dtype.itemsize, 1)
     kernel = builtin(
         "maxout/tuned_backward.cu",
         "maxout_backward",
@@ -123,11 +157,12 @@ def _tuned_backward(
         VECTOR=vector,
         THREADS=threads,
         ITEMS=items,
+        SPANNED=(pieces - math.gcd(vector, pieces) + vector - 1) // pieces + 1,
         PIECES=pieces if pieces <= _FEW else "pieces",
-        COUNTER="unsigned" if size < 2**31 else "Index",
+        COUNTER="unsigned" if outputs * pieces < 2**31 else "Index",
     )
-    geometry = geometry_of(ceil_div(size, threads * vector * items), threads)
-    return lambda *pointers: kernel.launch(geometry, *pointers, size, pieces)
+    geometry = geometry_of(ceil_div(outputs * pieces, threads * vector * items), threads)
+    return lambda *pointers: kernel.launch(geometry, *pointers, outputs, pieces)
 
 
 def _both_ways(file: str) -> tuple[Callable[..., Launch], Callable[..., Launch]]:

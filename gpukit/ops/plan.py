@@ -28,6 +28,7 @@ class Job(NamedTuple):
     alignment: int  # in bytes, of every array's address
     inputs: int  # arrays that are held in registers
     block_size: int | None = None  # threads in a block, where the caller insists
+    sums: int = 0  # running sums that are kept for each element
 
 
 class Plan(NamedTuple):
@@ -38,18 +39,13 @@ class Plan(NamedTuple):
     items: int
     threads: int
     resident: int
-    parts: int  # blocks that share a slice
-    span: int  # steps in a part
-    twice: bool  # whether the parts meet through memory, in two launches, or in a cluster
+    cluster: int  # blocks that share a slice
+    span: int  # steps in each one's part
     tiles: int
 
     @property
-    def cluster(self) -> int:
-        return 1 if self.twice else self.parts
-
-    @property
     def blocks(self) -> int:
-        return ceil_div(self.tiles, self.threads // (self.team * self.lanes)) * self.parts
+        return ceil_div(self.tiles, self.threads // (self.team * self.lanes)) * self.cluster
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -84,12 +80,14 @@ def arrange(
     fit = limits.registers // (threads * ceil_div(held + working, 8) * 8)
     resident = max(1, min(fit, limits.resident_threads // threads, 16))
     tiles, ragged = _tiles(job, vector, lanes), inner == 1 and length % vector != 0
-    return Plan(vector, ragged, lanes, team, items, threads, resident, parts, span, False, tiles)
+    return Plan(vector, ragged, lanes, team, items, threads, resident, parts, span, tiles)
 
 
-def plan(job: Job, limits: Limits) -> Plan:
-    """A block for each slice if it fits, else a cluster, else two launches."""
+def plan(job: Job, limits: Limits) -> Plan | None:
+    """A block for each slice if it fits, else a cluster. None where staging is better."""
     vector, lanes = _access(job)
+    if vector * job.itemsize < 16:
+        return None
     block, largest = (job.block_size or min(size, limits.threads) for size in (256, 512))
     steps, usual, most = steps_of(job, vector), USUAL_ITEMS // job.inputs, MOST_ITEMS // job.inputs
 
@@ -133,7 +131,7 @@ def plan(job: Job, limits: Limits) -> Plan:
             parts = power_of_two(ceil_div(steps, team * allowed))
             if parts <= min(cluster, team):
                 return arrange(job, limits, vector, width, team, threads, parts)
-    return _read_twice(job, limits, vector, lanes, block)
+    return None
 
 
 def _access(job: Job) -> tuple[int, int]:
@@ -149,16 +147,3 @@ def _access(job: Job) -> tuple[int, int]:
 def _tiles(job: Job, vector: int, lanes: int) -> int:
     outer, _, inner = job.slices
     return outer * ceil_div(inner, lanes * vector) if inner > 1 else outer
-
-
-def _read_twice(job: Job, limits: Limits, vector: int, lanes: int, threads: int) -> Plan:
-    steps, team, items = steps_of(job, vector), max(threads // lanes, 1), USUAL_ITEMS // job.inputs
-    turns = ceil_div(steps, team * items)
-    to_fill_the_gpu = ceil_div(8 * limits.multiprocessors, _tiles(job, vector, lanes))
-    # Each part leaves its Stats in memory, and they should come to under 1% of the input.
-    affordable = max(job.slices.length * min(job.itemsize, 4) // 2048, 1)
-    span = ceil_div(turns, min(turns, to_fill_the_gpu, affordable)) * team * items
-    one_turn = arrange(job, limits, vector, lanes, team, threads, turns)
-    resident = max(one_turn.resident * 3 // 4, 1)  # the running Stats take registers too
-    parts = ceil_div(steps, span)
-    return one_turn._replace(items=items, resident=resident, parts=parts, span=span, twice=True)

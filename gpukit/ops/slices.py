@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,12 @@ import numpy as np
 from gpukit.device.arrays import allocate
 from gpukit.device.kernel import builtin, geometry_of
 from gpukit.device.seam import Limits
+from gpukit.ops import staging, windows
 from gpukit.ops.arguments import C_TYPES, real_dtype
-from gpukit.ops.plan import Job, Plan, Slices, plan
+from gpukit.ops.plan import Job, Plan, Slices, ceil_div, plan
+from gpukit.ops.windows import Staging
+
+Launch = Callable[..., None]  # takes the kernel's own arguments, up to the shape
 
 
 class SliceKernel(NamedTuple):
@@ -23,53 +27,79 @@ class SliceKernel(NamedTuple):
 
 def tile_defines(chosen: Plan, slices: Slices, dtype: np.dtype) -> dict[str, Any]:
     steps = slices.length // (chosen.vector if slices.inner == 1 else 1) - chosen.ragged
-    shortest = 0 if chosen.twice else max(steps - (chosen.parts - 1) * chosen.span, 0)
-    return {
-        "T": C_TYPES[dtype],
-        "COLUMNS": slices.inner > 1,
-        "VECTOR": chosen.vector,
+    shortest = max(steps - (chosen.cluster - 1) * chosen.span, 0)
+    return _defines(chosen, slices, dtype) | {
+        "STAGED": False,
         "RAGGED": chosen.ragged,
-        "LANES": chosen.lanes,
-        "TEAM": chosen.team,
         "ITEMS": chosen.items,
         "SURE": shortest // chosen.team,
-        "THREADS": chosen.threads,
         "RESIDENT": chosen.resident,
-        "CLUSTER": chosen.cluster,
     }
 
 
-def launcher(
+def _defines(chosen: Plan | Staging, slices: Slices, dtype: np.dtype) -> dict[str, Any]:
+    shared = ("vector", "lanes", "team", "threads", "cluster")
+    sizes = {name.upper(): getattr(chosen, name) for name in shared}
+    return {"T": C_TYPES[dtype], "COLUMNS": slices.inner > 1, **sizes}
+
+
+def direct(
     kernel: SliceKernel, chosen: Plan, slices: Slices, dtype: np.dtype, **defines: Any
-) -> Callable[..., None]:
-    """A function of the kernel's own arguments, which adds the shape, the cut and the workspace."""
-    defines |= tile_defines(chosen, slices, dtype)
-    passes = [
-        builtin(kernel.path, kernel.name, PASS=name, STATS=kernel.stats, **defines)
-        for name in (("FIRST", "SECOND") if chosen.twice else ("ONLY",))
-    ]
+) -> Launch:
+    compiled = builtin(kernel.path, kernel.name, **defines | tile_defines(chosen, slices, dtype))
     geometry = geometry_of(chosen.blocks, chosen.threads, cluster=chosen.cluster)
-    shape, cut = struct.pack("3q", *slices), struct.pack("qi4x", chosen.span, chosen.parts)
-    slices_in_tile = chosen.lanes * chosen.vector if slices.inner > 1 else 1
-    stats = (chosen.blocks, slices_in_tile, kernel.stats)
+    shape, cut = struct.pack("3q", *slices), struct.pack("q", chosen.span)
+    return lambda *arguments: compiled.launch(geometry, *arguments, shape, cut, 0)
+
+
+def staged(
+    kernel: SliceKernel,
+    passes: Sequence[Staging],
+    job: Job,
+    dtype: np.dtype,
+    limits: Limits,
+    **defines: Any,
+) -> tuple[Launch, int]:
+    """The launches, and the groups of blocks among which the last one shares out the windows."""
+    (outer, _, inner), shape = job.slices, struct.pack("3q", *job.slices)
+    launches = []
+    for each in passes:
+        cut, merges = windows.cut_of(job, each), each.step == "MERGE"
+        sizes = _defines(each, job.slices, dtype) | {
+            "STAGED": True,
+            "RAGGED": False,
+            "PASS": each.step,
+            "STATS": kernel.stats,
+            "STAGES": each.stages,
+            "SINGLE": each.each == 1,
+            "FLAT": merges or cut.flat,
+            "ITEMS": 1 if merges else windows.items_of(job, each),
+            "SURE": 0 if merges else cut.span // each.team,
+            "RESIDENT": 1 if merges else max(windows.resident_of(job, each, limits), 1),
+        }
+        compiled = builtin(kernel.path, kernel.name, **defines | sizes)
+        geometry = geometry_of(each.parts, each.threads, windows.shared_bytes(job, each), each.cluster)
+        if each.each:
+            groups = ceil_div(cut.windows, each.each)
+        else:
+            most = max(compiled.function.capacity(geometry) // each.parts, 1)
+            groups = ceil_div(cut.windows, ceil_div(cut.windows, most))
+        slices = outer * (inner // each.vector if inner > 1 else 1)
+        blocks = ceil_div(slices * each.team, each.threads) if merges else groups * each.parts
+        geometry = geometry_of(blocks, each.threads, geometry.shared, each.cluster)
+        launches.append((compiled, geometry, struct.pack("q8i", *cut)))
+    stats = (passes[0].parts, outer * inner, kernel.stats)
 
     def launch(*arguments: Any) -> None:
-        workspace = allocate(stats, real_dtype(dtype)) if chosen.twice else None
-        for each in passes:
-            each.launch(geometry, *arguments, shape, cut, workspace.ptr if workspace else 0)
+        workspace = allocate(stats, real_dtype(dtype)) if len(launches) > 1 else None
+        for compiled, geometry, cut in launches:
+            compiled.launch(geometry, *arguments, shape, cut, workspace.ptr if workspace else 0)
 
-    return launch
+    return launch, groups
 
 
 @functools.lru_cache(maxsize=4096)
-def planned(
-    kernel: SliceKernel,
-    slices: Slices,
-    dtype: np.dtype,
-    alignment: int,
-    limits: Limits,
-    block_size: int | None = None,
-    **defines: Any,
-) -> Callable[..., None]:
-    job = Job(slices, dtype.itemsize, alignment, kernel.inputs, block_size)
-    return launcher(kernel, plan(job, limits), slices, dtype, **defines)
+def planned(kernel: SliceKernel, job: Job, dtype: np.dtype, limits: Limits, **defines: Any) -> Launch:
+    if chosen := plan(job, limits):
+        return direct(kernel, chosen, job.slices, dtype, **defines)
+    return staged(kernel, staging.plan(job, limits), job, dtype, limits, **defines)[0]

@@ -12,7 +12,7 @@ from gpukit.device.choice import current
 from gpukit.device.seam import operation
 from gpukit.ops import composed
 from gpukit.ops.arguments import alignment, axis_set, choose, floating, like, produce
-from gpukit.ops.plan import Slices
+from gpukit.ops.plan import Job, Slices
 from gpukit.ops.slices import SliceKernel, planned
 
 FORWARD = SliceKernel("softmax/tuned.cu", "softmax", inputs=1, stats=2)
@@ -74,8 +74,8 @@ def fold(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Slices, tuple[i
 def _tuned(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
     pointers = [view.ptr for view in (*inputs, result)]
     kernel = FORWARD if len(inputs) == 1 else BACKWARD
-    launch = planned(kernel, slices, result.dtype, alignment(*pointers), current().limits, LOG=log)
-    launch(*pointers)
+    job = Job(slices, result.dtype.itemsize, alignment(*pointers), kernel.inputs)
+    planned(kernel, job, result.dtype, current().limits, LOG=log)(*pointers)
 
 
 def _cudnn(inputs: list[View], result: View, slices: Slices, log: bool) -> None:

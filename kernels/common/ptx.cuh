@@ -76,6 +76,24 @@ __device__ inline void store_whole(uint2* to, uint2 v) {
 template <class Word>
 __device__ void store_whole(Word* to, Word word) { *to = word; }
 
+__device__ inline unsigned shared_address(const void* variable) { return __cvta_generic_to_shared(variable); }
+
+// Copies of 16 bytes into shared memory that need no register and do not wait. A thread commits
+// those that it has started as a batch, and awaits all but its PENDING latest batches.
+#if __CUDA_ARCH__ >= 800
+__device__ inline void copy_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING>
+__device__ void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+#else
+__device__ inline void copy_async(void* to, const void* from) { *(uint4*)to = __ldg((const uint4*)from); }
+__device__ inline void commit_copies() {}
+template <int PENDING>
+__device__ void await_copies() {}
+#endif
+
 #if __CUDA_ARCH__ >= 900
 // A cluster's barrier, in two halves so that work can be done in between. It orders nothing
 // but the opening of counters.
@@ -85,8 +103,6 @@ __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" :::
 // An mbarrier: it counts the bytes that other blocks send to this block's shared memory,
 // and goes to its next phase when all that were expected have come.
 struct ByteCounter { unsigned long long state; };
-
-__device__ inline unsigned shared_address(const void* variable) { return __cvta_generic_to_shared(variable); }
 
 __device__ inline unsigned address_in_block(const void* variable, int rank) {
   unsigned address;

@@ -38,11 +38,11 @@ struct Held {
 };
 
 struct Tile {
-  Index number;    // of this tile
   Index origin;    // where this thread's (first) slice starts in the array
   Index pitch;     // elements in the array from one step along the slice to the next
   Index position;  // elements from the origin to this thread's first item
   Index edge;      // elements from the origin to this thread's single element, or -1
+  Index skipped = 0;  // elements of the row that come before the origin
   int steps;       // steps that the team holds: vectors of a row, or rows of a column
   int singles;     // single elements that the team holds
   bool exists;     // false past the array's end: such threads read its first slice and store nothing
@@ -51,7 +51,7 @@ struct Tile {
   __device__ static int member() { return threadIdx.x / LANES % TEAM; }
 
   // Tile `number`, cut down to at most `most` steps from step `first` on.
-  __device__ Tile(Shape shape, Index number, Index first = 0, int most = TEAM * ITEMS) : number(number) {
+  __device__ Tile(Shape shape, Index number, Index first = 0, int most = TEAM * ITEMS) {
     Index whole = shape.length;
     int head = 0;
     edge = -1, singles = 0;
@@ -78,10 +78,17 @@ struct Tile {
     position = head + (first + member()) * pitch;
   }
 
+  // A tile of a window in shared memory.
+  __device__ Tile(int origin, int pitch, int steps, bool exists, Index skipped = 0)
+      : origin(origin), pitch(pitch), position(member() * pitch), edge(-1), skipped(skipped), steps(steps),
+        singles(0), exists(exists) {}
+
   // Every thread holds its first SURE items, which spares those a test.
   __device__ bool holds(int item) const { return item < SURE || member() + item * TEAM < steps; }
   __device__ bool holds_edge() const { return RAGGED && edge >= 0; }
-  __device__ Index offset(int item) const { return position + item * TEAM * pitch; }
+  __device__ Index offset(int item) const {
+    return STAGED ? int(position) + item * TEAM * int(pitch) : position + item * TEAM * pitch;
+  }
   __device__ int count() const { return steps * (COLUMNS ? 1 : VECTOR) + singles; }
 
   // All loads are issued before any is used: bytes in flight are what fills the memory bus.
@@ -107,7 +114,7 @@ struct Tile {
     if (!exists) return;
     repeat<ITEMS>([&](int i) {
       const auto vector = Vector<VECTOR>::of([&](int e) { return value(At{i, e}); });
-      if (holds(i)) vector.store(array + origin + offset(i));
+      if (holds(i)) STAGED ? vector.store_shared(array + origin + offset(i)) : vector.store(array + origin + offset(i));
     });
     if (holds_edge()) array[origin + edge] = narrow(value(At{EDGE, 0}));
   }
@@ -115,7 +122,7 @@ struct Tile {
   // The element of a row-long array, such as a weight, that lines up with `at`.
   __device__ Real along_row(const T* array, At at) const {
     if (at.item == EDGE) return Vector<1>::load_cached(array + edge)[0];
-    const T* item = array + (holds(at.item) ? offset(at.item) : 0);
+    const T* item = array + skipped + (holds(at.item) ? offset(at.item) : 0);
     if (RAGGED) return Vector<1>::load_cached(item + at.element)[0];
     return Vector<VECTOR>::load_cached(item)[at.element];
   }

@@ -17,6 +17,11 @@ __device__ __forceinline__ To bit_cast(const From& from) {
   return to;
 }
 
+constexpr int WIDE = 16 / sizeof(T);
+
+// How many elements an address lies past a boundary of 16 bytes.
+__device__ inline int phase_of(const T* address) { return (unsigned long long)address % 16 / sizeof(T); }
+
 template <int N>
 struct Vector {
   using Bits = typename Access<N * sizeof(T)>::Bits;
@@ -30,7 +35,13 @@ struct Vector {
     return {__ldg(reinterpret_cast<const Bits*>(from))};
   }
 
+  // For a vector that may jut out of its array: slow, and zero outside.
+  __device__ static Vector load_between(const T* from, const T* begin, const T* end) {
+    return {bit_cast<Bits>(tabulate<N>([&](int i) { return from + i >= begin && from + i < end ? from[i] : T{}; }))};
+  }
+
   __device__ void store(T* to) const { store_whole(reinterpret_cast<Bits*>(to), bits); }
+  __device__ void store_shared(T* to) const { *reinterpret_cast<Bits*>(to) = bits; }
 
   __device__ Real operator[](int i) const {
     if constexpr (PAIRED) {

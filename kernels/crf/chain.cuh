@@ -37,14 +37,14 @@ struct Transitions {
   }
   __device__ Real fetch(int term) const { return other_tag(term) < TAGS ? matrix[other_tag(term) * pitch] : impossible(); }
 
-  // Calls visit(other tag, score) for each of this thread's terms.
+  // Calls visit(other tag, score, term) for each of this thread's terms.
   template <class F>
   __device__ void each(F visit) const {
     if constexpr (ON_CHIP) {
-      repeat<TERMS>([&](int term) { visit(other_tag(term), held[term]); });
+      repeat<TERMS>([&](int term) { visit(other_tag(term), held[term], term); });
     } else {
 #pragma unroll 8
-      for (int term = 0; term < TERMS; ++term) visit(other_tag(term), fetch(term));
+      for (int term = 0; term < TERMS; ++term) visit(other_tag(term), fetch(term), term);
     }
   }
 };

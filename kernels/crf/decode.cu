@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_decode(
     if (time + AHEAD < stop) prefetch(emissions + sequence.mine(time + AHEAD));
     const Real taken = level_of(before);
     Choice choice = {impossible(), 0};
-    into.each([&](int from, Real score) {
+    into.each([&](int from, Real score, int) {
       const Real candidate = before[from] + score;
       if (candidate > choice.score || candidate != candidate) choice = {candidate, from};
     });

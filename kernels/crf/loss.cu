@@ -44,9 +44,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_loss(
     if (time + AHEAD < stop) prefetch(emissions + sequence.mine(time + AHEAD));
     const Real taken = level_of(before);
     Real peak = LOWEST, sum = 0;
-    into.each([&](int from, Real score) { peak = fmax(peak, before[from] + score); });
+    into.each([&](int from, Real score, int) { peak = fmax(peak, before[from] + score); });
     peak = warp_reduce<SPLIT>(peak, Max{});
-    into.each([&](int from, Real score) { sum += exponential(before[from] + score - peak); });
+    into.each([&](int from, Real score, int) { sum += exponential(before[from] + score - peak); });
     sum = warp_reduce<SPLIT>(sum, Sum{});
     level += taken;
     if (leads()) {

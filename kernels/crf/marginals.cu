@@ -3,8 +3,9 @@
 // underflows did not matter. One launch takes the steps from `last - 1` down to `first`.
 #include "chain.cuh"
 
-// `flows` gets each probability times its 1 / sum, for pairs.cu. `carried` holds the probabilities
-// between launches.
+// What flows from one tag to another is also that transition's gradient. With PAIRS, threads add it
+// up as they go, and `flows` gets a matrix for each sequence. Otherwise `flows` gets each
+// probability times its 1 / sum, for pairs.cu. `carried` holds the probabilities between launches.
 extern "C" __global__ void __launch_bounds__(THREADS) crf_marginals(
     const Real* alphas, const Real* peaks, const Real* inverses, const Real* final, const int* tags,
     const int* usable, const Real* transitions, int own_pitch, int other_pitch, const Real* dloss, Real* carried,
@@ -16,7 +17,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_marginals(
   const Real weight = dloss ? dloss[blockIdx.x] : 1;
   for (int time = max(first, length); time < last; ++time)
     if (leads()) demissions[sequence.mine(time)] = length < 0 ? not_a_number() : 0;
-  if (top < first) return;
+  Real* const pairs = flows + Index(blockIdx.x) * TAGS * TAGS;
+  Real pair_sums[PAIRS ? TERMS : 1] = {};
+  if (top < first) {
+    for (int pair = threadIdx.x; PAIRS && pair < TAGS * TAGS; pair += THREADS) pairs[pair] = 0;
+    return;
+  }
 
   struct Saved { Real alpha_before, peak, inverse; int tag; };
   const auto fetch = [&](int time) {
@@ -34,16 +40,29 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_marginals(
     next = fetch(time - 1);
     if (leads()) {
       demissions[sequence.mine(time)] = weight * (probability - (saved.tag == own_tag()));
-      flows[sequence.mine(time)] = flow[time][own_tag()] = probability * saved.inverse;
+      flow[time][own_tag()] = probability * saved.inverse;
+      if (!PAIRS) flows[sequence.mine(time)] = probability * saved.inverse;
       peak[time][own_tag()] = saved.peak;
     }
     __syncthreads();
-    if (time == 0) return;
+    if (time == 0) break;
     probability = 0;
-    out_of.each([&](int to, Real score) {
-      probability += flow[time][to] * exponential(saved.alpha_before + score - peak[time][to]);
+    out_of.each([&](int to, Real score, int term) {
+      const Real share = exponential(saved.alpha_before + score - peak[time][to]);
+      probability += flow[time][to] * share;
+      if constexpr (PAIRS) pair_sums[term] += flow[time][to] * share;
     });
     probability = warp_reduce<SPLIT>(probability, Sum{});
   }
-  if (leads()) carried[slot] = probability;
+  if (leads() && first > 0) carried[slot] = probability;
+
+  if constexpr (PAIRS) {
+    repeat<TERMS>([&](int term) {
+      if (own_tag() < TAGS && other_tag(term) < TAGS) pairs[own_tag() * TAGS + other_tag(term)] = weight * pair_sums[term];
+    });
+    __syncthreads();
+    // Less the given pairs. All of these terms are equal, so their order cannot change a bit.
+    for (int time = 1 + threadIdx.x; time < length; time += THREADS)
+      atomicAdd(pairs + tags[sequence.row(time - 1)] * TAGS + tags[sequence.row(time)], -weight);
+  }
 }

@@ -4,9 +4,8 @@
 #pragma once
 #include "row.cuh"
 
-struct RowGradient {
-  const T *dy, *x, *weight;
-  T* dx;
+struct RowGradient : Arrays<2> {
+  const T* weight;
   Real eps;
 
   struct Stats {
@@ -18,14 +17,14 @@ struct RowGradient {
     __device__ static Stats identity() { return {}; }
     __device__ Stats operator()(Stats a, Stats b) const {
       const Moments both = MergeMoments{}(a.moments, b.moments);
-      const auto recentred = [&](Stats s) { return s.g_centred + s.g * (s.moments.mean - both.mean); };
+      const auto recentred = [&](Stats s) { return s.g_centred + s.g * (s.moments.mean_from(both.origin) - both.mean); };
       return {both, a.g + b.g, recentred(a) + recentred(b)};
     }
   };
 
   struct Inputs { Held dy; Row row; };
 
-  __device__ Inputs load(const Tile& tile) const { return {tile.load(dy), Row::load(tile, x)}; }
+  __device__ Inputs load(const Tile& tile) const { return {tile.load(inputs[0]), Row::load(tile, inputs[1])}; }
 
   __device__ Real g(const Tile& tile, const Inputs& in, At at) const {
     return WEIGHT ? in.dy[at] * tile.along_row(weight, at) : in.dy[at];
@@ -52,7 +51,7 @@ struct RowGradient {
     // A constant row's gradient is g / sqrt(eps), which a tiny eps takes past float16's range.
     // There alone it saturates: elsewhere, loss scaling relies on seeing the overflow.
     const bool saturate = same<T, Half> && stats.moments.squares == 0;
-    tile.store(dx, [&](At at) {
+    tile.store(output, [&](At at) {
       const Real normalised = stats.moments.centred(in.row.x[at]) * scale;
       also(at, normalised);
       const Real value = (g(tile, in, at) - mean_g - normalised * mean_gn) * scale;

@@ -1,6 +1,6 @@
 // Mean and variance without cancellation.
 //
-// Values are measured from the row's first element, its `origin`, so a large common offset costs
+// Values are measured from an element of the row, their `origin`, so a large common offset costs
 // no precision and a constant row is exactly zero. Parts join by the update of Chan, Golub and
 // LeVeque, which never subtracts two large sums of squares.
 #pragma once
@@ -13,6 +13,7 @@ struct Moments {
 
   // Halves have too few digits to notice the rounding of origin + mean, which saves a subtraction.
   __device__ Real centred(Real x) const { return sizeof(T) == 2 ? x - (origin + mean) : (x - origin) - mean; }
+  __device__ Real mean_from(Real other) const { return (origin - other) + mean; }
   __device__ Real inverse_deviation(Real eps) const { return inverse_root(squares * inverse(count) + eps); }
 };
 
@@ -20,8 +21,8 @@ struct MergeMoments {
   __device__ static Moments identity() { return {}; }
   __device__ Moments operator()(Moments a, Moments b) const {
     const Real count = a.count + b.count, share = b.count * inverse(fmax(count, Real(1)));
-    const Real gap = b.mean - a.mean;
-    return {count, a.count > 0 ? a.origin : b.origin, a.mean + gap * share,
+    const Real origin = a.count > 0 ? a.origin : b.origin, gap = b.mean_from(origin) - a.mean;
+    return {count, origin, a.mean + gap * share,
             a.squares + b.squares + gap * (gap * (a.count * share))};
   }
 };

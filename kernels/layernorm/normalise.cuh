@@ -3,15 +3,14 @@
 #pragma once
 #include "row.cuh"
 
-struct Layernorm {
-  const T *x, *weight, *bias;
-  T* y;
+struct Layernorm : Arrays<1> {
+  const T *weight, *bias;
   Real eps;
 
   using Stats = Moments;
   using Merge = MergeMoments;
 
-  __device__ Row load(const Tile& tile) const { return Row::load(tile, x); }
+  __device__ Row load(const Tile& tile) const { return Row::load(tile, inputs[0]); }
 
   __device__ PerSlice<Stats> reduce(const Tile& tile, Row& row) const {
     Moments moments = row.centre(tile);
@@ -26,7 +25,7 @@ struct Layernorm {
   template <class Weight, class Bias>
   __device__ void write(const Tile& tile, const Row& row, Stats stats, Weight weight, Bias bias) const {
     const Real scale = stats.inverse_deviation(eps);
-    tile.store(y, [&](At at) {
+    tile.store(output, [&](At at) {
       Real value = stats.centred(row.x[at]) * scale;
       if (WEIGHT) value *= weight(at);
       if (BIAS) value += bias(at);

@@ -4,5 +4,6 @@
 
 SLICE_KERNEL layernorm(const T* x, const T* weight, const T* bias, T* y, Real eps, Shape shape, Cut cut,
                        void* workspace) {
-  for_each_slice(Layernorm{x, weight, bias, y, eps}, shape, cut, workspace);
+  Layernorm op = {{{x}, y}, weight, bias, eps};
+  for_each_slice(op, shape, cut, workspace);
 }

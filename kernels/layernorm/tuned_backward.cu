@@ -1,29 +1,49 @@
-// All three gradients from one read of x and dy. A team stays resident and takes row after row,
-// adding up its columns of dweight and dbias in registers while the next row is on its way.
-// Each team leaves one row of partial sums for sum_partials.cu. No atomics: the bits repeat.
+// All three gradients from one read of x and dy. A block stays resident and takes row after row,
+// or its part of them, and adds up its columns of dweight and dbias in registers.
+// Each group of blocks leaves a row of partial sums for sum_partials.cu. No atomics: the bits repeat.
 #include "gradient.cuh"
 
-SLICE_KERNEL layernorm_backward(const T* dy, const T* x, const T* weight, T* dx, Real* partials, Real eps,
-                                Shape shape) {
-  const RowGradient op = {dy, x, weight, dx, eps};
-  const Index team = tile_number(blockIdx.x), teams = Index(gridDim.x) * TILES;
-  Real dweight[ITEMS + 1][VECTOR] = {}, dbias[ITEMS + 1][VECTOR] = {};
+struct AllGradients : RowGradient {
+  Real dweight[ITEMS][VECTOR], dbias[ITEMS][VECTOR];
 
-  auto next = op.load(Tile(shape, team));
-  for (Index done = 0; done < shape.outer; done += teams) {
-    const Tile tile(shape, done + team);
-    auto in = next;
-    next = op.load(Tile(shape, done + teams + team));
-    op.write(tile, in, op.reduce(tile, in)[0], [&](At at, Real normalised) {
+  __device__ void rescale(const Tile& tile, const Inputs& in, PerSlice<Stats> stats) {
+    write(tile, in, stats[0], [&](At at, Real normalised) {
       dweight[at.item][at.element] += in.dy[at] * normalised;
       dbias[at.item][at.element] += in.dy[at];
     });
   }
+};
 
-  const Tile columns(shape, 0);
-  Real* const mine = partials + team * 2 * shape.length;
-  columns.each([&](At at) {
-    mine[columns.offset(at.item) + at.element] = dweight[at.item][at.element];
-    mine[columns.offset(at.item) + at.element + shape.length] = dbias[at.item][at.element];
-  });
+// Without `partials` there is only one group, and its sums are the results.
+SLICE_KERNEL layernorm_backward(const T* dy, const T* x, const T* weight, T* dx, Real* partials, T* dweight, T* dbias,
+                                Real eps, Shape shape, Cut cut, void* workspace) {
+  AllGradients op = {{{{dy, x}, dx}, weight, eps}, {}, {}};
+  for_each_slice(op, shape, cut, workspace);
+  if constexpr (PASS == FIRST || PASS == MERGE) return;
+
+  // The teams of a warp add up by shuffles, and the rest through the buffers, which are free by now.
+  constexpr int SHARING = TEAM < WARP ? WARP / TEAM : 1, COPIES = TILES / SHARING, COLUMNS_HELD = TEAM * ITEMS * VECTOR;
+  Real* const sums = reinterpret_cast<Real*>(buffer(cut, 0));
+  const Share share(cut);
+  const Window window(shape, cut, 0, share.part);
+  const auto finish = [&](Real (&mine)[ITEMS][VECTOR], int row, T* result) {
+    __syncthreads();
+    repeat<ITEMS>([&](int i) {
+      repeat<VECTOR>([&](int e) {
+        const Real sum = warp_reduce<SHARING, TEAM>(mine[i][e], Sum{});
+        const int team = threadIdx.x / TEAM, column = (i * TEAM + Tile::member()) * VECTOR + e;
+        if (team % SHARING == 0) sums[team / SHARING * COLUMNS_HELD + column] = sum;
+      });
+    });
+    __syncthreads();
+    for (int column = threadIdx.x; column < window.steps * VECTOR; column += THREADS) {
+      Real sum = 0;
+      repeat<COPIES>([&](int copy) { sum += sums[copy * COLUMNS_HELD + column]; });
+      const Index at = window.skipped * VECTOR + column;
+      if (partials) partials[(2 * share.group + row) * shape.length + at] = sum;
+      else result[at] = narrow(sum);
+    }
+  };
+  finish(op.dweight, 0, dweight);
+  finish(op.dbias, 1, dbias);
 }

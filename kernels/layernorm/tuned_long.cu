@@ -7,7 +7,7 @@ SLICE_KERNEL layernorm(const T* x, const T* weight, const T* bias, T* y, Real ep
   extern __shared__ Vector<VECTOR> affine[];  // each thread reads only what it wrote
   __shared__ Exchange<PerSlice<Moments>> exchange;
   exchange.open();
-  const Layernorm op = {x, weight, bias, y, eps};
+  const Layernorm op = {{{x}, y}, weight, bias, eps};
   const auto part_of = [&](Index row) { return Tile(shape, row, blockIdx.x % CLUSTER * cut.span, cut.span); };
   const auto slot = [](int array, int item) { return (array * ITEMS + item) * THREADS + threadIdx.x; };
 

@@ -1,53 +1,77 @@
 // Maxout with a launch as large as the work, and wide loads that are all in flight at once.
 // With few pieces (PIECES is defined) a thread takes several outputs; with many, a team takes one.
+// Loads are aligned whatever the shape: what they bring of a neighbour's pieces is left out.
 #include "../common/reduce.cuh"
 
 struct Candidate { Real value; int piece; };
 
 // As in NumPy, a NaN beats every number.
-__device__ inline bool beats(Real a, Real b) { return a > b || (a != a && b == b); }
+__device__ inline bool beats(Real a, Real b) { return !(a <= b) && b == b; }
 
 #ifdef PIECES
-// OUTPUTS divides `outputs`, and VECTOR divides OUTPUTS * PIECES.
+// VECTOR divides OUTPUTS * PIECES, and x starts SKEW elements after a vector's boundary.
 extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best, int* which, Index outputs) {
+  constexpr int VECTORS = OUTPUTS * PIECES / VECTOR + (SKEW > 0);
   const Index first = (Index(blockIdx.x) * THREADS + threadIdx.x) * OUTPUTS;
   if (first >= outputs) return;
+  const T *const from = x + first * PIECES - SKEW, *const end = x + outputs * PIECES;
   // A thread's vectors are adjacent, so they share cache lines: the L1 cache must keep them.
-  const auto held = tabulate<OUTPUTS * PIECES / VECTOR>([&](int i) {
-    return Vector<VECTOR>::load_cached(x + first * PIECES + i * VECTOR);
-  });
+  const auto held = from >= x && from + VECTORS * VECTOR <= end
+                        ? tabulate<VECTORS>([&](int i) { return Vector<VECTOR>::load_cached(from + i * VECTOR); })
+                        : tabulate<VECTORS>([&](int i) { return Vector<VECTOR>::load_between(from + i * VECTOR, x, end); });
   const auto winners = tabulate<OUTPUTS>([&](int o) {
     Candidate winner = {};
     repeat<PIECES>([&](int p) {
-      const Real value = held[(o * PIECES + p) / VECTOR][(o * PIECES + p) % VECTOR];
+      const int at = SKEW + o * PIECES + p;
+      const Real value = held[at / VECTOR][at % VECTOR];
       if (p == 0 || beats(value, winner.value)) winner = {value, p};
     });
     return winner;
   });
+  if (first + OUTPUTS > outputs) {
+    return repeat<OUTPUTS>([&](int o) {
+      if (first + o < outputs) best[first + o] = narrow(winners[o].value), which[first + o] = winners[o].piece;
+    });
+  }
   Vector<OUTPUTS>::of([&](int o) { return winners[o].value; }).store(best + first);
   using Positions = typename Access<OUTPUTS * sizeof(int)>::Bits;
   const auto positions = tabulate<OUTPUTS>([&](int o) { return winners[o].piece; });
   store_whole(reinterpret_cast<Positions*>(which + first), bit_cast<Positions>(positions));
 }
 #else
-// VECTOR divides `pieces`, and each of the TEAM threads gets at least one vector.
-extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best, int* which, Index outputs,
-                                                             int pieces) {
+// Where outputs are too few to fill the GPU, their pieces are cut into gridDim.y parts of `span`.
+// A second launch then finds the best of each output's parts, and looks its piece up in `of_part`.
+extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best, int* which, const int* of_part,
+                                                             Index outputs, int pieces, int span) {
   const Index output = (Index(blockIdx.x) * THREADS + threadIdx.x) / TEAM;
-  const int member = threadIdx.x % TEAM;
-  Candidate winner = {0, -1};
-  if (output < outputs) {
-#pragma unroll 4
-    for (unsigned first = member * VECTOR; first < pieces; first += TEAM * VECTOR) {
-      const auto vector = Vector<VECTOR>::load_cached(x + output * pieces + first);
-      repeat<VECTOR>([&](int e) {
-        if (winner.piece < 0 || beats(vector[e], winner.value)) winner = {vector[e], int(first + e)};
+  const int member = threadIdx.x % TEAM, skipped = blockIdx.y * span;
+  const int count = output < outputs ? min(span, pieces - skipped) : 0;
+  const T *const mine = x + output * pieces + skipped, *const end = x + outputs * pieces;
+  const bool inside = mine - x >= WIDE && end - mine >= Index(count) + WIDE;
+
+  Candidate winner = {__uint_as_float(0xff800000), 0};  // if nothing beats -inf, the first piece wins
+  for (int first = member * WIDE - phase_of(mine); first < count && count; first += ITEMS * TEAM * WIDE) {
+    Vector<WIDE> held[ITEMS] = {};
+    const auto load = [&](auto from) {
+      repeat<ITEMS>([&](int i) {
+        if (first + i * TEAM * WIDE < count) held[i] = from(mine + first + i * TEAM * WIDE);
       });
-    }
+    };
+    if (inside) load([](const T* at) { return Vector<WIDE>::load_cached(at); });
+    else load([&](const T* at) { return Vector<WIDE>::load_between(at, x, end); });
+    repeat<ITEMS>([&](int i) {
+      repeat<WIDE>([&](int e) {
+        const int piece = first + i * TEAM * WIDE + e;
+        if (unsigned(piece) < unsigned(count) && beats(held[i][e], winner.value)) winner = {held[i][e], piece};
+      });
+    });
   }
   winner = block_reduce<0, THREADS, TEAM, 1>(winner, [](Candidate a, Candidate b) {
     return beats(a.value, b.value) || (!beats(b.value, a.value) && a.piece < b.piece) ? a : b;
   });
-  if (output < outputs && member == 0) best[output] = narrow(winner.value), which[output] = winner.piece;
+  if (output >= outputs || member) return;
+  const Index at = output * gridDim.y + blockIdx.y;
+  best[at] = narrow(winner.value);
+  which[at] = of_part ? of_part[output * pieces + winner.piece] : skipped + winner.piece;
 }
 #endif

@@ -2,21 +2,29 @@
 // every store is wide and coalesced, and the zeros need no pass of their own.
 #include "../common/vector.cuh"
 
-// VECTOR divides `size`. COUNTER is 32 bits wide where that is enough, and PIECES is a constant
-// where there are few: both make the division cheap.
+// A vector holds pieces of at most SPANNED outputs. COUNTER is 32 bits wide where that is enough,
+// and PIECES is a constant where there are few: both make the division cheap.
 extern "C" __global__ void __launch_bounds__(THREADS) maxout_backward(const T* dy, const int* which, T* dx,
-                                                                      COUNTER size, unsigned pieces) {
-  const COUNTER start = (COUNTER(blockIdx.x) * ITEMS * THREADS + threadIdx.x) * VECTOR;
+                                                                      COUNTER outputs, unsigned pieces) {
+  const COUNTER size = outputs * PIECES, start = (COUNTER(blockIdx.x) * ITEMS * THREADS + threadIdx.x) * VECTOR;
+  struct Chosen { Real gradient; unsigned element; };
   const auto items = tabulate<ITEMS>([&](int i) {
-    const COUNTER wanted = start + i * THREADS * VECTOR, first = wanted < size ? wanted : 0;
+    const COUNTER first = start + i * THREADS * VECTOR, earliest = first / PIECES;
+    const unsigned before = first - earliest * PIECES;
+    const auto chosen = tabulate<SPANNED>([&](int n) {
+      const COUNTER output = min(earliest + n, outputs - 1);
+      const unsigned piece = __ldg(which + output);
+      return Chosen{Vector<1>::load_cached(dy + output)[0], piece < PIECES ? n * PIECES + piece - before : VECTOR};
+    });
     return Vector<VECTOR>::of([&](int e) {
-      const COUNTER output = (first + e) / PIECES;
-      const Real gradient = Vector<1>::load_cached(dy + output)[0];
-      return __ldg(which + output) == int(first + e - output * PIECES) ? gradient : Real(0);
+      Real value = 0;
+      repeat<SPANNED>([&](int n) { value = chosen[n].element == e ? chosen[n].gradient : value; });
+      return value;
     });
   });
   repeat<ITEMS>([&](int i) {
     const COUNTER first = start + i * THREADS * VECTOR;
-    if (first < size) items[i].store(dx + first);
+    if (first + VECTOR <= size) items[i].store(dx + first);
+    else repeat<VECTOR>([&](int e) { if (first + e < size) dx[first + e] = narrow(items[i][e]); });
   });
 }

@@ -2,10 +2,7 @@
 // With LOG, log-softmax. See common/slices.cuh for how slices meet threads.
 #include "../common/slices.cuh"
 
-struct Softmax {
-  const T* x;
-  T* y;
-
+struct Softmax : Arrays<1> {
   // `sum` adds up exp(x - peak). The peak is never below LOWEST, so a part that is all -inf
   // has sum 0, not NaN, and does not spoil the rest of its slice.
   struct Stats { Real peak, sum; };
@@ -18,7 +15,7 @@ struct Softmax {
     }
   };
 
-  __device__ Held load(const Tile& tile) const { return tile.load(x); }
+  __device__ Held load(const Tile& tile) const { return tile.load(inputs[0]); }
 
   __device__ PerSlice<Stats> reduce(const Tile& tile, Held& x) const {
     const auto peak = tile.reduce<0, Max>([&](At at) { return x[at]; });
@@ -32,7 +29,7 @@ struct Softmax {
     const auto scale = tabulate<SLICES>([&](int s) {
       return LOG ? logarithm(whole[s].sum) : inverse(whole[s].sum);
     });
-    tile.store(y, [&](At at) {
+    tile.store(output, [&](At at) {
       const Real shifted = x[at] - whole[at.slice()].peak;
       return LOG ? shifted - scale[at.slice()] : exponential(shifted) * scale[at.slice()];
     });
@@ -40,5 +37,6 @@ struct Softmax {
 };
 
 SLICE_KERNEL softmax(const T* x, T* y, Shape shape, Cut cut, void* workspace) {
-  for_each_slice(Softmax{x, y}, shape, cut, workspace);
+  Softmax op = {{{x}, y}};
+  for_each_slice(op, shape, cut, workspace);
 }

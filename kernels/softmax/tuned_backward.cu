@@ -3,17 +3,14 @@
 //   log-softmax   dx = dy - exp(y) sum(dy)
 #include "../common/slices.cuh"
 
-struct SoftmaxBackward {
-  const T *dy, *y;
-  T* dx;
-
+struct SoftmaxBackward : Arrays<2> {
   using Stats = Real;
   struct Merge : Sum {
     __device__ static Stats identity() { return 0; }
   };
   struct Inputs { Held dy, y; };
 
-  __device__ Inputs load(const Tile& tile) const { return {tile.load(dy), tile.load(y)}; }
+  __device__ Inputs load(const Tile& tile) const { return {tile.load(inputs[0]), tile.load(inputs[1])}; }
 
   __device__ PerSlice<Stats> reduce(const Tile& tile, Inputs& in) const {
     const auto sum = tile.reduce<0, Sum>([&](At at) { return LOG ? in.dy[at] : in.dy[at] * in.y[at]; });
@@ -22,7 +19,7 @@ struct SoftmaxBackward {
   }
 
   __device__ void rescale(const Tile& tile, const Inputs& in, PerSlice<Stats> sum) const {
-    tile.store(dx, [&](At at) {
+    tile.store(output, [&](At at) {
       if (LOG) return in.dy[at] - exponential(in.y[at]) * sum[at.slice()];
       return in.y[at] * (in.dy[at] - sum[at.slice()]);
     });
@@ -30,5 +27,6 @@ struct SoftmaxBackward {
 };
 
 SLICE_KERNEL softmax_backward(const T* dy, const T* y, T* dx, Shape shape, Cut cut, void* workspace) {
-  for_each_slice(SoftmaxBackward{dy, y, dx}, shape, cut, workspace);
+  SoftmaxBackward op = {{{dy, y}, dx}};
+  for_each_slice(op, shape, cut, workspace);
 }

@@ -32,6 +32,9 @@ class Compiler(emulator.Emulator):
     def launch(self, geometry, arguments):
         pass
 
+    def capacity(self, geometry):
+        return self.limits.multiprocessors
+
     def gemm(self, *arguments):
         pass
 

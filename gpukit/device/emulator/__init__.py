@@ -82,6 +82,9 @@ class EmulatedFunction:
         if fault := _runtime().gpukit_launch(self._library.gpukit_entry, arguments, sizes):
             raise DeviceError(f"{self._name} stopped at {_FAULTS[fault]}")
 
+    def capacity(self, geometry: Geometry) -> int:
+        return 3 * geometry.cluster  # few, so that small arrays make resident blocks loop
+
     def resources(self, geometry: Geometry) -> dict[str, Any]:
         return {}
 

@@ -135,6 +135,9 @@ inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline void prefetch(const void*) {}
 inline void forget(unsigned&) {}
 template <class V> void store_whole(V* to, V value) { *to = value; }
+inline void copy_async(void* to, const void* from) { *(uint4*)to = *(const uint4*)from; }
+inline void commit_copies() {}
+template <int PENDING> void await_copies() {}
 using emulator::cluster_arrive;
 using emulator::cluster_wait;
 

@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     split: int
     threads: int
     on_chip: bool
+    holds_pairs: bool = False  # whether the gradient of the transitions fits in registers too
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,16 +48,16 @@ def plan(tags: int, batch: int, itemsize: int, limits: Limits) -> Plan:
         and threads * (registers + 48) <= limits.registers
         and registers <= 96
     ):
-        return Plan(split, threads, True)
+        return Plan(split, threads, True, 2 * registers + 48 <= min(limits.registers // threads, 192))
     return Plan(1, ceil_div(tags, WARP) * WARP, False)
 
 
-def _recurrence(name: str, emissions: View, per_step: bool) -> Callable[..., None]:
+def _recurrence(name: str, emissions: View, per_step: bool, **defines: bool) -> Callable[..., None]:
     """Launches the kernel over all steps, giving it its range of steps as its last arguments."""
     (time, batch, tags), dtype = emissions.shape, emissions.dtype
-    split, threads, on_chip = plan(tags, batch, dtype.itemsize, current().limits)
+    split, threads, on_chip, _ = plan(tags, batch, dtype.itemsize, current().limits)
     sizes = {"TAGS": tags, "SPLIT": split, "THREADS": threads, "ON_CHIP": on_chip}
-    kernel = builtin(f"crf/{name}.cu", f"crf_{name}", T=C_TYPES[dtype], **sizes)
+    kernel = builtin(f"crf/{name}.cu", f"crf_{name}", T=C_TYPES[dtype], **sizes | defines)
     ranges = [(step, step + 1) for step in range(time)] if per_step and time else [(0, time)]
 
     def launch(*arguments: View | int | None) -> None:
@@ -88,37 +89,45 @@ def loss(given: Scores, gold: View, per_step: bool) -> tuple[View, Callable[...,
 
     def backward(dloss: View | None) -> list[View]:
         weights = dloss and layout.dense(dloss)
-        flows, demissions = allocate(shape, dtype), allocate(shape, dtype)
+        chosen = plan(count, batch, dtype.itemsize, current().limits)
+        # A matrix for each sequence must take no more memory than twice the emissions do.
+        fused = chosen.holds_pairs and not per_step and count <= 2 * time
+        flows = allocate((batch, count, count) if fused else shape, dtype)
+        demissions = allocate(shape, dtype)
         matrix: tuple[View, int, int] = (transitions, count, 1)
-        if not plan(count, batch, dtype.itemsize, current().limits).on_chip:
+        if not chosen.on_chip:
             matrix = (layout.dense(transitions.transposed((1, 0))), 1, count)  # so reads coalesce
         carried = allocate(final.shape, dtype) if per_step else None
-        _recurrence("marginals", alphas, per_step)(
+        _recurrence("marginals", alphas, per_step, PAIRS=fused)(
             *(alphas, peaks, inverses, final, tags, usable, *matrix, weights),
             *(carried, flows, demissions, batch),
         )
         inputs = [alphas, peaks, flows, tags, usable, transitions, weights]
-        return [demissions, *_shared_gradients(inputs, demissions, usable)]
+        return [demissions, *_totals(flows if fused else _pairs(inputs, flows), demissions, usable)]
 
     return losses, backward
 
 
-def _shared_gradients(inputs: list[View | None], demissions: View, usable: View) -> list[View]:
-    (time, batch, tags), dtype = demissions.shape, demissions.dtype
+def _pairs(inputs: list[View | None], flows: View) -> View:
+    """Matrices that add up to the gradient of the transitions."""
+    (time, batch, tags), dtype = flows.shape, flows.dtype
     side = min(ceil_div(tags, 4), 16)
     across = ceil_div(tags, 4 * side)
     to_fill_the_gpu = 4 * current().limits.multiprocessors // across**2
     parts = max(1, min(ceil_div((time - 1) * batch, 4), to_fill_the_gpu))
     partials = allocate((parts, tags, tags), dtype)
-    results = [allocate(shape, dtype) for shape in [(tags, tags), (tags,), (tags,)]]
-    pairs, totals = (
-        builtin("crf/pairs.cu", name, T=C_TYPES[dtype], TAGS=tags)
-        for name in ("crf_pairs", "crf_totals")
-    )
+    kernel = builtin("crf/pairs.cu", "crf_pairs", T=C_TYPES[dtype], TAGS=tags)
     geometry = geometry_of((across, across, parts), (side, side))
-    pairs.launch(geometry, *map(address, (*inputs, partials)), time, batch)
-    geometry = geometry_of(ceil_div(tags * (tags + 2), 16), 512)
-    totals.launch(geometry, *map(address, (partials, demissions, usable, *results)), parts, batch)
+    kernel.launch(geometry, *map(address, (*inputs, partials)), time, batch)
+    return partials
+
+
+def _totals(partials: View, demissions: View, usable: View) -> list[View]:
+    (_, batch, tags), dtype = demissions.shape, demissions.dtype
+    results = [allocate(shape, dtype) for shape in [(tags, tags), (tags,), (tags,)]]
+    kernel = builtin("crf/pairs.cu", "crf_totals", T=C_TYPES[dtype], TAGS=tags)
+    arrays = map(address, (partials, demissions, usable, *results))
+    kernel.launch(geometry_of(ceil_div(tags * (tags + 2), 16), 512), *arrays, partials.shape[0], batch)
     return results
 
 

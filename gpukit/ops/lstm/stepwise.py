@@ -52,7 +52,8 @@ def forward(problem: Problem, segment: Segment, y: View | None, discussed: bool 
     if discussed:
         return steps()
     arrays = (*segment[1:4], w_hh, problem.bias, y)
-    current().replay((kernel.function, segment.steps(problem), *map(address, arrays)), steps)
+    with span("replayed steps"):
+        current().replay((kernel.function, segment.steps(problem), *map(address, arrays)), steps)
 
 
 def backward(
@@ -82,4 +83,5 @@ def backward(
     if dx:
         return steps()
     arrays = (segment.gates, segment.cs, problem.w_hh, dy, dgates, *carried)
-    current().replay((kernel.function, segment.steps(problem), *map(address, arrays)), steps)
+    with span("replayed steps"):
+        current().replay((kernel.function, segment.steps(problem), *map(address, arrays)), steps)

@@ -1,0 +1,121 @@
+"""Cases that nobody picked: drawn from a seed, for softmax, layernorm and maxout, both ways."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpukit.device.choice import current
+from gpukit.errors import UnavailableError
+from gpukit.ladders import layernorm, maxout, softmax
+from gpukit.ladders.peers import impatient
+from gpukit.measure.timer import Work
+from gpukit.measure.trial import Trial
+
+NO_CLUSTERS = "no clusters"  # our kernels, planned as for a GPU from before Hopper
+KINDS = list(itertools.product(("softmax", "layernorm", "maxout"), ("forward", "backward")))
+DTYPES = ("float32", "bfloat16", "float64", "float16")
+LEAST_BYTES, LONGEST = 2**15, 10_000_000
+LANDMARKS = (2, 50_257, LONGEST)  # lengths that every kind of case gets once
+
+
+def draw(count: int, megabytes: float, seed: int) -> list[dict[str, Any]]:
+    """``count`` cases that each move up to about ``megabytes``. Fewer are the first of more."""
+    rng, cases = np.random.default_rng(seed), []
+    most = max(megabytes * 1e6, LEAST_BYTES)
+    for number in range(count):
+        turn, kind = divmod(number, len(KINDS))
+        operation, direction = KINDS[kind]
+        dtype = str(rng.choice(DTYPES))
+        arrays = 1.5 if operation == "maxout" else 2 if direction == "forward" else 3
+        each = arrays * np.dtype(dtype).itemsize
+        size = _log_uniform(rng, LEAST_BYTES, most) / each
+        if turn < len(LANDMARKS) and LANDMARKS[turn] * 2 <= most:
+            length, inner = LANDMARKS[turn], 1
+            size = _log_uniform(rng, most / 16, most) / each
+        else:
+            inner = _inner(rng, size / 2) if operation == "softmax" else 1
+            # Most models' rows are shorter than 65,536, so half of ours are sure to be.
+            longest = min(size / inner, rng.choice([2**16, LONGEST]))
+            length = _shaped(rng, _log_uniform(rng, 2, longest))
+        cases.append(
+            {
+                "operation": operation,
+                "direction": direction,
+                "dtype": dtype,
+                "outer": max(round(size / (length * inner)), 1),
+                "length": length,
+                "inner": inner,
+                "offset": int(rng.choice([0, 1, 3], p=[0.8, 0.1, 0.1])),
+            }
+        )
+    return cases
+
+
+def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+    return math.exp(rng.uniform(math.log(low), math.log(max(low, high))))
+
+
+def _inner(rng: np.random.Generator, most: float) -> int:
+    sizes = [1, 1, 3, _shaped(rng, _log_uniform(rng, 2, 1000))]
+    sizes.append(_shaped(rng, _log_uniform(rng, 1024, 10_000)))
+    return int(rng.choice([size for size in sizes if size <= most]))
+
+
+def _shaped(rng: np.random.Generator, size: float) -> int:
+    """A size near this one: as it comes, a multiple of 8, a power of two or a prime."""
+    whole = round(size)
+    prime = next(
+        n for n in range(whole, 1, -1) if all(n % d for d in range(2, math.isqrt(n) + 1))
+    )
+    return int(rng.choice([whole, whole // 8 * 8 or whole, 2 ** int(math.log2(whole)), prime]))
+
+
+def trial(
+    contenders: Sequence[str],
+    operation: str,
+    direction: str,
+    dtype: str,
+    outer: int,
+    length: int,
+    inner: int,
+    offset: int,
+    seed: int = 0,
+) -> Trial:
+    """``offset`` is how many elements past an aligned address the large inputs start."""
+    absent = {"softmax": [], "layernorm": ["cudnn"], "maxout": ["cudnn", "liger"]}[operation]
+    names = [name for name in contenders if name not in (NO_CLUSTERS, *absent)]
+    options: dict[str, Any] = {"direction": direction, "seed": seed, "offset": offset}
+    if operation == "softmax":
+        shape = (outer, length, inner) if inner > 1 else (outer, length)
+        made = softmax.trial(names, shape, 1, dtype, **options)
+    elif operation == "layernorm":
+        made = layernorm.trial(names, outer, length, dtype, **options)
+    else:
+        made = maxout.trial(names, outer, 1, length, dtype, **options)
+
+    works = dict(made.contenders)
+    if NO_CLUSTERS in contenders:
+        works[NO_CLUSTERS] = functools.partial(_without_clusters, works["tuned"])
+    for name in set(contenders) & set(absent):
+        works[name] = functools.partial(_lacks, name, operation)
+    for name in {"cudnn", "liger"} & set(names):
+        works[name] = impatient(works[name], works["torch"]) if "torch" in works else works[name]
+    return replace(made, contenders={name: works[name] for name in contenders})
+
+
+def _lacks(name: str, operation: str) -> None:
+    raise UnavailableError(f"gpukit has no {name} contender for {operation}")
+
+
+def _without_clusters(work: Work) -> Any:
+    device = current()
+    limits, device.limits = device.limits, device.limits._replace(cluster=1)
+    try:
+        return work()
+    finally:
+        device.limits = limits
