@@ -6,6 +6,7 @@ import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,11 @@ from gpukit.report import outputs
 from gpukit.results import claims
 from gpukit.results.record import Case, describe
 from gpukit.results.replay import Replay
+from gpukit.results.standing import standing
 from gpukit.results.statistics import Estimate
+from gpukit.results.summary import Standing
 from gpukit.results.sweep import Sweep, plain
+from gpukit.results.timing import NotMeasured
 
 SOURCES = ("auto", "gpu", "recorded")
 
@@ -83,6 +87,7 @@ class Experiment:
         self.machine = self._run.record.machine
         self._verdicts: dict[str, claims.Verdict] = {}
         self._targets: dict[str, claims.Target] = {}
+        self._standings: dict[str, Standing] = {}
         outputs.begin(self._run.banner)
 
     def sweep(
@@ -167,9 +172,18 @@ class Experiment:
         """Display the figure, table or sentence that ``make`` gives, or why it was not measured."""
         outputs.show(functools.partial(make, *arguments, **options))
 
+    def rank(self, text: str, sweep: Sweep, peers: Sequence[str]) -> None:
+        """Tell the report and the index how ``tuned`` stands against these peers and the limit."""
+        with suppress(NotMeasured):  # the report lists what has no time
+            self._standings[text] = standing(text, sweep, peers)
+
     def finish(self) -> None:
         """Write the record, the CSV and the Markdown summary, and display the verdicts."""
         verdicts, targets = list(self._verdicts.values()), list(self._targets.values())
         verdicts.sort(key=lambda v: int(re.sub(r"(?s)\D.*", "", v.claim) or 0))  # if numbered
-        record = self._run.finish()
-        outputs.end(record, self._run.banner, self._parameters, verdicts, targets, self._folder)
+        findings = {
+            "verdicts": verdicts,
+            "targets": targets,
+            "standings": [*self._standings.values()],
+        }
+        outputs.end(self._run.finish(), self._run.banner, self._parameters, findings, self._folder)

@@ -8,13 +8,14 @@ import ctypes
 import functools
 import math
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
 from gpukit import files
-from gpukit.device import context, cublas, memory, replay
+from gpukit.device import context, cublas, memory, modules, replay
 from gpukit.device.context import attach, ok
 from gpukit.device.nvrtc import compile_cubin
 from gpukit.device.seam import Geometry, Limits, state
@@ -55,45 +56,39 @@ class GpuFunction:
     def __init__(self, source: Source, architecture: str, clusters: bool) -> None:
         symbol, self.binary = compile_cubin(source, architecture)
         self._name = f"{source.name} ({source.label})"
-        module = ok(driver.cuModuleLoadData(self.binary), f"loading {self._name}")
-        self.handle = ok(driver.cuModuleGetFunction(module, symbol.encode()))
-        self._shared_allowed = 0
-        if clusters:
-            self._set(_FUNCTION.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+        self._image = (self.binary, symbol, self._name, clusters)
+        self.module()
 
-    def _set(self, attribute: Any, value: int) -> None:
-        ok(driver.cuFuncSetAttribute(self.handle, attribute, value), f"launching {self._name}")
-
-    def _allow(self, shared: int) -> None:
+    def module(self, shared: int = 0) -> modules.Module:
         attach()
-        if shared > self._shared_allowed:
-            self._set(_FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
-            self._shared_allowed = shared
+        return modules.loaded(*self._image).allow(shared)
 
     def _resident_blocks(self, geometry: Geometry) -> int:
         occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
-        return int(ok(occupancy(self.handle, math.prod(geometry.block), geometry.shared)))
+        return int(ok(occupancy(self.module().kernel, math.prod(geometry.block), geometry.shared)))
 
     def capacity(self, geometry: Geometry) -> int:
-        self._allow(geometry.shared)
+        module = self.module(geometry.shared)
         if geometry.cluster == 1:
             return self._resident_blocks(geometry) * int(context.device.multiprocessor_count)
-        clusters = driver.cuOccupancyMaxActiveClusters(self.handle, _configuration(geometry, 0))
+        clusters = driver.cuOccupancyMaxActiveClusters(module.kernel, _configuration(geometry, 0))
         return int(ok(clusters)) * geometry.cluster
 
     def launch(self, geometry: Geometry, arguments: bytes) -> None:
-        self._allow(geometry.shared)
-        block = _parameters
+        module, block = self.module(geometry.shared), _parameters
+        if state.stream:
+            module.keep_if_captured(state.stream)
         block.bytes.raw, block.size.value = arguments, len(arguments)
         config = _configuration(geometry, state.stream)
-        result = driver.cuLaunchKernelEx(config, self.handle, 0, block.address if arguments else 0)
+        extra = block.address if arguments else 0
+        result = driver.cuLaunchKernelEx(config, module.kernel, 0, extra)
         if result[0]:
             ok(result, f"launching {self._name} with {geometry}")
         context.recent_kernels.append(self._name)
 
     def resources(self, geometry: Geometry) -> dict[str, Any]:
         def attribute(name: Any) -> int:
-            return int(ok(driver.cuFuncGetAttribute(name, self.handle)))
+            return int(ok(driver.cuFuncGetAttribute(name, self.module().kernel)))
 
         resident = self._resident_blocks(geometry) * math.prod(geometry.block)
         return {
@@ -113,7 +108,7 @@ class Gpu:
         self.name: str = device.name()
         self.capability: tuple[int, int] = device.compute_capability()
         self.memory_bytes: int = device.total_memory()
-        self._functions: dict[str, GpuFunction] = {}
+        self._functions = weakref.WeakValueDictionary[str, GpuFunction]()
         self.limits = Limits(
             multiprocessors=device.multiprocessor_count,
             threads=device.max_threads_per_block,
@@ -130,17 +125,15 @@ class Gpu:
             return 1
         probe = self.load(assemble(files.KERNELS / "measure" / "empty.cu", "nothing", {}))
         config = _configuration(Geometry((16, 1, 1), (1024, 1, 1)), 0)
-        status, size = driver.cuOccupancyMaxPotentialClusterSize(probe.handle, config)
+        status, size = driver.cuOccupancyMaxPotentialClusterSize(probe.module().kernel, config)
         return 1 if status or size < 2 else 1 << (min(int(size), 16).bit_length() - 1)
 
     def load(self, source: Source) -> GpuFunction:
-        # Modules are never unloaded, since a captured graph may still launch from them.
-        if source.digest not in self._functions:
-            attach()
+        if not (function := self._functions.get(source.digest)):
             architecture = "sm_{}{}".format(*self.capability)
             function = GpuFunction(source, architecture, clusters=self.capability >= (9, 0))
             self._functions[source.digest] = function
-        return self._functions[source.digest]
+        return function
 
     allocate = staticmethod(memory.allocate)
     gemm = staticmethod(cublas.gemm)

@@ -3,12 +3,14 @@
 import hashlib
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpukit import files
 from gpukit.errors import CompileError
 
+MOST_CACHED = 4096  # compiled kernels on disk, of about 40 KB each
 _INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"')
 _ONCE = re.compile(r"^\s*#\s*pragma\s+once\b")
 _SIGNATURE = (Path(__file__).parent / "signature.h").read_text()
@@ -85,13 +87,25 @@ def compiled(source: Source, compiler: str, build: Callable[[], bytes]) -> tuple
     """The binary from the disk cache, built first if it is absent or damaged."""
     key = hashlib.sha256(f"{compiler}\n{source.text}".encode()).hexdigest()[:32]
     path = files.cache_folder("kernels") / key
-    stored = path.read_bytes() if path.exists() else b""
+    try:
+        stored = path.read_bytes()
+    except FileNotFoundError:
+        stored = b""
     # The checksum goes at the end, where a loader that opens the file itself ignores it.
     binary, checksum = stored[:-32], stored[-32:]
     if hashlib.sha256(binary).digest() != checksum:
         binary = build()
+        _make_room(path.parent)
         files.write_atomically(path, binary + hashlib.sha256(binary).digest())
     return path, binary
+
+
+def _make_room(folder: Path) -> None:
+    """A full cache loses its older half."""
+    if len(paths := list(folder.iterdir())) >= MOST_CACHED:
+        with suppress(FileNotFoundError):  # another process is doing the same
+            for path in sorted(paths, key=lambda path: path.stat().st_mtime)[: len(paths) // 2]:
+                path.unlink()
 
 
 def compile_error(source: Source, log: str) -> CompileError:

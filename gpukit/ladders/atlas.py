@@ -15,6 +15,7 @@ from gpukit.ladders import layernorm, maxout, softmax
 from gpukit.ladders.peers import impatient
 from gpukit.measure.timer import Work
 from gpukit.measure.trial import Trial
+from gpukit.results.timing import Timing
 
 NO_CLUSTERS = "no clusters"  # our kernels, planned as for a GPU from before Hopper
 KINDS = list(itertools.product(("softmax", "layernorm", "maxout"), ("forward", "backward")))
@@ -69,9 +70,7 @@ def _inner(rng: np.random.Generator, most: float) -> int:
 def _shaped(rng: np.random.Generator, size: float) -> int:
     """A size near this one: as it comes, a multiple of 8, a power of two or a prime."""
     whole = round(size)
-    prime = next(
-        n for n in range(whole, 1, -1) if all(n % d for d in range(2, math.isqrt(n) + 1))
-    )
+    prime = next(n for n in range(whole, 1, -1) if all(n % d for d in range(2, math.isqrt(n) + 1)))
     return int(rng.choice([whole, whole // 8 * 8 or whole, 2 ** int(math.log2(whole)), prime]))
 
 
@@ -119,3 +118,8 @@ def _without_clusters(work: Work) -> Any:
         return work()
     finally:
         device.limits = limits
+
+
+def reads_twice(timing: Timing) -> bool:
+    """Such a plan has three launches: see kernels/common/staged.cuh."""
+    return sum("/tuned" in launch.file for launch in timing.launches) >= 3

@@ -24,7 +24,17 @@ from gpukit.ops.arguments import (
     produce,
     real_dtype,
 )
-from gpukit.ops.plan import WARP, Job, Plan, Slices, arrange, ceil_div, plan, power_of_two, widest_vector
+from gpukit.ops.plan import (
+    WARP,
+    Job,
+    Plan,
+    Slices,
+    arrange,
+    ceil_div,
+    plan,
+    power_of_two,
+    widest_vector,
+)
 from gpukit.ops.slices import SliceKernel, direct, staged, tile_defines
 
 FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)

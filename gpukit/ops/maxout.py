@@ -101,7 +101,9 @@ def _tuned(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits: Limits)
     vectors = ceil_div(pieces, wide) + bool(offset or pieces % wide)
     team = min(power_of_two(ceil_div(vectors, 4)), threads)
     parts = min(4 * room // (outputs * team), vectors // (8 * team))
-    return many_pieces(outputs, pieces, dtype, threads, team, min(ceil_div(vectors, team), 4), max(parts, 1))
+    return many_pieces(
+        outputs, pieces, dtype, threads, team, min(ceil_div(vectors, team), 4), max(parts, 1)
+    )
 
 
 def few_pieces(
@@ -147,7 +149,9 @@ def _tuned_backward(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits
     return scatter(shape, dtype, offset, min(256, limits.threads), items)
 
 
-def scatter(shape: tuple[int, ...], dtype: np.dtype, offset: int, threads: int, items: int) -> Launch:
+def scatter(
+    shape: tuple[int, ...], dtype: np.dtype, offset: int, threads: int, items: int
+) -> Launch:
     outputs, pieces = math.prod(shape[:-1]), shape[-1]
     vector = max(alignment(offset) // dtype.itemsize, 1)
     kernel = builtin(

@@ -78,7 +78,9 @@ def staged(
             "RESIDENT": 1 if merges else max(windows.resident_of(job, each, limits), 1),
         }
         compiled = builtin(kernel.path, kernel.name, **defines | sizes)
-        geometry = geometry_of(each.parts, each.threads, windows.shared_bytes(job, each), each.cluster)
+        geometry = geometry_of(
+            each.parts, each.threads, windows.shared_bytes(job, each), each.cluster
+        )
         if each.each:
             groups = ceil_div(cut.windows, each.each)
         else:
@@ -99,7 +101,9 @@ def staged(
 
 
 @functools.lru_cache(maxsize=4096)
-def planned(kernel: SliceKernel, job: Job, dtype: np.dtype, limits: Limits, **defines: Any) -> Launch:
+def planned(
+    kernel: SliceKernel, job: Job, dtype: np.dtype, limits: Limits, **defines: Any
+) -> Launch:
     if chosen := plan(job, limits):
         return direct(kernel, chosen, job.slices, dtype, **defines)
     return staged(kernel, staging.plan(job, limits), job, dtype, limits, **defines)[0]

@@ -14,8 +14,15 @@ def plan(job: Job, limits: Limits) -> tuple[Staging, ...]:
     vector = vector_of(job)
     steps, inner = steps_of(job, vector), job.slices.inner
     threads = job.block_size or min(256, limits.threads)
-    usual = max(min(128 // (vector * job.itemsize), 32 if vector == 1 else 16) // job.inputs // (2 if job.sums else 1), 1)
-    lanes = min(power_of_two(inner // vector), WARP, 128 // (vector * job.itemsize)) if inner > 1 else 1
+    usual = max(
+        min(128 // (vector * job.itemsize), 32 if vector == 1 else 16)
+        // job.inputs
+        // (2 if job.sums else 1),
+        1,
+    )
+    lanes = (
+        min(power_of_two(inner // vector), WARP, 128 // (vector * job.itemsize)) if inner > 1 else 1
+    )
     team = power_of_two(ceil_div(steps, usual))
     more = {"stages": 3, "each": 0} if job.sums else {}
     if team * lanes <= threads:
@@ -34,8 +41,14 @@ def plan(job: Job, limits: Limits) -> tuple[Staging, ...]:
 
 
 def twice(job: Job, limits: Limits, first: Staging, second: Staging) -> tuple[Staging, ...]:
-    lanes = min(power_of_two(job.slices.inner // first.vector), first.lanes) if job.slices.inner > 1 else 1
+    lanes = (
+        min(power_of_two(job.slices.inner // first.vector), first.lanes)
+        if job.slices.inner > 1
+        else 1
+    )
     most = job.block_size or min(512, limits.threads)
     team = min(power_of_two(ceil_div(first.parts, 4)), most // lanes)
-    merge = Staging(first.vector, lanes, team, max(team * lanes, min(most, 128)), first.parts, step="MERGE")
+    merge = Staging(
+        first.vector, lanes, team, max(team * lanes, min(most, 128)), first.parts, step="MERGE"
+    )
     return first._replace(step="FIRST"), merge, second._replace(step="SECOND")

@@ -3,6 +3,7 @@
 import base64
 import csv
 import io
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +18,7 @@ from matplotlib.figure import Figure
 from gpukit import files
 from gpukit.report import markdown, style
 from gpukit.report.templating import macro
-from gpukit.results.claims import Target, Verdict
+from gpukit.results.claims import Verdict
 from gpukit.results.record import Record
 from gpukit.results.summary import MIME, Summary
 from gpukit.results.timing import NotMeasured
@@ -71,8 +72,7 @@ def end(
     record: Record,
     banner: str,
     parameters: dict[str, Any],
-    verdicts: list[Verdict],
-    targets: list[Target],
+    findings: dict[str, Any],
     folder: Path,
 ) -> None:
     files.write_atomically(folder / f"{record.notebook}.csv", as_csv(record))
@@ -82,16 +82,15 @@ def end(
         machine=record.machine,
         measured=record.created,
         parameters=parameters,
-        verdicts=verdicts,
-        targets=targets,
         sources=list(record.sources),
         conditions=_conditions(record),
         untimed=_untimed(record),
+        **findings,
     )
     files.write_atomically(folder / f"{record.notebook}.md", markdown.of_run(summary, record))
-    html = macro("verdict_table")(summary) + macro("target_table")(summary)
-    text = "\n".join(f"{verdict.outcome}: {verdict.claim}" for verdict in verdicts)
-    data = {"text/html": str(html), "text/plain": text, MIME: {"json": summary.model_dump_json()}}
+    html = "".join(macro(f"{kind}_table")(summary) for kind in ("verdict", "standing", "target"))
+    text = "\n".join(f"{verdict.outcome}: {verdict.claim}" for verdict in summary.verdicts)
+    data = {"text/html": html, "text/plain": text, MIME: {"json": summary.model_dump_json()}}
     display(data, raw=True, metadata=NOTEBOOK_ONLY)
 
 
@@ -136,7 +135,9 @@ def _untimed(record: Record) -> list[str]:
     for case in record.cases:
         for name, timing in case.timings.items():
             if timing.status not in ("timed", "checked"):
-                reason = timing.note if timing.status == "unavailable" else ""
+                reason = (
+                    re.sub(r"[\d.]+", "", timing.note) if timing.status == "unavailable" else ""
+                )
                 groups[name, timing.status, reason].append((case, timing))
     return [
         f"{name} is {status} in {len(found)} of the cases, first with {found[0][0].label}: "

@@ -21,6 +21,7 @@ SKY, PINK, INDIGO, OLIVE, WINE, GREY = (
 
 _COLOURS = {
     "tuned": BLUE,
+    "no clusters": SKY,
     "per_row": VERMILION,
     "per_output": ORANGE,
     "ignores_axis": VERMILION,

@@ -31,7 +31,8 @@ def timelines(profiles: Mapping[str, Profile], title: str, shared_time: bool = T
         for lane, intervals, colour, entry in bars:
             spans = [(start / 1000, (end - start) / 1000) for start, end in intervals]
             edge = 0.4 if lane == 0 else 0  # a copy may be far narrower than a pixel
-            axes.broken_barh(spans, (lane - 0.4, 0.8), color=colour, label=entry, lw=edge)
+            look = {"color": colour, "label": entry, "lw": edge, "snap": False}
+            axes.broken_barh(spans, (lane - 0.4, 0.8), **look)
         axes.set_yticks(range(len(_LANES)), _LANES)
         axes.set_ylim(-0.5, 2.5)
         axes.grid(visible=False, axis="y")

@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from gpukit import files
@@ -14,7 +15,7 @@ from gpukit.errors import RecordError
 from gpukit.results.timing import WHOLE_CASE, NotMeasured, Race
 
 VERSION = 1
-MOST_BYTES = 64 * 2**20  # a published record is under 2 MB
+MOST_BYTES, MOST_DEPTH = 64 * 2**20, 32  # a published record is under 2 MB, and 7 deep
 
 
 class Machine(BaseModel):
@@ -91,6 +92,7 @@ def source_path(label: str, beside: Path | None = None) -> Path | None:
 
 
 _SOURCES = (".cu", ".cuh", ".h", ".hpp")
+_NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
 
 
 def hash_file(path: Path) -> str:
@@ -102,12 +104,26 @@ def hash_of(label: str) -> str | None:
     return hash_file(path) if path else None
 
 
+def _past_limits(text: bytes) -> str | None:
+    if len(text) > MOST_BYTES:
+        return f"larger than the {MOST_BYTES >> 20} MB that a record may be"
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_MARKS), np.uint8)
+    outside_strings = ~np.logical_xor.accumulate(marks == ord('"'))
+    steps = np.isin(marks, list(b"[{")).astype(np.int8) - np.isin(marks, list(b"]}"))
+    if (steps * outside_strings).cumsum(dtype=np.int32).max(initial=0) > MOST_DEPTH:
+        return f"nested more than the {MOST_DEPTH} deep that a record may be"
+    return None
+
+
 def load(path: Path) -> Record:
     """Read a record, or say in one line why it cannot be read."""
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise RecordError(f"{path}: larger than the {MOST_BYTES >> 20} MB that a record may be")
-        content = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            text = file.read(MOST_BYTES + 1)
+        if excess := _past_limits(text):
+            raise RecordError(f"{path}: {excess}")
+        content = json.loads(text)
     except OSError as error:
         raise RecordError(f"{path}: {error.strerror}") from None
     except RecordError:

@@ -1,11 +1,13 @@
 """Where our tuned kernel stands against the peers and the limit, and the goals it is held to."""
 
+import statistics
 from collections.abc import Sequence
 
 import pandas as pd
 
 from gpukit.results.record import Case
 from gpukit.results.statistics import geometric_mean
+from gpukit.results.summary import Standing
 from gpukit.results.sweep import Sweep
 from gpukit.results.timing import LIMIT, NotMeasured
 
@@ -26,9 +28,25 @@ def over_peers(sweep: Sweep, peers: Sequence[str]) -> float:
     return geometric_mean(case.speedup(OURS, peer) for case, peer in pairs).value
 
 
-def behind(sweep: Sweep, peers: Sequence[str], share: float = 0.03, us: float = 0.5) -> int:
+def standing(text: str, sweep: Sweep, peers: Sequence[str]) -> Standing:
+    gains = [case.speedup(OURS, peer) for case, peer in _against_peers(sweep, peers)]
+    shares = [case.speedup(OURS, LIMIT).value for case in sweep.timed(OURS, LIMIT)]
+    return Standing(
+        text=text,
+        cases=len(gains),
+        over_peer=geometric_mean(gains).value,
+        least_over_peer=min(gain.value for gain in gains),
+        losses=sum(gain.high < 1 for gain in gains),
+        of_limit=statistics.median(shares) if shares else None,
+        least_of_limit=min(shares, default=None),
+    )
+
+
+def behind(
+    sweep: Sweep, peers: Sequence[str], share: float = 0.03, us: float = 0.5, name: str = OURS
+) -> int:
     """The number of cases in which a peer is ahead by more than both margins."""
-    times = [(c[OURS].time.value, c[peer].time.value) for c, peer in _against_peers(sweep, peers)]
+    times = [(c.time(name).value, c.time(peer).value) for c, peer in _against_peers(sweep, peers)]
     return sum(ours - theirs > max(share * theirs, us) for ours, theirs in times)
 
 

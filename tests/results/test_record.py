@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -10,6 +12,12 @@ from gpukit.results.record import load, source_path
 
 def test_a_record_comes_back_whole(made_up, tmp_path):
     record = made_up({1: 10, "é <b>": "wrong"})
+    record.save(tmp_path / "r.json")
+    assert load(tmp_path / "r.json") == record
+
+
+def test_brackets_in_a_label_are_not_nesting(made_up, tmp_path):
+    record = made_up({'\\"' + "[" * 99: 10, "\\": 10, "{" * 99: 10})
     record.save(tmp_path / "r.json")
     assert load(tmp_path / "r.json") == record
 
@@ -34,12 +42,26 @@ def test_a_full_disk_loses_nothing(made_up, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["r.json"]
 
 
+def test_a_kill_during_a_write_loses_nothing(made_up, tmp_path):
+    record, path = made_up({1: 10}), tmp_path / "r.json"
+    record.save(path)
+    script = (
+        "import os, pathlib, sys; from gpukit import files\n"
+        "os.fsync = lambda _: os.kill(os.getpid(), 9)\n"
+        "files.write_atomically(pathlib.Path(sys.argv[1]), 'new')"
+    )
+    assert subprocess.run([sys.executable, "-c", script, path]).returncode == -9
+    assert load(path) == record
+
+
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
         (lambda text: text[: len(text) // 2], "truncated"),
         (lambda text: "", "truncated"),
-        (lambda text: "[" * 100_000, "truncated"),
+        (lambda text: "[" * 100_000, "nested more than the 32 deep"),
+        (lambda text: text.replace('"seed": ', f'"x": {"[" * 32}{"]" * 32}, "seed": '), "nested"),
+        (lambda text: text + " " * 2**26, "larger than the 64 MB"),
         (lambda text: json.dumps({"benchmarks": []}), "not a gpukit record"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2 is newer"),
         (lambda text: text.replace('"samples":[', '"samples":[-1,'), "damaged at cases.0"),

@@ -48,7 +48,9 @@ def plan(tags: int, batch: int, itemsize: int, limits: Limits) -> Plan:
         and threads * (registers + 48) <= limits.registers
         and registers <= 96
     ):
-        return Plan(split, threads, True, 2 * registers + 48 <= min(limits.registers // threads, 192))
+        return Plan(
+            split, threads, True, 2 * registers + 48 <= min(limits.registers // threads, 192)
+        )
     return Plan(1, ceil_div(tags, WARP) * WARP, False)
 
 
@@ -127,7 +129,9 @@ def _totals(partials: View, demissions: View, usable: View) -> list[View]:
     results = [allocate(shape, dtype) for shape in [(tags, tags), (tags,), (tags,)]]
     kernel = builtin("crf/pairs.cu", "crf_totals", T=C_TYPES[dtype], TAGS=tags)
     arrays = map(address, (partials, demissions, usable, *results))
-    kernel.launch(geometry_of(ceil_div(tags * (tags + 2), 16), 512), *arrays, partials.shape[0], batch)
+    kernel.launch(
+        geometry_of(ceil_div(tags * (tags + 2), 16), 512), *arrays, partials.shape[0], batch
+    )
     return results
 
 

@@ -1,0 +1,63 @@
+"""A long run must not fill the GPU or the disk."""
+
+import os
+
+import numpy as np
+import pytest
+
+import gpukit
+from gpukit import files
+from gpukit.device import source
+
+ADD = 'extern "C" __global__ void add(float* x) { x[0] += AMOUNT; }'
+
+
+def test_a_full_disk_cache_loses_its_oldest_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUKIT_CACHE", str(tmp_path))
+    monkeypatch.setattr(source, "MOST_CACHED", 8)
+    paths = []
+    for number in range(50):
+        text = source.assemble(ADD, "add", {"AMOUNT": number})
+        paths.append(source.compiled(text, "a compiler", lambda: b"binary")[0])
+        os.utime(paths[-1], (number, number))
+    kept = set(files.cache_folder("kernels").iterdir())
+    assert 4 <= len(kept) <= 8 and kept == set(paths[-len(kept) :])
+
+
+@pytest.mark.gpu
+def test_kernels_are_unloaded_but_not_from_under_a_graph(monkeypatch):
+    import functools
+
+    from gpukit.device import modules
+
+    monkeypatch.setattr(modules, "MOST_LOADED", 8)
+    monkeypatch.setattr(modules, "loaded", functools.lru_cache(maxsize=8)(modules.Module))
+    x = gpukit.to_device(np.float32([0]))
+    graph = gpukit.Graph(lambda: gpukit.Kernel(ADD, "add", AMOUNT=1000)(x, grid=1, block=1))
+    kernels = [gpukit.Kernel(ADD, "add", AMOUNT=number) for number in range(20)]
+    before = x.get()[0]
+    for kernel in kernels * 2:
+        kernel(x, grid=1, block=1)
+    graph()
+    assert x.get()[0] - before == 1000 + 2 * sum(range(20))
+    assert len(modules._dropped) <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large")
+def test_ten_thousand_calls_of_mixed_shapes():
+    from gpukit.device import memory, modules
+
+    rng, numbers = np.random.default_rng(0), gpukit.random(2**23)
+    held, loaded = [], []
+    for _ in range(2):
+        for _ in range(1250):
+            rows, length = int(2 ** rng.uniform(0, 12)), int(rng.choice([3, 96, 1000, 2047]))
+            x = numbers[: rows * length].reshape(rows, length)
+            gpukit.softmax_backward(x, gpukit.softmax(x))
+            gpukit.layernorm_backward(x, x)
+            gpukit.maxout(x)
+        held.append(sum(pool.managed_bytes for pool in memory._pools.values()))
+        loaded.append(modules.loaded.cache_info().misses)
+    assert held[1] <= 1.5 * held[0] and held[1] < memory._MOST_IDLE + 2**28
+    assert loaded[1] - loaded[0] <= 4
