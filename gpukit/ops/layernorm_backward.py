@@ -1,7 +1,7 @@
 """The gradients of layer normalisation."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +22,8 @@ from gpukit.ops.arguments import (
     returned,
 )
 from gpukit.ops.layernorm import checked_eps, split
-from gpukit.ops.plan import WARP, Job, Slices, ceil_div, power_of_two
-from gpukit.ops.slices import Launch, SliceKernel, staged
+from gpukit.ops.plan import WARP, Job, Plan, Slices, ceil_div, power_of_two
+from gpukit.ops.slices import Launch, SliceKernel, in_turn, staged
 from gpukit.ops.windows import Staging
 
 BACKWARD = SliceKernel("layernorm/tuned_backward.cu", "layernorm_backward", inputs=2, stats=6)
@@ -75,10 +75,13 @@ def _tuned(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, weighted
 
 
 def launcher(
-    passes: Sequence[Staging], job: Job, dtype: np.dtype, limits: Limits, weighted: bool
+    chosen: Plan | list[Staging], job: Job, dtype: np.dtype, limits: Limits, weighted: bool
 ) -> Launch:
     """Takes the addresses of dy, x, weight, dx, dweight and dbias, and eps."""
-    gradients, groups = staged(BACKWARD, passes, job, dtype, limits, WEIGHT=weighted)
+    if isinstance(chosen, Plan):
+        gradients, groups = in_turn(BACKWARD, chosen, job, dtype, WEIGHT=weighted)
+    else:
+        gradients, groups = staged(BACKWARD, chosen, job, dtype, limits, WEIGHT=weighted)
     shape = (groups, 2, job.slices.length)
 
     def launch(*arguments: Any) -> None:

@@ -63,7 +63,9 @@ def widest_vector(itemsize: int, alignment: int, length: int) -> int:
 
 
 def steps_of(job: Job, vector: int) -> int:
-    return job.slices.length if job.slices.inner > 1 else job.slices.length // vector
+    """A ragged row leaves up to two vectors' worth of elements to be held singly."""
+    _, length, inner = job.slices
+    return length if inner > 1 else length // vector - (length % vector != 0)
 
 
 def arrange(
@@ -76,6 +78,8 @@ def arrange(
         span = ceil_div(span, 8) * 8  # parts begin on a cache line, if their row does
     items = ceil_div(span, team)
     held = job.inputs * items * ceil_div(vector * job.itemsize, 4)
+    if job.sums:  # the next row, and the running sums
+        held += held + job.sums * items * vector * max(job.itemsize // 4, 1)
     working = (28 if inner == 1 else 28 + 2 * vector) * (2 if job.itemsize == 8 else 1)
     fit = limits.registers // (threads * ceil_div(held + working, 8) * 8)
     resident = max(1, min(fit, limits.resident_threads // threads, 16))
@@ -139,7 +143,8 @@ def _access(job: Job) -> tuple[int, int]:
     _, length, inner = job.slices
     widest = max(job.alignment // job.itemsize, 1)
     if inner == 1:  # only a long row is worth the single elements at its ragged ends
-        return (widest if length >= 128 * widest else math.gcd(widest, length)), 1
+        ragged = job.alignment == 16 and length >= 128 * widest and not job.sums
+        return (widest if ragged else math.gcd(widest, length)), 1
     vector = math.gcd(widest, inner)
     return vector, min(power_of_two(inner // vector), TILE_BYTES // (vector * job.itemsize), WARP)
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukit.device.arrays import allocate
-from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.seam import Limits
+from gpukit.device.kernel import Builtin, builtin, geometry_of
+from gpukit.device.seam import Geometry, Limits
 from gpukit.ops import staging, windows
 from gpukit.ops.arguments import C_TYPES, real_dtype
 from gpukit.ops.plan import Job, Plan, Slices, ceil_div, plan
@@ -43,10 +43,37 @@ def _defines(chosen: Plan | Staging, slices: Slices, dtype: np.dtype) -> dict[st
     return {"T": C_TYPES[dtype], "COLUMNS": slices.inner > 1, **sizes}
 
 
+def _compiled(kernel: SliceKernel, defines: dict[str, Any]) -> Builtin:
+    """The planner only estimates registers. If many spill, fewer blocks are asked to be resident."""
+    compiled, resident = builtin(kernel.path, kernel.name, **defines), defines["RESIDENT"]
+    if resident > 1 and compiled.resources().get("local_bytes", 0) > (48 if resident > 2 else 256):
+        return _compiled(kernel, defines | {"RESIDENT": resident * 3 // 4})
+    return compiled
+
+
+def _groups(compiled: Builtin, one_group: Geometry, pieces: int) -> int:
+    """How many groups of blocks stay resident, and share these pieces of work evenly."""
+    most = max(compiled.function.capacity(one_group) // one_group.grid[0], 1)
+    return 1 if pieces <= 2 else ceil_div(pieces, ceil_div(pieces, most))
+
+
+def in_turn(
+    kernel: SliceKernel, chosen: Plan, job: Job, dtype: np.dtype, **defines: Any
+) -> tuple[Launch, int]:
+    """The launch of a kernel built on layernorm/in_turn.cuh, and its groups of blocks."""
+    compiled = _compiled(kernel, defines | tile_defines(chosen, job.slices, dtype))
+    shared = chosen.threads * chosen.items * chosen.vector * max(job.itemsize, 4)
+    one_group = geometry_of(chosen.cluster, chosen.threads, shared, chosen.cluster)
+    groups = _groups(compiled, one_group, chosen.blocks // chosen.cluster)
+    geometry = one_group._replace(grid=(groups * chosen.cluster, 1, 1))
+    shape, cut = struct.pack("3q", *job.slices), struct.pack("q", chosen.span)
+    return (lambda *arguments: compiled.launch(geometry, *arguments, shape, cut, 0)), groups
+
+
 def direct(
     kernel: SliceKernel, chosen: Plan, slices: Slices, dtype: np.dtype, **defines: Any
 ) -> Launch:
-    compiled = builtin(kernel.path, kernel.name, **defines | tile_defines(chosen, slices, dtype))
+    compiled = _compiled(kernel, defines | tile_defines(chosen, slices, dtype))
     geometry = geometry_of(chosen.blocks, chosen.threads, cluster=chosen.cluster)
     shape, cut = struct.pack("3q", *slices), struct.pack("q", chosen.span)
     return lambda *arguments: compiled.launch(geometry, *arguments, shape, cut, 0)
@@ -77,15 +104,11 @@ def staged(
             "SURE": 0 if merges else cut.span // each.team,
             "RESIDENT": 1 if merges else max(windows.resident_of(job, each, limits), 1),
         }
-        compiled = builtin(kernel.path, kernel.name, **defines | sizes)
+        compiled = _compiled(kernel, defines | sizes)
         geometry = geometry_of(
             each.parts, each.threads, windows.shared_bytes(job, each), each.cluster
         )
-        if each.each:
-            groups = ceil_div(cut.windows, each.each)
-        else:
-            most = max(compiled.function.capacity(geometry) // each.parts, 1)
-            groups = ceil_div(cut.windows, ceil_div(cut.windows, most))
+        groups = cut.windows if each.each else _groups(compiled, geometry, cut.windows)
         slices = outer * (inner // each.vector if inner > 1 else 1)
         blocks = ceil_div(slices * each.team, each.threads) if merges else groups * each.parts
         geometry = geometry_of(blocks, each.threads, geometry.shared, each.cluster)

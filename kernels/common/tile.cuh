@@ -67,7 +67,7 @@ struct Tile {
       origin = exists ? number * shape.length : 0;
       pitch = VECTOR;
       if (RAGGED) head = -origin & (VECTOR - 1);
-      whole = (unsigned long long)(shape.length - head) / VECTOR;
+      whole = (unsigned long long)shape.length / VECTOR - RAGGED;  // as many, whatever the head
       if (RAGGED && first == 0) {
         singles = shape.length - whole * VECTOR;
         if (member() < singles) edge = member() < head ? member() : whole * VECTOR + member();
@@ -110,6 +110,16 @@ struct Tile {
   }
 
   template <class F>
+  __device__ Held map(F value) const {
+    Held held = {};
+    repeat<ITEMS>([&](int i) {
+      if (holds(i)) held.items[i] = Vector<VECTOR>::of([&](int e) { return value(At{i, e}); });
+    });
+    if (holds_edge()) held.edge = value(At{EDGE, 0});
+    return held;
+  }
+
+  template <class F>
   __device__ void store(T* array, F value) const {
     if (!exists) return;
     repeat<ITEMS>([&](int i) {
@@ -122,9 +132,12 @@ struct Tile {
   // The element of a row-long array, such as a weight, that lines up with `at`.
   __device__ Real along_row(const T* array, At at) const {
     if (at.item == EDGE) return Vector<1>::load_cached(array + edge)[0];
-    const T* item = array + skipped + (holds(at.item) ? offset(at.item) : 0);
-    if (RAGGED) return Vector<1>::load_cached(item + at.element)[0];
-    return Vector<VECTOR>::load_cached(item)[at.element];
+    const Index item = skipped + (holds(at.item) ? offset(at.item) : 0);
+    if constexpr (RAGGED) {
+      const int phase = position & (VECTOR - 1);
+      return Vector<VECTOR>::load_straddling(array + (item & -VECTOR), phase)[at.element];
+    }
+    return Vector<VECTOR>::load_cached(array + item)[at.element];
   }
 
   template <int ROUND, class Combine, int N>

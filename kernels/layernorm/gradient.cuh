@@ -48,14 +48,17 @@ struct RowGradient : Arrays<2> {
   __device__ void write(const Tile& tile, const Inputs& in, Stats stats, F also) const {
     const Real scale = stats.moments.inverse_deviation(eps), share = inverse(stats.moments.count);
     const Real mean_g = stats.g * share, mean_gn = stats.g_centred * scale * share;
-    // A constant row's gradient is g / sqrt(eps), which a tiny eps takes past float16's range.
-    // There alone it saturates: elsewhere, loss scaling relies on seeing the overflow.
-    const bool saturate = same<T, Half> && stats.moments.squares == 0;
-    tile.store(output, [&](At at) {
+    const auto gradient = [&](At at) {
       const Real normalised = stats.moments.centred(in.row.x[at]) * scale;
       also(at, normalised);
-      const Real value = (g(tile, in, at) - mean_g - normalised * mean_gn) * scale;
-      return saturate && fabs(value) > 65504 ? copysign(Real(65504), value) : value;
+      return (g(tile, in, at) - mean_g - normalised * mean_gn) * scale;
+    };
+    // A constant row's gradient is g / sqrt(eps), which a tiny eps takes past float16's range.
+    // There alone it saturates: elsewhere, loss scaling relies on seeing the overflow.
+    if (!same<T, Half> || stats.moments.squares != 0) return tile.store(output, gradient);
+    tile.store(output, [&](At at) {
+      const Real value = gradient(at);
+      return fabs(value) > 65504 ? copysign(Real(65504), value) : value;
     });
   }
 };

@@ -2,6 +2,9 @@
 // or its part of them, and adds up its columns of dweight and dbias in registers.
 // Each group of blocks leaves a row of partial sums for sum_partials.cu. No atomics: the bits repeat.
 #include "gradient.cuh"
+#if !STAGED
+#include "in_turn.cuh"
+#endif
 
 struct AllGradients : RowGradient {
   Real dweight[ITEMS][VECTOR], dbias[ITEMS][VECTOR];
@@ -18,14 +21,21 @@ struct AllGradients : RowGradient {
 SLICE_KERNEL layernorm_backward(const T* dy, const T* x, const T* weight, T* dx, Real* partials, T* dweight, T* dbias,
                                 Real eps, Shape shape, Cut cut, void* workspace) {
   AllGradients op = {{{{dy, x}, dx}, weight, eps}, {}, {}};
+#if STAGED
   for_each_slice(op, shape, cut, workspace);
   if constexpr (PASS == FIRST || PASS == MERGE) return;
-
-  // The teams of a warp add up by shuffles, and the rest through the buffers, which are free by now.
-  constexpr int SHARING = TEAM < WARP ? WARP / TEAM : 1, COPIES = TILES / SHARING, COLUMNS_HELD = TEAM * ITEMS * VECTOR;
-  Real* const sums = reinterpret_cast<Real*>(buffer(cut, 0));
   const Share share(cut);
   const Window window(shape, cut, 0, share.part);
+  const Index group = share.group, skipped = window.skipped, steps = window.steps;
+#else
+  for_each_row(op, shape, cut);
+  const Index group = blockIdx.x / CLUSTER, skipped = blockIdx.x % CLUSTER * cut.span, steps = part_of_row(shape, cut, 0).steps;
+#endif
+
+  // The teams of a warp add up by shuffles, and the rest through shared memory, which is free by now.
+  constexpr int SHARING = TEAM < WARP ? WARP / TEAM : 1, COPIES = TILES / SHARING, COLUMNS_HELD = TEAM * ITEMS * VECTOR;
+  extern __shared__ uint4 buffers[];
+  Real* const sums = reinterpret_cast<Real*>(buffers);
   const auto finish = [&](Real (&mine)[ITEMS][VECTOR], int row, T* result) {
     __syncthreads();
     repeat<ITEMS>([&](int i) {
@@ -36,11 +46,11 @@ SLICE_KERNEL layernorm_backward(const T* dy, const T* x, const T* weight, T* dx,
       });
     });
     __syncthreads();
-    for (int column = threadIdx.x; column < window.steps * VECTOR; column += THREADS) {
+    for (int column = threadIdx.x; column < steps * VECTOR; column += THREADS) {
       Real sum = 0;
       repeat<COPIES>([&](int copy) { sum += sums[copy * COLUMNS_HELD + column]; });
-      const Index at = window.skipped * VECTOR + column;
-      if (partials) partials[(2 * share.group + row) * shape.length + at] = sum;
+      const Index at = skipped * VECTOR + column;
+      if (partials) partials[(2 * group + row) * shape.length + at] = sum;
       else result[at] = narrow(sum);
     }
   };

@@ -15,23 +15,37 @@ struct Softmax : Arrays<1> {
     }
   };
 
-  __device__ Held load(const Tile& tile) const { return tile.load(inputs[0]); }
+  // A float64 exponential costs more than the bytes that it comes from, so it is worked out once,
+  // in place. If other parts then have a higher peak, one factor for each slice mends that.
+  static constexpr bool IN_PLACE = sizeof(T) == 8 && !LOG;
+  struct Part {
+    Held x;
+    bool exponentiated;
+    PerSlice<Real> peak;
+  };
 
-  __device__ PerSlice<Stats> reduce(const Tile& tile, Held& x) const {
-    const auto peak = tile.reduce<0, Max>([&](At at) { return x[at]; });
+  __device__ Part load(const Tile& tile) const { return {tile.load(inputs[0]), false, {}}; }
+
+  __device__ PerSlice<Stats> reduce(const Tile& tile, Part& part) const {
+    Held& x = part.x;
+    const auto peak = part.peak = tile.reduce<0, Max>([&](At at) { return x[at]; });
+    const auto power = [&](At at) { return exponential(x[at] - peak[at.slice()]); };
     x.keep_packed();
-    const auto sum = tile.reduce<1, Sum>([&](At at) { return exponential(x[at] - peak[at.slice()]); });
+    if constexpr (IN_PLACE) x = tile.map(power), part.exponentiated = true;
+    const auto sum = tile.reduce<1, Sum>([&](At at) { return IN_PLACE ? x[at] : power(at); });
     x.keep_packed();
     return tabulate<SLICES>([&](int s) { return Stats{peak[s], sum[s]}; });
   }
 
-  __device__ void rescale(const Tile& tile, const Held& x, PerSlice<Stats> whole) const {
+  __device__ void rescale(const Tile& tile, const Part& part, PerSlice<Stats> whole) const {
     const auto scale = tabulate<SLICES>([&](int s) {
-      return LOG ? logarithm(whole[s].sum) : inverse(whole[s].sum);
+      if (LOG) return logarithm(whole[s].sum);
+      return inverse(whole[s].sum) * (part.exponentiated && CLUSTER > 1 ? exponential(part.peak[s] - whole[s].peak) : 1);
     });
     tile.store(output, [&](At at) {
-      const Real shifted = x[at] - whole[at.slice()].peak;
-      return LOG ? shifted - scale[at.slice()] : exponential(shifted) * scale[at.slice()];
+      const Real shifted = part.x[at] - whole[at.slice()].peak;
+      if (LOG) return shifted - scale[at.slice()];
+      return (part.exponentiated ? part.x[at] : exponential(shifted)) * scale[at.slice()];
     });
   }
 };

@@ -32,6 +32,9 @@ class Compiler(emulator.Emulator):
     def launch(self, geometry, arguments):
         pass
 
+    def resources(self, geometry):
+        return {}
+
     def capacity(self, geometry):
         return self.limits.multiprocessors
 

@@ -1,0 +1,24 @@
+// The skeleton of common/slices.cuh for teams that stay and take row after row, always the same
+// columns. The next row is on its way into registers while they work on this one.
+#pragma once
+#include "../common/slices.cuh"
+
+__device__ inline Tile part_of_row(Shape shape, Cut cut, Index row) {
+  return Tile(shape, row, blockIdx.x % CLUSTER * cut.span, cut.span);
+}
+
+template <class Op>
+__device__ void for_each_row(Op& op, Shape shape, Cut cut) {
+  __shared__ Exchange<PerSlice<typename Op::Stats>> exchange;
+  exchange.open();
+  const Index start = Index(blockIdx.x / CLUSTER) * TILES, stride = Index(gridDim.x / CLUSTER) * TILES;
+  const int team = TILES > 1 ? threadIdx.x / TEAM : 0;
+  auto next = op.load(part_of_row(shape, cut, start + team));
+  int turn = 0;
+  for (Index first = start; first < shape.outer; first += stride) {
+    const Tile tile = part_of_row(shape, cut, first + team);
+    auto held = next;
+    next = op.load(part_of_row(shape, cut, first + stride + team));
+    op.rescale(tile, held, exchange.combine(op.reduce(tile, held), Elementwise<typename Op::Merge>{}, turn++));
+  }
+}
