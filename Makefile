@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 READY := .venv/.base $(if $(HAS_GPU),cuda)
 
-.PHONY: reports lab test lint peers cuda
+.PHONY: reports lab test sanitize lint peers cuda
 
 reports: $(READY)
 	$(BIN)/gpukit run $(ARGS)
@@ -15,6 +15,10 @@ lab: $(READY)
 
 test: $(READY) .venv/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+# Needs a GPU. The tests of the operations reach every kernel path on small arrays.
+sanitize: $(READY) .venv/.dev
+	set -e; for tool in memcheck racecheck initcheck; do tests/sanitize $$tool $(BIN)/python; done
 
 lint: .venv/.dev
 	$(BIN)/ruff check

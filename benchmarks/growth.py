@@ -20,7 +20,7 @@ from gpukit.results.record import load
 
 
 def record(cases: int) -> float:
-    """Saving, loading and tabulating copies of a published case, in a folder that is then removed."""
+    """Saving, loading and tabulating copies of one case, in a temporary folder."""
     published = load(files.PUBLISHED / "maxout_parallelism.json")
     published.cases = [
         published.cases[0].model_copy(update={"parameters": {"copy": n}}) for n in range(cases)

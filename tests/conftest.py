@@ -23,6 +23,21 @@ def _device(request, monkeypatch):
         monkeypatch.setattr(choice, "_device", shared_emulator())
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exact-allocations", action="store_true", help="for tests/sanitize")
+
+
+@pytest.fixture(autouse=True)
+def _exact_allocations(request, monkeypatch):
+    """A pool pads and reuses its blocks, which hides overruns and reads of unwritten memory."""
+    if request.config.getoption("--exact-allocations"):
+        from gpukit.device import memory
+
+        monkeypatch.setattr(
+            memory, "_take", lambda _, nbytes: memory.context.ok(memory.driver.cuMemAlloc(nbytes))
+        )
+
+
 @pytest.fixture
 def tiny(monkeypatch):
     """Limits so small that small arrays reach the cluster and two-launch paths."""

@@ -12,12 +12,16 @@ PATHS = {
     "rows, several warps, ragged": Slices(5, 999),
     "rows, cluster": Slices(3, 6000),
     "rows, cluster, ragged": Slices(5, 6001),
+    "rows, staged": Slices(1301, 7),
     "rows, twice": Slices(2, 24000),
     "rows, twice, ragged": Slices(3, 40003),
     "columns, part of a warp": Slices(70, 2, 3),
     "columns, several warps": Slices(3, 30, 44),
     "columns, cluster": Slices(2, 200, 36),
+    "columns, staged": Slices(31, 101, 3),
+    "columns, staged, cluster": Slices(3, 1001, 3),
     "columns, twice": Slices(2, 2700, 36),
+    "columns, twice, ragged": Slices(2, 601, 67),
 }
 ROW_PATHS = {name: shape for name, shape in PATHS.items() if shape.inner == 1}
 

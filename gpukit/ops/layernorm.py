@@ -12,7 +12,6 @@ from gpukit.device.arrays import View
 from gpukit.device.choice import current
 from gpukit.device.kernel import builtin, geometry_of
 from gpukit.device.seam import Limits, operation
-from gpukit.ops import staging
 from gpukit.ops.arguments import (
     C_TYPES,
     alignment,
@@ -31,11 +30,10 @@ from gpukit.ops.plan import (
     Slices,
     arrange,
     ceil_div,
-    plan,
     power_of_two,
     widest_vector,
 )
-from gpukit.ops.slices import SliceKernel, direct, staged, tile_defines
+from gpukit.ops.slices import SliceKernel, planned, tile_defines
 
 FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
@@ -129,11 +127,8 @@ def _tuned(
 ) -> Callable[..., None]:
     if any(flags.values()) and not size and (chosen := long_plan(rows, dtype, aligned, limits)):
         return long_rows(chosen, rows, dtype, ceil_div(rows.outer, ROWS_IN_TURN), **flags)
-    # Widening halves and their weights takes as many registers as a second input would.
-    job = Job(rows, dtype.itemsize, aligned, 1, size)
-    if chosen := plan(job._replace(inputs=2 if dtype.itemsize == 2 else 1), limits):
-        return direct(FORWARD, chosen, rows, dtype, **flags)
-    return staged(FORWARD, staging.plan(job, limits), job, dtype, limits, **flags)[0]
+    job = Job(rows, dtype.itemsize, aligned, FORWARD.inputs, size, weighted=any(flags.values()))
+    return planned(FORWARD, job, dtype, limits, **flags)
 
 
 def long_plan(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits) -> Plan | None:

@@ -22,7 +22,7 @@ from gpukit.ops.arguments import (
     returned,
 )
 from gpukit.ops.layernorm import checked_eps, split
-from gpukit.ops.plan import WARP, Job, Plan, Slices, ceil_div, power_of_two
+from gpukit.ops.plan import WARP, Job, Plan, Slices, ceil_div, plan, power_of_two
 from gpukit.ops.slices import Launch, SliceKernel, in_turn, staged
 from gpukit.ops.windows import Staging
 
@@ -71,7 +71,7 @@ def layernorm_backward(
 @functools.lru_cache(maxsize=4096)
 def _tuned(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, weighted: bool) -> Launch:
     job = Job(rows, dtype.itemsize, aligned, BACKWARD.inputs, sums=2)
-    return launcher(staging.plan(job, limits), job, dtype, limits, weighted)
+    return launcher(plan(job, limits) or staging.plan(job, limits), job, dtype, limits, weighted)
 
 
 def launcher(

@@ -96,14 +96,17 @@ def _tuned(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits: Limits)
     room = limits.multiprocessors * limits.resident_threads
     if pieces <= _FEW:
         # Four make a 16-byte store of `which`. In a small job more threads matter more.
-        each = min(4, wide) if outputs >= room else 1
+        each = min(4 if pieces <= 4 else 2, wide) if outputs >= room else 1
         return few_pieces(outputs, pieces, dtype, offset, threads, each)
+    # A team takes its output in one round of loads if it can, and else four vectors at a time.
     vectors = ceil_div(pieces, wide) + bool(offset or pieces % wide)
-    team = min(power_of_two(ceil_div(vectors, 4)), threads)
-    parts = min(4 * room // (outputs * team), vectors // (8 * team))
-    return many_pieces(
-        outputs, pieces, dtype, threads, team, min(ceil_div(vectors, team), 4), max(parts, 1)
-    )
+    each = 6 if outputs * vectors >= 4 * room else 3
+    team = min(power_of_two(ceil_div(vectors, each)), threads)
+    items = ceil_div(vectors, team) if vectors <= 8 * team else 4
+    # Too few outputs to fill the GPU are cut into parts, which costs a second launch.
+    few = outputs * team < room // 2 and vectors > 16 * team
+    parts = min(8 * room // (outputs * team), vectors // (4 * team)) if few else 1
+    return many_pieces(outputs, pieces, dtype, threads, team, items, parts)
 
 
 def few_pieces(

@@ -11,7 +11,6 @@ from gpukit.device.seam import Limits
 
 WARP = 32
 SECTOR_BYTES, TILE_BYTES = 32, 128  # the narrowest and the usual width of a tile of columns
-USUAL_ITEMS, MOST_ITEMS = 8, 20  # vectors in a thread's registers, over all inputs
 
 
 class Slices(NamedTuple):
@@ -29,6 +28,7 @@ class Job(NamedTuple):
     inputs: int  # arrays that are held in registers
     block_size: int | None = None  # threads in a block, where the caller insists
     sums: int = 0  # running sums that are kept for each element
+    weighted: bool = False  # whether every row is multiplied by the same weights
 
 
 class Plan(NamedTuple):
@@ -89,56 +89,81 @@ def arrange(
 
 def plan(job: Job, limits: Limits) -> Plan | None:
     """A block for each slice if it fits, else a cluster. None where staging is better."""
-    vector, lanes = _access(job)
-    if vector * job.itemsize < 16:
+    vector, lanes = access(job)
+    (outer, length, inner), width = job.slices, vector * job.itemsize
+    share = outer * length * inner * job.itemsize / limits.multiprocessors  # bytes for each one
+    if share >= 2**15 and _scattered(job, width):
         return None
     block, largest = (job.block_size or min(size, limits.threads) for size in (256, 512))
-    steps, usual, most = steps_of(job, vector), USUAL_ITEMS // job.inputs, MOST_ITEMS // job.inputs
+    steps, (usual, most) = steps_of(job, vector), _items(job, vector)
 
     # Memory serves longer runs better, so a large job's tiles are twice as wide if they stay short.
     large = _tiles(job, vector, lanes) >= 16 * limits.multiprocessors
-    if large and steps <= 128 * usual and job.slices.inner >= 8 * lanes * vector and lanes < WARP:
-        lanes *= 2 if limits.cluster >= 8 or steps <= 16 * usual else 1
+    if large and steps <= 16 * most and inner >= 8 * lanes * vector and lanes < WARP:
+        lanes *= 2
 
     # A small job is over when its slowest thread is, so it is spread thin: first over
     # narrower tiles, down to one 32-byte sector, and then over fewer items to a thread.
-    while lanes * vector * job.itemsize > SECTOR_BYTES and lanes > 1:
-        if (
-            _tiles(job, vector, lanes) >= limits.multiprocessors
-            or steps * lanes > 2 * largest * usual
-        ):
+    while lanes * width > SECTOR_BYTES and _tiles(job, vector, lanes) < limits.multiprocessors:
+        if steps * lanes > 2 * largest * usual:
             break
         lanes //= 2
     items, work = usual, _tiles(job, vector, lanes) * lanes * steps
-    while items > 2 and work < items * limits.multiprocessors * 512:
+    while items > 2 and work < items * limits.multiprocessors * (128 if job.sums else 512):
         items //= 2
 
     team = power_of_two(ceil_div(steps, items))
-    if job.slices.inner == 1 and job.slices.length % vector:
-        team = max(team, 2 * vector)  # a thread for each element outside the whole vectors
+    if inner == 1:  # a team reads whole cache lines, and has a thread for each single element
+        team = max(team, min(TILE_BYTES // width, power_of_two(steps) // 2, WARP))
+        team = max(team, 2 * vector) if length % vector else team
     if team * lanes <= block:
-        if not job.block_size and team * lanes <= 128:
+        if not job.block_size and not job.sums and team * lanes <= 128:
             block = min(block, 128)  # a block's warps start and end together, so small is nimble
         return arrange(job, limits, vector, lanes, team, block, 1)
 
-    # Blocks that share a slice wait for each other, so as few as possible do.
-    choices = [(block, usual, 1), (largest, usual, 1), (block, most, limits.cluster)]
-    choices.append((largest, most, limits.cluster))
-    # A second read costs more than a narrow tile does.
-    for width in [
-        n
-        for n in (lanes, lanes // 2, lanes // 4)
-        if n == lanes or n * vector * job.itemsize >= SECTOR_BYTES
-    ]:
-        for threads, allowed, cluster in choices:
-            team = max(threads // width, 1)
+    # Threads, their most items, and the most blocks that may share a slice. Those wait for each
+    # other, so as few as possible do, unless the job is too short for its end to be hidden.
+    brief, cluster = share < 2**18 and not job.sums, limits.cluster
+    options = [
+        (block, usual, 1, True),
+        (largest, usual, 1, brief or job.sums),
+        (block, most, 1, True),
+        (block, most // 2, min(cluster, 8), brief and inner == 1),
+        (block, most, cluster, inner == 1 or width == 16),
+        (largest, most, cluster, not job.sums),
+    ]
+    choices = [choice for *choice, applies in options if applies]
+    # A second read costs more than a narrow tile does, unless its runs also straddle sectors.
+    narrowest = min(lanes * width, SECTOR_BYTES if width == 16 else 2 * SECTOR_BYTES)
+    for across in [n for n in (lanes, lanes // 2, lanes // 4) if n * width >= narrowest]:
+        for threads, allowed, most_parts in choices:
+            team = max(threads // across, 1)
             parts = power_of_two(ceil_div(steps, team * allowed))
-            if parts <= min(cluster, team):
-                return arrange(job, limits, vector, width, team, threads, parts)
+            if parts <= min(most_parts, team):
+                return arrange(job, limits, vector, across, team, threads, parts)
     return None
 
 
-def _access(job: Job) -> tuple[int, int]:
+def _scattered(job: Job, width: int) -> bool:
+    """Whether a warp that loads its slices directly would waste much of each cache line."""
+    _, length, inner = job.slices
+    if inner > 1:
+        return width < 16 and inner * job.itemsize <= 2 * TILE_BYTES
+    if job.sums:
+        return length <= 16 or width == 2
+    return length * job.itemsize > width and length * job.itemsize <= (192 if width < 16 else 128)
+
+
+def _items(job: Job, vector: int) -> tuple[int, int]:
+    """The usual and the most vectors of each input in a thread's registers."""
+    if job.sums:
+        usual = (8 if job.itemsize == 8 else 16) // vector
+        return usual, 2 * usual
+    usual, most = (8, 20) if vector * job.itemsize == 16 else (12, 32)
+    return usual // job.inputs, most // job.inputs
+
+
+def access(job: Job) -> tuple[int, int]:
     """The elements in a vector, and the vectors side by side in a tile of columns."""
     _, length, inner = job.slices
     widest = max(job.alignment // job.itemsize, 1)

@@ -44,7 +44,7 @@ def _defines(chosen: Plan | Staging, slices: Slices, dtype: np.dtype) -> dict[st
 
 
 def _compiled(kernel: SliceKernel, defines: dict[str, Any]) -> Builtin:
-    """The planner only estimates registers. If many spill, fewer blocks are asked to be resident."""
+    """Plans only estimate registers. If many spill, fewer blocks are asked to be resident."""
     compiled, resident = builtin(kernel.path, kernel.name, **defines), defines["RESIDENT"]
     if resident > 1 and compiled.resources().get("local_bytes", 0) > (48 if resident > 2 else 256):
         return _compiled(kernel, defines | {"RESIDENT": resident * 3 // 4})
@@ -98,7 +98,6 @@ def staged(
             "PASS": each.step,
             "STATS": kernel.stats,
             "STAGES": each.stages,
-            "SINGLE": each.each == 1,
             "FLAT": merges or cut.flat,
             "ITEMS": 1 if merges else windows.items_of(job, each),
             "SURE": 0 if merges else cut.span // each.team,
@@ -108,7 +107,7 @@ def staged(
         geometry = geometry_of(
             each.parts, each.threads, windows.shared_bytes(job, each), each.cluster
         )
-        groups = cut.windows if each.each else _groups(compiled, geometry, cut.windows)
+        groups = cut.windows if each.stages == 1 else _groups(compiled, geometry, cut.windows)
         slices = outer * (inner // each.vector if inner > 1 else 1)
         blocks = ceil_div(slices * each.team, each.threads) if merges else groups * each.parts
         geometry = geometry_of(blocks, each.threads, geometry.shared, each.cluster)

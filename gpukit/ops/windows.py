@@ -15,8 +15,7 @@ class Staging(NamedTuple):
     threads: int
     parts: int = 1  # that a slice is cut into
     turns: int = 1  # the most in which a block works through a window
-    stages: int = 1  # windows that a block has room for
-    each: int = 1  # windows that a block takes, or 0 for blocks that stay resident
+    stages: int = 1  # windows that a block has room for; with more than one, it stays resident
     step: str = "ONLY"  # or FIRST, MERGE or SECOND, where slices are read twice
 
     @property
@@ -82,7 +81,7 @@ def registers_of(job: Job, staging: Staging) -> int:
     kept = (job.sums if staging.step != "FIRST" else 0) * staging.vector * words
     item = job.inputs * ceil_div(staging.vector * job.itemsize, 4) + kept
     slices = staging.vector if job.slices.inner > 1 else 1
-    working = (30 + 2 * slices + 12 * (staging.each != 1)) * (3 if words == 2 else 2) // 2
+    working = (30 + 2 * slices + 12 * (staging.stages > 1)) * (3 if words == 2 else 2) // 2
     return ceil_div(items_of(job, staging) * item + working, 8) * 8
 
 

@@ -1,7 +1,7 @@
 // The skeleton of slices.cuh for arrays that go through shared memory: see window.cuh.
 //
-// A block keeps to one part of the slices and takes window after window. With several STAGES,
-// the next windows are on their way while it works on this one.
+// A block takes one part of the slices in one window. With several STAGES it stays for window
+// after window, and the next are on their way while it works on this one.
 //
 // Parts meet in a cluster if there are few. Otherwise it takes three launches: the FIRST leaves
 // each part's Stats in memory, MERGE joins them, and the SECOND reads the slices again.
@@ -89,6 +89,6 @@ __device__ void for_each_slice(Op& op, Shape shape, Cut cut, void* workspace) {
     }
     __syncthreads();
     if constexpr (PASS != FIRST) window.flush(results, arrays.output);
-    if (SINGLE) break;  // known when compiling, which frees the registers of the loop
+    if (STAGES == 1) break;  // which frees the registers of the loop
   }
 }

@@ -40,9 +40,19 @@ def test_every_path(tiny, path, dtype):
     check_backward(x, weight)
 
 
-@pytest.mark.parametrize("shape", [(700, 12), (41, 512), (150, 3)])
-def test_backward_when_a_team_takes_many_rows(tiny, shape):
-    check_backward(normal(shape), normal(shape[1], seed=1))
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((700, 12), "float32"),
+        ((41, 512), "float32"),
+        ((150, 3), "float32"),
+        ((9001, 3), "float32"),
+        ((301, 201), "float16"),
+        ((11, 4001), "bfloat16"),
+    ],
+)
+def test_backward_when_a_team_takes_many_rows(tiny, shape, dtype):
+    check_backward(normal(shape, dtype), normal(shape[1], dtype, seed=1))
 
 
 @pytest.mark.parametrize(

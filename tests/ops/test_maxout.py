@@ -36,6 +36,16 @@ def test_the_discussions_variants(variant, dtype):
         check_both_ways(normal(shape, dtype).round(1), variant)
 
 
+@pytest.mark.parametrize("shape", [(3001, 3), (9, 41), (2, 30_001)])
+def test_a_misaligned_start(tiny, shape):
+    x = normal(shape, "float16")
+    best, which = gpukit.maxout(
+        gpukit.to_device(np.r_[np.float16(9), x.ravel()])[1:].reshape(*shape)
+    )
+    np.testing.assert_array_equal(which.get(), x.argmax(-1))
+    np.testing.assert_array_equal(best.get(), x.max(-1))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_shapes_and_dtypes(seed):
     rng = np.random.default_rng(seed)

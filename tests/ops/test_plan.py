@@ -1,47 +1,72 @@
+import math
+
 import numpy as np
 import pytest
 
 from gpukit.device.seam import Limits
+from gpukit.ops import staging, windows
 from gpukit.ops.plan import Job, Slices, plan, steps_of
 from tests.helpers import PATHS
 
-H100 = Limits(multiprocessors=132, cluster=16)
-T4 = Limits(multiprocessors=40, resident_threads=1024)
+H100 = Limits(multiprocessors=132, cluster=16, shared_bytes=227 * 1024)
+T4 = Limits(multiprocessors=40, resident_threads=1024, shared_bytes=64 * 1024)
+
+
+def path_of(job, limits):
+    layout = "rows" if job.slices.inner == 1 else "columns"
+    if chosen := plan(job, limits):
+        spread = "part of a warp" if chosen.team * chosen.lanes < 32 else "several warps"
+        return [layout, "cluster" if chosen.cluster > 1 else spread, *["ragged"] * chosen.ragged]
+    first, *others = staging.plan(job, limits)
+    if others:
+        return [layout, "twice", *["ragged"] * (first.vector == 1)]
+    return [layout, "staged", *["cluster"] * (first.cluster > 1)]
 
 
 @pytest.mark.parametrize("inputs", [1, 2])
 @pytest.mark.parametrize("path", PATHS)
 def test_the_shapes_that_other_tests_use_reach_the_paths_they_are_named_for(path, inputs):
-    slices = PATHS[path]
-    chosen = plan(Job(slices, 4, 16, inputs), Limits(multiprocessors=1, threads=64, cluster=4))
-    spread = "part of a warp" if chosen.team * chosen.lanes < 32 else "several warps"
-    how = "twice" if chosen.twice else "cluster" if chosen.cluster > 1 else spread
-    layout = "rows" if slices.inner == 1 else "columns"
-    assert ", ".join([layout, how, *["ragged"] * chosen.ragged]) == path
+    tiny = H100._replace(multiprocessors=1, threads=64, cluster=4)
+    assert ", ".join(path_of(Job(PATHS[path], 4, 16, inputs), tiny)) == path
 
 
-@pytest.mark.parametrize("limits", [H100, T4])
-def test_any_job_gets_a_plan_that_covers_it_and_fits_the_device(limits):
+def random_jobs():
     rng = np.random.default_rng(0)
     for _ in range(20_000):
         outer, length, inner = (int(2 ** rng.uniform(0, bits)) for bits in (22, 27, 16))
         slices = Slices(outer, length, inner if rng.random() < 0.5 else 1)
         itemsize, inputs = int(rng.choice([2, 4, 8])), int(rng.integers(1, 3))
-        if np.prod(slices, dtype=float) * itemsize > 2**36:
-            continue
-        block_size = int(2 ** rng.integers(5, 11)) if slices.inner == 1 and outer % 4 == 0 else None
-        job = Job(slices, itemsize, max(itemsize, int(rng.choice([2, 16, 16]))), inputs, block_size)
-        chosen = plan(job, limits)
-        assert chosen.parts * chosen.span >= steps_of(job, chosen.vector)
-        assert chosen.twice or chosen.team * chosen.items >= chosen.span
-        assert chosen.threads % (chosen.team * chosen.lanes) == 0
-        assert chosen.threads <= (block_size or limits.threads) and chosen.threads % 32 == 0
-        assert chosen.cluster <= min(limits.cluster, chosen.team) and chosen.blocks < 2**31
-        assert chosen.items * inputs <= 24
-        assert not chosen.ragged or chosen.team >= 2 * chosen.vector - 2
-        if chosen.parts > 1:
-            assert chosen.threads == chosen.team * chosen.lanes
-        if chosen.twice and not block_size and inputs == 1:
-            columns = chosen.lanes * chosen.vector if slices.inner > 1 else 1
-            workspace = chosen.blocks * columns * 2 * max(itemsize, 4)
-            assert workspace < 0.01 * np.prod(slices, dtype=float) * itemsize
+        job = Job(slices, itemsize, max(itemsize, int(rng.choice([2, 4, 16, 16]))), inputs)
+        if slices.inner == 1 and outer % 2:  # layernorm
+            forward = {"weighted": True, "block_size": int(2 ** rng.integers(5, 11))}
+            job = job._replace(**forward if inputs == 1 else {"sums": 2})
+        if math.prod(slices) * itemsize <= 2**36:
+            yield job
+
+
+@pytest.mark.parametrize("limits", [H100, T4])
+def test_any_job_gets_a_plan_that_covers_it_and_fits_the_device(limits):
+    for job in random_jobs():
+        direct = plan(job, limits)
+        for chosen in [direct] if direct else staging.plan(job, limits):
+            assert chosen.threads % (chosen.team * chosen.lanes) == 0
+            assert chosen.threads <= (job.block_size or limits.threads) and chosen.threads % 32 == 0
+            assert chosen.cluster <= min(limits.cluster, chosen.team)
+            assert chosen.cluster == 1 or chosen.threads == chosen.team * chosen.lanes
+            if direct:
+                assert direct.cluster * direct.span >= steps_of(job, direct.vector)
+                assert direct.team * direct.items >= direct.span and direct.items * job.inputs <= 64
+                assert direct.blocks < 2**31
+                assert not direct.ragged or direct.team >= 2 * direct.vector
+            elif chosen.step != "MERGE":
+                cut = windows.cut_of(job, chosen)
+                assert cut.span > 0 and cut.windows * cut.parts < 2**31
+                assert windows.shared_bytes(job, chosen) <= limits.shared_bytes - 16 * 1024
+
+
+def test_reading_twice_needs_under_one_percent_more_memory():
+    for job in random_jobs():
+        if not (job.block_size or job.sums or plan(job, H100)):
+            first, *others = staging.plan(job, H100)
+            stats = first.parts * (2 // job.inputs) * max(job.itemsize, 4)
+            assert not others or stats < 0.01 * job.slices.length * job.itemsize

@@ -100,6 +100,17 @@ def test_in_place_on_every_path(tiny, path):
     assert_close(on_device.get(), reference.softmax(x, 1))
 
 
+@pytest.mark.parametrize("path", PATHS)
+def test_a_misaligned_start_leaves_its_neighbours_alone(tiny, path):
+    x = normal(PATHS[path], "float16")
+    source = gpukit.to_device(np.r_[np.float16(7), x.ravel()])[1:].reshape(*x.shape)
+    padded = gpukit.to_device(np.full(x.size + 12, 7, "float16"))
+    gpukit.softmax(source, 1, out=padded[3:-9].reshape(*x.shape))
+    found = padded.get()
+    assert (found[:3] == 7).all() and (found[-9:] == 7).all()
+    assert_close(found[3:-9].reshape(x.shape), reference.softmax(x, 1), "float16", 2)
+
+
 @pytest.mark.parametrize("axis", [(0, 2), (2, 0), 1, (0, 1, 3), (), None])
 def test_sets_of_axes_and_an_axis_of_length_one(axis):
     check_both_ways(normal((3, 1, 4, 2)), axis)

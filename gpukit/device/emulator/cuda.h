@@ -28,6 +28,9 @@ void* dynamic_shared();
 void* in_block(void* mine, int rank);
 void cluster_arrive();
 void cluster_wait();
+void start_copy(void* to, const void* from);
+void commit_copies();
+void finish_copies(unsigned pending);
 }  // namespace emulator
 
 #ifndef GPUKIT_EMULATOR_RUNTIME
@@ -135,9 +138,9 @@ inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline void prefetch(const void*) {}
 inline void forget(unsigned&) {}
 template <class V> void store_whole(V* to, V value) { *to = value; }
-inline void copy_async(void* to, const void* from) { *(uint4*)to = *(const uint4*)from; }
-inline void commit_copies() {}
-template <int PENDING> void await_copies() {}
+inline void copy_async(void* to, const void* from) { *(uint4*)to = *(const uint4*)from, emulator::start_copy(to, from); }
+template <int PENDING> void await_copies() { emulator::finish_copies(PENDING); }
+using emulator::commit_copies;
 using emulator::cluster_arrive;
 using emulator::cluster_wait;
 

@@ -33,6 +33,8 @@ struct Barrier {
 
 struct Warp { Barrier barrier; unsigned long long slots[2][32]; unsigned votes[2]; };
 
+struct Copy { void* to; const void* from; unsigned group; };
+
 struct Fiber {
   emulator::Thread place;
   ucontext_t start;
@@ -40,6 +42,8 @@ struct Fiber {
   const unsigned* awaited;  // the fiber sleeps while this word holds `unwanted`
   unsigned unwanted, cluster_phase, number;
   bool started, finished;
+  std::vector<Copy> copies;  // asynchronous ones that have not landed
+  unsigned committed;
   bool can_run() const { return !finished && (!awaited || *awaited != unwanted); }
 };
 
@@ -127,6 +131,7 @@ void prepare(Block& fresh, dim3 index, char* stacks) {
     Fiber& f = fresh.fibers[t];
     f.place = {{t % size.x, t / size.x % size.y, t / size.x / size.y}, index, size, launch->grid};
     f.number = t, f.awaited = nullptr, f.started = f.finished = false;
+    f.copies.clear(), f.committed = 0;
     if (!f.start.uc_stack.ss_sp) getcontext(&f.start);
     f.start.uc_stack = {.ss_sp = stacks + t * STACK, .ss_size = STACK};
     makecontext(&f.start, fiber_main, 0);
@@ -163,6 +168,16 @@ void* dynamic_shared() { return block->dynamic_shared.data(); }
 void sync_block() { wait(block->barrier, block->barrier.arrive()); }
 void cluster_arrive() { fiber->cluster_phase = launch->cluster.arrive(); }
 void cluster_wait() { wait(launch->cluster, fiber->cluster_phase); }
+
+// An asynchronous copy spoils its target at once, and lands as late as it may.
+void start_copy(void* to, const void* from) { memset(to, 0xff, 16), fiber->copies.push_back({to, from, fiber->committed}); }
+void commit_copies() { ++fiber->committed; }
+void finish_copies(unsigned pending) {
+  auto& copies = fiber->copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group + pending < fiber->committed; ++copy) memcpy(copy->to, copy->from, 16);
+  copies.erase(copies.begin(), copy);
+}
 
 void wait_while(const unsigned& word, unsigned value) {
   fiber->awaited = &word, fiber->unwanted = value;
