@@ -16,7 +16,7 @@ lab: $(READY)
 test: $(READY) .venv/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
 
-# Needs a GPU. The tests of the operations reach every kernel path on small arrays.
+# Needs a GPU.
 sanitize: $(READY) .venv/.dev
 	set -e; for tool in memcheck racecheck initcheck; do tests/sanitize $$tool $(BIN)/python; done
 

@@ -101,12 +101,15 @@ def _tuned(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits: Limits)
     # A team takes its output in one round of loads if it can, and else four vectors at a time.
     vectors = ceil_div(pieces, wide) + bool(offset or pieces % wide)
     each = 6 if outputs * vectors >= 4 * room else 3
+    # Too few outputs to fill the GPU get larger blocks, and then parts, which cost a second launch.
+    if outputs <= limits.multiprocessors and vectors > 24 * threads:
+        parts = min(4 * room // (outputs * threads), vectors // (4 * threads))
+        return many_pieces(outputs, pieces, dtype, threads, threads, 4, parts)
+    if outputs * threads < 2 * room and vectors > 8 * threads:
+        threads = min(2 * threads, limits.threads)
     team = min(power_of_two(ceil_div(vectors, each)), threads)
     items = ceil_div(vectors, team) if vectors <= 8 * team else 4
-    # Too few outputs to fill the GPU are cut into parts, which costs a second launch.
-    few = outputs * team < room // 2 and vectors > 16 * team
-    parts = min(8 * room // (outputs * team), vectors // (4 * team)) if few else 1
-    return many_pieces(outputs, pieces, dtype, threads, team, items, parts)
+    return many_pieces(outputs, pieces, dtype, threads, team, items, 1)
 
 
 def few_pieces(

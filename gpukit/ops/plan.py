@@ -92,7 +92,7 @@ def plan(job: Job, limits: Limits) -> Plan | None:
     vector, lanes = access(job)
     (outer, length, inner), width = job.slices, vector * job.itemsize
     share = outer * length * inner * job.itemsize / limits.multiprocessors  # bytes for each one
-    if share >= 2**15 and _scattered(job, width):
+    if share >= (2**15 if width < 16 else 2**17) and _scattered(job, width):
         return None
     block, largest = (job.block_size or min(size, limits.threads) for size in (256, 512))
     steps, (usual, most) = steps_of(job, vector), _items(job, vector)
@@ -109,12 +109,12 @@ def plan(job: Job, limits: Limits) -> Plan | None:
             break
         lanes //= 2
     items, work = usual, _tiles(job, vector, lanes) * lanes * steps
-    while items > 2 and work < items * limits.multiprocessors * (128 if job.sums else 512):
+    while items > 3 and work < items * limits.multiprocessors * (128 if job.sums else 512):
         items //= 2
 
     team = power_of_two(ceil_div(steps, items))
     if inner == 1:  # a team reads whole cache lines, and has a thread for each single element
-        team = max(team, min(TILE_BYTES // width, power_of_two(steps) // 2, WARP))
+        team = max(team, min(TILE_BYTES // width, power_of_two(steps) // 2, 16))
         team = max(team, 2 * vector) if length % vector else team
     if team * lanes <= block:
         if not job.block_size and not job.sums and team * lanes <= 128:
@@ -126,9 +126,14 @@ def plan(job: Job, limits: Limits) -> Plan | None:
     brief, cluster = share < 2**18 and not job.sums, limits.cluster
     options = [
         (block, usual, 1, True),
-        (largest, usual, 1, brief or job.sums),
+        (largest, usual, 1, brief or job.sums or (inner > 1 and width < 16)),
         (block, most, 1, True),
-        (block, most // 2, min(cluster, 8), brief and inner == 1),
+        (
+            block,
+            most // 2,
+            min(cluster, 8),
+            inner == 1 and (share < 2**19 or length % vector) and not job.sums,
+        ),
         (block, most, cluster, inner == 1 or width == 16),
         (largest, most, cluster, not job.sums),
     ]
@@ -148,18 +153,20 @@ def _scattered(job: Job, width: int) -> bool:
     """Whether a warp that loads its slices directly would waste much of each cache line."""
     _, length, inner = job.slices
     if inner > 1:
-        return width < 16 and inner * job.itemsize <= 2 * TILE_BYTES
+        return width < min(16, inner * job.itemsize) and inner * job.itemsize <= 2 * TILE_BYTES
     if job.sums:
-        return length <= 16 or width == 2
-    return length * job.itemsize > width and length * job.itemsize <= (192 if width < 16 else 128)
+        return length <= (1024 if width == 2 else 12)
+    return length * job.itemsize <= 192 if width < 16 else 32 < length * job.itemsize <= 128
 
 
 def _items(job: Job, vector: int) -> tuple[int, int]:
     """The usual and the most vectors of each input in a thread's registers."""
     if job.sums:
         usual = (8 if job.itemsize == 8 else 16) // vector
-        return usual, 2 * usual
+        return 3 if vector == 8 else usual, 2 * usual
     usual, most = (8, 20) if vector * job.itemsize == 16 else (12, 32)
+    if job.weighted and vector == 8:  # the weights are widened too
+        usual //= 2
     return usual // job.inputs, most // job.inputs
 
 
@@ -171,7 +178,9 @@ def access(job: Job) -> tuple[int, int]:
         ragged = job.alignment == 16 and length >= 128 * widest and not job.sums
         return (widest if ragged else math.gcd(widest, length)), 1
     vector = math.gcd(widest, inner)
-    return vector, min(power_of_two(inner // vector), TILE_BYTES // (vector * job.itemsize), WARP)
+    across, usual = power_of_two(inner // vector), TILE_BYTES // (vector * job.itemsize)
+    # A panel a little wider than a tile is not cut into a full tile and a scrap.
+    return vector, min(across if inner // vector < 2 * usual else usual, WARP)
 
 
 def _tiles(job: Job, vector: int, lanes: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukit.device.arrays import allocate
+from gpukit.device.choice import current
 from gpukit.device.kernel import Builtin, builtin, geometry_of
 from gpukit.device.seam import Geometry, Limits
 from gpukit.ops import staging, windows
@@ -54,7 +55,11 @@ def _compiled(kernel: SliceKernel, defines: dict[str, Any]) -> Builtin:
 def _groups(compiled: Builtin, one_group: Geometry, pieces: int) -> int:
     """How many groups of blocks stay resident, and share these pieces of work evenly."""
     most = max(compiled.function.capacity(one_group) // one_group.grid[0], 1)
-    return 1 if pieces <= 2 else ceil_div(pieces, ceil_div(pieces, most))
+    if pieces <= 3:
+        return 1  # which spares a launch that adds up the groups' sums
+    # Each group's sums cost as much as a piece does, so it takes two while all still have work.
+    least = 2 if pieces * one_group.grid[0] > current().limits.multiprocessors else 1
+    return ceil_div(pieces, max(ceil_div(pieces, most), least))
 
 
 def in_turn(

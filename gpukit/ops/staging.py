@@ -18,12 +18,10 @@ def plan(job: Job, limits: Limits) -> list[Staging]:
             return fitting(step, threads, elements // 2, stages, *tiles)
         return chosen
 
-    # Blocks that keep running sums stay, and take large parts in preference to a large cluster.
-    choices = [(32, 1), (64, 4), (96, 16)] if job.sums else [(16 if rows else 32, 16)]
-    for elements, most_parts in choices:
-        chosen = fitting("ONLY", threads, elements, 2 if job.sums else 1)
-        if (parts := power_of_two(chosen.parts)) <= min(most_parts, limits.cluster, chosen.team):
-            return [chosen._replace(parts=parts)]
+    elements = 16 if (rows or job.slices.length <= 16) and not job.sums else 32
+    chosen = fitting("ONLY", threads, elements, 2 if job.sums else 1)
+    if (parts := power_of_two(chosen.parts)) <= min(limits.cluster, chosen.team):
+        return [chosen._replace(parts=parts)]
 
     elements = 16 if rows and (wide or (job.weighted and job.itemsize > 2)) else 32
     stages = 2 if job.sums or (job.weighted and job.itemsize == 2 and not wide) else 1
@@ -56,8 +54,8 @@ def arrange(
     room = max(threads * 4 * elements // (job.inputs * width), 1)  # vectors in a window
     columns = inner // vector if inner > 1 else 1
     columns = columns if columns * width <= max(flat_bytes, tile_bytes) else tile_bytes // width
-    # Of a few odd columns, one at a time leaves no thread idle.
-    lanes = 1 if inner < 24 and width < 16 else min(power_of_two(columns), WARP)
+    # Of a few long, odd columns, one at a time leaves no thread idle.
+    lanes = 1 if inner < 24 and width < 16 and steps > 256 else min(power_of_two(columns), WARP)
 
     team = power_of_two(ceil_div(steps, items))
     if inner == 1:  # rows that start in the same bank of shared memory need more threads to each

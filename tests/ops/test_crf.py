@@ -98,6 +98,7 @@ def test_against_pytorch_crf():
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("count", [1, 5, 46, 128, 300])
 @every_variant
+@pytest.mark.paths
 def test_ragged_batches(variant, count, dtype):
     check(problem(5, 4, count, dtype), variant, lengths=[5, 1, 0, 3])
 
@@ -115,6 +116,7 @@ def test_both_places_for_the_transitions_are_reached_and_the_most_tags_work():
 
 @every_variant
 @pytest.mark.parametrize("shape", [(1, 2, 5), (0, 2, 5), (3, 0, 5), (30, 20, 5)])
+@pytest.mark.paths
 def test_one_step_none_and_many_sequences(variant, shape):
     check(problem(*shape), variant)
 

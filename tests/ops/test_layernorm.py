@@ -32,6 +32,7 @@ def test_the_reference_gradients_match_finite_differences():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("path", ROW_PATHS)
+@pytest.mark.paths
 def test_every_path(tiny, path, dtype):
     rows, length, _ = ROW_PATHS[path]
     x = normal((rows, length), dtype) + np.linspace(-3, 3, length).astype(dtype)  # parts differ
@@ -51,6 +52,7 @@ def test_every_path(tiny, path, dtype):
         ((11, 4001), "bfloat16"),
     ],
 )
+@pytest.mark.paths
 def test_backward_when_a_team_takes_many_rows(tiny, shape, dtype):
     check_backward(normal(shape, dtype), normal(shape[1], dtype, seed=1))
 
@@ -58,6 +60,7 @@ def test_backward_when_a_team_takes_many_rows(tiny, shape, dtype):
 @pytest.mark.parametrize(
     ("dtype", "given"), [("float32", "wb"), ("bfloat16", "wb"), ("float64", "w"), ("float16", "b")]
 )
+@pytest.mark.paths
 def test_many_long_rows_taken_in_turn_by_a_cluster(tiny, dtype, given):
     x = normal((37, 22_400 // np.dtype(dtype).itemsize), dtype)
     weight, bias = (x[n].copy() if name in given else None for n, name in enumerate("wb"))
@@ -68,12 +71,15 @@ def test_many_long_rows_taken_in_turn_by_a_cluster(tiny, dtype, given):
     assert_close(on_device.get(), reference.layernorm(x, weight, bias), dtype)
 
 
-def test_backward_of_many_long_rows(tiny):
-    check_backward(normal((40, 2400)))
+@pytest.mark.paths
+@pytest.mark.parametrize("shape", [(40, 2400), (9, 20_000)])
+def test_backward_of_many_long_rows(tiny, shape):
+    check_backward(normal(shape))
 
 
 @pytest.mark.parametrize("block_size", [32, 64, 128, 256, 512, 1024])
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.paths
 def test_block_sizes(variant, block_size):
     x, weight = normal((3, 8200)), normal(8200, seed=1)
     with watching() as watch:

@@ -100,6 +100,7 @@ def test_against_pytorchs_float64_lstm(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.paths
 def test_every_engine(engine, dtype):
     check((5, 3, 7, 22), dtype)
     check((5, 3, 7, 22), dtype, lengths=[5, 2, 0], reverse=True)
@@ -110,6 +111,7 @@ def test_every_engine(engine, dtype):
     [(1, 8, 3, 256, "float32"), (2, 1, 40, 256, "float16"), (4, 8, 30, 64, "float32"),
      (16, 4, 70, 128, "float32"), (2, 2, 44, 64, "float64"), (4, 2, 100, 64, "float32")],
 )  # fmt: skip
+@pytest.mark.paths
 def test_arrangements_of_the_persistent_kernel(monkeypatch, cluster, batch, hidden, threads, dtype):
     limits = current().limits._replace(threads=threads)
     if cluster > limits.cluster:
@@ -127,6 +129,7 @@ def test_the_planner_keeps_weights_on_chip_where_they_fit():
     assert persistent.plan(16, 64, 4, Limits(multiprocessors=40)).cluster == 1
 
 
+@pytest.mark.paths
 def test_wide_steps(tiny, monkeypatch):
     monkeypatch.setattr(persistent, "plan", lambda *_: None)
     for dtype in ("float16", "float64"):
@@ -136,6 +139,7 @@ def test_wide_steps(tiny, monkeypatch):
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("dtype", ["float64", "float16"])
 @pytest.mark.parametrize("variant", VARIANTS[1:])
+@pytest.mark.paths
 def test_the_other_variants(variant, dtype, reverse):
     check((7, 3, 4, 6), dtype, variant=variant, reverse=reverse)
     check((7, 3, 4, 6), dtype, variant=variant, reverse=reverse, lengths=[7, 4, 0])

@@ -24,19 +24,24 @@ def check_both_ways(x, variant="tuned"):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(7, 9, 3), (60, 200, 3), (1001, 6, 2), (5, 3, 40), (3, 2, 4099)])
+@pytest.mark.parametrize(
+    "shape", [(7, 9, 3), (60, 200, 3), (1001, 6, 2), (5, 3, 40), (3, 2, 4099), (1, 20_001)]
+)
+@pytest.mark.paths
 def test_tuned_with_few_and_many_pieces(tiny, shape, dtype):
     check_both_ways(normal(shape, dtype).round(1))  # rounding makes ties
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("variant", VARIANTS[1:])
+@pytest.mark.paths
 def test_the_discussions_variants(variant, dtype):
     for shape in [(7, 9, 3), (17_000, 2, 2), (5,)]:  # the second has more rows than threads
         check_both_ways(normal(shape, dtype).round(1), variant)
 
 
-@pytest.mark.parametrize("shape", [(3001, 3), (9, 41), (2, 30_001)])
+@pytest.mark.parametrize("shape", [(3001, 3), (9, 41), (1, 30_001)])
+@pytest.mark.paths
 def test_a_misaligned_start(tiny, shape):
     x = normal(shape, "float16")
     best, which = gpukit.maxout(

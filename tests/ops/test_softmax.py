@@ -38,6 +38,7 @@ def test_the_reference_gradient_matches_a_finite_difference(log):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.paths
 def test_every_path(tiny, path, dtype):
     check_both_ways(normal(PATHS[path], dtype, scale=2), axis=1)
 
@@ -50,6 +51,7 @@ def test_log_on_every_path(tiny, path):
 @pytest.mark.parametrize("log", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("variant", VARIANTS[1:])
+@pytest.mark.paths
 def test_the_discussions_variants(variant, dtype, log):
     for shape in [(5, 33, 1), (3, 7, 50), (1, 20_000, 1), (1, 600, 40)]:
         check_both_ways(normal(shape, dtype), 1, log, variant)
@@ -101,6 +103,7 @@ def test_in_place_on_every_path(tiny, path):
 
 
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.paths
 def test_a_misaligned_start_leaves_its_neighbours_alone(tiny, path):
     x = normal(PATHS[path], "float16")
     source = gpukit.to_device(np.r_[np.float16(7), x.ravel()])[1:].reshape(*x.shape)
@@ -112,6 +115,7 @@ def test_a_misaligned_start_leaves_its_neighbours_alone(tiny, path):
 
 
 @pytest.mark.parametrize("axis", [(0, 2), (2, 0), 1, (0, 1, 3), (), None])
+@pytest.mark.paths
 def test_sets_of_axes_and_an_axis_of_length_one(axis):
     check_both_ways(normal((3, 1, 4, 2)), axis)
     check_both_ways(normal((3, 5, 4, 2)), axis)

@@ -49,6 +49,7 @@ def test_the_gpus_gradients_are_the_cpus_and_those_match_a_finite_difference():
 
 
 @pytest.mark.parametrize("way", ["host_double_copy", "tuned", GRAPH])
+@pytest.mark.paths
 def test_every_way_trains_alike(way):
     trainers = [Trainer(VOCABULARY, each, 4, 0.02, SIZES) for each in (CPU_ONLY, way)]
     for trainer, batch in itertools.product(trainers, first_batches(4)):
