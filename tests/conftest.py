@@ -31,11 +31,18 @@ def pytest_addoption(parser):
 def _exact_allocations(request, monkeypatch):
     """A pool pads and reuses its blocks, which hides overruns and reads of unwritten memory."""
     if request.config.getoption("--exact-allocations"):
-        from gpukit.device import memory
+        from gpukit.device import cublas, memory
 
-        monkeypatch.setattr(
-            memory, "_take", lambda _, nbytes: memory.context.ok(memory.driver.cuMemAlloc(nbytes))
-        )
+        def exactly(_, nbytes):
+            return memory.context.ok(memory.driver.cuMemAlloc(nbytes))
+
+        def gemm(shape, a, b, c):
+            if not shape.add:  # initcheck does not see the bulk stores of cuBLAS's newer kernels
+                choice.current().fill(c, 0xFF, shape.m * shape.n * shape.result.itemsize)
+            cublas.gemm(shape, a, b, c)
+
+        monkeypatch.setattr(memory, "_take", exactly)
+        monkeypatch.setattr(choice.current(), "gemm", gemm)
 
 
 @pytest.fixture

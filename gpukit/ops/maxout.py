@@ -100,10 +100,10 @@ def _tuned(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits: Limits)
         return few_pieces(outputs, pieces, dtype, offset, threads, each)
     # A team takes its output in one round of loads if it can, and else four vectors at a time.
     vectors = ceil_div(pieces, wide) + bool(offset or pieces % wide)
-    each = 6 if outputs * vectors >= 4 * room else 3
+    each = 7 if outputs * vectors >= 4 * room else 3
     # Too few outputs to fill the GPU get larger blocks, and then parts, which cost a second launch.
     if outputs <= limits.multiprocessors and vectors > 24 * threads:
-        parts = min(4 * room // (outputs * threads), vectors // (4 * threads))
+        parts = min(16 * room // (outputs * threads), vectors // (4 * threads))
         return many_pieces(outputs, pieces, dtype, threads, threads, 4, parts)
     if outputs * threads < 2 * room and vectors > 8 * threads:
         threads = min(2 * threads, limits.threads)

@@ -90,11 +90,10 @@ def arrange(
 def plan(job: Job, limits: Limits) -> Plan | None:
     """A block for each slice if it fits, else a cluster. None where staging is better."""
     vector, lanes = access(job)
-    (outer, length, inner), width = job.slices, vector * job.itemsize
-    share = outer * length * inner * job.itemsize / limits.multiprocessors  # bytes for each one
-    if share >= (2**15 if width < 16 else 2**17) and _scattered(job, width):
+    (_, length, inner), width = job.slices, vector * job.itemsize
+    if _share(job, limits) >= (2**15 if width < 16 else 2**17) and _scattered(job, width):
         return None
-    block, largest = (job.block_size or min(size, limits.threads) for size in (256, 512))
+    block, largest = block_sizes(job, limits)
     steps, (usual, most) = steps_of(job, vector), _items(job, vector)
 
     # Memory serves longer runs better, so a large job's tiles are twice as wide if they stay short.
@@ -121,39 +120,54 @@ def plan(job: Job, limits: Limits) -> Plan | None:
             block = min(block, 128)  # a block's warps start and end together, so small is nimble
         return arrange(job, limits, vector, lanes, team, block, 1)
 
-    # Threads, their most items, and the most blocks that may share a slice. Those wait for each
-    # other, so as few as possible do, unless the job is too short for its end to be hidden.
-    brief, cluster = share < 2**18 and not job.sums, limits.cluster
-    options = [
-        (block, usual, 1, True),
-        (largest, usual, 1, brief or job.sums or (inner > 1 and width < 16)),
-        (block, most, 1, True),
-        (
-            block,
-            most // 2,
-            min(cluster, 8),
-            inner == 1 and (share < 2**19 or length % vector) and not job.sums,
-        ),
-        (block, most, cluster, inner == 1 or width == 16),
-        (largest, most, cluster, not job.sums),
-    ]
-    choices = [choice for *choice, applies in options if applies]
     # A second read costs more than a narrow tile does, unless its runs also straddle sectors.
     narrowest = min(lanes * width, SECTOR_BYTES if width == 16 else 2 * SECTOR_BYTES)
     for across in [n for n in (lanes, lanes // 2, lanes // 4) if n * width >= narrowest]:
-        for threads, allowed, most_parts in choices:
+        for threads, allowed, most_parts in _choices(job, limits, vector):
             team = max(threads // across, 1)
             parts = power_of_two(ceil_div(steps, team * allowed))
-            if parts <= min(most_parts, team):
+            if parts <= min(most_parts, limits.cluster, team):
                 return arrange(job, limits, vector, across, team, threads, parts)
     return None
+
+
+def _choices(job: Job, limits: Limits, vector: int) -> list[tuple[int, int, int]]:
+    """For a long slice, best first: threads, their most items, and the most blocks in a cluster.
+
+    The blocks of a cluster wait for each other, so it is as small as can be, unless the job is
+    too brief for its slow end to be hidden.
+    """
+    (block, largest), (usual, most) = block_sizes(job, limits), _items(job, vector)
+    rows, share = job.slices.inner == 1, _share(job, limits)
+    narrow_columns = not rows and vector * job.itemsize < 16
+    ragged = rows and job.slices.length % vector and job.itemsize < 8
+    options = [
+        (block, usual, 1, True),
+        (largest, usual, 1, share < 2**18 or job.sums or narrow_columns),
+        (block, most, 1, True),
+        (block, most // 2, 8, rows and not job.sums and (share < 2**19 or ragged)),
+        (block, most, 16, not narrow_columns),
+        (largest, most, 16, not job.sums),
+    ]
+    return [choice[:3] for choice in options if choice[3]]
+
+
+def block_sizes(job: Job, limits: Limits) -> tuple[int, int]:
+    """The usual and the largest."""
+    return job.block_size or min(256, limits.threads), job.block_size or min(512, limits.threads)
+
+
+def _share(job: Job, limits: Limits) -> float:
+    """The bytes of an input that fall to each multiprocessor."""
+    return math.prod(job.slices) * job.itemsize / limits.multiprocessors
 
 
 def _scattered(job: Job, width: int) -> bool:
     """Whether a warp that loads its slices directly would waste much of each cache line."""
     _, length, inner = job.slices
     if inner > 1:
-        return width < min(16, inner * job.itemsize) and inner * job.itemsize <= 2 * TILE_BYTES
+        thin, short = inner * job.itemsize <= 2 * TILE_BYTES, job.itemsize == 2 and length <= 16
+        return width < min(16, inner * job.itemsize) and (thin or short)
     if job.sums:
         return length <= (1024 if width == 2 else 12)
     return length * job.itemsize <= 192 if width < 16 else 32 < length * job.itemsize <= 128
@@ -163,9 +177,11 @@ def _items(job: Job, vector: int) -> tuple[int, int]:
     """The usual and the most vectors of each input in a thread's registers."""
     if job.sums:
         usual = (8 if job.itemsize == 8 else 16) // vector
-        return 3 if vector == 8 else usual, 2 * usual
+        return usual, 2 * usual
     usual, most = (8, 20) if vector * job.itemsize == 16 else (12, 32)
-    if job.weighted and vector == 8:  # the weights are widened too
+    if vector == 8 and job.slices.inner > 1:  # a team's reduction costs a shuffle for each column
+        usual = most
+    elif vector == 8 and job.weighted and job.slices.length % 8 == 0:  # the weights are widened too
         usual //= 2
     return usual // job.inputs, most // job.inputs
 

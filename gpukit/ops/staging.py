@@ -3,13 +3,22 @@
 import math
 
 from gpukit.device.seam import Limits
-from gpukit.ops.plan import TILE_BYTES, WARP, Job, ceil_div, power_of_two, steps_of, widest_vector
+from gpukit.ops.plan import (
+    TILE_BYTES,
+    WARP,
+    Job,
+    block_sizes,
+    ceil_div,
+    power_of_two,
+    steps_of,
+    widest_vector,
+)
 from gpukit.ops.windows import Staging, resident_of
 
 
 def plan(job: Job, limits: Limits) -> list[Staging]:
     """One launch for slices that fit in a block or a cluster, and else three that read twice."""
-    threads, more = (job.block_size or min(size, limits.threads) for size in (256, 512))
+    threads, more = block_sizes(job, limits)
     rows, wide = job.slices.inner == 1, _vector(job) * job.itemsize == 16
 
     def fitting(step: str, threads: int, elements: int, stages: int, *tiles: int) -> Staging:
@@ -18,7 +27,11 @@ def plan(job: Job, limits: Limits) -> list[Staging]:
             return fitting(step, threads, elements // 2, stages, *tiles)
         return chosen
 
-    elements = 16 if (rows or job.slices.length <= 16) and not job.sums else 32
+    elements = (
+        16
+        if (rows or (job.slices.length <= 16 and job.slices.inner < 128)) and not job.sums
+        else 32
+    )
     chosen = fitting("ONLY", threads, elements, 2 if job.sums else 1)
     if (parts := power_of_two(chosen.parts)) <= min(limits.cluster, chosen.team):
         return [chosen._replace(parts=parts)]

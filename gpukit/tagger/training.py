@@ -88,14 +88,20 @@ class Trainer:
         gpu.note_loss(loss, number, self._history)
         return loss
 
+    @functools.cached_property
+    def _stand_ins(self) -> tuple[Any, Any, Any]:
+        weights, moments = (
+            {name: self._place(np.zeros(array.shape, np.float32)) for name, array in each.items()}
+            for each in (self.weights, self._moments)
+        )
+        return weights, moments, self._place(np.zeros(1, np.float32))
+
     def _captured(self, update: Callable[[], Any]) -> Callable[[], Any]:
         """A graph needs its work run once beforehand, and that must not count as training."""
         kept = self.weights, self._moments, self._history
 
         def rehearsal() -> None:
-            self._moments = {name: gpukit.empty(array.shape) for name, array in kept[1].items()}
-            self.weights = {name: gpukit.empty(array.shape) for name, array in kept[0].items()}
-            self._history = gpukit.empty(1)
+            self.weights, self._moments, self._history = self._stand_ins
             try:
                 update()
             finally:

@@ -13,7 +13,7 @@ struct Exchange {
   ByteCounter counter[2];
 
   __device__ void open() {
-    if (threadIdx.x < 2) open_counter(&counter[threadIdx.x]);
+    if (threadIdx.x == 0) open_counter(&counter[0]), open_counter(&counter[1]);
     cluster_arrive();
   }
 

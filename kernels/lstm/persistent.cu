@@ -5,7 +5,7 @@
 
 struct Shared {
   Quad h[2][BATCH][DEPTH];
-  Quad sums[BATCH][UNITS];
+  Quad sums[2][BATCH][UNITS];  // steps alternate, so that a barrier lies between a read and the next write
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) lstm_persistent(T* gates, const T* w_hh, const T* bias, T* hs,
@@ -39,13 +39,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) lstm_persistent(T* gates, 
     const int time = steps.time(step);
     const auto from_input = next;
     next = fetch(step + 1);  // a step ahead, so that nobody waits for memory
-    weights.times(shared.h[step % 2], [&](int b, int local, const Quad& sums) { shared.sums[b][local] = sums; });
+    weights.times(shared.h[step % 2], [&](int b, int local, const Quad& sums) { shared.sums[step % 2][b][local] = sums; });
     __syncthreads();
 
     const bool active = steps.first + time < length;
     Gates open = {};
     if (active) {
-      const Quad from_state = shared.sums[me.local_sequence][me.local_unit];
+      const Quad from_state = shared.sums[step % 2][me.local_sequence][me.local_unit];
       open = activate(tabulate<4>([&](int k) { return from_state[k] + widen(from_input[k]) + biases[k]; }));
       cell = advance(open, cell.c);
     }

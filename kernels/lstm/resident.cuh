@@ -104,7 +104,7 @@ struct Mail {
 
   // What the block has written to its own shared memory is in place before any other block's.
   __device__ void open() {
-    if (threadIdx.x < 2) open_counter(&counter[threadIdx.x]);
+    if (threadIdx.x == 0) open_counter(&counter[0]), open_counter(&counter[1]);
     __syncthreads();
     cluster_arrive(), cluster_wait();
   }

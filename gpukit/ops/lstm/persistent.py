@@ -52,7 +52,7 @@ def arrange(hidden: int, real_size: int, cluster: int, batch: int, limits: Limit
         return Product(groups, split, quads, held, in_shared * quad)
 
     whole = cluster * units // 4
-    forward = product(units, whole, 2, batch * units)
+    forward = product(units, whole, 2, 2 * batch * units)
     backward = product(whole, units, 1, 2 * batch * whole)
     if max(forward.shared_bytes, backward.shared_bytes) > limits.shared_bytes - 64:
         return None
