@@ -166,3 +166,10 @@ x.get()
 """
     message = python(script).stderr
     assert "latest first: stray" in message and "restart" in message
+
+
+@pytest.mark.emulator
+def test_the_emulator_notices_a_write_just_past_the_end():
+    kernel = gpukit.Kernel("__global__ void fill(float* y) { y[threadIdx.x] = 1; }", "fill")
+    with pytest.raises(gpukit.DeviceError, match="past the end"):
+        kernel(gpukit.empty(3), grid=1, block=4)

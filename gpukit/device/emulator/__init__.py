@@ -12,6 +12,7 @@ import os
 import re
 import subprocess
 import tempfile
+import weakref
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,9 @@ _FAULTS = {
 }
 _MOST_BYTES = 2**32
 _MOST_SHARED = 227 * 1024
+# Arrays start on a boundary of 16 bytes, so a few bytes may lie between one's end and its guard
+# page. Each such mapping is here, under its address and the place of those bytes.
+_padded = weakref.WeakValueDictionary[tuple[int, int, int], np.ndarray]()
 
 
 def _build(source: Source, text: str, flags: list[str], mode: int) -> tuple[ctypes.CDLL, bytes]:
@@ -81,6 +85,10 @@ class EmulatedFunction:
         sizes = (ctypes.c_uint * 8)(*geometry.grid, *geometry.block, *geometry[2:])
         if fault := _runtime().gpukit_launch(self._library.gpukit_entry, arguments, sizes):
             raise DeviceError(f"{self._name} stopped at {_FAULTS[fault]}")
+        for (_, start, end), pages in list(_padded.items()):
+            if pages[start:end].tobytes().strip(b"\xff"):
+                pages[start:end] = 0xFF
+                raise DeviceError(f"{self._name} wrote past the end of an array")
 
     def capacity(self, geometry: Geometry) -> int:
         return 3 * geometry.cluster  # few, so that small arrays make resident blocks loop
@@ -139,6 +147,8 @@ class Emulator:
         for guard in (pages[:page], pages[-page:]):
             _libc().mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0)
         start = page + (usable - nbytes) // 16 * 16
+        if nbytes % 16:
+            _padded[pages.ctypes.data, start + nbytes, page + usable] = pages
         return EmulatedArray(pages[start : start + nbytes].view(dtype).reshape(shape))
 
     def fill(self, pointer: int, byte: int, count: int) -> None:
