@@ -118,3 +118,12 @@ def test_auto_stops_at_a_gpu_whose_software_is_broken(monkeypatch):
     monkeypatch.setattr(stack, "required", lambda: [stack.Finding("PyCUDA", False, "no pycuda")])
     with pytest.raises(gpukit.NoGPUError, match="no pycuda"):
         experiment.record_to_replay("softmax_dims", "auto", "")
+
+
+def test_a_figure_of_ones_own_gets_readable_logarithmic_ticks(tmp_path):
+    import matplotlib.pyplot as plt
+
+    lab, (_, axes) = gpukit.Experiment("ticks", {"out": str(tmp_path)}), plt.subplots()
+    axes.semilogy([1, 10_000])
+    lab.show(lambda: axes)
+    assert "1,000" in [label.get_text() for label in axes.get_yticklabels()]

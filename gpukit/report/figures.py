@@ -11,7 +11,7 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, LogNorm, Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator
 
 from gpukit.report import style
 from gpukit.results.standing import OURS
@@ -57,10 +57,7 @@ def log_scale(axes: Axes, which: str) -> None:
         (1, 1.5, 2, 3, 5, 7) if high < 8 * low else (1, 3) if high < 100 * low else (1,)
     )
     axis.set_major_locator(LogLocator(subs=within_a_decade))
-    axis.set_major_formatter(
-        FuncFormatter(lambda value, _: f"{value:,.10g}" if value > 1e-3 else f"{value:.0e}")
-    )
-    axis.set_minor_formatter(NullFormatter())
+    style.plain_numbers(axis)
 
 
 def _panels(table: pd.DataFrame, column: str | None) -> list[tuple[str, pd.DataFrame]]:

@@ -14,6 +14,7 @@ import pandas as pd
 from IPython.display import display
 from markupsafe import escape
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatterMathtext
 
 from gpukit import files
 from gpukit.report import markdown, style
@@ -61,6 +62,9 @@ def show(make: Callable[[], Any]) -> None:
 def _show_figure(figure: Figure) -> None:
     title = figure.get_suptitle() or figure.axes[0].get_title("left") or figure.axes[0].get_title()
     alt = " ".join(title.split()) or "A figure"
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
+            style.plain_numbers(axis)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=style.DPI, metadata={"Software": None})
     data = {"image/png": base64.b64encode(image.getvalue()).decode(), "text/plain": alt}

@@ -4,6 +4,8 @@ import zlib
 from collections.abc import Iterable
 
 import seaborn as sns
+from matplotlib.axis import Axis
+from matplotlib.ticker import FuncFormatter, NullFormatter
 
 DPI = 130
 WIDTH = 7.6  # inches
@@ -22,6 +24,10 @@ SKY, PINK, INDIGO, OLIVE, WINE, GREY = (
 _COLOURS = {
     "tuned": BLUE,
     "no clusters": SKY,
+    "tuned, from a graph": INDIGO,
+    "CPU only": GREY,
+    "send the batch": GREY,
+    "read the loss": "#cccccc",
     "per_row": VERMILION,
     "per_output": ORANGE,
     "ignores_axis": VERMILION,
@@ -55,6 +61,14 @@ def palette(names: Iterable[str]) -> dict[str, str]:
         free = [colour for colour in _OTHERS if colour not in colours.values()] or _OTHERS
         colours[name] = free[zlib.crc32(name.encode()) % len(free)]
     return {name: colours[name] for name in distinct}
+
+
+def plain_numbers(axis: Axis) -> None:
+    """For a logarithmic axis, whose own labels are mathematics, which ``apply`` turns off."""
+    axis.set_major_formatter(
+        FuncFormatter(lambda value, _: f"{value:,.10g}" if abs(value) > 1e-3 else f"{value:.0e}")
+    )
+    axis.set_minor_formatter(NullFormatter())
 
 
 def apply() -> None:

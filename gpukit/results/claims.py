@@ -70,7 +70,7 @@ def judge(
     if not bounds or (about is not None and len(bounds) > 1) or min(bounds.values()) <= 0:
         raise ValueError("a claim needs a positive ratio: either about=, or above= and/or below=")
     claimed = " and ".join(
-        f"{word} {value:.{4 if abs(value - 1) < 0.1 else 3}g}×" for word, value in bounds.items()
+        f"{word} {value:.{4 if abs(value - 1) < 0.01 else 3}g}×" for word, value in bounds.items()
     )
     verdict = Verdict(
         claim=claim,
