@@ -55,7 +55,7 @@ def run(
 ) -> None:
     """Run notebooks and write their reports."""
     from gpukit import parameters
-    from gpukit.experiment import record_to_replay
+    from gpukit.origin import record_to_replay
     from gpukit.report import notebooks
     from gpukit.results.record import load
 
@@ -255,6 +255,8 @@ def _join_pairs(arguments: list[str]) -> list[str]:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # jsonschema would import this optional parser, which takes seconds. Notebooks hold no IRIs.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     try:
         app(_join_pairs(sys.argv[1:] if arguments is None else arguments), prog_name="gpukit")
     except (GpukitError, OSError) as error:

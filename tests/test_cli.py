@@ -38,14 +38,8 @@ def notebook(path, *cells, tags=("parameters",)):
     return path
 
 
-def needs_record(name):
-    if not (files.PUBLISHED / f"{name}.json").exists():
-        pytest.skip(f"no record of {name} is published")
-
-
 @pytest.mark.parametrize("name", notebooks.bundled())
 def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name):
-    needs_record(name)
     out = tmp_path / "mes résultats $HOME"
     run = gpukit("run", name, "--out", out, GPUKIT_DEVICE="", CUDA_VISIBLE_DEVICES="")
     assert run.returncode == 0, run.stderr
@@ -77,8 +71,7 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("name", notebooks.bundled())
 def test_a_few_cases_measured_on_a_gpu_or_else_taken_from_the_record(tmp_path, name):
-    if not (on_gpu := os.environ.get("GPUKIT_DEVICE") != "emulator"):
-        needs_record(name)
+    on_gpu = os.environ.get("GPUKIT_DEVICE") != "emulator"
     run = gpukit("run", name, *SMALL[name].split(), "--out", tmp_path)
     assert run.returncode == 0, run.stderr
     assert ("Measured on" in run.stdout) == on_gpu
@@ -110,7 +103,6 @@ def test_under_the_emulator_a_notebook_checks_and_claims_nothing(tmp_path, name)
 
 
 def test_a_case_that_was_not_recorded_is_refused_with_those_that_were(tmp_path):
-    needs_record("maxout_parallelism")
     options = ["--source", "recorded", "-p", "batch_sizes", "7", "--out", tmp_path]
     run = gpukit("run", "maxout_parallelism", *options)
     assert run.returncode == 1 and "batch 7" in run.stderr and "batch: 64, 256, 1024" in run.stderr

@@ -3,7 +3,7 @@ import csv
 import pytest
 
 import gpukit
-from gpukit import experiment, reference
+from gpukit import origin, reference
 from gpukit.device import stack
 from gpukit.errors import RecordError, UsageError
 from gpukit.measure import session
@@ -117,7 +117,7 @@ def test_auto_stops_at_a_gpu_whose_software_is_broken(monkeypatch):
     monkeypatch.setattr(stack, "gpu_present", lambda: True)
     monkeypatch.setattr(stack, "required", lambda: [stack.Finding("PyCUDA", False, "no pycuda")])
     with pytest.raises(gpukit.NoGPUError, match="no pycuda"):
-        experiment.record_to_replay("softmax_dims", "auto", "")
+        origin.record_to_replay("softmax_dims", "auto", "")
 
 
 def test_a_figure_of_ones_own_gets_readable_logarithmic_ticks(tmp_path):

@@ -53,9 +53,8 @@ def log_scale(axes: Axes, which: str) -> None:
     axes.set(**{f"{which}scale": "log"})
     axis = axes.xaxis if which == "x" else axes.yaxis
     low, high = axis.get_view_interval()
-    within_a_decade = (
-        (1, 1.5, 2, 3, 5, 7) if high < 8 * low else (1, 3) if high < 100 * low else (1,)
-    )
+    by_range = {8: (1, 1.5, 2, 3, 5, 7), 20: (1, 2, 5), 100: (1, 3)}
+    within_a_decade = next((ticks for most, ticks in by_range.items() if high < most * low), (1,))
     axis.set_major_locator(LogLocator(subs=within_a_decade))
     style.plain_numbers(axis)
 

@@ -48,6 +48,8 @@ def show(make: Callable[[], Any]) -> None:
         if isinstance(thing, Figure):
             _show_figure(thing)
         elif isinstance(thing, pd.DataFrame):
+            # A pivot names its columns, and the name would head an empty one.
+            thing = thing.rename_axis(columns=[None] * thing.columns.nlevels)
             table = thing.to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format)
             _html(table, thing.to_string(index=False))
         else:
