@@ -1,5 +1,6 @@
 """One description for any array, wherever it lives and whoever made it."""
 
+import functools
 import math
 import operator
 import weakref
@@ -63,8 +64,9 @@ def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+@functools.lru_cache(maxsize=4096)
 def _unusual(
-    shape: tuple[int, ...], strides: Sequence[int] | None, dtype: np.dtype
+    shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: np.dtype
 ) -> tuple[int, ...] | None:
     """The strides, or None if they are those of a C-contiguous array."""
     if strides is None or 0 in shape:
@@ -72,7 +74,7 @@ def _unusual(
     expected = dtype.itemsize
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
         if size != 1 and stride != expected:
-            return tuple(strides)
+            return strides
         expected *= size
     return None
 
@@ -84,13 +86,14 @@ def view_of(array: Any, name: str) -> View:
     if hasattr(array, "gpudata"):  # PyCUDA's and the emulator's; their dtype may be bfloat16
         _follow(getattr(array, "stream", None))
         shape, dtype = array.shape, array.dtype
-        return View(
-            int(array.gpudata or 0), shape, dtype, _unusual(shape, array.strides, dtype), array
-        )
+        unusual = _unusual(shape, array.strides, dtype)
+        return View(int(array.gpudata or 0), shape, dtype, unusual, array)
     if getattr(array, "is_cuda", False):  # PyTorch's own interfaces cost more than a launch
         _require_first_gpu(array.get_device(), name)
         shape, dtype = tuple(array.shape), np.dtype(str(array.dtype).removeprefix("torch."))
-        strides = None if array.is_contiguous() else [s * dtype.itemsize for s in array.stride()]
+        strides = (
+            None if array.is_contiguous() else tuple(s * dtype.itemsize for s in array.stride())
+        )
         return View(array.data_ptr(), shape, dtype, _unusual(shape, strides, dtype), array)
     if hasattr(array, "__dlpack_device__") and dlpack.on_gpu(array):
         _require_first_gpu(array.__dlpack_device__()[1], name)
@@ -101,7 +104,7 @@ def view_of(array: Any, name: str) -> View:
         pointer, read_only = interface["data"]
         shape, code = tuple(interface["shape"]), interface["typestr"]
         dtype = BFLOAT16 if code[1:] == "V2" else np.dtype(code)
-        unusual = _unusual(shape, interface.get("strides"), dtype)
+        unusual = _unusual(shape, tuple(interface.get("strides") or ()) or None, dtype)
         return View(pointer, shape, dtype, unusual, array, writable=not read_only)
     try:
         host = np.asarray(array)

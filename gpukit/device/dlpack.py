@@ -40,13 +40,15 @@ def on_gpu(array: Any) -> bool:
     return array.__dlpack_device__()[0] in (CUDA, _MANAGED)
 
 
-def read(array: Any, stream: int) -> tuple[int, tuple[int, ...], np.dtype, list[int] | None, Any]:
+def read(
+    array: Any, stream: int
+) -> tuple[int, tuple[int, ...], np.dtype, tuple[int, ...] | None, Any]:
     """Address, shape, dtype, strides in bytes, and the capsule that keeps them valid."""
     capsule = array.__dlpack__(stream=stream or 1)
     tensor = _tensor(capsule)
     dtype = np.dtype("bool" if tensor.code == _BOOL else f"{_KINDS.get(tensor.code)}{tensor.bits}")
     axes = range(tensor.ndim)
-    strides = [tensor.strides[n] * dtype.itemsize for n in axes] if tensor.strides else None
+    strides = tuple(tensor.strides[n] * dtype.itemsize for n in axes) if tensor.strides else None
     pointer = (tensor.data or 0) + tensor.byte_offset
     return pointer, tuple(tensor.shape[n] for n in axes), dtype, strides, capsule
 

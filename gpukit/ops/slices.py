@@ -1,6 +1,5 @@
 """Launching a kernel that is built on kernels/common/slices.cuh."""
 
-import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -127,7 +126,6 @@ def staged(
     return launch, groups
 
 
-@functools.lru_cache(maxsize=4096)
 def planned(
     kernel: SliceKernel, job: Job, dtype: np.dtype, limits: Limits, **defines: Any
 ) -> Launch:

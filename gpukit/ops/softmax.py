@@ -6,14 +6,16 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from gpukit.device import cudnn
 from gpukit.device.arrays import View
 from gpukit.device.choice import current
-from gpukit.device.seam import operation
+from gpukit.device.seam import Limits, operation
 from gpukit.ops import composed
 from gpukit.ops.arguments import alignment, axis_set, choose, floating, like, produce
 from gpukit.ops.plan import Job, Slices
-from gpukit.ops.slices import SliceKernel, planned
+from gpukit.ops.slices import Launch, SliceKernel, planned
 
 FORWARD = SliceKernel("softmax/tuned.cu", "softmax", inputs=1, stats=2)
 BACKWARD = SliceKernel("softmax/tuned_backward.cu", "softmax_backward", inputs=2, stats=1)
@@ -73,9 +75,18 @@ def fold(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Slices, tuple[i
 
 def _tuned(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
     pointers = [view.ptr for view in (*inputs, result)]
-    kernel = FORWARD if len(inputs) == 1 else BACKWARD
-    job = Job(slices, result.dtype.itemsize, alignment(*pointers), kernel.inputs)
-    planned(kernel, job, result.dtype, current().limits, LOG=log)(*pointers)
+    launch = _planned(
+        len(inputs), slices, result.dtype, alignment(*pointers), current().limits, log
+    )
+    launch(*pointers)
+
+
+@functools.lru_cache(maxsize=4096)
+def _planned(
+    inputs: int, slices: Slices, dtype: np.dtype, aligned: int, limits: Limits, log: bool
+) -> Launch:
+    kernel = FORWARD if inputs == 1 else BACKWARD
+    return planned(kernel, Job(slices, dtype.itemsize, aligned, inputs), dtype, limits, LOG=log)
 
 
 def _cudnn(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
