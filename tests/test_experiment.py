@@ -1,5 +1,7 @@
 import csv
+import re
 
+import pandas as pd
 import pytest
 
 import gpukit
@@ -7,6 +9,7 @@ from gpukit import origin, reference
 from gpukit.device import stack
 from gpukit.errors import RecordError, UsageError
 from gpukit.measure import session
+from gpukit.report import outputs
 from gpukit.results.record import load
 from gpukit.results.timing import Timing
 from tests.helpers import normal
@@ -127,3 +130,11 @@ def test_a_figure_of_ones_own_gets_readable_logarithmic_ticks(tmp_path):
     axes.semilogy([1, 10_000])
     lab.show(lambda: axes)
     assert "1,000" in [label.get_text() for label in axes.get_yticklabels()]
+
+
+def test_a_table_spells_out_large_numbers_and_has_no_empty_column(monkeypatch):
+    shown = []
+    monkeypatch.setattr(outputs, "display", lambda data, **_: shown.append(data["text/html"]))
+    table = pd.DataFrame({"us": [352_812.0, 5.91234]}).rename_axis(columns="contender")
+    outputs.show(lambda: table)
+    assert re.findall(r"<t[hd]>(.*)</t[hd]>", shown[0]) == ["us", "352,812", "5.912"]

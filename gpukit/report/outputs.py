@@ -21,6 +21,7 @@ from gpukit.report import markdown, style
 from gpukit.report.templating import macro
 from gpukit.results.claims import Verdict
 from gpukit.results.record import Record
+from gpukit.results.statistics import readable
 from gpukit.results.summary import MIME, Summary
 from gpukit.results.timing import NotMeasured
 
@@ -50,7 +51,7 @@ def show(make: Callable[[], Any]) -> None:
         elif isinstance(thing, pd.DataFrame):
             # A pivot names its columns, and the name would head an empty one.
             thing = thing.rename_axis(columns=[None] * thing.columns.nlevels)
-            table = thing.to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format)
+            table = thing.to_html(index=False, border=0, na_rep="", float_format=readable)
             _html(table, thing.to_string(index=False))
         else:
             _html(f"<p>{escape(thing)}</p>", str(thing))

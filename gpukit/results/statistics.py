@@ -71,3 +71,8 @@ def smallest(estimates: Iterable[Estimate]) -> Estimate:
 
 def largest(estimates: Iterable[Estimate]) -> Estimate:
     return Estimate(*map(float, np.max(list(estimates), axis=0)))
+
+
+def readable(number: float) -> str:
+    """Four significant digits, or a large number in full."""
+    return f"{number:,.0f}" if abs(number) >= 1000 else f"{number:.4g}"

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from gpukit.results.record import Case, describe
-from gpukit.results.statistics import Estimate
+from gpukit.results.statistics import Estimate, readable
 from gpukit.results.timing import NotMeasured
 
 
@@ -93,7 +93,7 @@ class Sweep:
     def _repr_html_(self) -> str:
         if not self._cases:
             return "<p>No cases.</p>"
-        return str(self.table().to_html(index=False, float_format="{:.4g}".format, na_rep=""))
+        return str(self.table().to_html(index=False, float_format=readable, na_rep=""))
 
 
 _ESTIMATE = ("speedup", "low", "high")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from gpukit.results.statistics import Estimate, median, paired_ratio
+from gpukit.results.statistics import Estimate, median, paired_ratio, readable
 
 COPIES = ("copy kernel", "memcpy")
 LIMIT = "copy limit"  # whichever of the copies was faster
@@ -142,7 +142,7 @@ class Race(BaseModel):
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return str(self.table().to_html(float_format="{:.4g}".format, na_rep=""))
+        return str(self.table().to_html(float_format=readable, na_rep=""))
 
 
 class NotMeasured(LookupError):
