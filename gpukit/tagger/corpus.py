@@ -7,17 +7,20 @@ merged by the Universal Propositions project, and licensed under CDLA-Sharing-1.
 import bz2
 import gzip
 import lzma
+import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pooch
 from conllu.exceptions import ParseException
 from conllu.parser import parse_id_value, parse_line
 
 from gpukit import files
+
+with warnings.catch_warnings(action="ignore"):  # in a notebook, its progress bar asks for widgets
+    import pooch
 
 NO_ROLE = "_"
 _URL = (
