@@ -39,12 +39,14 @@ peers: .venv/.base
 	$(INSTALL) -e '.[dev]'
 	@touch $@
 
+# PyCUDA looks for the toolkit beside nvcc, so a wrapper on PATH must not come first.
 # Without nvcc this goes on, so that the record can still be read. Measuring then stops, and says why.
 cuda: .venv/.base
 	@if [ .venv/.cuda -nt .venv/.base ]; then :; \
 	elif command -v nvcc >/dev/null; then \
 		echo "Installing the cuda extra. Building PyCUDA takes a few minutes."; \
-		$(INSTALL) -e '.[cuda]' && touch .venv/.cuda; \
+		toolkit=$$(nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/.* _HERE_=//p'); \
+		PATH="$$toolkit:$$PATH" $(INSTALL) -e '.[cuda]' && touch .venv/.cuda; \
 	else \
 		echo "There is a GPU but no CUDA toolkit, which PyCUDA is built against."; \
 		echo "To measure: install CUDA 13 (developer.nvidia.com/cuda-downloads), put nvcc on PATH and run make again."; \
