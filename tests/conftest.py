@@ -47,7 +47,7 @@ def _exact_allocations(request, monkeypatch):
 
 @pytest.fixture
 def tiny(monkeypatch):
-    """Limits so small that small arrays reach the cluster and two-launch paths."""
+    """Limits so small that small arrays reach the cluster paths and those that read twice."""
     device = choice.current()
     limits = device.limits._replace(
         multiprocessors=1, threads=64, cluster=min(device.limits.cluster, 4)

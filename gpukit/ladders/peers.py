@@ -10,8 +10,6 @@ from gpukit.device.choice import current
 from gpukit.errors import OutOfMemoryError, UnavailableError
 from gpukit.measure.timer import Work
 
-PEERS = ("torch", "torch.compile", "liger")
-
 # Given the inputs as tensors, prepares the peer outside the timing and returns the work to time.
 Recipe = Callable[..., Work]
 

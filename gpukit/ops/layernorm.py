@@ -2,7 +2,6 @@
 
 import functools
 import math
-import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -23,17 +22,8 @@ from gpukit.ops.arguments import (
     produce,
     real_dtype,
 )
-from gpukit.ops.plan import (
-    WARP,
-    Job,
-    Plan,
-    Slices,
-    arrange,
-    ceil_div,
-    power_of_two,
-    widest_vector,
-)
-from gpukit.ops.slices import SliceKernel, planned, tile_defines
+from gpukit.ops.plan import WARP, Job, Plan, Slices, arrange, ceil_div, power_of_two, widest_vector
+from gpukit.ops.slices import SliceKernel, planned, shape_and_cut, tile_defines
 
 FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
@@ -155,7 +145,7 @@ def long_rows(
     kernel = builtin("layernorm/tuned_long.cu", "layernorm", **defines)
     shared = sum(flags.values()) * chosen.items * chosen.threads * chosen.vector * dtype.itemsize
     geometry = geometry_of(clusters * chosen.cluster, chosen.threads, shared, chosen.cluster)
-    shape, cut = struct.pack("3q", *rows), struct.pack("q", chosen.span)
+    shape, cut = shape_and_cut(chosen, rows)
     return lambda *arguments: kernel.launch(geometry, *arguments, shape, cut)
 
 

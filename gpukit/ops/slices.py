@@ -37,6 +37,11 @@ def tile_defines(chosen: Plan, slices: Slices, dtype: np.dtype) -> dict[str, Any
     }
 
 
+def shape_and_cut(chosen: Plan, slices: Slices) -> tuple[bytes, bytes]:
+    """The kernel's ``Shape`` and ``Cut``, where it is not staged."""
+    return struct.pack("3q", *slices), struct.pack("q", chosen.span)
+
+
 def _defines(chosen: Plan | Staging, slices: Slices, dtype: np.dtype) -> dict[str, Any]:
     shared = ("vector", "lanes", "team", "threads", "cluster")
     sizes = {name.upper(): getattr(chosen, name) for name in shared}
@@ -70,7 +75,7 @@ def in_turn(
     one_group = geometry_of(chosen.cluster, chosen.threads, shared, chosen.cluster)
     groups = _groups(compiled, one_group, chosen.blocks // chosen.cluster)
     geometry = one_group._replace(grid=(groups * chosen.cluster, 1, 1))
-    shape, cut = struct.pack("3q", *job.slices), struct.pack("q", chosen.span)
+    shape, cut = shape_and_cut(chosen, job.slices)
     return (lambda *arguments: compiled.launch(geometry, *arguments, shape, cut, 0)), groups
 
 
@@ -79,7 +84,7 @@ def direct(
 ) -> Launch:
     compiled = _compiled(kernel, defines | tile_defines(chosen, slices, dtype))
     geometry = geometry_of(chosen.blocks, chosen.threads, cluster=chosen.cluster)
-    shape, cut = struct.pack("3q", *slices), struct.pack("q", chosen.span)
+    shape, cut = shape_and_cut(chosen, slices)
     return lambda *arguments: compiled.launch(geometry, *arguments, shape, cut, 0)
 
 
