@@ -102,7 +102,8 @@ def _tuned(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits: Limits)
     vectors = ceil_div(pieces, wide) + bool(offset or pieces % wide)
     each = 7 if outputs * vectors >= 4 * room else 3
     # Too few outputs to fill the GPU get larger blocks, and then parts, which cost a second launch.
-    if outputs <= limits.multiprocessors and vectors > 24 * threads:
+    # A few more than one for each multiprocessor are as bad: most would wait for those with two.
+    if 2 * outputs <= 3 * limits.multiprocessors and vectors > 24 * threads:
         parts = min(16 * room // (outputs * threads), vectors // (4 * threads))
         return many_pieces(outputs, pieces, dtype, threads, threads, 4, parts)
     if outputs * threads < 2 * room and vectors > 8 * threads:

@@ -80,11 +80,17 @@ def arrange(
     held = job.inputs * items * ceil_div(vector * job.itemsize, 4)
     if job.sums:  # the next row, and the running sums
         held += held + job.sums * items * vector * max(job.itemsize // 4, 1)
+    elif job.weighted and vector == 8 and length % 8 == 0:
+        held = max(held, 8 * min(items, 4))  # so that four items' weights are loaded at once
     working = (28 if inner == 1 else 28 + 2 * vector) * (2 if job.itemsize == 8 else 1)
     fit = limits.registers // (threads * ceil_div(held + working, 8) * 8)
     resident = max(1, min(fit, limits.resident_threads // threads, 16))
     tiles, ragged = _tiles(job, vector, lanes), inner == 1 and length % vector != 0
-    return Plan(vector, ragged, lanes, team, items, threads, resident, parts, span, tiles)
+    found = Plan(vector, ragged, lanes, team, items, threads, resident, parts, span, tiles)
+    # A block with a multiprocessor to itself may take all its registers. Short of them, it would
+    # load its weights in several rounds, and wait for memory in each.
+    alone = job.weighted and parts == 1 and found.blocks <= limits.multiprocessors
+    return found._replace(resident=1) if alone else found
 
 
 def plan(job: Job, limits: Limits) -> Plan | None:

@@ -70,3 +70,13 @@ def test_reading_twice_needs_under_one_percent_more_memory():
             first, *others = staging.plan(job, H100)
             stats = first.parts * (2 // job.inputs) * max(job.itemsize, 4)
             assert not others or stats < 0.01 * job.slices.length * job.itemsize
+
+
+@pytest.mark.parametrize(
+    ("rows", "itemsize", "registers"),
+    [((16_384, 4096), 2, 64), ((4, 7874), 4, 184), ((27, 5351), 2, 96)],
+)
+def test_weighted_rows_leave_the_registers_that_their_weights_take(rows, itemsize, registers):
+    """These counts are the compiler's for sm_90, when it loads all the weights in one round."""
+    chosen = plan(Job(Slices(*rows), itemsize, 16, 1, weighted=True), H100)
+    assert H100.registers // (chosen.resident * chosen.threads) >= registers
