@@ -10,6 +10,7 @@ from gpukit.device import stack
 from gpukit.errors import RecordError, UsageError
 from gpukit.measure import session
 from gpukit.report import outputs
+from gpukit.results import record
 from gpukit.results.record import load
 from gpukit.results.timing import Timing
 from tests.helpers import normal
@@ -61,6 +62,31 @@ def test_an_interrupted_run_carries_on_and_leaves_earlier_results_whole(sweep, t
     assert sweep.set_up == [3, 4] and len(load(tmp_path / "out" / "mine.json").cases) == 4
     sweep([1, 2])
     assert sweep.set_up == [1, 2]
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 0
+
+
+def test_a_case_that_would_make_the_record_unreadable_is_refused(sweep, tmp_path, monkeypatch):
+    monkeypatch.setattr(record, "MOST_BYTES", 10_000)
+    lab = gpukit.Experiment("mine", {"source": "gpu", "out": "out"})
+    lab.observe("deep", lambda: nested(29))
+    with pytest.raises(RecordError, match=r"'deeper' .* nested more than the 32"):
+        lab.observe("deeper", lambda: nested(30))
+    for _ in range(3):  # a case that is measured again counts once
+        lab.observe("long", lambda: "x" * 6000)
+    with pytest.raises(RecordError, match=r"'another' .* larger than"):
+        lab.observe("another", lambda: "x" * 6000)
+    lab.finish()
+    assert [case.sweep for case in load(tmp_path / "out" / "mine.json").cases] == ["deep", "long"]
+
+
+def test_parameters_too_deep_for_a_record_leave_the_earlier_one_whole(sweep, tmp_path):
+    sweep([1])
+    with pytest.raises(RecordError, match="not written"):
+        gpukit.Experiment("mine", {"source": "gpu", "out": "out", "tree": nested(40)}).finish()
+    assert len(load(tmp_path / "out" / "mine.json").cases) == 1
 
 
 @pytest.mark.parametrize("change", ["seed", "kernel", "cell"])

@@ -18,7 +18,7 @@ from gpukit.measure.race import measure, verify
 from gpukit.measure.timer import timer
 from gpukit.measure.trial import Trial
 from gpukit.results.journal import Journal
-from gpukit.results.record import Case, Machine, Record, case_key, hash_file
+from gpukit.results.record import Case, Machine, Record, bytes_of, case_key, hash_file
 from gpukit.results.sweep import plain
 from gpukit.results.timing import WHOLE_CASE, Timing
 
@@ -68,6 +68,8 @@ class Session:
         self._folder, self._began = folder, time.monotonic()
         self.journal = Journal(folder, self.record, cells)
         self._cases: dict[str, Case] = {}
+        self._bytes: dict[str, int] = {}
+        self._total_bytes = 0
 
     @property
     def _timed(self) -> bool:
@@ -125,6 +127,10 @@ class Session:
                 found = {"timings": {WHOLE_CASE: Timing(status="unavailable", note=str(error))}}
             case = Case(sweep=sweep, parameters=parameters, **found)
             sources = {label_of(path): hash_file(path) for path in files_used}
+        beside = self._total_bytes - self._bytes.get(case.key, 0)  # a cell may be run again
+        self._bytes[case.key] = bytes_of(case, beside)
+        self._total_bytes = beside + self._bytes[case.key]
+        if not finished:
             self.journal.add(case, sources)
         self._cases[case.key] = case
         self.record.sources |= sources

@@ -67,7 +67,10 @@ class Record(BaseModel):
         """Write it in one step, a case to a line so that changes can be read."""
         head = self.model_dump_json(exclude={"cases"}, indent=1).removesuffix("\n}")
         cases = ",\n".join(case.model_dump_json(exclude_none=True) for case in self.cases)
-        replace_record(path, f'{head},\n "cases": [\n{cases}\n]}}\n'.encode())
+        text = f'{head},\n "cases": [\n{cases}\n]}}\n'.encode()
+        if excess := _past_limits(text):
+            raise RecordError(f"{path} was not written: it would be {excess}")
+        replace_record(path, text)
 
     def changed_sources(self) -> list[str]:
         return [label for label, digest in self.sources.items() if hash_of(label) != digest]
@@ -104,8 +107,16 @@ def hash_of(label: str) -> str | None:
     return hash_file(path) if path else None
 
 
-def _past_limits(text: bytes) -> str | None:
-    if len(text) > MOST_BYTES:
+def bytes_of(case: Case, beside: int) -> int:
+    """What it adds to a record that holds ``beside`` bytes already, if the record can take it."""
+    text = f"[[{case.model_dump_json(exclude_none=True)}]]".encode()  # as deep as in the file
+    if excess := _past_limits(text, beside):
+        raise RecordError(f"With this case of {case.sweep!r} the record would be {excess}.")
+    return len(text)
+
+
+def _past_limits(text: bytes, beside: int = 0) -> str | None:
+    if len(text) + beside > MOST_BYTES:
         return f"larger than the {MOST_BYTES >> 20} MB that a record may be"
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_MARKS), np.uint8)
