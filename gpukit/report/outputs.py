@@ -128,10 +128,11 @@ def _conditions(record: Record) -> str:
     if not seen:
         return "not reported by NVML"
     clocks = [each.sm_mhz for each in seen]
+    span = " to ".join(map(str, sorted({min(clocks), max(clocks)})))
     reasons = sorted({reason for each in seen for reason in each.throttled})
     throttled = f"throttled after {sum(bool(each.throttled) for each in seen)} of {len(seen)} cases"
     return (
-        f"{min(clocks)} to {max(clocks)} MHz, up to {max(each.celsius for each in seen)} °C, "
+        f"{span} MHz, up to {max(each.celsius for each in seen)} °C, "
         + (f"{throttled} ({', '.join(reasons)}), " if reasons else "no throttling, ")
         + f"{max(each.other_processes for each in seen)} other processes on the GPU"
     )

@@ -16,7 +16,7 @@ class Estimate(NamedTuple):
     high: float
 
     def __str__(self) -> str:
-        digits = 3 if abs(self.value - 1) < 0.1 else 2
+        digits = 3 if abs(self.value - 1) < 0.1 or self.value < 0.1 else 2
         return f"{self.value:.{digits}f}× [{self.low:.{digits}f}, {self.high:.{digits}f}]"
 
     def over(self, other: "Estimate") -> "Estimate":

@@ -131,8 +131,8 @@ class Race(BaseModel):
             row = {"contender": name, "status": timing.status, "us": us, "low": low, "high": high}
             moves = self.nbytes and name != EMPTY
             row["gb_per_s"] = (self.nbytes or 0) / us / 1e3 if moves else float("nan")
-            limit = self[LIMIT].time.value if moves and self.timed(LIMIT) else float("nan")
-            row["of_limit"] = limit / us
+            compared = moves and self.timed(LIMIT) and self.timed(name)
+            row["of_limit"] = self.speedup(name, LIMIT).value if compared else float("nan")
             rows.append(row | timing.model_dump(include={"wall_us", "method", "error", "note"}))
         return rows
 

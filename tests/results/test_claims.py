@@ -85,3 +85,10 @@ def test_targets_count_losses():
     assert (target.outcome, target.reached, target.goal) == ("missed", "75%", "at least 93%")
     with pytest.raises(NotMeasured):
         standing.behind(sweep, [])
+
+
+def test_a_tables_share_of_the_limit_is_the_one_that_titles_and_targets_give():
+    samples = {"tuned": [10, 20, 40], "memcpy": [9, 10, 36]}  # medians alone would give a half
+    timings = {name: Timing(status="timed", samples=each) for name, each in samples.items()}
+    sweep = Sweep([Case(sweep="s", parameters={}, nbytes=10**9, timings=timings)])
+    assert sweep.table().of_limit[0] == standing.least_of_limit(sweep) == pytest.approx(0.9)
