@@ -68,6 +68,12 @@ def steps_of(job: Job, vector: int) -> int:
     return length if inner > 1 else length // vector - (length % vector != 0)
 
 
+def blocks_that_fit(limits: Limits, threads: int, registers: int) -> int:
+    """On one multiprocessor, which hands each thread its registers eight at a time."""
+    by_registers = limits.registers // (threads * ceil_div(registers, 8) * 8)
+    return min(by_registers, limits.resident_threads // threads, 16)
+
+
 def arrange(
     job: Job, limits: Limits, vector: int, lanes: int, team: int, threads: int, parts: int
 ) -> Plan:
@@ -83,8 +89,7 @@ def arrange(
     elif job.weighted and vector == 8 and length % 8 == 0:
         held = max(held, 8 * min(items, 4))  # so that four items' weights are loaded at once
     working = (28 if inner == 1 else 28 + 2 * vector) * (2 if job.itemsize == 8 else 1)
-    fit = limits.registers // (threads * ceil_div(held + working, 8) * 8)
-    resident = max(1, min(fit, limits.resident_threads // threads, 16))
+    resident = max(blocks_that_fit(limits, threads, held + working), 1)
     tiles, ragged = _tiles(job, vector, lanes), inner == 1 and length % vector != 0
     found = Plan(vector, ragged, lanes, team, items, threads, resident, parts, span, tiles)
     # A block with a multiprocessor to itself may take all its registers. Short of them, it would

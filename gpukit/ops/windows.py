@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpukit.device.seam import Limits
-from gpukit.ops.plan import Job, ceil_div, steps_of
+from gpukit.ops.plan import Job, blocks_that_fit, ceil_div, steps_of
 
 
 class Staging(NamedTuple):
@@ -90,5 +90,4 @@ def resident_of(job: Job, staging: Staging, limits: Limits) -> int:
     registers = registers_of(job, staging)
     if registers > 255 or shared_bytes(job, staging) > limits.shared_bytes - 16 * 1024:
         return 0
-    fit = limits.registers // (staging.threads * registers)
-    return min(fit, limits.resident_threads // staging.threads, 16)
+    return blocks_that_fit(limits, staging.threads, registers)
