@@ -1,6 +1,7 @@
 import csv
 import re
 
+import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
 
@@ -150,17 +151,22 @@ def test_auto_stops_at_a_gpu_whose_software_is_broken(monkeypatch):
 
 
 def test_a_figure_of_ones_own_gets_readable_logarithmic_ticks(tmp_path):
-    import matplotlib.pyplot as plt
-
     lab, (_, axes) = gpukit.Experiment("ticks", {"out": str(tmp_path)}), plt.subplots()
     axes.semilogy([1, 10_000])
     lab.show(lambda: axes)
     assert "1,000" in [label.get_text() for label in axes.get_yticklabels()]
 
 
+def test_a_plain_script_gets_text_in_place_of_a_figure(capsys):
+    figure, axes = plt.subplots()
+    axes.set_title("After is faster")
+    outputs.show(lambda: figure)
+    assert capsys.readouterr().out == "After is faster\n"
+
+
 def test_a_table_spells_out_large_numbers_and_has_no_empty_column(monkeypatch):
     shown = []
-    monkeypatch.setattr(outputs, "display", lambda data, **_: shown.append(data["text/html"]))
+    monkeypatch.setattr(outputs, "_display", lambda data, **_: shown.append(data["text/html"]))
     table = pd.DataFrame({"us": [352_812.0, 5.91234]}).rename_axis(columns="contender")
     outputs.show(lambda: table)
     assert re.findall(r"<t[hd]>(.*)</t[hd]>", shown[0]) == ["us", "352,812", "5.912"]

@@ -11,6 +11,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
+from IPython.core.getipython import get_ipython
 from IPython.display import display
 from markupsafe import escape
 from matplotlib.figure import Figure
@@ -28,8 +29,15 @@ from gpukit.results.timing import NotMeasured
 NOTEBOOK_ONLY = {"gpukit": "notebook only"}  # the report has these at its top
 
 
+def _display(data: dict[str, Any], **options: Any) -> None:
+    if get_ipython():
+        display(data, raw=True, **options)
+    else:  # a plain script, where IPython would print every format
+        print(data["text/plain"])
+
+
 def _html(html: str, text: str, **options: Any) -> None:
-    display({"text/html": html, "text/plain": text}, raw=True, **options)
+    _display({"text/html": html, "text/plain": text}, **options)
 
 
 def begin(banner: str) -> None:
@@ -72,7 +80,7 @@ def _show_figure(figure: Figure) -> None:
     figure.savefig(image, format="png", dpi=style.DPI, metadata={"Software": None})
     data = {"image/png": base64.b64encode(image.getvalue()).decode(), "text/plain": alt}
     size = {"alt": alt, "width": round(100 * figure.get_figwidth())}
-    display(data, raw=True, metadata={"image/png": size})
+    _display(data, metadata={"image/png": size})
 
 
 def end(
@@ -98,7 +106,7 @@ def end(
     html = "".join(macro(f"{kind}_table")(summary) for kind in ("verdict", "standing", "target"))
     text = "\n".join(f"{verdict.outcome}: {verdict.claim}" for verdict in summary.verdicts)
     data = {"text/html": html, "text/plain": text, MIME: {"json": summary.model_dump_json()}}
-    display(data, raw=True, metadata=NOTEBOOK_ONLY)
+    _display(data, metadata=NOTEBOOK_ONLY)
 
 
 def as_csv(record: Record) -> str:
