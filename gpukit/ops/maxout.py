@@ -98,18 +98,20 @@ def _tuned(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits: Limits)
         # Four make a 16-byte store of `which`. In a small job more threads matter more.
         each = min(4 if pieces <= 4 else 2, wide) if outputs >= room else 1
         return few_pieces(outputs, pieces, dtype, offset, threads, each)
-    # A team takes its output in one round of loads if it can, and else four vectors at a time.
+    # A team takes its output in one round of loads if it can, and else several vectors at a time.
     vectors = ceil_div(pieces, wide) + bool(offset or pieces % wide)
     each = 7 if outputs * vectors >= 4 * room else 3
     # Too few outputs to fill the GPU get larger blocks, and then parts, which cost a second launch.
     # A few more than one for each multiprocessor are as bad: most would wait for those with two.
     if 2 * outputs <= 3 * limits.multiprocessors and vectors > 24 * threads:
-        parts = min(16 * room // (outputs * threads), vectors // (4 * threads))
+        # Parts are whole rounds of loads, and more of them in float64, whose reduction is slow.
+        rounds = ceil_div(outputs * vectors, (8 if wide == 2 else 64) * room)
+        parts = ceil_div(vectors, rounds * 4 * threads - 1)  # a part may start inside a vector
         return many_pieces(outputs, pieces, dtype, threads, threads, 4, parts)
-    if outputs * threads < 2 * room and vectors > 8 * threads:
+    if 2 * outputs <= 5 * limits.multiprocessors and vectors > 8 * threads:
         threads = min(2 * threads, limits.threads)
     team = min(power_of_two(ceil_div(vectors, each)), threads)
-    items = ceil_div(vectors, team) if vectors <= 8 * team else 4
+    items = ceil_div(vectors, team) if vectors <= 8 * team else 4 if team > 256 else 8
     return many_pieces(outputs, pieces, dtype, threads, team, items, 1)
 
 
@@ -152,14 +154,8 @@ def many_pieces(
 @functools.lru_cache(maxsize=4096)
 def _tuned_backward(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits: Limits) -> Launch:
     room = limits.multiprocessors * limits.resident_threads
-    items = 2 if math.prod(shape) * dtype.itemsize >= 64 * room else 1
-    return scatter(shape, dtype, offset, min(256, limits.threads), items)
-
-
-def scatter(
-    shape: tuple[int, ...], dtype: np.dtype, offset: int, threads: int, items: int
-) -> Launch:
-    outputs, pieces = math.prod(shape[:-1]), shape[-1]
+    outputs, pieces, threads = math.prod(shape[:-1]), shape[-1], min(256, limits.threads)
+    items = 2 if outputs * pieces * dtype.itemsize >= 64 * room else 1
     vector = max(alignment(offset) // dtype.itemsize, 1)
     kernel = builtin(
         "maxout/tuned_backward.cu",
@@ -170,6 +166,7 @@ def scatter(
         ITEMS=items,
         SPANNED=(pieces - math.gcd(vector, pieces) + vector - 1) // pieces + 1,
         PIECES=pieces if pieces <= _FEW else "pieces",
+        AHEAD=2 * room // threads if pieces > 4 and items > 1 else 0,
         COUNTER="unsigned" if outputs * pieces < 2**31 else "Index",
     )
     geometry = geometry_of(ceil_div(outputs * pieces, threads * vector * items), threads)

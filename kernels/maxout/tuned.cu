@@ -47,16 +47,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best
   const int member = threadIdx.x % TEAM, skipped = blockIdx.y * span;
   const int count = output < outputs ? min(span, pieces - skipped) : 0;
   const T *const mine = x + output * pieces + skipped, *const end = x + outputs * pieces;
-  const bool inside = mine - x >= WIDE && end - mine >= Index(count) + WIDE;
+  const int phase = phase_of(mine), last = ((phase + count - 1) & -WIDE) - phase;  // where the last vector starts
 
   Candidate winner = {__uint_as_float(0xff800000), 0};  // if nothing beats -inf, the first piece wins
-  for (int first = member * WIDE - phase_of(mine); first < count && count; first += ITEMS * TEAM * WIDE) {
+  for (int first = member * WIDE - phase; first < count && count; first += ITEMS * TEAM * WIDE) {
     Vector<WIDE> held[ITEMS] = {};
     const auto load = [&](auto from) {
       repeat<ITEMS>([&](int i) {
         if (first + i * TEAM * WIDE < count) held[i] = from(mine + first + i * TEAM * WIDE);
       });
     };
+    // Careful loads are slow, and the launch ends with its slowest team: they are for two rounds at most.
+    const bool inside = mine + first >= x && mine + min(first + (ITEMS - 1) * TEAM * WIDE, last) + WIDE <= end;
     if (inside) load([](const T* at) { return Vector<WIDE>::load_cached(at); });
     else load([&](const T* at) { return Vector<WIDE>::load_between(at, x, end); });
     repeat<ITEMS>([&](int i) {

@@ -51,6 +51,15 @@ def test_a_misaligned_start(tiny, shape):
     np.testing.assert_array_equal(best.get(), x.max(-1))
 
 
+@pytest.mark.parametrize("shape", [(2, 5003), (4, 9001), (1, 30_001)])
+@pytest.mark.paths
+def test_the_ends_of_an_array_that_takes_several_rounds_of_loads(tiny, shape):
+    for place in (0, 7, -8, -1):
+        x = normal(shape, "float16")
+        x[:, place] = 9
+        assert (gpukit.maxout(x).which == place % shape[1]).all()
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_shapes_and_dtypes(seed):
     rng = np.random.default_rng(seed)
