@@ -29,7 +29,8 @@ KERNELS = {
 
 
 def direct_plans(job: Job) -> Iterator[Plan]:
-    limits, powers, (vector, _) = current().limits, [2**n for n in range(11)], access(job)
+    limits, powers = current().limits, [2**n for n in range(11)]
+    vector, _ = access(job, limits)
     widths = powers[1:6] if job.slices.inner > 1 else [1]
     for lanes, threads, team, parts in itertools.product(widths, powers[7:10], powers, powers[:5]):
         fills_the_block = team * lanes == threads

@@ -11,6 +11,7 @@ from gpukit.device.seam import Limits
 
 WARP = 32
 SECTOR_BYTES, TILE_BYTES = 32, 128  # the narrowest and the usual width of a tile of columns
+TINY_SHARE = 2**13  # bytes for each multiprocessor below which a job is nothing but waiting
 
 
 class Slices(NamedTuple):
@@ -100,11 +101,11 @@ def arrange(
 
 def plan(job: Job, limits: Limits) -> Plan | None:
     """A block for each slice if it fits, else a cluster. None where staging is better."""
-    vector, lanes = access(job)
+    vector, lanes = access(job, limits)
     (_, length, inner), width = job.slices, vector * job.itemsize
     if _share(job, limits) >= (2**15 if width < 16 else 2**17) and _scattered(job, width):
         return None
-    block, largest = block_sizes(job, limits)
+    small, block, largest = block_sizes(job, limits)
     steps, (usual, most) = steps_of(job, vector), _items(job, vector)
 
     # Memory serves longer runs better, so a large job's tiles are twice as wide if they stay short.
@@ -124,11 +125,12 @@ def plan(job: Job, limits: Limits) -> Plan | None:
 
     team = power_of_two(ceil_div(steps, items))
     if inner == 1:  # a team reads whole cache lines, and has a thread for each single element
-        team = max(team, min(TILE_BYTES // width, power_of_two(steps) // 2, 16))
+        fewest = 1 if width == 16 and job.weighted else 2  # items to a thread
+        team = max(team, min(TILE_BYTES // width, power_of_two(steps) // fewest, 16))
         team = max(team, 2 * vector) if length % vector else team
     if team * lanes <= block:
-        if not job.block_size and not job.sums and team * lanes <= 128:
-            block = min(block, 128)  # a block's warps start and end together, so small is nimble
+        if not job.sums and team * lanes <= small:
+            block = small  # a block's warps start and end together, so small is nimble
         return arrange(job, limits, vector, lanes, team, block, 1)
 
     # A second read costs more than a narrow tile does, unless its runs also straddle sectors.
@@ -146,26 +148,32 @@ def _choices(job: Job, limits: Limits, vector: int) -> list[tuple[int, int, int]
     """For a long slice, best first: threads, their most items, and the most blocks in a cluster.
 
     The blocks of a cluster wait for each other, so it is as small as can be, unless the job is
-    too brief for its slow end to be hidden.
+    too brief for its slow end to be hidden. Small blocks hide each other's waits best.
     """
-    (block, largest), (usual, most) = block_sizes(job, limits), _items(job, vector)
-    rows, share = job.slices.inner == 1, _share(job, limits)
-    narrow_columns = not rows and vector * job.itemsize < 16
+    (small, block, largest), (usual, most) = block_sizes(job, limits), _items(job, vector)
+    rows, share, width = job.slices.inner == 1, _share(job, limits), vector * job.itemsize
+    narrow_columns, plain_rows = not rows and width < 16, rows and not job.sums
     ragged = rows and job.slices.length % vector and job.itemsize < 8
+    brief = share < 2**18
+    even_rows = plain_rows and not (brief or ragged)  # and enough of them to keep the GPU busy
     options = [
+        (block, usual // 2, 16, plain_rows and share < TINY_SHARE and not job.block_size),
+        (small, 2 * most // 3, 1, even_rows and job.itemsize == 2),
         (block, usual, 1, True),
-        (largest, usual, 1, share < 2**18 or job.sums or narrow_columns),
-        (block, most, 1, True),
-        (block, most // 2, 8, rows and not job.sums and (share < 2**19 or ragged)),
+        (largest, usual, 1, (job.itemsize < 8 if job.sums else brief) or narrow_columns),
+        (block, most, 1, brief or not ragged),
+        (small, most, 16, even_rows and width < 8),
+        (small, most, 8, even_rows and share < 2**20),
+        (block, most // 2, 8, plain_rows and (share < 2**19 or ragged)),
         (block, most, 16, not narrow_columns),
         (largest, most, 16, not job.sums),
     ]
     return [choice[:3] for choice in options if choice[3]]
 
 
-def block_sizes(job: Job, limits: Limits) -> tuple[int, int]:
-    """The usual and the largest."""
-    return job.block_size or min(256, limits.threads), job.block_size or min(512, limits.threads)
+def block_sizes(job: Job, limits: Limits) -> list[int]:
+    """The small, the usual and the largest."""
+    return [job.block_size or min(size, limits.threads) for size in (128, 256, 512)]
 
 
 def _share(job: Job, limits: Limits) -> float:
@@ -181,7 +189,10 @@ def _scattered(job: Job, width: int) -> bool:
         return width < min(16, inner * job.itemsize) and (thin or short)
     if job.sums:
         return length <= (1024 if width == 2 else 12)
-    return length * job.itemsize <= 192 if width < 16 else 32 < length * job.itemsize <= 128
+    row = length * job.itemsize
+    if width < 16:
+        return row <= 192
+    return 32 < row <= 128 and not (job.weighted and row == power_of_two(row))
 
 
 def _items(job: Job, vector: int) -> tuple[int, int]:
@@ -193,16 +204,20 @@ def _items(job: Job, vector: int) -> tuple[int, int]:
     if vector == 8 and job.slices.inner > 1:  # a team's reduction costs a shuffle for each column
         usual = most
     elif vector == 8 and job.weighted and job.slices.length % 8 == 0:  # the weights are widened too
-        usual //= 2
+        usual = 6
+    elif vector * job.itemsize == 2 and job.inputs == 2 and job.slices.inner == 1:
+        return 16, 32  # or too few bytes would be in flight
     return usual // job.inputs, most // job.inputs
 
 
-def access(job: Job) -> tuple[int, int]:
+def access(job: Job, limits: Limits) -> tuple[int, int]:
     """The elements in a vector, and the vectors side by side in a tile of columns."""
     _, length, inner = job.slices
     widest = max(job.alignment // job.itemsize, 1)
     if inner == 1:  # only a long row is worth the single elements at its ragged ends
         ragged = job.alignment == 16 and length >= 128 * widest and not job.sums
+        if job.weighted and _share(job, limits) < TINY_SHARE:
+            ragged = False  # the code that lines up its weights takes longer to fetch than the row
         return (widest if ragged else math.gcd(widest, length)), 1
     vector = math.gcd(widest, inner)
     across, usual = power_of_two(inner // vector), TILE_BYTES // (vector * job.itemsize)

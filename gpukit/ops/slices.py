@@ -49,10 +49,14 @@ def _defines(chosen: Plan | Staging, slices: Slices, dtype: np.dtype) -> dict[st
 
 
 def _compiled(kernel: SliceKernel, defines: dict[str, Any]) -> Builtin:
-    """Plans only estimate registers. If many spill, fewer blocks are asked to be resident."""
+    """Plans only estimate registers. If some spill, fewer blocks are asked to be resident.
+
+    Where there are few, one would be missed more than a little spilling costs.
+    """
     compiled, resident = builtin(kernel.path, kernel.name, **defines), defines["RESIDENT"]
-    if resident > 1 and compiled.resources().get("local_bytes", 0) > (48 if resident > 2 else 256):
-        return _compiled(kernel, defines | {"RESIDENT": resident * 3 // 4})
+    allowed = 0 if resident > 4 else 48
+    if resident > 1 and compiled.resources().get("local_bytes", 0) > allowed:
+        return _compiled(kernel, defines | {"RESIDENT": resident * 7 // 8})
     return compiled
 
 

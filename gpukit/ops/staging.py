@@ -18,33 +18,50 @@ from gpukit.ops.windows import Staging, resident_of
 
 def plan(job: Job, limits: Limits) -> list[Staging]:
     """One launch for slices that fit in a block or a cluster, and else three that read twice."""
-    threads, more = block_sizes(job, limits)
+    (small, usual, _), (_, length, inner) = block_sizes(job, limits), job.slices
+    short = inner == 1 or (length <= 16 and inner < 128)
+    elements, stages = (32, 2) if job.sums else (16 if short else 32, 1)
+    choices = [(small if inner < 128 else usual, 1), (usual, limits.cluster)]
+    for threads, cluster in choices:
+        chosen = _fitting(job, limits, "ONLY", threads, elements, stages)
+        if (parts := power_of_two(chosen.parts)) <= min(cluster, chosen.team):
+            return [chosen._replace(parts=parts)]
+    return _twice(job, limits)
+
+
+def _twice(job: Job, limits: Limits) -> list[Staging]:
+    small, threads, more = block_sizes(job, limits)
     rows, wide = job.slices.inner == 1, _vector(job) * job.itemsize == 16
+    halves = job.itemsize == 2
+    elements = 16 if rows and (wide or (job.weighted and not halves)) else 32
+    if job.itemsize == 8 and job.inputs == 1 and not job.weighted:
+        elements = 32  # fewer parts, since softmax pays for each with float64 exponentials
 
-    def fitting(step: str, threads: int, elements: int, stages: int, *tiles: int) -> Staging:
-        chosen = arrange(job, threads, elements, stages, *tiles)._replace(step=step)
-        if elements > 2 and not resident_of(job, chosen, limits):
-            return fitting(step, threads, elements // 2, stages, *tiles)
-        return chosen
-
-    elements = (
-        16
-        if (rows or (job.slices.length <= 16 and job.slices.inner < 128)) and not job.sums
-        else 32
-    )
-    chosen = fitting("ONLY", threads, elements, 2 if job.sums else 1)
-    if (parts := power_of_two(chosen.parts)) <= min(limits.cluster, chosen.team):
-        return [chosen._replace(parts=parts)]
-
-    elements = 16 if rows and (wide or (job.weighted and job.itemsize > 2)) else 32
-    stages = 2 if job.sums or (job.weighted and job.itemsize == 2 and not wide) else 1
     # A part's Stats must stay under 1% of its bytes, so the first pass has tall, narrow windows.
-    narrow, tall = 32 * min(job.itemsize, 4), not rows and job.itemsize == 2
-    first = fitting("FIRST", more if tall else threads, elements, 1, narrow, narrow)
-    second = fitting("SECOND", threads, elements, stages, TILE_BYTES * (1 if wide else 4))
+    narrow, tall = 32 * min(job.itemsize, 4), halves and not rows
+    held = 64 if tall else 32 if job.sums else elements
+    first = _fitting(job._replace(sums=0), limits, "FIRST", threads, held, 1, narrow, narrow)
     team = min(power_of_two(ceil_div(first.parts, 4)), more // first.lanes)
-    merging = max(team * first.lanes, min(more, 128))
-    return [first, first._replace(team=team, threads=merging, step="MERGE"), second]
+    merge = first._replace(team=team, threads=max(team * first.lanes, small), step="MERGE")
+
+    # Weights are as many bytes again to wait for, so blocks stay and fetch ahead.
+    if job.sums:
+        shape = (small, 32, 2)
+    elif job.weighted and halves:
+        shape = (threads, 8 if _vector(job) > 1 else 16, 2)
+    else:
+        shape = (threads, elements, 1)
+    return [first, merge, _fitting(job, limits, "SECOND", *shape, TILE_BYTES * (1 if wide else 4))]
+
+
+def _fitting(
+    job: Job, limits: Limits, step: str, threads: int, elements: int, *others: int
+) -> Staging:
+    """As ``arrange``, with fewer elements if a multiprocessor has no room for these."""
+    chosen = arrange(job, threads, elements, *others)._replace(step=step)
+    if elements > 2 and not resident_of(job, chosen, limits):
+        return _fitting(job, limits, step, threads, elements // 2, *others)
+    return chosen
 
 
 def arrange(
@@ -68,7 +85,9 @@ def arrange(
     columns = inner // vector if inner > 1 else 1
     columns = columns if columns * width <= max(flat_bytes, tile_bytes) else tile_bytes // width
     # Of a few long, odd columns, one at a time leaves no thread idle.
-    lanes = 1 if inner < 24 and width < 16 and steps > 256 else min(power_of_two(columns), WARP)
+    lanes = min(power_of_two(columns), WARP)
+    if inner < 24 and width < 16 and steps > 256 and (job.itemsize == 2 or 4 * columns < 3 * lanes):
+        lanes = 1
 
     team = power_of_two(ceil_div(steps, items))
     if inner == 1:  # rows that start in the same bank of shared memory need more threads to each

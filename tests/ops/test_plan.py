@@ -74,9 +74,15 @@ def test_reading_twice_needs_under_one_percent_more_memory():
 
 @pytest.mark.parametrize(
     ("rows", "itemsize", "registers"),
-    [((16_384, 4096), 2, 64), ((4, 7874), 4, 184), ((27, 5351), 2, 96)],
+    [((16_384, 4096), 2, 64), ((104, 7874), 4, 184), ((127, 5351), 2, 96)],
 )
 def test_weighted_rows_leave_the_registers_that_their_weights_take(rows, itemsize, registers):
     """These counts are the compiler's for sm_90, when it loads all the weights in one round."""
     chosen = plan(Job(Slices(*rows), itemsize, 16, 1, weighted=True), H100)
     assert H100.registers // (chosen.resident * chosen.threads) >= registers
+
+
+@pytest.mark.parametrize(("rows", "itemsize"), [((4, 7874), 4), ((27, 5351), 2), ((4, 32_768), 2)])
+def test_a_few_long_rows_are_spread_thin(rows, itemsize):
+    chosen = plan(Job(Slices(*rows), itemsize, 16, 1, weighted=True), H100)
+    assert chosen.cluster > 1 and chosen.items <= 6 and not chosen.ragged
