@@ -23,11 +23,12 @@ from gpukit.ops.arguments import (
     real_dtype,
 )
 from gpukit.ops.plan import WARP, Job, Plan, Slices, arrange, ceil_div, power_of_two, widest_vector
-from gpukit.ops.slices import SliceKernel, planned, shape_and_cut, tile_defines
+from gpukit.ops.slices import SliceKernel, fitted, planned, shape_and_cut, tile_defines
 
 FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)
+LONG = FORWARD._replace(path="layernorm/tuned_long.cu")
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
-ROWS_IN_TURN = 32  # that one cluster of tuned_long.cu takes
+ROWS_IN_TURN = 32  # that one cluster of tuned_long.cu takes, where there are plenty
 
 
 @operation
@@ -116,7 +117,7 @@ def _tuned(
     rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, size: int | None, **flags: bool
 ) -> Callable[..., None]:
     if any(flags.values()) and not size and (chosen := long_plan(rows, dtype, aligned, limits)):
-        return long_rows(chosen, rows, dtype, ceil_div(rows.outer, ROWS_IN_TURN), **flags)
+        return long_rows(chosen, rows, dtype, **flags)
     job = Job(rows, dtype.itemsize, aligned, FORWARD.inputs, size, weighted=any(flags.values()))
     return planned(FORWARD, job, dtype, limits, **flags)
 
@@ -124,13 +125,17 @@ def _tuned(
 def long_plan(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits) -> Plan | None:
     """For tuned_long.cu, if the rows need a cluster and there are enough to take in turn."""
     vector = 16 // dtype.itemsize
-    if aligned < 16 or rows.length % vector:
+    if aligned < 16 or rows.outer < 2 * vector:
         return None
-    for threads in (min(size, limits.threads) for size in (256, 512)):
+    # The plain kernel has twice the items to a thread. Given many rows that line up with their
+    # weights, it is as fast until it too needs a large cluster.
+    many = math.prod(rows) * dtype.itemsize >= 2**20 * limits.multiprocessors
+    plain = many and rows.length % vector == 0
+    fewest = max(limits.cluster if plain else limits.cluster // 2, 2)
+    for threads in (min(size, limits.threads) for size in (128, 256, 512)[plain:]):
         parts = power_of_two(ceil_div(rows.length, threads * vector * 10))
-        enough = rows.outer * parts >= 4 * ROWS_IN_TURN * limits.multiprocessors
-        # In a smaller cluster the plain kernel is as fast, with twice the items to a thread.
-        if max(limits.cluster // 2, 1) < parts <= limits.cluster and enough:
+        enough = rows.outer * parts * threads >= 768 * limits.multiprocessors
+        if fewest <= parts <= limits.cluster and enough:
             job = Job(rows, dtype.itemsize, aligned, inputs=2)  # this row and the next
             chosen = arrange(job, limits, vector, 1, threads, threads, parts)
             if 2 * 16 * chosen.items * threads < limits.shared_bytes - 1024:
@@ -138,13 +143,18 @@ def long_plan(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits) -> Pl
     return None
 
 
-def long_rows(
-    chosen: Plan, rows: Slices, dtype: np.dtype, clusters: int, **flags: bool
-) -> Callable[..., None]:
-    defines = tile_defines(chosen, rows, dtype) | flags
-    kernel = builtin("layernorm/tuned_long.cu", "layernorm", **defines)
+def long_rows(chosen: Plan, rows: Slices, dtype: np.dtype, **flags: bool) -> Callable[..., None]:
+    kernel = fitted(LONG, tile_defines(chosen, rows, dtype) | flags)
     shared = sum(flags.values()) * chosen.items * chosen.threads * chosen.vector * dtype.itemsize
-    geometry = geometry_of(clusters * chosen.cluster, chosen.threads, shared, chosen.cluster)
+    one = geometry_of(chosen.cluster, chosen.threads, shared, chosen.cluster)
+    # Rows that lie a `period` apart start alike within a vector, so they line up with the same
+    # weights. Clusters come in sets of as many: all resident at once, unless the rows are many.
+    period = chosen.vector // math.gcd(chosen.vector, rows.length)
+    resident = max(kernel.function.capacity(one) // (chosen.cluster * period), 1)
+    turns = max(ceil_div(rows.outer, resident * period), 2)
+    turns = turns if turns <= 2 * ROWS_IN_TURN else ROWS_IN_TURN
+    clusters = ceil_div(rows.outer, turns * period) * period
+    geometry = one._replace(grid=(clusters * chosen.cluster, 1, 1))
     shape, cut = shape_and_cut(chosen, rows)
     return lambda *arguments: kernel.launch(geometry, *arguments, shape, cut)
 

@@ -161,7 +161,7 @@ def _choices(job: Job, limits: Limits, vector: int) -> list[tuple[int, int, int]
         (small, 2 * most // 3, 1, even_rows and job.itemsize == 2),
         (block, usual, 1, True),
         (largest, usual, 1, (job.itemsize < 8 if job.sums else brief) or narrow_columns),
-        (block, most, 1, brief or not ragged),
+        (block, most, 1, brief or not ragged or job.inputs == 2),
         (small, most, 16, even_rows and width < 8),
         (small, most, 8, even_rows and share < 2**20),
         (block, most // 2, 8, plain_rows and (share < 2**19 or ragged)),

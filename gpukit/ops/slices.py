@@ -48,15 +48,17 @@ def _defines(chosen: Plan | Staging, slices: Slices, dtype: np.dtype) -> dict[st
     return {"T": C_TYPES[dtype], "COLUMNS": slices.inner > 1, **sizes}
 
 
-def _compiled(kernel: SliceKernel, defines: dict[str, Any]) -> Builtin:
+def fitted(kernel: SliceKernel, defines: dict[str, Any]) -> Builtin:
     """Plans only estimate registers. If some spill, fewer blocks are asked to be resident.
 
     Where there are few, one would be missed more than a little spilling costs.
     """
     compiled, resident = builtin(kernel.path, kernel.name, **defines), defines["RESIDENT"]
-    allowed = 0 if resident > 4 else 48
+    allowed = 48 if resident > 2 else 256
+    if defines.get("WEIGHT"):  # a kernel that is short of registers also loads these in more rounds
+        allowed = 0 if resident > 4 else 32
     if resident > 1 and compiled.resources().get("local_bytes", 0) > allowed:
-        return _compiled(kernel, defines | {"RESIDENT": resident * 7 // 8})
+        return fitted(kernel, defines | {"RESIDENT": resident * 7 // 8})
     return compiled
 
 
@@ -74,7 +76,7 @@ def in_turn(
     kernel: SliceKernel, chosen: Plan, job: Job, dtype: np.dtype, **defines: Any
 ) -> tuple[Launch, int]:
     """The launch of a kernel built on layernorm/in_turn.cuh, and its groups of blocks."""
-    compiled = _compiled(kernel, defines | tile_defines(chosen, job.slices, dtype))
+    compiled = fitted(kernel, defines | tile_defines(chosen, job.slices, dtype))
     shared = chosen.threads * chosen.items * chosen.vector * max(job.itemsize, 4)
     one_group = geometry_of(chosen.cluster, chosen.threads, shared, chosen.cluster)
     groups = _groups(compiled, one_group, chosen.blocks // chosen.cluster)
@@ -86,7 +88,7 @@ def in_turn(
 def direct(
     kernel: SliceKernel, chosen: Plan, slices: Slices, dtype: np.dtype, **defines: Any
 ) -> Launch:
-    compiled = _compiled(kernel, defines | tile_defines(chosen, slices, dtype))
+    compiled = fitted(kernel, defines | tile_defines(chosen, slices, dtype))
     geometry = geometry_of(chosen.blocks, chosen.threads, cluster=chosen.cluster)
     shape, cut = shape_and_cut(chosen, slices)
     return lambda *arguments: compiled.launch(geometry, *arguments, shape, cut, 0)
@@ -116,7 +118,7 @@ def staged(
             "SURE": 0 if merges else cut.span // each.team,
             "RESIDENT": 1 if merges else max(windows.resident_of(job, each, limits), 1),
         }
-        compiled = _compiled(kernel, defines | sizes)
+        compiled = fitted(kernel, defines | sizes)
         geometry = geometry_of(
             each.parts, each.threads, windows.shared_bytes(job, each), each.cluster
         )

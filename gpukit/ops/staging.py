@@ -21,7 +21,7 @@ def plan(job: Job, limits: Limits) -> list[Staging]:
     (small, usual, _), (_, length, inner) = block_sizes(job, limits), job.slices
     short = inner == 1 or (length <= 16 and inner < 128)
     elements, stages = (32, 2) if job.sums else (16 if short else 32, 1)
-    choices = [(small if inner < 128 else usual, 1), (usual, limits.cluster)]
+    choices = [(small if inner < 128 and not job.sums else usual, 1), (usual, limits.cluster)]
     for threads, cluster in choices:
         chosen = _fitting(job, limits, "ONLY", threads, elements, stages)
         if (parts := power_of_two(chosen.parts)) <= min(cluster, chosen.team):
@@ -85,9 +85,8 @@ def arrange(
     columns = inner // vector if inner > 1 else 1
     columns = columns if columns * width <= max(flat_bytes, tile_bytes) else tile_bytes // width
     # Of a few long, odd columns, one at a time leaves no thread idle.
-    lanes = min(power_of_two(columns), WARP)
-    if inner < 24 and width < 16 and steps > 256 and (job.itemsize == 2 or 4 * columns < 3 * lanes):
-        lanes = 1
+    side_by_side = min(power_of_two(columns), WARP)
+    lanes = 1 if inner < 24 and width < 16 and steps > 256 else side_by_side
 
     team = power_of_two(ceil_div(steps, items))
     if inner == 1:  # rows that start in the same bank of shared memory need more threads to each
@@ -96,6 +95,8 @@ def arrange(
         per_turn = threads // team
         turns = max(ceil_div(columns, per_turn), room // (per_turn * steps))
         return Staging(vector, min(lanes, per_turn), team, threads, 1, turns, stages)
+    if job.itemsize > 2 and 4 * columns >= 3 * side_by_side:
+        lanes = side_by_side  # parts meet at every turn, which costs more than a few idle threads
     team = threads // lanes
     parts = ceil_div(steps, max(min(team * items, room // columns), 1))
     return Staging(vector, lanes, team, threads, parts, ceil_div(columns, lanes), stages)

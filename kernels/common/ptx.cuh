@@ -54,6 +54,17 @@ __device__ inline float fast_exp2(float x) {
   return power;
 }
 
+// Unlike fmax, NaN if either is.
+template <class Number>
+__device__ Number max_or_nan(Number a, Number b) { return a > b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+__device__ inline float max_or_nan(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+#endif
+
 // Emits nothing, but the compiler forgets what it derived from `word`.
 __device__ inline void forget(unsigned& word) { asm volatile("" : "+r"(word)); }
 

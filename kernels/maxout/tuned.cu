@@ -49,7 +49,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best
   const T *const mine = x + output * pieces + skipped, *const end = x + outputs * pieces;
   const int phase = phase_of(mine), last = ((phase + count - 1) & -WIDE) - phase;  // where the last vector starts
 
-  Candidate winner = {__uint_as_float(0xff800000), 0};  // if nothing beats -inf, the first piece wins
+  // To compare every half with the best so far takes about as long as to load it. So a thread
+  // looks for its best vector, and only at the end for the piece in it.
+  const Real nothing = __uint_as_float(0xff800000);  // if nothing beats -inf, the first piece wins
+  Candidate leader = {nothing, 0};
+  auto leading = Vector<WIDE>::of([&](int) { return nothing; });
   for (int first = member * WIDE - phase; first < count && count; first += ITEMS * TEAM * WIDE) {
     Vector<WIDE> held[ITEMS] = {};
     const auto load = [&](auto from) {
@@ -62,12 +66,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best
     if (inside) load([](const T* at) { return Vector<WIDE>::load_cached(at); });
     else load([&](const T* at) { return Vector<WIDE>::load_between(at, x, end); });
     repeat<ITEMS>([&](int i) {
-      repeat<WIDE>([&](int e) {
-        const int piece = first + i * TEAM * WIDE + e;
-        if (unsigned(piece) < unsigned(count) && beats(held[i][e], winner.value)) winner = {held[i][e], piece};
-      });
+      const int piece = first + i * TEAM * WIDE;
+      if (piece >= count) return;
+      if (piece < 0 || piece > count - WIDE)
+        held[i] = Vector<WIDE>::of([&](int e) { return unsigned(piece + e) < unsigned(count) ? held[i][e] : nothing; });
+      Real peak = held[i][0];
+      repeat<WIDE - 1>([&](int e) { peak = max_or_nan(peak, held[i][e + 1]); });
+      if (beats(peak, leader.value)) leader = {peak, piece}, leading = held[i];
     });
   }
+  Candidate winner = {leading[0], leader.piece};
+  repeat<WIDE - 1>([&](int e) {
+    if (beats(leading[e + 1], winner.value)) winner = {leading[e + 1], leader.piece + e + 1};
+  });
   winner = block_reduce<0, THREADS, TEAM, 1>(winner, [](Candidate a, Candidate b) {
     return beats(a.value, b.value) || (!beats(b.value, a.value) && a.piece < b.piece) ? a : b;
   });

@@ -60,9 +60,10 @@ def test_backward_when_a_team_takes_many_rows(tiny, shape, dtype):
 @pytest.mark.parametrize(
     ("dtype", "given"), [("float32", "wb"), ("bfloat16", "wb"), ("float64", "w"), ("float16", "b")]
 )
+@pytest.mark.parametrize("more", [0, 1, 2])
 @pytest.mark.paths
-def test_many_long_rows_taken_in_turn_by_a_cluster(tiny, dtype, given):
-    x = normal((37, 22_400 // np.dtype(dtype).itemsize), dtype)
+def test_many_long_rows_taken_in_turn_by_a_cluster(tiny, dtype, given, more):
+    x = normal((37, 22_400 // np.dtype(dtype).itemsize + more), dtype)
     weight, bias = (x[n].copy() if name in given else None for n, name in enumerate("wb"))
     on_device = gpukit.to_device(x)
     with watching() as watch:

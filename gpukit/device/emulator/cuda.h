@@ -135,6 +135,7 @@ inline unsigned short float_to_bfloat(float value) {
 inline unsigned floats_to_halves(float a, float b) { return float_to_half(a) | unsigned(float_to_half(b)) << 16; }
 inline unsigned floats_to_bfloats(float a, float b) { return float_to_bfloat(a) | unsigned(float_to_bfloat(b)) << 16; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+template <class V> V max_or_nan(V a, V b) { return a > b || a != a ? a : b; }
 inline void prefetch(const void*) {}
 inline void forget(unsigned&) {}
 template <class V> void store_whole(V* to, V value) { *to = value; }
