@@ -4,7 +4,10 @@ import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from gpukit.device import cupti, seam
+from gpukit.device.arrays import allocate
 from gpukit.device.choice import current
 from gpukit.measure.timer import empty_launch
 from gpukit.results.profile import Activity, Profile, Span
@@ -16,9 +19,10 @@ def profile() -> Iterator[Profile]:
 
     The profile is filled in when the block ends, which waits for the GPU.
     """
-    result = Profile(gpu=current().name)
+    result, spare = Profile(gpu=current().name), allocate((1,), np.dtype("int32"))
     with cupti.tracing() as trace:
         empty_launch()  # the first launch that CUPTI sees stalls for milliseconds
+        current().upload(spare.ptr, np.zeros(spare.shape, spare.dtype))  # a first copy, for less
         current().synchronize()
         spans = seam.state.spans = seam.Spans(trace.now)
         began = trace.now()
