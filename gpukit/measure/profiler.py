@@ -21,8 +21,8 @@ def profile() -> Iterator[Profile]:
     """
     result, spare = Profile(gpu=current().name), allocate((1,), np.dtype("int32"))
     with cupti.tracing() as trace:
-        empty_launch()  # the first launch that CUPTI sees stalls for milliseconds
-        current().upload(spare.ptr, np.zeros(spare.shape, spare.dtype))  # a first copy, for less
+        empty_launch()  # the first launch that CUPTI sees stalls, and so does the first copy
+        current().upload(spare.ptr, np.zeros(spare.shape, spare.dtype))
         current().synchronize()
         spans = seam.state.spans = seam.Spans(trace.now)
         began = trace.now()
