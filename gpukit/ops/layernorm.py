@@ -22,7 +22,18 @@ from gpukit.ops.arguments import (
     produce,
     real_dtype,
 )
-from gpukit.ops.plan import WARP, Job, Plan, Slices, arrange, ceil_div, power_of_two, widest_vector
+from gpukit.ops.plan import (
+    WARP,
+    Job,
+    Plan,
+    Slices,
+    arrange,
+    block_sizes,
+    ceil_div,
+    power_of_two,
+    share_of,
+    widest_vector,
+)
 from gpukit.ops.slices import SliceKernel, fitted, planned, shape_and_cut, tile_defines
 
 FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)
@@ -127,16 +138,16 @@ def long_plan(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits) -> Pl
     vector = 16 // dtype.itemsize
     if aligned < 16 or rows.outer < 2 * vector:
         return None
+    job = Job(rows, dtype.itemsize, aligned, inputs=2)  # this row and the next
     # The plain kernel has twice the items to a thread. Given many rows that line up with their
     # weights, it is as fast until it too needs a large cluster.
-    many = math.prod(rows) * dtype.itemsize >= 2**20 * limits.multiprocessors
-    plain = many and rows.length % vector == 0
-    fewest = max(limits.cluster if plain else limits.cluster // 2, 2)
-    for threads in (min(size, limits.threads) for size in (128, 256, 512)[plain:]):
+    sizes, fewest = block_sizes(job, limits), limits.cluster // 2
+    if share_of(job, limits) >= 2**20 and rows.length % vector == 0:
+        sizes, fewest = sizes[1:], limits.cluster
+    for threads in sizes:
         parts = power_of_two(ceil_div(rows.length, threads * vector * 10))
         enough = rows.outer * parts * threads >= 768 * limits.multiprocessors
-        if fewest <= parts <= limits.cluster and enough:
-            job = Job(rows, dtype.itemsize, aligned, inputs=2)  # this row and the next
+        if max(fewest, 2) <= parts <= limits.cluster and enough:
             chosen = arrange(job, limits, vector, 1, threads, threads, parts)
             if 2 * 16 * chosen.items * threads < limits.shared_bytes - 1024:
                 return chosen

@@ -103,7 +103,7 @@ def plan(job: Job, limits: Limits) -> Plan | None:
     """A block for each slice if it fits, else a cluster. None where staging is better."""
     vector, lanes = access(job, limits)
     (_, length, inner), width = job.slices, vector * job.itemsize
-    if _share(job, limits) >= (2**15 if width < 16 else 2**17) and _scattered(job, width):
+    if share_of(job, limits) >= (2**15 if width < 16 else 2**17) and _scattered(job, width):
         return None
     small, block, largest = block_sizes(job, limits)
     steps, (usual, most) = steps_of(job, vector), _items(job, vector)
@@ -151,7 +151,7 @@ def _choices(job: Job, limits: Limits, vector: int) -> list[tuple[int, int, int]
     too brief for its slow end to be hidden. Small blocks hide each other's waits best.
     """
     (small, block, largest), (usual, most) = block_sizes(job, limits), _items(job, vector)
-    rows, share, width = job.slices.inner == 1, _share(job, limits), vector * job.itemsize
+    rows, share, width = job.slices.inner == 1, share_of(job, limits), vector * job.itemsize
     narrow_columns, plain_rows = not rows and width < 16, rows and not job.sums
     ragged = rows and job.slices.length % vector and job.itemsize < 8
     brief = share < 2**18
@@ -176,7 +176,7 @@ def block_sizes(job: Job, limits: Limits) -> list[int]:
     return [job.block_size or min(size, limits.threads) for size in (128, 256, 512)]
 
 
-def _share(job: Job, limits: Limits) -> float:
+def share_of(job: Job, limits: Limits) -> float:
     """The bytes of an input that fall to each multiprocessor."""
     return math.prod(job.slices) * job.itemsize / limits.multiprocessors
 
@@ -216,7 +216,7 @@ def access(job: Job, limits: Limits) -> tuple[int, int]:
     widest = max(job.alignment // job.itemsize, 1)
     if inner == 1:  # only a long row is worth the single elements at its ragged ends
         ragged = job.alignment == 16 and length >= 128 * widest and not job.sums
-        if job.weighted and _share(job, limits) < TINY_SHARE:
+        if job.weighted and share_of(job, limits) < TINY_SHARE:
             ragged = False  # the code that lines up its weights takes longer to fetch than the row
         return (widest if ragged else math.gcd(widest, length)), 1
     vector = math.gcd(widest, inner)
