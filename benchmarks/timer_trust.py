@@ -1,26 +1,102 @@
 """How far the timer and `gpukit compare` can be trusted on this GPU.
 
-    python benchmarks/timer_trust.py
+    python benchmarks/timer_trust.py [PART ...] [--keep FOLDER] [--before CHECKOUT]
 
-It races a kernel against itself, plants a 2% slowdown, and compares separate runs of unchanged
-code. The exit status is 1 if any of the three falls short.
+The parts are streams, company, alarms, runs and cost; by default, all. `--keep` adds this
+machine's runs to a folder, and compares them with those that another machine left there.
+`--before` is another checkout of gpukit, whose races ours may take twice as long as.
+The exit status is 1 if any part falls short.
 """
 
+import argparse
+import functools
 import itertools
+import os
 import subprocess
 import sys
 import tempfile
+import time
+import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import gpukit
 from gpukit.ladders import layernorm, maxout, softmax
-from gpukit.measure.session import Session
 from gpukit.results import compare
 from gpukit.results.record import Record, load
 
-RACES, RUNS, COLUMNS = 200, 5, 4096
+RACES, RUNS, COLUMNS = 200, 3, 4096
+
+
+def kernel_us(work: Callable[[], Any]) -> float:
+    """CUPTI's duration of the one kernel that ``work`` launches, just after a flush."""
+    with gpukit.profile() as profile:
+        gpukit.bench(work, budget=0)
+    kernels = [each for each in profile.activities if each.kind == "kernel"]
+    pairs = itertools.pairwise(kernels)
+    theirs = [b for a, b in pairs if a.name == "evict" and b.name != "nothing"]
+    return float(np.median([each.end - each.start for each in theirs]))
+
+
+def negations(size: int) -> dict[str, Callable[[], Any]]:
+    import cupy
+    import jax
+    import torch
+
+    tensor, side, other = torch.ones(size, device="cuda"), torch.cuda.Stream(), cupy.cuda.Stream()
+    array, immutable = cupy.ones(size, "float32"), jax.numpy.ones(size)
+
+    def on(stream: Callable[[], Any], x: Any) -> Any:
+        with stream():
+            return -x
+
+    return {
+        "default stream": lambda: -tensor,
+        "side stream": lambda: on(lambda: torch.cuda.stream(side), tensor),
+        "CuPy stream": lambda: on(lambda: other, array),
+        "JAX": functools.partial(jax.jit(lambda x: -x), immutable),
+    }
+
+
+def streams() -> bool:
+    print("Work on other streams, against its kernel's time plus the default stream's overhead:")
+    works, met = {size: negations(size) for size in (2**8, 2**20, 2**26)}, True
+    races = {size: gpukit.race(each, check="default stream") for size, each in works.items()}
+    for size, race in races.items():  # only now, so that no race runs under CUPTI
+        kernels = {name: kernel_us(work) for name, work in works[size].items()}
+        overhead = race.time("default stream").value - kernels.pop("default stream")
+        for name, us in kernels.items():
+            timed, expected = race.time(name).value, us + overhead
+            met &= abs(timed - expected) <= max(0.03 * expected, 1)
+            print(f"  {4 * size:>11,} bytes, {name}: {timed:.2f} µs against {expected:.2f}")
+    return met
+
+
+def company() -> bool:
+    print("A contender without, and with, torch.compile and Liger in the race:")
+    both, met = ["torch.compile", "liger"], True
+    trials: list[tuple[Any, list[str], list[str], tuple[Any, ...]]] = [
+        (maxout, ["per_output", "tuned"], both[:1], (1024, 300, 3)),
+        (softmax, ["cudnn", "tuned"], both, ((256, 1000), 1)),
+        (softmax, ["cudnn", "tuned"], both, ((4096, 1024), 1)),
+        (layernorm, ["cap 256", "tuned"], both, (1024, 2096)),
+        (layernorm, ["cap 256", "tuned"], both, (8192, 4096)),
+    ]
+    for ladder, ours, peers, sizes in trials:
+        trial = ladder.trial(ours + peers, *sizes)
+        alone, beside = (
+            gpukit.race({name: trial.contenders[name] for name in names}, check=trial.check)
+            for names in (ours, ours + peers)
+        )
+        met &= all(map(beside.timed, peers))
+        for name in ours:
+            one, other = alone.time(name).value, beside.time(name).value
+            met &= abs(one - other) <= max(0.02 * one, 0.3)
+            print(f"  {sizes} {name}: {one:.2f} and {other:.2f} µs")
+    return met
 
 
 def races_that_differ(rows: int, other_rows: int) -> list[int]:
@@ -38,27 +114,29 @@ def races_that_differ(rows: int, other_rows: int) -> list[int]:
     return [int(ratio.low > 1) - int(ratio.high < 1) for ratio in ratios]
 
 
-def one_run(folder: Path) -> None:
-    """Kernels from 4 µs to 2 ms, in a process of their own."""
-    session = Session("unchanged", {}, 0, folder)
+def alarms() -> bool:
+    rows = 9200  # about 100 µs on an H100
+    print("A kernel against itself:")
+    false_alarms = sum(map(abs, races_that_differ(rows, rows)))
+    print(f"  {false_alarms} of {RACES} races report a difference (at most 5 may)")
+    print("Against itself with 1% more rows:")
+    found = races_that_differ(rows, rows * 101 // 100).count(1)
+    print(f"  {found} of {RACES} races find the slowdown (at least 95% must)")
+    return false_alarms <= 5 and found >= 0.95 * RACES
+
+
+def one_run(folder: str) -> None:
+    """Kernels from 4 µs to 2 ms."""
+    lab = gpukit.Experiment("unchanged", {"out": folder, "source": "gpu"})
     trials = {
         "softmax": lambda n: softmax.trial(["composed", "tuned"], (n, 1000), 1),
         "strided softmax": lambda n: softmax.trial(["composed", "tuned"], (n // 64, 64, 1000), 1),
         "maxout": lambda n: maxout.trial(["per_row", "per_output", "tuned"], n, 300, 3),
         "layernorm": lambda n: layernorm.trial(["cap 256", "tuned"], n, 2096),
     }
-    for (name, trial), n in itertools.product(trials.items(), (64, 512, 4096, 32768, 131072)):
-        session.race(name, {"rows": n}, lambda t=trial, n=n: t(n), cold=True, budget=0.15)  # type: ignore[misc]
-    session.finish()
-
-
-def separate_runs() -> list[Record]:
-    with tempfile.TemporaryDirectory() as folder:
-        records = []
-        for _ in range(RUNS):
-            subprocess.run([sys.executable, __file__, folder], check=True)
-            records.append(load(Path(folder) / "unchanged.json"))
-    return records
+    for name, trial in trials.items():
+        lab.sweep(name, trial, n=(64, 512, 4096, 32768, 131072))
+    lab.finish()
 
 
 def report_noise(records: list[Record]) -> None:
@@ -76,27 +154,66 @@ def report_noise(records: list[Record]) -> None:
         )
 
 
-def main() -> bool:
-    rows = 9200  # about 100 µs on an H100
-    print("A kernel against itself:")
-    false_alarms = sum(map(abs, races_that_differ(rows, rows)))
-    print(f"  {false_alarms} of {RACES} races report a difference (at most 5% may)")
-    print("Against itself with 2% more rows:")
-    found = races_that_differ(rows, rows * 102 // 100).count(1)
-    print(f"  {found} of {RACES} races find the slowdown (at least 95% must)")
-    print(f"{RUNS} separate runs of unchanged code:")
-    records = separate_runs()
-    report_noise(records)
+def in_a_process(call: str, checkout: Path | None = None) -> str:
+    path = [checkout or "", Path(__file__).parent, os.environ.get("PYTHONPATH", "")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, path)))}
+    command = [sys.executable, "-P", "-c", f"import timer_trust; timer_trust.{call}"]
+    return subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+def runs(keep: Path | None) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = keep or Path(scratch)
+        for _ in range(RUNS):
+            in_a_process(f"one_run({str(folder / uuid.uuid4().hex)!r})")
+        records = [load(path) for path in folder.glob("*/unchanged.json")]
+    print(f"{len(records)} separate runs of unchanged code, {RUNS} of them made now:")
     pairs = list(itertools.permutations(records, 2))
-    regressions = sum(compare.compare([old], [new], threshold=0).failed for old, new in pairs)
-    print(
-        f"  {regressions} of {len(pairs)} comparisons find a regression at threshold 0 (none may)"
-    )
-    return false_alarms <= 0.05 * RACES and found >= 0.95 * RACES and not regressions
+    failures = sum(compare.compare([old], [new], threshold=0).failed for old, new in pairs)
+    print(f"  {failures} of {len(pairs)} comparisons find a regression at threshold 0 (none may)")
+    report_noise(records)
+    return not failures
+
+
+def ordinary_races() -> None:
+    """Prints the seconds that a checked race of three takes, at each of three sizes."""
+    for rows in (64, 1024, 16384):
+        x, taken = gpukit.random((rows, 1000), seed=0), []
+        expected = gpukit.reference.softmax(x.get())
+        variants = ("composed", "cudnn", "tuned")
+        works = {name: functools.partial(gpukit.softmax, x, variant=name) for name in variants}
+        for _ in range(7):
+            began = time.perf_counter()
+            gpukit.race(works, check=gpukit.matches(expected), nbytes=2 * x.nbytes)
+            taken.append(time.perf_counter() - began)
+        print(np.median(taken))
+
+
+def cost(before: Path | None) -> bool:
+    now = np.array(in_a_process("ordinary_races()").split(), float)
+    print(f"A checked race of three softmaxes, on 64, 1,024 and 16,384 rows: {now.round(3)} s")
+    if before is None:
+        return True
+    then = np.array(in_a_process("ordinary_races()", before).split(), float)
+    print(f"  {(now / then).round(2)} times the other checkout's (at most 2)")
+    return bool((now <= 2 * then).all())
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        one_run(Path(sys.argv[1]))
-    else:
-        sys.exit(0 if main() else 1)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*")
+    for flag in ("--keep", "--before"):
+        parser.add_argument(flag, type=Path)
+    options = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    parts: dict[str, Callable[[], bool]] = {
+        "runs": lambda: runs(options.keep),
+        "cost": lambda: cost(options.before),
+        "alarms": alarms,
+        "company": company,
+        "streams": streams,
+    }
+    missed = [name for name in options.parts or parts if not parts[name]()]
+    sys.exit(f"Fell short: {', '.join(missed)}" if missed else 0)

@@ -32,7 +32,7 @@ _LAZY = {
     "Graph": "gpukit.device.graph",
     "Trial": "gpukit.measure.trial",
     "bench": "gpukit.measure.race",
-    "matches": "gpukit.measure.check",
+    "matches": "gpukit.measure.matching",
     "profile": "gpukit.measure.profiler",
     "race": "gpukit.measure.race",
     "random": "gpukit.measure.inputs",

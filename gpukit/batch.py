@@ -1,17 +1,17 @@
-"""A grid of notebooks and parameters, run through submitit: locally, or as a Slurm job array."""
+"""A grid of notebooks and parameters, run here or as a Slurm job array."""
 
 import hashlib
 import itertools
 import json
 import math
 import os
-import queue
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -23,6 +23,7 @@ from gpukit.device import stack
 from gpukit.errors import UnavailableError, UsageError
 from gpukit.report import export, notebooks
 from gpukit.report.templating import render
+from gpukit.results.summary import Problem, Summary
 
 MOST_JOBS = 10_000
 
@@ -75,26 +76,29 @@ class Job:
         shown = {k: Path(v).name if k in parameters.PATHS else v for k, v in self.values.items()}
         return ", ".join(f"{key} {shown[key]}" for key in self.varied) or "as given"
 
-    def __call__(self, gpu: str | None = None) -> str:
-        """Run it in a process of its own, and say how that went."""
+    @property
+    def summary(self) -> Summary | None:
+        return export.summary_in(self.page) if self.page.exists() else None
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [each for each in getattr(self.summary, "problems", []) if not each.on_purpose]
+
+    def start(self, gpu: str | None) -> subprocess.Popen[bytes]:
+        """In a process of its own, which hears of Ctrl-C only from the sweep."""
         self.folder.mkdir(exist_ok=True)
         settings = self.folder / "parameters.yaml"
         files.write_atomically(settings, json.dumps(self.values, ensure_ascii=False))
         command = [sys.executable, "-m", "gpukit", "run", self.notebook, "-f", settings]
-        visible = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+        env = os.environ | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
         with (self.folder / "log.txt").open("wb") as log:
-            try:
-                run = subprocess.run(
-                    [*map(str, command), "--out", str(self.folder)],
-                    stdout=log,
-                    stderr=log,
-                    env=os.environ | visible,
-                    timeout=60 * self.minutes,
-                    check=False,
-                )
-            except subprocess.TimeoutExpired:
-                return "timed out"
-        return "failed" if run.returncode else "finished"
+            words = [*map(str, command), "--out", str(self.folder)]
+            return subprocess.Popen(words, stdout=log, stderr=log, env=env, process_group=0)
+
+    def __call__(self) -> str:
+        """What Slurm runs."""
+        ((_, outcome),) = _here([self], [None])
+        return outcome
 
 
 def read(path: Path) -> tuple[SweepFile, list[Job]]:
@@ -144,57 +148,78 @@ def _validated(path: Path) -> SweepFile:
         raise UsageError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
 
 
-def run(sweep: SweepFile, jobs: list[Job]) -> Iterator[tuple[Job, str]]:
-    """Each job with its outcome, as it ends. Those that finished earlier are not run again."""
+def run(sweep: SweepFile, jobs: list[Job]) -> Generator[tuple[Job, str], None, None]:
+    """Each job with its outcome, as it ends. Those that finished earlier are not run again.
+
+    Closing the generator stops the jobs that are left.
+    """
+    if sweep.executor == "slurm" and not shutil.which("sbatch"):
+        raise UsageError("The executor is slurm, but there is no sbatch on this machine.")
+    pending = [job for job in jobs if not job.page.exists()]
+    files.require_writable(jobs[0].root)
+    yield from ((job, "finished earlier") for job in jobs if job.page.exists())
+    if sweep.executor == "local":
+        yield from _here(pending, [*stack.visible_gpus()] or [None])
+    elif pending:
+        yield from _on_slurm(pending, sweep.slurm)
+
+
+def _here(jobs: list[Job], free: list[str | None]) -> Iterator[tuple[Job, str]]:
+    """One at a time on each of the ``free`` GPUs."""
+    waiting = deque(jobs)
+    running: dict[subprocess.Popen[bytes], tuple[Job, str | None, float]] = {}
+    try:
+        while waiting or running:
+            while waiting and free:
+                job, gpu = waiting.popleft(), free.pop(0)
+                running[job.start(gpu)] = job, gpu, time.monotonic() + 60 * job.minutes
+            time.sleep(0.05)
+            for process, (job, gpu, deadline) in list(running.items()):
+                if late := process.poll() is None and time.monotonic() > deadline:
+                    _end(process)
+                if process.returncode is not None:
+                    del running[process]
+                    free.append(gpu)
+                    yield (
+                        job,
+                        "timed out" if late else "failed" if process.returncode else "finished",
+                    )
+    finally:
+        for process in running:
+            _end(process)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()  # upon which it stops its notebook's kernel
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(10)
+    process.kill()
+    process.wait()
+
+
+def _on_slurm(jobs: list[Job], slurm: Slurm) -> Iterator[tuple[Job, str]]:
     try:
         import submitit
     except ImportError:
-        raise UnavailableError('A sweep needs submitit: `pip install ".[slurm]"`.') from None
-    if sweep.executor == "slurm" and not shutil.which("sbatch"):
-        raise UsageError("The executor is slurm, but there is no sbatch on this machine.")
-    root, pending = jobs[0].root, [job for job in jobs if not job.page.exists()]
-    files.require_writable(root)
-    yield from ((job, "finished earlier") for job in jobs if job.page.exists())
+        raise UnavailableError('Slurm needs submitit: `pip install ".[slurm]"`.') from None
+    failures = submitit.core.utils.UncompletedJobError, submitit.core.utils.FailedJobError
+    cluster = submitit.SlurmExecutor(str(jobs[0].root / "submitit"))
+    options = {key: value for key, value in slurm.model_dump().items() if value}
     # A job stops itself at its limit. The scheduler's is later, for one that cannot.
-    logs, minutes = str(root / "submitit"), math.ceil(sweep.timeout_minutes) + 3
-
-    def outcome(submitted: Any) -> str:
-        try:
-            return str(submitted.result())
-        except (submitit.core.utils.UncompletedJobError, submitit.core.utils.FailedJobError):
-            return "failed"
-
-    if pending and sweep.executor == "slurm":
-        cluster = submitit.SlurmExecutor(logs)
-        options = {key: value for key, value in sweep.slurm.model_dump().items() if value}
-        cluster.update_parameters(time=minutes, job_name="gpukit", **options)
-        try:
-            array = cluster.submit_array(pending)
-        except submitit.core.utils.FailedJobError as error:
-            raise UsageError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from None
-        for index in _as_they_leave([each.job_id for each in array]):
-            left_a_result = array[index].paths.result_pickle.exists()
-            yield pending[index], outcome(array[index]) if left_a_result else "failed"
-    elif pending:
-        local, free = submitit.LocalExecutor(logs), queue.SimpleQueue[str | None]()
-        local.update_parameters(timeout_min=minutes)
-        gpus: list[str | None] = [*stack.visible_gpus()] or [None]
-        for gpu in gpus:
-            free.put(gpu)
-
-        def on_a_free_gpu(job: Job) -> tuple[Job, str]:
-            gpu = free.get()
-            try:
-                return job, outcome(local.submit(job, gpu))
-            finally:
-                free.put(gpu)
-
-        pool = ThreadPoolExecutor(len(gpus))
-        try:
-            futures = [pool.submit(on_a_free_gpu, job) for job in pending]
-            yield from (future.result() for future in as_completed(futures))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    cluster.update_parameters(time=math.ceil(jobs[0].minutes) + 3, job_name="gpukit", **options)
+    try:
+        left = dict(enumerate(cluster.submit_array(jobs)))
+    except failures as error:
+        raise UsageError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from None
+    try:
+        for index in _as_they_leave([each.job_id for each in left.values()]):
+            submitted, outcome = left.pop(index), "failed"
+            with suppress(*failures):
+                outcome = submitted.result() if submitted.paths.result_pickle.exists() else outcome
+            yield jobs[index], outcome
+    finally:
+        if left:
+            subprocess.run(["scancel", *(each.job_id for each in left.values())], check=False)
 
 
 def _as_they_leave(ids: list[str]) -> Iterator[int]:
@@ -223,9 +248,9 @@ def write_page(title: str, jobs: list[Job], outcomes: dict[Path, str]) -> Path:
                 "label": job.label,
                 "link": f"{job.folder.name}/{job.page.name if finished else 'log.txt'}",
                 "outcome": outcomes.get(job.folder, "not run"),
-                "summary": export.summary_in(job.page) if finished else None,
+                "summary": job.summary,
             }
         )
-    page = jobs[0].root / "index.html"
+    page = files.index_in(jobs[0].root)
     files.write_atomically(page, render("sweep.html", title=title, groups=groups))
     return page

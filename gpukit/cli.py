@@ -2,8 +2,11 @@
 
 import os
 import shlex
+import signal
 import sys
+import threading
 import time
+from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -52,6 +55,9 @@ def run(
         Source | None, typer.Option(help="Default auto: the GPU if there is one, else the record.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Default: reports/runs.")] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit 1 on a wrong, failed or unchecked contender.")
+    ] = False,
 ) -> None:
     """Run notebooks and write their reports."""
     from gpukit import parameters
@@ -86,9 +92,10 @@ def run(
                 load(replayed)
         elif given.get("source", "auto") != "auto":
             raise UsageError(f"{notebook.path.name} has no parameter `source` to set.")
+        files.require_free(folder, notebook.name, ".html", ".ipynb", ".md", ".csv")
     files.require_writable(folder)
 
-    failures = 0
+    failures = unsound = 0
     for notebook, values in plans:
         print(f"Running {notebook.name}", flush=True)
         began = time.monotonic()
@@ -99,17 +106,27 @@ def run(
             print(f"{notebook.name} failed. {error}", file=sys.stderr, flush=True)
             continue
         if summary:
-            print(summary.banner)
-            for verdict in summary.verdicts:
-                print(f"  {verdict.outcome:<14}  {verdict.claim}")
-            for target in summary.targets:
-                print(f"  {target.outcome:<14}  {target.text}: {target.reached}")
+            _print_findings(summary)
+        elif strict:
+            print("UNCHECKED: the notebook never calls lab.finish(), so nothing is known of it.")
+        unsound += not (summary and summary.sound)
         print(
             f"Wrote {folder / notebook.name}.html in {time.monotonic() - began:.0f} s\n", flush=True
         )
     if failures < len(plans):
-        print(f"Open {folder / 'index.html'}")
-    raise typer.Exit(1 if failures else 0)
+        print(f"Open {files.index_in(folder)}")
+    raise typer.Exit(1 if failures or (strict and unsound) else 0)
+
+
+def _print_findings(summary: Any) -> None:
+    for problem in summary.problems:
+        print(f"{'Expected' if problem.on_purpose else problem.outcome.upper()}: {problem}")
+    print(summary.banner)
+    for verdict in summary.verdicts:
+        caveats = "".join(f" ({each})" for each in verdict.caveats)
+        print(f"  {verdict.outcome:<20}  {verdict.claim}{caveats}")
+    for target in summary.targets:
+        print(f"  {target.outcome:<20}  {target.text}: {target.reached}")
 
 
 def _can_run(name: str, source: str | None) -> bool:
@@ -186,13 +203,15 @@ def sweep(file: Annotated[Path, typer.Argument(help="A YAML file: see docs/batch
 
     settings, jobs = batch.read(file)
     outcomes = {}
-    for job, outcome in batch.run(settings, jobs):
-        outcomes[job.folder] = outcome
-        log = "" if job.page.exists() else f"; see {job.folder / 'log.txt'}"
-        print(
-            f"[{len(outcomes)}/{len(jobs)}] {job.notebook.stem}, {job.label}: {outcome}{log}",
-            flush=True,
-        )
+    with closing(batch.run(settings, jobs)) as ended:
+        for job, outcome in ended:
+            outcomes[job.folder] = outcome
+            log = "" if job.page.exists() else f"; see {job.folder / 'log.txt'}"
+            lines = [f"{each.outcome.upper()}: {each}" for each in job.problems]
+            lines += [
+                f"[{len(outcomes)}/{len(jobs)}] {job.notebook.stem}, {job.label}: {outcome}{log}"
+            ]
+            print(*lines, sep="\n", flush=True)
     print(f"Open {batch.write_page(file.stem, jobs, outcomes)}")
     raise typer.Exit(0 if all(job.page.exists() for job in jobs) else 1)
 
@@ -209,7 +228,7 @@ def compare(
         Path | None, typer.Option(help="A folder for compare.md and compare.html.")
     ] = None,
 ) -> None:
-    """Compare two runs. Exit status 1 on a real regression or a newly wrong result."""
+    """Compare two runs. Exit status 1 on a real regression, or a newly wrong or failed result."""
     from gpukit.report import comparison as shown
     from gpukit.results import compare as comparing
 
@@ -217,6 +236,7 @@ def compare(
     result = comparing.compare(comparing.load_run(old), comparing.load_run(new), share)
     if out:
         files.require_writable(out)
+        files.require_free(out, "compare", ".md", ".html")
         files.write_atomically(out / "compare.md", shown.markdown(result))
         files.write_atomically(out / "compare.html", shown.page(result))
     if format == Format.terminal:
@@ -254,11 +274,32 @@ def _join_pairs(arguments: list[str]) -> list[str]:
     return joined
 
 
+class _Stopped(BaseException):
+    """By a signal. Typer would swallow a KeyboardInterrupt."""
+
+
+def _stop(number: int, _: Any) -> None:
+    for each in _SIGNALS:
+        signal.signal(each, signal.SIG_IGN)  # a second one must not cut the clearing up short
+    raise _Stopped(number)
+
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
 def main(arguments: list[str] | None = None) -> None:
     # jsonschema would import this optional parser, which takes seconds. Notebooks hold no IRIs.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    handlers = {each: signal.signal(each, _stop) for each in _SIGNALS if in_main_thread}
     try:
         app(_join_pairs(sys.argv[1:] if arguments is None else arguments), prog_name="gpukit")
     except (GpukitError, OSError) as error:
         print(error, file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError | RecordError) else 1)
+    except _Stopped as stop:
+        print("Stopped. The same command carries on from the finished cases.", file=sys.stderr)
+        sys.exit(128 + stop.args[0])
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)

@@ -5,11 +5,12 @@ import inspect
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from IPython.core.getipython import get_ipython
 from tqdm import tqdm
 
 from gpukit import files
@@ -17,22 +18,22 @@ from gpukit.errors import UsageError
 from gpukit.measure.session import Session
 from gpukit.measure.trial import Trial
 from gpukit.origin import record_to_replay
-from gpukit.parameters import PATHS, settle
+from gpukit.parameters import PATHS, injected, settle
 from gpukit.report import outputs
 from gpukit.results import claims
-from gpukit.results.record import Case, describe
+from gpukit.results.record import Case, describe, load
 from gpukit.results.replay import Replay
 from gpukit.results.standing import standing
 from gpukit.results.statistics import Estimate
 from gpukit.results.summary import Standing
-from gpukit.results.sweep import Sweep, plain
+from gpukit.results.sweep import Sweep, is_dtype, plain
 from gpukit.results.timing import NotMeasured
 
 
 class Experiment:
     """A notebook's run: ``lab = Experiment("name", globals())``, after the parameters cell.
 
-    The annotated variables of earlier cells are the parameters. Five have a meaning here:
+    The variables of that cell are the parameters. Five have a meaning here:
     ``source`` (auto, gpu or recorded), ``record`` (a file to re-analyse), ``out`` (a folder),
     ``seed``, and ``cold`` (whether to empty the L2 cache before each sample).
     """
@@ -40,17 +41,25 @@ class Experiment:
     def __init__(self, name: str, namespace: dict[str, Any] | None = None) -> None:
         if not re.fullmatch(r"\w[\w .+-]*", name) or name == "index":
             raise UsageError(f"an experiment's name must be a plain file name, not {name!r}")
-        namespace = {} if namespace is None else namespace
+        if namespace is None:  # papermill's parameters must still count
+            shell = get_ipython()
+            namespace = shell.user_ns if shell and injected(shell.user_ns) else {}
         given = settle(namespace) if "In" in namespace else namespace
+        replayed = record_to_replay(name, given.get("source", "auto"), given.get("record", ""))
+        if replayed and "record" in (chosen := injected(namespace)):
+            held = load(replayed).parameters
+            defaults = {key: held[key] for key in held.keys() & namespace.keys() - chosen}
+            namespace |= defaults
+            given = defaults | settle(namespace)
         self.name = name
         self._seed, self._cold = given.get("seed", 0), given.get("cold", True)
         self._parameters = {
             key: plain(v) for key, v in given.items() if key not in ("source", *PATHS)
         }
         self._parameters |= {"seed": self._seed, "cold": self._cold}
-        replayed = record_to_replay(name, given.get("source", "auto"), given.get("record", ""))
         self._folder = Path(given.get("out") or files.runs_folder())
         files.require_writable(self._folder)
+        files.require_free(self._folder, name, ".md", ".csv")
         self._run: Replay | Session
         if replayed:
             self._run = Replay(name, replayed, self._folder)
@@ -64,6 +73,7 @@ class Experiment:
                 name, self._parameters, self._seed, self._folder, namespace.get("In", ())
             )
         self.machine = self._run.record.machine
+        self._races: dict[str, Case] = {}
         self._verdicts: dict[str, claims.Verdict] = {}
         self._targets: dict[str, claims.Target] = {}
         self._standings: dict[str, Standing] = {}
@@ -77,26 +87,36 @@ class Experiment:
         *,
         contenders: Sequence[str] | None = None,
         budget: float = 0.15,
+        wrong_on_purpose: Collection[str] = (),
         **axes: Iterable[Any],
     ) -> Sweep:
         """Race ``setup(**case)`` for each of ``cases``, times every combination of ``axes``.
 
         ``setup`` also gets ``contenders`` if given, and ``seed`` if it has such a parameter.
-        It is not called when the times come from a record.
+        It is not called when the times come from a record. ``wrong_on_purpose`` names contenders
+        that are there to show a bug, and that ``gpukit run --strict`` is to forgive.
         """
         combinations = itertools.product(cases, itertools.product(*axes.values()))
-        every = [plain({**case, **dict(zip(axes, v, strict=True))}) for case, v in combinations]
-        every = list({repr(case): case for case in every}.values())
+        given = [{**case, **dict(zip(axes, v, strict=True))} for case, v in combinations]
+        every = list({repr(plain(case)): case for case in given}.values())
         if isinstance(self._run, Replay):
-            return Sweep([self._run.case(name, case, contenders) for case in every])
-        shared: dict[str, Any] = {} if contenders is None else {"contenders": contenders}
-        if "seed" in inspect.signature(setup).parameters:
-            shared["seed"] = self._seed
-        done = []
-        for case in tqdm(every, desc=name, unit="case", file=sys.stderr, mininterval=1, ncols=80):
-            bound = functools.partial(setup, **shared | case)
-            done.append(self._run.race(name, case, bound, cold=self._cold, budget=budget))
-        self._run.journal.settle(done)
+            done = [self._run.case(name, plain(case), contenders) for case in every]
+        else:
+            shared: dict[str, Any] = {} if contenders is None else {"contenders": contenders}
+            if "seed" in inspect.signature(setup).parameters:
+                shared["seed"] = self._seed
+            done = []
+            for case in tqdm(every, name, unit="case", file=sys.stderr, mininterval=1, ncols=80):
+                dtypes = {key: value for key, value in case.items() if is_dtype(value)}
+                bound = functools.partial(setup, **shared | plain(case) | dtypes)
+                done.append(self._run.race(name, plain(case), bound, self._cold, budget))
+            self._run.journal.settle(done)
+        excused = {wrong_on_purpose} if isinstance(wrong_on_purpose, str) else wrong_on_purpose
+        for each in done:
+            for contender, timing in each.timings.items():
+                timing.on_purpose = contender in excused
+            self._races[each.key] = each
+        outputs.show_problems(done)
         return Sweep(done)
 
     def observe(self, name: str, look: Callable[..., Any], **parameters: Any) -> Case:
@@ -120,9 +140,13 @@ class Experiment:
         about: float | None = None,
         above: float | None = None,
         below: float | None = None,
+        share: bool = False,
         on: str = "an unnamed GPU",
     ) -> None:
-        """Judge the claim, made ``on`` some GPU, that a ratio is about, above or below a value."""
+        """Judge the claim, made ``on`` some GPU, that a ratio is about, above or below a value.
+
+        With ``share``, the measure and the values are shares of a whole, shown as percentages.
+        """
         self._verdicts[text] = claims.judge(
             text,
             measure,
@@ -130,8 +154,10 @@ class Experiment:
             about=about,
             above=above,
             below=below,
+            share=share,
             claimed_on=on,
             measured_on=self.machine.gpu,
+            races=list(self._races.values()),
         )
         outputs.show_verdict(self._verdicts[text])
 

@@ -1,6 +1,7 @@
 """Where gpukit's files are, and how it writes them without ever leaving half of one."""
 
 import os
+import re
 import tempfile
 import uuid
 from pathlib import Path
@@ -16,6 +17,12 @@ ROOT = _PACKAGE / "bundled" if _INSTALLED else _PACKAGE.parent
 KERNELS = ROOT / "kernels"
 NOTEBOOKS = ROOT / "notebooks"
 PUBLISHED = ROOT / "reports" / "h100"
+_OUR_MARKS = {
+    ".html": rb'(?s)<link rel="icon" href="data:,">.*\.badge \{',
+    ".md": rb"(?s)\A(### .*(Measured on|measured in this run|CPU emulator)|.*\| old .{1,2}s \|)",
+    ".csv": rb"\A\W*sweep\b",
+    ".ipynb": rb'"papermill": \{',
+}
 
 
 def in_checkout() -> bool:
@@ -32,8 +39,42 @@ def runs_folder() -> Path:
 
 def cache_folder(name: str) -> Path:
     folder = Path(os.environ.get("GPUKIT_CACHE") or platformdirs.user_cache_dir("gpukit")) / name
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _no_cache(folder, error) from None
     return folder
+
+
+def write_to_cache(path: Path, content: str | bytes) -> None:
+    try:
+        write_atomically(path, content)
+    except OSError as error:
+        raise _no_cache(path.parent, error) from None
+
+
+def _no_cache(folder: Path, error: OSError) -> UsageError:
+    return UsageError(
+        f"Cannot write to the cache {folder}: {error.strerror}. Name another in GPUKIT_CACHE."
+    )
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether a file stands where a result would go, and gpukit did not write it."""
+    return path.exists() and not re.search(_OUR_MARKS[path.suffix], path.read_bytes())
+
+
+def require_free(folder: Path, name: str, *suffixes: str) -> None:
+    for path in (folder / f"{name}{suffix}" for suffix in suffixes):
+        if is_foreign(path):
+            raise UsageError(
+                f"{path} is not gpukit's and would be overwritten: choose another folder."
+            )
+
+
+def index_in(folder: Path) -> Path:
+    """The page that lists a folder's reports, which gives way to a user's own."""
+    return folder / ("gpukit-index.html" if is_foreign(folder / "index.html") else "index.html")
 
 
 def require_writable(folder: Path) -> None:

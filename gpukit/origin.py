@@ -5,9 +5,7 @@ from pathlib import Path
 from gpukit import files
 from gpukit.device import choice, stack
 from gpukit.errors import UsageError
-from gpukit.parameters import unknown
-
-SOURCES = ("auto", "gpu", "recorded")
+from gpukit.parameters import SOURCES, unknown
 
 
 def record_to_replay(name: str, source: str, record: str) -> Path | None:

@@ -4,17 +4,32 @@ import ast
 import difflib
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 import yaml
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from gpukit.errors import UsageError
 
 PATHS = ("record", "out", "corpus")  # parameters that name a place, and are never published
+SOURCES = ("auto", "gpu", "recorded")
 MOST_BYTES, MOST_DEPTH = 2**20, 16  # of a parameter file or value
+
+# For annotations, beside Python's own types and Literal.
+Item = TypeVar("Item")
+Size = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=0)]
+NonEmpty = Annotated[list[Item], Field(min_length=1)]
+DType = Literal["float32", "float64", "float16", "bfloat16"]
+Direction = Literal["forward", "backward"]
+
 _TYPES: dict[str, Any] = {t.__name__: t for t in (int, float, str, bool, list, dict, tuple)}
+_TYPES |= {"Size": Size, "Count": Count, "NonEmpty": NonEmpty, "DType": DType}
+_TYPES |= {"Direction": Direction, "List": list, "Tuple": tuple}
+_WRITTEN = (int, float, str, list, tuple, dict, type(None))
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
 
 
@@ -22,6 +37,10 @@ class Parameter(NamedTuple):
     default: Any
     type: Any
     annotated: bool
+
+    @property
+    def constant(self) -> bool:
+        return not isinstance(self.default, _Expression)
 
 
 class _Expression:
@@ -66,18 +85,31 @@ def _annotated_type(note: ast.expr) -> Any:
     match note:
         case ast.Name(id=name):
             return _TYPES.get(name)
-        case ast.Subscript(value=ast.Name(id="list"), slice=item):
-            inner = _annotated_type(item)
-            return inner and list[inner]  # type: ignore[valid-type]
-        case ast.BinOp(op=ast.BitOr(), left=left, right=ast.Constant(value=None)):
-            return _annotated_type(left) and Any
+        case ast.Subscript(value=ast.Name(id=name) | ast.Attribute(attr=name), slice=inside):
+            items = inside.elts if isinstance(inside, ast.Tuple) else [inside]
+            values = tuple(item.value for item in items if isinstance(item, ast.Constant))
+            if name == "Literal":
+                return Literal[values] if len(values) == len(items) else None
+            kinds: Any = tuple(
+                ... if ast.unparse(i) == "..." else _annotated_type(i) for i in items
+            )
+            if name == "Optional":
+                return kinds[0] and kinds[0] | None
+            if name in ("list", "List", "tuple", "Tuple", "NonEmpty") and all(kinds):
+                return _TYPES[name][kinds]
+        case (
+            ast.BinOp(op=ast.BitOr(), left=one, right=ast.Constant(value=None))
+            | ast.BinOp(op=ast.BitOr(), left=ast.Constant(value=None), right=one)
+        ):
+            return (kind := _annotated_type(one)) and kind | None
     return None
 
 
 def _type_of(value: Any) -> Any:
     if isinstance(value, list | tuple):
         kinds = {_type_of(item) for item in value}
-        return list[kinds.pop() if len(kinds) == 1 else Any]  # type: ignore[misc]
+        item: Any = kinds.pop() if len(kinds) == 1 else Any
+        return list[item] if isinstance(value, list) else tuple[item, ...]
     return type(value) if isinstance(value, int | float | str) else Any
 
 
@@ -85,25 +117,52 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     """``value`` as ``kind``. For a list, ``"[1,64]"``, ``"1,64"`` and ``64`` will all do."""
     try:
         return TypeAdapter(kind).validate_python(_shaped(value, kind))
-    except (ValidationError, yaml.YAMLError, TypeError):
-        wanted = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
-        raise UsageError(f"parameter {name} must be {wanted}, not {value!r}") from None
+    except (ValidationError, yaml.YAMLError, TypeError) as error:
+        text = f"parameter {name} must be {_spelled(kind)}, not {value!r}"
+        first: Any = error.errors()[0] if isinstance(error, ValidationError) else {"type": ""}
+        if first["type"] in ("greater_than_equal", "too_short"):
+            text += f": {first['msg'].lower().replace('input', 'a value').partition(' after')[0]}"
+        raise UsageError(text) from None
+
+
+def _bare(kind: Any) -> Any:
+    return get_args(kind)[0] if get_origin(kind) is Annotated else kind
+
+
+def _spelled(kind: Any) -> str:
+    origin, inside = get_origin(kind := _bare(kind)), get_args(kind)
+    if origin is Literal:
+        return " or ".join(map(repr, inside))
+    if origin in (list, tuple):
+        return f"{origin.__name__}[{', '.join(map(_spelled, inside))}]"
+    if origin:
+        return f"{_spelled(inside[0])} or None"
+    return "..." if kind is ... else kind.__name__
+
+
+def _holds_many(kind: Any) -> bool:
+    return (get_origin(_bare(kind)) or kind) in (list, tuple)
 
 
 def _shaped(value: Any, kind: Any) -> Any:
-    if get_origin(kind) is list or kind is list:
-        (item,) = get_args(kind) or (Any,)
+    origin, inside = get_origin(kind := _bare(kind)), get_args(kind)
+    if origin in (Union, UnionType):
+        return None if value in (None, "None", "null", "~") else _shaped(value, inside[0])
+    if origin is Literal:
+        return next((each for each in inside if str(each) == str(value).strip()), value)
+    if _holds_many(kind):
+        items = [each for each in inside if each is not ...] or [Any]
         if isinstance(value, str):
             text = value.strip()
-            if item is not str:
+            if items != [str] or origin is tuple:
                 text = text.replace("(", "[").replace(")", "]")
             value = _parse(f"[{text}]")
             if len(value) == 1 and isinstance(value[0], list):  # it had brackets of its own
                 (value,) = value
         value = list(value) if isinstance(value, list | tuple | range) else [value]
-        if get_origin(item) is list and value and not isinstance(value[0], list | tuple):
+        if _holds_many(items[0]) and value and not isinstance(value[0], list | tuple):
             value = [value]  # one shape, where a list of shapes is wanted
-        return [_shaped(each, item) for each in value]
+        return [_shaped(each, items[min(n, len(items) - 1)]) for n, each in enumerate(value)]
     if kind is str:
         return str(value) if isinstance(value, int | float) else value
     if kind in (int, float) and isinstance(value, bool):
@@ -174,17 +233,48 @@ def unknown(what: str, name: str, known: Iterable[str]) -> UsageError:
     return UsageError(f"There is no {what} called {name!r}.{hint}")
 
 
+def _injected_at(cells: list[str]) -> int | None:
+    return max(
+        (n for n, cell in enumerate(cells) if cell.startswith("# Parameters\n")), default=None
+    )
+
+
+def injected(namespace: Mapping[str, Any]) -> set[str]:
+    """The parameters that papermill has set in a running notebook."""
+    at = _injected_at(cells := namespace.get("In", []))
+    return set() if at is None else set(declared(cells[at]))
+
+
 def settle(namespace: dict[str, Any]) -> dict[str, Any]:
-    """Convert, in place, the parameters that a running notebook has declared with annotations.
+    """Convert, in place, the parameters of a running notebook.
 
     Plain papermill passes ``-p sizes "[1,64]"`` on as text, so the notebook has to read it.
+    A running notebook cannot see its cells' tags. So a parameter is what has an annotation, what
+    papermill has set, or one of the five that an experiment reads.
     """
-    cells = map(declared, namespace.get("In", []))
-    kinds: Mapping[str, Any] = {
-        name: found.type for cell in cells for name, found in cell.items() if found.annotated
-    }
-    values = {
-        name: convert(name, namespace[name], kinds[name]) for name in kinds if name in namespace
-    }
+    cells, given = namespace.get("In", []), injected(namespace)
+    first: dict[str, Parameter] = {}
+    for cell in cells:
+        for name, found in declared(cell).items():
+            first[name] = found if found.annotated else first.get(name, found)
+    values = {}
+    for name, found in first.items():
+        if name not in namespace:
+            continue
+        if found.annotated or _is_read_by_experiments(name, found.default, namespace[name]):
+            values[name] = convert(name, namespace[name], found.type)
+        elif name in given - {"source", *PATHS} and isinstance(namespace[name], _WRITTEN):
+            with suppress(UsageError):  # only a guess at the type: it may have changed since
+                values[name] = convert(name, namespace[name], found.type)
     namespace.update(values)
     return values
+
+
+def _is_read_by_experiments(name: str, default: Any, value: Any) -> bool:
+    """Without an annotation, ``source`` may hold a kernel, and ``out`` an array."""
+    if name in ("seed", "cold"):
+        return isinstance(default, int) and isinstance(value, int | float | str)
+    if not (isinstance(default, str) and isinstance(value, str)):
+        return False
+    meant = {"source": default in SOURCES, "out": not default}
+    return meant.get(name, name == "record" and (not default or default.endswith(".json")))

@@ -15,7 +15,9 @@ _QUESTION = """\
 raced beside a copy of as many bytes."""
 
 _PARAMETERS = """\
-sizes: list[int] = [10_000, 100_000, 1_000_000, 4_000_000]  # elements
+from gpukit.parameters import NonEmpty, Size
+
+sizes: NonEmpty[Size] = [10_000, 100_000, 1_000_000, 4_000_000]  # elements
 source: str = "auto"  # gpu, recorded, or auto
 record: str = ""  # a record to re-analyse in place of measuring
 seed: int = 0  # for the inputs and the order of samples"""

@@ -1,9 +1,11 @@
 import numpy as np
 
+import gpukit
 from gpukit.ops.plan import Slices
 
 DTYPES = ["float32", "float64", "float16", "bfloat16"]
-ROUNDING = {"float32": 2e-5, "float64": 1e-12, "float16": 2e-3, "bfloat16": 1.6e-2}
+ROUNDING = {"float32": 2e-5, "float64": 1e-12, "float16": 1e-3, "bfloat16": 8e-3}
+FLUSHED = {"float32": 2e-38, "float64": 3e-308, "float16": 6e-8, "bfloat16": 2e-38}
 
 # Under the `tiny` limits, in float32, each shape takes the planner's path of that name.
 PATHS = {
@@ -30,11 +32,12 @@ def normal(shape, dtype="float32", seed=0, scale=1):
     return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
 
 
-def assert_close(found, expected, dtype="float32", slack=1):
-    """Within a few roundings of the largest expected value, with NaN in the same places."""
-    assert isinstance(found, np.ndarray)
-    assert (found.dtype, found.shape) == (np.dtype(dtype), expected.shape)
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    subnormal = 1e-7 if dtype == "float16" else 0
-    allowed = slack * ROUNDING[dtype] * scale + subnormal
-    np.testing.assert_allclose(found.astype(np.float64), expected, rtol=0, atol=allowed)
+def assert_close(found, expected, dtype="float32", slack=1, terms=None):
+    """Each element within a few roundings of its own size, with NaN in the same places.
+
+    One that has cancelled is judged by its neighbours, or by the `terms` that it is a sum of.
+    """
+    assert isinstance(found, np.ndarray) and found.dtype == np.dtype(dtype)
+    rtol = slack * ROUNDING[dtype]
+    atol = None if terms is None else rtol * np.nan_to_num(np.abs(terms)) + FLUSHED[dtype]
+    gpukit.matches(expected, rtol=rtol, atol=atol)(found)

@@ -13,7 +13,7 @@ from gpukit.measure import session
 from gpukit.report import outputs
 from gpukit.results import record
 from gpukit.results.record import load
-from gpukit.results.timing import Timing
+from gpukit.results.timing import Race, Timing
 from tests.helpers import normal
 
 KERNEL = "__global__ void fill(float* y) { y[threadIdx.x] = 1; }"
@@ -24,8 +24,10 @@ DECLARED = "source: str = ''; out: str = ''; record: str = ''; seed: int = 0; co
 def sweep(tmp_path, monkeypatch):
     """Runs a small experiment in which checks are real and times are made up."""
 
-    def measure(trial, race, *_):
-        race.timings = {name: Timing(status="timed", samples=[5] * 12) for name in race.timings}
+    def measure(trial, *_):
+        race, watches = session.verify(trial)
+        made_up = Timing(status="timed", checked=True, samples=[5] * 12)
+        return Race(timings=dict.fromkeys(race.timings, made_up)), watches
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(session, "measure", measure)

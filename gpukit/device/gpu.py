@@ -144,6 +144,10 @@ class Gpu:
         if count:
             ok(driver.cuMemsetD8Async(pointer, byte, count, state.stream))
 
+    def copy(self, target: int, source: int, count: int) -> None:
+        attach()
+        ok(driver.cuMemcpyDtoDAsync(target, source, count, state.stream))
+
     def upload(self, pointer: int, host: np.ndarray) -> None:
         attach()
         ok(driver.cuMemcpyHtoDAsync(pointer, host.ctypes.data, host.nbytes, state.stream))

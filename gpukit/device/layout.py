@@ -10,7 +10,7 @@ from gpukit.device.choice import current
 from gpukit.device.kernel import builtin, geometry_of
 from gpukit.device.seam import permit_transfer
 
-_BITS = {1: "char", 2: "short", 4: "int", 8: "long long"}
+WORDS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _THREADS = 256
 
 
@@ -33,6 +33,8 @@ def copy(source: View, target: View) -> None:
     """Copy between two device arrays of one shape and dtype, whatever their strides."""
     if source.size == 0:
         return
+    if source.strides is None and target.strides is None:
+        return current().copy(target.ptr, source.ptr, source.nbytes)
     # The widest unit that every address is a multiple of: the element, unless it is misaligned.
     unit = min(source.dtype.itemsize, 8)
     while any(n % unit for n in (source.ptr, target.ptr, *source.steps, *target.steps)):
@@ -48,7 +50,7 @@ def copy(source: View, target: View) -> None:
     axes = axes or [(1, 0, 0)]
     layouts = struct.pack(f"{3 * len(axes)}q", *(axis[n] for n in range(3) for axis in axes))
     count = source.size * units
-    kernel = builtin("common/strided_copy.cu", "strided_copy", AXES=len(axes), BITS=_BITS[unit])
+    kernel = builtin("common/strided_copy.cu", "strided_copy", AXES=len(axes), BITS=WORDS[unit])
     geometry = geometry_of(-(-count // _THREADS), _THREADS)
     kernel.launch(geometry, source.ptr, target.ptr, layouts, count)
 

@@ -1,12 +1,16 @@
 """What NVML can tell of the conditions that a time was measured in."""
 
 import functools
+import math
+import time
 from typing import Any
 
 from gpukit.device import context
 
+_FRESH_SECONDS = 0.02  # asking takes 0.3 ms, and the answer changes every 0.1 s
+_POWER_CAP = 0x04
 _THROTTLES = {
-    0x04: "power cap",
+    _POWER_CAP: "power cap",
     0x08: "hardware slowdown",
     0x20: "software thermal limit",
     0x40: "hardware thermal limit",
@@ -32,19 +36,32 @@ def driver_version() -> str:
     return str(found[0].nvmlSystemGetDriverVersion()) if found else "unknown"
 
 
-def conditions() -> dict[str, Any] | None:
-    """Clocks, throttling and other users of the GPU, or None where NVML does not say."""
-    if not (found := _nvml()):
-        return None
-    nvml, gpu = found
-    try:
-        reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
-        return {
-            "sm_mhz": nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
-            "memory_mhz": nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_MEM),
-            "celsius": nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
-            "throttled": [name for bit, name in _THROTTLES.items() if reasons & bit],
-            "other_processes": max(len(nvml.nvmlDeviceGetComputeRunningProcesses(gpu)) - 1, 0),
-        }
-    except nvml.NVMLError:
-        return None
+class Monitor:
+    def __init__(self) -> None:
+        self._highest_mhz, self._asked, self._latest = 0, -math.inf, dict[str, Any]()
+
+    def conditions(self) -> dict[str, Any] | None:
+        """Clocks, throttling and other users of the GPU, or None where NVML does not say."""
+        if time.monotonic() - self._asked > _FRESH_SECONDS:
+            self._asked, self._latest = time.monotonic(), self._ask()
+        return self._latest or None
+
+    def _ask(self) -> dict[str, Any]:
+        if not (found := _nvml()):
+            return {}
+        nvml, gpu = found
+        try:
+            reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
+            mhz = nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM)
+            self._highest_mhz = max(self._highest_mhz, mhz)
+            if mhz >= 0.99 * self._highest_mhz:  # some GPUs report their cap at full speed too
+                reasons &= ~_POWER_CAP
+            return {
+                "sm_mhz": mhz,
+                "memory_mhz": nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_MEM),
+                "celsius": nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+                "throttled": [name for bit, name in _THROTTLES.items() if reasons & bit],
+                "other_processes": max(len(nvml.nvmlDeviceGetComputeRunningProcesses(gpu)) - 1, 0),
+            }
+        except nvml.NVMLError:
+            return {}

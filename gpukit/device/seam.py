@@ -66,6 +66,7 @@ class Function(Protocol):
 class Device(Protocol):
     name: str
     limits: Limits
+    memory_bytes: int
     emulated: bool
 
     def load(self, source: Source) -> Function: ...
@@ -73,6 +74,8 @@ class Device(Protocol):
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray: ...
 
     def fill(self, pointer: int, byte: int, count: int) -> None: ...
+
+    def copy(self, target: int, source: int, count: int) -> None: ...
 
     def upload(self, pointer: int, host: np.ndarray) -> None: ...
 

@@ -96,7 +96,7 @@ def compiled(source: Source, compiler: str, build: Callable[[], bytes]) -> tuple
     if hashlib.sha256(binary).digest() != checksum:
         binary = build()
         _make_room(path.parent)
-        files.write_atomically(path, binary + hashlib.sha256(binary).digest())
+        files.write_to_cache(path, binary + hashlib.sha256(binary).digest())
     return path, binary
 
 

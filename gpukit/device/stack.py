@@ -138,7 +138,7 @@ def optional() -> Iterator[Finding]:
         version = _installed(package)
         yield Finding(part, bool(version), version or f"{package} is not installed", _PEERS)
     version = _installed("submitit")
-    remedy = 'Only `gpukit sweep` needs it: `pip install ".[slurm]"` in the gpukit checkout.'
+    remedy = 'Only a sweep on Slurm needs it: `pip install ".[slurm]"` in the gpukit checkout.'
     yield Finding("submitit", bool(version), version or "submitit is not installed", remedy)
     compiler = shutil.which(os.environ.get("CXX", "g++"))
     detail = "a C++ compiler is on PATH" if compiler else "no C++ compiler was found"

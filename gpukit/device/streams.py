@@ -1,4 +1,4 @@
-"""Events, host-visible flags, the driver's own copy, and graphs: what a timer needs of a GPU."""
+"""Events, host-visible flags, and graphs: what a timer needs of a GPU."""
 
 import ctypes
 import functools
@@ -10,20 +10,32 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from gpukit.device import memory
+from gpukit.device import context, memory
 from gpukit.device.context import attach, ok
 from gpukit.device.replay import Captured, side_stream
 from gpukit.device.seam import state, stream
 
+_EVERY_STREAM = "timing every stream, which cannot be done while one is captured,"
+
 
 class Event:
-    def __init__(self) -> None:
+    def __init__(self, timed: bool = True) -> None:
         attach()
-        self._handle = ok(driver.cuEventCreate(0))
+        untimed = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self._handle = ok(driver.cuEventCreate(0 if timed else untimed))
         weakref.finalize(self, driver.cuEventDestroy, self._handle).atexit = False
 
     def record(self) -> None:
         ok(driver.cuEventRecord(self._handle, state.stream))
+
+    def hold_every_stream(self) -> None:
+        """Whatever the context is given from now on waits for this event."""
+        ok(driver.cuCtxWaitEvent(context.context.handle, self._handle), _EVERY_STREAM)
+
+    def await_every_stream(self) -> None:
+        """The current stream waits for whatever the context has been given."""
+        ok(driver.cuCtxRecordEvent(context.context.handle, self._handle), _EVERY_STREAM)
+        ok(driver.cuStreamWaitEvent(state.stream, self._handle, 0))
 
     def microseconds_since(self, start: "Event") -> float:
         ok(driver.cuEventSynchronize(self._handle))
@@ -38,8 +50,10 @@ def shared_flags(count: int) -> Any:
     return (ctypes.c_int64 * count).from_address(address)
 
 
-def memcpy(target: int, source: int, nbytes: int) -> None:
-    ok(driver.cuMemcpyDtoDAsync(target, source, nbytes, state.stream))
+def unpin_cache() -> None:
+    """Lines that were loaded with the evict_last policy, as torch.compile's kernels do, outlive
+    any flush until this makes them ordinary. A GPU without that policy refuses, harmlessly."""
+    driver.cuCtxResetPersistingL2Cache()
 
 
 _capture_stream = functools.cache(side_stream)

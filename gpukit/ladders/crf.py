@@ -10,8 +10,8 @@ from gpukit import reference
 from gpukit.device.arrays import to_device
 from gpukit.device.layout import to_host
 from gpukit.ladders.peers import Recipe, library, line_up
-from gpukit.measure.check import Check, matches
 from gpukit.measure.inputs import random
+from gpukit.measure.matching import Check, matches
 from gpukit.measure.timer import Work
 from gpukit.measure.trial import Trial
 from gpukit.ops.crf import VARIANTS, crf_backward, crf_decode, crf_loss
@@ -57,7 +57,7 @@ def _loss_check(arrays: list[np.ndarray]) -> Check:
     wide = [array.astype(float) for array in chain]
     shared = crf_backward(crf_loss(emissions.astype(float), gold, *wide, variant="host").state)[1:]
     # The peers let scores grow with the length, and lose digits to that.
-    check = matches((losses, reference.crf_backward(state).demissions, *shared), tolerance=2e-3)
+    check = matches((losses, reference.crf_backward(state).demissions, *shared), rtol=5e-3)
     return lambda got: check((to_host(got[0])[_PICKED], to_host(got[1])[:, _PICKED], *got[2:]))
 
 
@@ -71,7 +71,7 @@ def _path_check(arrays: list[np.ndarray]) -> Check:
         assert ((paths >= 0) & (paths < len(start))).all(), "a tag is out of range"
         emitted = np.take_along_axis(emissions[:, _PICKED], paths[..., None], 2).sum((0, 2), float)
         steps = transitions[paths[:-1], paths[1:]].sum(0, float)
-        return float(matches(best, 1e-5)(emitted + steps + start[paths[0]] + end[paths[-1]]))
+        return float(matches(best, rtol=1e-5)(emitted + steps + start[paths[0]] + end[paths[-1]]))
 
     return check
 

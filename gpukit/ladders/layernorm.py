@@ -13,9 +13,10 @@ import numpy as np
 
 from gpukit import reference
 from gpukit.device.layout import to_host
-from gpukit.ladders.peers import Recipe, compiled, eager, library, line_up
-from gpukit.measure.check import matches
+from gpukit.errors import UnavailableError
+from gpukit.ladders.peers import Recipe, compiled, eager, is_forward, library, liger, line_up
 from gpukit.measure.inputs import Sample, random, shifted
+from gpukit.measure.matching import matches, rounding_of
 from gpukit.measure.timer import Work
 from gpukit.measure.trial import Trial
 from gpukit.ops.layernorm import BLOCK_SIZES, VARIANTS, layernorm
@@ -41,7 +42,7 @@ def trial(
     x = shifted((rows, length), dtype, seed, offset)
     affine = [random(length, dtype, seed + n) for n in (1, 2)] if fused else []
     sample = Sample(Slices(rows, length), seed)
-    if direction != "forward":
+    if not is_forward(direction):
         return _backward(contenders, shifted(x.shape, dtype, seed + 3, offset), x, affine, sample)
 
     def ours(variant: str) -> Any:
@@ -49,16 +50,18 @@ def trial(
             return layernorm(x, *affine, variant="block_per_row", block_size=CAPS[variant])
         return layernorm(x, *affine, variant=variant)
 
-    def liger(*tensors: Any) -> Work:
-        ops = library("liger_kernel.ops.layer_norm")
+    def from_liger(*tensors: Any) -> Work:
+        ops = _liger(x)
         return lambda: ops.layer_norm_forward(*tensors, EPS)[0]
 
     def native(way: Way, *tensors: Any) -> Work:
         layer_norm = library("torch.nn.functional").layer_norm
         return way(lambda x, *affine: layer_norm(x, (length,), *affine, eps=EPS))(*tensors)
 
-    recipes = _recipes(native, liger)
-    check = matches(reference.layernorm(sample(x), *map(to_host, affine)))
+    recipes = _recipes(native, from_liger)
+    rows_of_x, on_host = sample(x).astype(float), [to_host(array).astype(float) for array in affine]
+    terms = _spread(rows_of_x)[1] * np.abs(on_host[0] if fused else 1)
+    check = matches(reference.layernorm(rows_of_x, *on_host), atol=rounding_of(terms, dtype) / 2)
     return Trial(
         line_up(contenders, [*VARIANTS, *CAPS], ours, recipes, [x, *affine]),
         check=lambda y: check(sample(y)),
@@ -80,27 +83,46 @@ def _backward(
 
         return way(gradients)(dy, x, mean, rstd, weight, bias)
 
-    def liger(dy: Any, x: Any, weight: Any, bias: Any) -> Work:
-        ops = library("liger_kernel.ops.layer_norm")
+    def from_liger(dy: Any, x: Any, weight: Any, bias: Any) -> Work:
+        ops = _liger(x)
         _, _, mean, rstd, *_ = ops.layer_norm_forward(x, weight, bias, EPS)
         return functools.partial(ops.layer_norm_backward, dy, x, weight, bias, mean, rstd)
 
-    weight = [to_host(array) for array in affine[:1]]
-    dx = reference.layernorm_backward(sample(dy), sample(x), *weight).dx
-    check = matches((dx, *_column_sums(to_host(dy), to_host(x))))
+    weight = [to_host(array).astype(float) for array in affine[:1]]
+    some_dy, some_x = (sample(array).astype(float) for array in (dy, x))
+    deviation, reach = _spread(some_x)
+    scaled = some_dy * weight[0] if weight else some_dy
+    terms = np.sqrt(np.mean(scaled**2, 1, keepdims=True)) * reach / deviation
+    dx = reference.layernorm_backward(some_dy, some_x, *weight).dx
+    check_dx = matches(dx, atol=rounding_of(terms, x.dtype))
+    # Each is a sum over the rows of terms of about 1, with either sign.
+    sums = _column_sums(to_host(dy), to_host(x))
+    check_sums = matches(sums, atol=rounding_of(2 * x.shape[0] ** 0.5, x.dtype))
     ours = functools.partial(layernorm_backward, dy, x, *affine[:1])
     return Trial(
-        line_up(contenders, ["tuned"], ours, _recipes(native, liger), [dy, x, *affine]),
-        check=lambda result: check((sample(result[0]), *result[1:])),
+        line_up(contenders, ["tuned"], ours, _recipes(native, from_liger), [dy, x, *affine]),
+        check=lambda result: max(check_dx(sample(result[0])), check_sums(result[1:])),
         nbytes=3 * x.nbytes + 3 * x.nbytes // x.shape[0],
     )
 
 
-def _recipes(native: Recipe, liger: Recipe) -> dict[str, Recipe]:
+def _spread(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's deviation, and in that unit the size of what cancels in taking off its mean."""
+    deviation = np.sqrt(rows.var(1, keepdims=True) + EPS)
+    return deviation, 1 + np.abs(rows.mean(1, keepdims=True)) / deviation
+
+
+def _liger(x: Any) -> Any:
+    if x.dtype.itemsize == 8:
+        raise UnavailableError("Liger's layernorm has only float32's precision")
+    return liger("layer_norm", x.shape[1])
+
+
+def _recipes(native: Recipe, from_liger: Recipe) -> dict[str, Recipe]:
     return {
         "torch": functools.partial(native, eager),
         "torch.compile": functools.partial(native, compiled),
-        "liger": liger,
+        "liger": from_liger,
     }
 
 

@@ -9,14 +9,14 @@ from gpukit import reference
 from gpukit.device.arrays import to_device
 from gpukit.device.layout import to_host
 from gpukit.ladders.peers import library, line_up
-from gpukit.measure.check import Check, matches
 from gpukit.measure.inputs import random
+from gpukit.measure.matching import Check, matches
 from gpukit.measure.timer import Work
 from gpukit.measure.trial import Trial
 from gpukit.ops.lstm import VARIANTS, lstm, lstm_backward
 
 # Rounding builds up over the steps, so halves get more room than in a single operation.
-_TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
+_RTOL = {"float16": 1e-2, "bfloat16": 6e-2}
 _MOST_CHECKED = 2e9  # steps * batch * hidden^2, past which the reference takes many seconds
 
 
@@ -52,7 +52,7 @@ def _check(arrays: list[Any], whole: bool) -> Check:
     y, _, _, state = reference.lstm(x[:, picked], *weights)
     dx, *dweights = reference.lstm_backward(dy[:, picked], state)[:4]
     count = 3 * whole
-    check = matches((y, dx, *dweights[:count]), _TOLERANCES.get(x.dtype.name))
+    check = matches((y, dx, *dweights[:count]), rtol=_RTOL.get(x.dtype.name))
     return lambda got: check((*(to_host(a)[:, picked] for a in got[:2]), *got[2 : 2 + count]))
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpukit import reference
-from gpukit.ladders.peers import compiled, eager, library, line_up
-from gpukit.measure.check import matches
+from gpukit.ladders.peers import compiled, eager, is_forward, library, line_up
 from gpukit.measure.inputs import Sample, shifted
+from gpukit.measure.matching import matches
 from gpukit.measure.timer import Work
 from gpukit.measure.trial import Trial
 from gpukit.ops.maxout import VARIANTS, maxout, maxout_backward
@@ -29,7 +29,7 @@ def trial(
     nbytes = x.nbytes + batch * outputs * (x.dtype.itemsize + 4)
     best, which = reference.maxout(sample(x))
 
-    if direction == "forward":
+    if is_forward(direction):
         recipes = {"torch": eager(_max), "torch.compile": compiled(_max_with_int32)}
         check = matches((best[:, None], which[:, None]), tolerance=0)
         works = line_up(contenders, VARIANTS, functools.partial(maxout, x), recipes, [x])

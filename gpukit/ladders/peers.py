@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gpukit.device.choice import current
-from gpukit.errors import OutOfMemoryError, UnavailableError
+from gpukit.errors import UnavailableError
 from gpukit.measure.timer import Work
+from gpukit.parameters import Direction, convert
 
 # Given the inputs as tensors, prepares the peer outside the timing and returns the work to time.
 Recipe = Callable[..., Work]
@@ -19,6 +20,16 @@ def library(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise UnavailableError(f"{name.partition('.')[0]} is not installed") from error
+
+
+def liger(module: str, length: int) -> Any:
+    if length > 65536:
+        raise UnavailableError("Liger takes rows of up to 65,536")
+    return library(f"liger_kernel.ops.{module}")
+
+
+def is_forward(direction: str) -> bool:
+    return convert("direction", direction, Direction) == "forward"
 
 
 def eager(function: Callable[..., Any]) -> Recipe:
@@ -43,18 +54,9 @@ def peer(recipe: Recipe, arrays: Sequence[Any]) -> Work:
         torch = library("torch")
         if work is None and (current().emulated or not torch.cuda.is_available()):
             raise UnavailableError("PyTorch has no GPU here")
-        try:
-            if work is None:
-                work = recipe(*(torch.from_dlpack(array) for array in arrays))
-            return work()
-        except torch.OutOfMemoryError as error:
-            raise OutOfMemoryError(". ".join(str(error).split(". ")[:2])) from None
-        except UnavailableError:
-            raise
-        except Exception as error:  # peers refuse input with errors of every kind
-            current().synchronize()  # a fault is no refusal: let it surface
-            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-            raise UnavailableError(f"it failed: {reason[:160]}") from None
+        if work is None:
+            work = recipe(*(torch.from_dlpack(array) for array in arrays))
+        return work()
 
     return run
 

@@ -5,11 +5,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gpukit import reference
 from gpukit.errors import UnavailableError
-from gpukit.ladders.peers import Recipe, compiled, eager, library, line_up
-from gpukit.measure.check import matches
+from gpukit.ladders.peers import Recipe, compiled, eager, is_forward, library, liger, line_up
 from gpukit.measure.inputs import Sample, shifted
+from gpukit.measure.matching import Check, matches, rounding_of
 from gpukit.measure.timer import Work
 from gpukit.measure.trial import Trial
 from gpukit.ops.arguments import one_axis
@@ -28,20 +30,25 @@ def trial(
     axis = one_axis(axis, len(shape))
     sample = Sample(fold(tuple(shape), (axis,))[0], seed)
     x = shifted(shape, dtype, seed, offset)
-    if direction == "forward":
-        arrays, expected = [x], reference.softmax(sample(x))
+    if is_forward(direction):
+        arrays, check = [x], matches(reference.softmax(sample(x)))
         ours = functools.partial(_ours, softmax, x, axis)
     else:
         arrays = [shifted(shape, dtype, seed + 1, offset), softmax(x, axis, out=x)]
-        expected = reference.softmax_backward(sample(arrays[0]), sample(arrays[1]))
+        check = _backward_check(sample(arrays[0]).astype(float), sample(x).astype(float), dtype)
         ours = functools.partial(_ours, softmax_backward, *arrays, axis)
-    check = matches(expected)
     return Trial(
         line_up(contenders, VARIANTS, ours, _recipes(axis, direction), arrays),
         check=lambda result: check(sample(result)),
         nbytes=(len(arrays) + 1) * x.nbytes,
         graph={"composed"} & set(contenders),
     )
+
+
+def _backward_check(dy: np.ndarray, y: np.ndarray, dtype: str) -> Check:
+    """dx is y (dy - sum(y dy)), and each element may keep the rounding of its own terms."""
+    terms = y * (np.abs(dy) + np.abs(y * dy).sum(1, keepdims=True))
+    return matches(reference.softmax_backward(dy, y), atol=rounding_of(terms, dtype))
 
 
 def _ours(operation: Callable[..., Any], *arguments: Any, variant: str) -> Any:
@@ -62,15 +69,15 @@ def _recipes(axis: int, direction: str) -> dict[str, Recipe]:
         wide = y.float() if y.element_size() == 2 else y
         return (wide * (dy - (dy * wide).sum(axis, keepdim=True))).to(y.dtype)
 
-    def liger(*tensors: Any) -> Work:
-        ops = library("liger_kernel.ops.softmax")
+    def from_liger(*tensors: Any) -> Work:
         if axis != tensors[0].ndim - 1:
             raise UnavailableError("Liger takes the last axis only")
+        ops = liger("softmax", tensors[0].shape[-1])
         if direction == "forward":
             return lambda: ops._softmax_forward(*tensors)[0]
         _, *settings = ops._softmax_forward(tensors[0])
         return lambda: ops._softmax_backward(*tensors, *settings)
 
     if direction == "forward":
-        return {"torch": eager(forward), "torch.compile": compiled(forward), "liger": liger}
-    return {"torch": backward, "torch.compile": compiled(formula), "liger": liger}
+        return {"torch": eager(forward), "torch.compile": compiled(forward), "liger": from_liger}
+    return {"torch": backward, "torch.compile": compiled(formula), "liger": from_liger}

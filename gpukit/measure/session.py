@@ -93,10 +93,9 @@ class Session:
             trial = setup()
             if not isinstance(trial, Trial):
                 raise TypeError(f"a sweep's set-up must return a gpukit.Trial, not {trial!r}")
-            race, watches = verify(trial)
+            seed = self.record.seed + len(self._cases)
+            race, watches = measure(trial, cold, budget, seed) if self._timed else verify(trial)
             files_used.update(p for w in watches for source, *_ in w.launches for p in source.read)
-            if self._timed:
-                measure(trial, race, cold, budget, self.record.seed + len(self._cases))
             return dict(race)
 
         return self._case(sweep, parameters, run)

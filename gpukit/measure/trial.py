@@ -1,10 +1,13 @@
 """Everything that one race needs, as an experiment's set-up function hands it over."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from gpukit.measure.check import Check
+from gpukit.measure.buffers import is_array
+from gpukit.measure.matching import Check
 from gpukit.measure.timer import Work
+from gpukit.results.timing import COPIES, EMPTY, LIMIT
 
 
 @dataclass(frozen=True)
@@ -12,10 +15,12 @@ class Trial:
     """The arguments of ``gpukit.race``, kept for later."""
 
     contenders: Mapping[str, Work]
-    check: Check | None = None
+    check: Check | str | None = None
     nbytes: int | None = None
     graph: bool | Collection[str] = False
     wall: bool | Collection[str] = False
+    inputs: Sequence[Any] = ()
+    reset: Callable[[], Any] | None = None
 
     def named(self, option: str) -> set[str]:
         """The contenders that ``graph`` or ``wall`` applies to."""
@@ -24,3 +29,27 @@ class Trial:
         if unknown := names - set(self.contenders):
             raise ValueError(f"{option} names no contender: {sorted(unknown)}")
         return names
+
+    def validate(self) -> None:
+        if not isinstance(self.contenders, Mapping) or not self.contenders:
+            raise TypeError("contenders must be a dict of at least one name and function")
+        for name, work in self.contenders.items():
+            if not isinstance(name, str) or not callable(work):
+                raise TypeError(
+                    f"contender {name!r} must be a name with a function of no arguments"
+                )
+            if name in (*COPIES, LIMIT, EMPTY):
+                raise ValueError(f"the name {name!r} is kept for the limit: choose another")
+        for option in ("graph", "wall"):
+            self.named(option)
+        if self.nbytes is not None and self.nbytes <= 0:
+            raise ValueError(f"nbytes must be positive, got {self.nbytes}")
+        if isinstance(self.check, str):
+            if self.check not in self.contenders:
+                raise ValueError(f"check names no contender: {self.check!r}")
+        elif not (self.check is None or callable(self.check)):
+            raise TypeError("check must be a function, such as gpukit.matches(expected), or a name")
+        if not isinstance(self.inputs, Sequence) or not all(map(is_array, self.inputs)):
+            raise TypeError("inputs must be a list of arrays, as in inputs=[x]")
+        if not (self.reset is None or callable(self.reset)):
+            raise TypeError("reset must be a function of no arguments")

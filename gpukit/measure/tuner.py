@@ -7,18 +7,18 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from pydantic import BaseModel
+import numpy as np
+from pydantic import BaseModel, Field
 
-from gpukit.device.choice import current
-from gpukit.device.seam import Watch
 from gpukit.errors import CompileError, DeviceError, UnavailableError
 from gpukit.measure import timer as timing
 from gpukit.measure import tuning_cache
-from gpukit.measure.check import Check, examine
-from gpukit.measure.race import Runner, sample_rounds
+from gpukit.measure.matching import Check
+from gpukit.measure.referee import Entry, Referee
+from gpukit.measure.sampling import Runner, sample_rounds
+from gpukit.measure.trial import Trial
 from gpukit.results.statistics import Estimate, paired_ratio
 from gpukit.results.sweep import plain
-from gpukit.results.timing import Timing
 
 MOST_CANDIDATES = 10_000
 FIRST_LOOK = 3  # samples of each candidate before any is dropped
@@ -27,7 +27,7 @@ CLEAR_LOSS = 1.1  # a candidate is dropped if its best sample is this far above 
 
 class Candidate(BaseModel):
     config: dict[str, Any]
-    outcome: str  # winner, finalist, dropped, wrong, or skipped
+    outcome: str  # winner, finalist, dropped, wrong, failed or skipped
     us: float | None = None
     note: str = ""
 
@@ -41,6 +41,8 @@ class Tuning(BaseModel):
     speedup: Estimate  # of the winner over the baseline
     candidates: list[Candidate]
     cached: bool = False
+    checked: bool = Field(default=False, exclude=True)  # by a check that can fail, in this call
+    doubt: str = Field(default="", exclude=True)  # why the time cannot be trusted
 
     def table(self) -> Any:
         import pandas as pd
@@ -48,7 +50,11 @@ class Tuning(BaseModel):
         return pd.DataFrame(c.config | c.model_dump(exclude={"config"}) for c in self.candidates)
 
     def __str__(self) -> str:
-        return f"{self.best}: {self.time.value:.2f} µs, {self.speedup} over {self.baseline}"
+        warning = "Unchecked. " * (not self.checked) + f"In doubt: {self.doubt}. " * bool(
+            self.doubt
+        )
+        gain = f"{self.speedup} over {self.baseline}"
+        return f"{warning}{self.best}: {self.time.value:.2f} µs, {gain}"
 
     __repr__ = __str__
 
@@ -64,6 +70,8 @@ def tune(
     *,
     args: Sequence[Any] = (),
     check: Check | None,
+    inputs: Sequence[Any] = (),
+    reset: Callable[[], Any] | None = None,
     constraints: Iterable[Callable[..., bool]] = (),
     cold: bool = True,
     budget: float = 1.0,
@@ -73,52 +81,60 @@ def tune(
 
     run: launches the kernel and returns its output. Pass arrays through ``args``: their shapes
         and dtypes, with the GPU and the source, are what the winner is remembered by.
-    check: as in ``race``. Pass None to tune without looking at the results.
+    check, inputs, reset: as in ``race``. Pass None to tune without looking at the results.
     constraints: functions of some of the parameters, by name, that a combination must satisfy.
     """
     timing.timer()
     configs = _combinations(space, list(constraints))
-    works = [functools.partial(run, *args, **config) for config in configs]
+
+    def examine(chosen: list[dict[str, Any]]) -> Referee:
+        works = {
+            f"candidate {n + 1}": functools.partial(run, *args, **config)
+            for n, config in enumerate(chosen)
+        }
+        return Referee(Trial(works, check, inputs=inputs, reset=reset))
+
     entry = tuning_cache.Entry(run, args, configs, cold)
     if cache and (stored := entry.read(Tuning)) and stored.best in map(plain, configs):
-        index = [plain(config) for config in configs].index(stored.best)
-        found, watch = _try(works[index], check)
-        if found.status == "checked" and entry.still_holds(watch):
-            return stored.model_copy(update={"best": configs[index], "cached": True})
+        best = configs[[plain(config) for config in configs].index(stored.best)]
+        referee = examine([best])
+        referee.finish(referee.standing)
+        if referee.standing and entry.still_holds((found := referee.standing[0]).watch):
+            fresh = {"best": best, "cached": True, "checked": found.timing.checked}
+            return stored.model_copy(update=fresh)
 
-    examined = [_try(work, check) for work in works]
-    candidates = [
-        Candidate(
-            config=plain(config), outcome=_OUTCOMES.get(found.status, "skipped"), note=found.note
-        )
-        for config, (found, _) in zip(configs, examined, strict=True)
-    ]
-    runners = {
-        n: Runner.ready(works[n], found)
-        for n, (found, _) in enumerate(examined)
-        if found.status == "checked"
-    }
-    if not runners:
-        reasons = "\n".join(f"  {each.config}: {each.note}" for each in candidates[:10])
+    referee = examine(configs)
+    config_of = dict(zip(referee.entries, configs, strict=True))
+    candidates = {e: Candidate(config=plain(c), outcome="dropped") for e, c in config_of.items()}
+    chosen = _choose(referee, candidates, cold, budget)
+    referee.finish(chosen[:1])
+    for each, candidate in candidates.items():
+        candidate.note = each.timing.note
+        if not each.standing:
+            candidate.outcome, candidate.us = _outcome(each), None
+    if not chosen:
+        reasons = "\n".join(f"  {c.config}: {c.note}" for c in list(candidates.values())[:10])
         raise UnavailableError(f"none of the {len(configs)} candidates works:\n{reasons}")
-    winner, baseline = _contest(runners, candidates, cold, budget), min(runners)
-
-    sample_rounds([runners[n] for n in {winner, baseline}], cold, budget, None)
-    fresh, before = runners[winner].timing, runners[baseline].timing
+    winner, baseline = chosen
     candidates[winner].outcome = "winner"
     result = Tuning(
-        best=plain(configs[winner]),
-        time=fresh.time,
-        baseline=plain(configs[baseline]),
-        speedup=paired_ratio(before.samples, fresh.samples),
-        candidates=candidates,
+        best=plain(config_of[winner]),
+        time=winner.timing.time,
+        baseline=plain(config_of[baseline]),
+        speedup=paired_ratio(baseline.timing.samples, winner.timing.samples, winner.timing.tick),
+        candidates=list(candidates.values()),
+        checked=winner.timing.checked,
+        doubt=winner.timing.doubt,
     )
-    if cache:
-        entry.write(result, examined[winner][1], [watch for _, watch in examined])
-    return result.model_copy(update={"best": configs[winner]})
+    if cache and not result.doubt:
+        entry.write(result, winner.watch, [each.watch for each in referee.entries])
+    return result.model_copy(update={"best": config_of[winner]})
 
 
-_OUTCOMES = {"checked": "dropped", "wrong": "wrong"}
+def _outcome(entry: Entry) -> str:
+    """A launch that gpukit itself refuses is an expected part of a space, and only skipped."""
+    refused = issubclass(entry.raised or Exception, CompileError | DeviceError | ValueError)
+    return "skipped" if refused else entry.timing.result or "skipped"
 
 
 def _combinations(
@@ -148,24 +164,34 @@ def _combinations(
     return configs
 
 
-def _try(work: timing.Work, check: Check | None) -> tuple[Timing, Watch]:
-    try:
-        return examine(work, check)
-    except (CompileError, DeviceError, ValueError) as error:
-        current().synchronize()  # after a fault no candidate can run: let it surface
-        return Timing(status="skipped", note=" ".join(str(error).split())[:300]), Watch()
+def _choose(
+    referee: Referee, candidates: dict[Entry, Candidate], cold: bool, budget: float
+) -> list[Entry]:
+    """The winner and the baseline, timed afresh and checked again. Nothing if all drop out."""
+    runners = {entry: Runner(referee, entry) for entry in referee.standing}
+    while referee.standing:
+        winner = _contest([runners[e] for e in referee.standing], candidates, cold, budget)
+        pair = [winner, referee.standing[0]] if winner else []
+        if pair:
+            sample_rounds([runners[entry] for entry in dict.fromkeys(pair)], cold, budget, None)
+            undisturbed = referee.recheck({entry: entry.work for entry in pair})
+            if undisturbed and all(entry.standing for entry in pair):
+                return pair
+    return []
 
 
 def _contest(
-    runners: dict[int, Runner], candidates: list[Candidate], cold: bool, budget: float
-) -> int:
-    looks = [{n: runner.sample(cold) for n, runner in runners.items()} for _ in range(FIRST_LOOK)]
-    samples = {n: [look[n] for look in looks] for n in runners}
-    bar = CLEAR_LOSS * min(map(max, samples.values()))
-    finalists = [n for n in runners if min(samples[n]) <= bar]
-    for n in runners:
-        candidates[n].us = min(samples[n])
-    sample_rounds([runners[n] for n in finalists], cold, budget, None)
-    for n in finalists:
-        candidates[n].outcome, candidates[n].us = "finalist", runners[n].timing.time.value
-    return min(finalists, key=lambda n: runners[n].timing.time.value)
+    runners: list[Runner], candidates: dict[Entry, Candidate], cold: bool, budget: float
+) -> Entry | None:
+    looks = np.array([[runner.sample(cold) for runner in runners] for _ in range(FIRST_LOOK)])
+    samples = {r: taken for r, taken in zip(runners, looks.T, strict=True) if r.entry.standing}
+    bar = CLEAR_LOSS * min(map(max, samples.values()), default=0)
+    finalists = [runner for runner, taken in samples.items() if min(taken) <= bar]
+    for runner, taken in samples.items():
+        candidates[runner.entry].us = float(min(taken))
+    if finalists:
+        sample_rounds(finalists, cold, budget, None)
+    timed = [runner.entry for runner in finalists if runner.entry.standing]
+    for entry in timed:
+        candidates[entry].outcome, candidates[entry].us = "finalist", entry.timing.time.value
+    return min(timed, key=lambda entry: entry.timing.time.value, default=None)

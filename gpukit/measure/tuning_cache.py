@@ -78,7 +78,7 @@ class Entry:
             winner=_digests(winner),
             files={str(path): hash_file(path) for path in paths},
         )
-        files.write_atomically(self._path, stored.model_dump_json())
+        files.write_to_cache(self._path, stored.model_dump_json())
 
 
 def _digests(watch: Watch) -> list[str]:

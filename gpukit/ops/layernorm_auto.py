@@ -8,8 +8,8 @@ import numpy as np
 from gpukit import reference
 from gpukit.device.choice import current
 from gpukit.device.layout import to_host
-from gpukit.measure.check import matches
 from gpukit.measure.inputs import Sample, random
+from gpukit.measure.matching import matches
 from gpukit.measure.tuner import tune
 from gpukit.ops.layernorm import BLOCK_SIZES, layernorm
 from gpukit.ops.plan import Slices

@@ -20,7 +20,7 @@ COLUMNS = ("case", "contender", "old µs", "new µs", "change", "interval", "ver
 def _time(timing: Timing | None) -> str:
     if timing is None:
         return ""
-    return f"{timing.time.value:,.2f}" if timing.samples else timing.status
+    return f"{timing.time.value:,.2f}" if timing.standing == "timed" else timing.standing
 
 
 def cells(comparison: Comparison) -> list[list[str]]:

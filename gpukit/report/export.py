@@ -35,7 +35,7 @@ def summary_of(notebook: Any) -> Summary | None:
     return None
 
 
-def page(notebook: Any, path: Path, command: str) -> str:
+def page(notebook: Any, path: Path, command: str, index: str) -> str:
     """The opening Markdown cell is the question. The verdicts follow it, and then the rest."""
     cells, question, title = list(notebook.cells), Markup(), path.stem
     if cells and cells[0].cell_type == "markdown":
@@ -56,6 +56,7 @@ def page(notebook: Any, path: Path, command: str) -> str:
         blocks=[block for cell in cells for block in _blocks(cell)],
         sources=sources,
         command=command,
+        index=index,
         code_style=Markup(HtmlFormatter().get_style_defs(".highlight")),
     )
 
@@ -107,4 +108,4 @@ def write_index(folder: Path) -> None:
     pages = sorted(folder.glob("*.html"))
     reports = {page.name: summary for page in pages if (summary := summary_in(page))}
     index = render("index.html", title="gpukit reports", reports=reports)
-    files.write_atomically(folder / "index.html", index)
+    files.write_atomically(files.index_in(folder), index)

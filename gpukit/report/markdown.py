@@ -19,10 +19,13 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def of_run(summary: Summary, record: Record) -> str:
-    parts = [f"### {as_text(summary.name)}\n", f"{as_text(summary.banner)}\n"]
+    parts = [f"### {as_text(summary.name)}\n"]
+    parts += [f"**{each.outcome.upper()}**: {as_text(str(each))}\n" for each in summary.problems]
+    parts.append(f"{as_text(summary.banner)}\n")
     if summary.verdicts:
         rows = [
-            (v.claim, v.claimed, str(v.measured or v.reason), v.outcome) for v in summary.verdicts
+            (v.claim, v.claimed, v.found, "; ".join([v.outcome, *v.caveats]))
+            for v in summary.verdicts
         ]
         parts.append(table(["Claim", "Claimed", "Measured, with 99% interval", "Verdict"], rows))
     times = [

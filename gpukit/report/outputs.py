@@ -5,7 +5,8 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,10 @@ from gpukit import files
 from gpukit.report import markdown, style
 from gpukit.report.templating import macro
 from gpukit.results.claims import Verdict
-from gpukit.results.record import Record
+from gpukit.results.record import Case, Record
 from gpukit.results.statistics import readable
-from gpukit.results.summary import MIME, Summary
+from gpukit.results.summary import MIME, Summary, problems_in
+from gpukit.results.sweep import beside
 from gpukit.results.timing import NotMeasured
 
 NOTEBOOK_ONLY = {"gpukit": "notebook only"}  # the report has these at its top
@@ -46,7 +48,13 @@ def begin(banner: str) -> None:
 
 
 def show_verdict(verdict: Verdict) -> None:
-    _html(macro("verdict_line")(verdict), f"{verdict.outcome}: {verdict.claim}")
+    _html(macro("verdict_line")(verdict), str(verdict))
+
+
+def show_problems(cases: Iterable[Case]) -> None:
+    if problems := problems_in(cases):
+        text = "\n".join(map(str, problems))
+        _html(macro("problem_list")(problems), text, metadata=NOTEBOOK_ONLY)
 
 
 def show(make: Callable[[], Any]) -> None:
@@ -99,23 +107,25 @@ def end(
         parameters=parameters,
         sources=list(record.sources),
         conditions=_conditions(record),
+        problems=problems_in(record.cases),
         untimed=_untimed(record),
         **findings,
     )
     files.write_atomically(folder / f"{record.notebook}.md", markdown.of_run(summary, record))
     html = "".join(macro(f"{kind}_table")(summary) for kind in ("verdict", "standing", "target"))
-    text = "\n".join(f"{verdict.outcome}: {verdict.claim}" for verdict in summary.verdicts)
+    html = str(macro("problem_list")(summary.problems)) + html
+    text = "\n".join(map(str, [*summary.problems, *summary.verdicts]))
     data = {"text/html": html, "text/plain": text, MIME: {"json": summary.model_dump_json()}}
     _display(data, metadata=NOTEBOOK_ONLY)
 
 
 def as_csv(record: Record) -> str:
     rows = [
-        {"sweep": case.sweep, **case.parameters, **row, "gpu": record.machine.gpu}
+        beside(case, {"sweep": case.sweep, **row, "gpu": record.machine.gpu})
         for case in record.cases
         for row in case.rows()
     ]
-    parameters = [key for case in record.cases for key in case.parameters]
+    parameters = [key for row in rows for key in takewhile("sweep".__ne__, row)]
     columns = list(dict.fromkeys(["sweep", *parameters, *(key for row in rows for key in row)]))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -128,7 +138,7 @@ def _cell(value: Any) -> Any:
     """A leading quote keeps a spreadsheet from taking text for a formula."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
-    return "" if value != value else value
+    return list(value) if isinstance(value, tuple) else "" if value != value else value
 
 
 def _conditions(record: Record) -> str:
@@ -138,10 +148,11 @@ def _conditions(record: Record) -> str:
     clocks = [each.sm_mhz for each in seen]
     span = " to ".join(map(str, sorted({min(clocks), max(clocks)})))
     reasons = sorted({reason for each in seen for reason in each.throttled})
-    throttled = f"throttled after {sum(bool(each.throttled) for each in seen)} of {len(seen)} cases"
+    throttled = f"throttled in {sum(bool(each.throttled) for each in seen)} of {len(seen)} cases"
+    dropped = f"{sum(each.dropped_rounds for each in seen)} rounds dropped"
     return (
         f"{span} MHz, up to {max(each.celsius for each in seen)} °C, "
-        + (f"{throttled} ({', '.join(reasons)}), " if reasons else "no throttling, ")
+        + (f"{throttled} ({', '.join(reasons)}; {dropped}), " if reasons else "no throttling, ")
         + f"{max(each.other_processes for each in seen)} other processes on the GPU"
     )
 
@@ -150,7 +161,7 @@ def _untimed(record: Record) -> list[str]:
     groups = defaultdict(list)
     for case in record.cases:
         for name, timing in case.timings.items():
-            if timing.status not in ("timed", "checked"):
+            if timing.status in ("unavailable", "skipped"):
                 reason = (
                     re.sub(r"[\d.]+", "", timing.note) if timing.status == "unavailable" else ""
                 )

@@ -1,17 +1,29 @@
-"""From a measured ratio and what was claimed of it, to a verdict."""
+"""From a measured ratio and what was claimed of it, to a verdict. docs/method.md has the rules."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from gpukit.results import evidence
 from gpukit.results.statistics import Estimate
-from gpukit.results.timing import NotMeasured
+from gpukit.results.timing import NotMeasured, Race
 
-Outcome = Literal["reproduced", "same direction", "contradicted", "inconclusive", "not measured"]
+Outcome = Literal[
+    "reproduced",
+    "larger than claimed",
+    "smaller than claimed",
+    "contradicted",
+    "inconclusive",
+    "wrong",
+    "not measured",
+    "same direction",  # never given, but found in the reports of release bace42e
+]
 
-SIZE_TOLERANCE = 0.25  # how far the logarithm of an effect may be from that of the claimed one
+# In logarithms, and as shares of the claimed effect:
+BAND = (0.75, 1.25)  # effects of about the claimed size
+TRACE = 0.1  # anything less bears out nothing
 LEVEL = 0.02  # a ratio within this of 1 bears out a claim of no difference
 
 
@@ -25,7 +37,19 @@ class Verdict(BaseModel):
     claimed_on: str
     measured: Estimate | None = None
     measured_on: str
-    reason: str = ""  # why it was not measured
+    share: bool = False  # of a whole, and so shown as a percentage
+    reason: str = ""  # why there is no measurement
+    caveats: list[str] = []
+
+    @property
+    def found(self) -> str:
+        """What was measured, in the claim's own units, or why nothing was."""
+        if self.measured is None:
+            return self.reason
+        return self.measured.percent() if self.share else str(self.measured)
+
+    def __str__(self) -> str:
+        return f"{self.outcome}: {self.claim}" + "".join(f" ({each})" for each in self.caveats)
 
 
 class Target(BaseModel):
@@ -38,20 +62,44 @@ class Target(BaseModel):
 def outcome_of(
     measured: Estimate, about: float | None, above: float | None, below: float | None
 ) -> Outcome:
-    _, low, high = measured
-    if about is None or about == 1:
-        if about == 1:
-            above, below = 1 / (1 + LEVEL), 1 + LEVEL
-        floor, ceiling = -math.inf if above is None else above, math.inf if below is None else below
-        if floor < low and (high < ceiling or below is None):
-            return "reproduced"
-        return "contradicted" if high < floor or ceiling < low else "inconclusive"
-    if low <= 1 <= high:
+    if any(map(math.isnan, measured)):
         return "inconclusive"
-    if (low > 1) != (about > 1):
-        return "contradicted"
-    least, most = sorted(about ** (1 + side * SIZE_TOLERANCE) for side in (-1, 1))
-    return "reproduced" if low <= most and least <= high else "same direction"
+    if about == 1:
+        return _against_bounds(measured, 1 / (1 + LEVEL), 1 + LEVEL)
+    if about is None:
+        return _against_bounds(measured, above, below)
+    value, *ends = ((math.log(x) if x > 0 else -math.inf) / math.log(about) for x in measured)
+    (low, high), (least, most) = sorted(ends), BAND
+    if least <= value <= most and high - low <= most - least:
+        return "reproduced"
+    if low > most:
+        return "larger than claimed"
+    if high < least:
+        return "smaller than claimed" if low >= TRACE else "contradicted"
+    return "inconclusive"
+
+
+def _against_bounds(measured: Estimate, above: float | None, below: float | None) -> Outcome:
+    _, low, high = measured
+    if (above is None or above < low) and (below is None or high < below):
+        return "reproduced"
+    outside = (above is not None and high <= above) or (below is not None and below <= low)
+    return "contradicted" if outside else "inconclusive"
+
+
+def _of_share(
+    measured: Estimate, about: float | None, above: float | None, below: float | None
+) -> Outcome:
+    """A share is judged as the ratio of the part to the rest."""
+
+    def odds(share: float) -> float:
+        return math.inf if share >= 1 else max(share, 0) / (1 - share)
+
+    bounds = (None if each is None else odds(each) for each in (about, above, below))
+    outcome = outcome_of(Estimate(*map(odds, measured)), *bounds)
+    if about and outcome.endswith("than claimed"):
+        return "larger than claimed" if measured.value > about else "smaller than claimed"
+    return outcome
 
 
 def judge(
@@ -62,31 +110,61 @@ def judge(
     about: float | None = None,
     above: float | None = None,
     below: float | None = None,
+    share: bool = False,
     claimed_on: str,
     measured_on: str,
+    races: Sequence[Race] = (),
 ) -> Verdict:
+    """``races`` are all that the claim may rest on, should ``measure`` itself look at none."""
     given = {"about": about, "above": above, "below": below}
     bounds = {word: value for word, value in given.items() if value is not None}
     if not bounds or (about is not None and len(bounds) > 1) or min(bounds.values()) <= 0:
         raise ValueError("a claim needs a positive ratio: either about=, or above= and/or below=")
-    claimed = " and ".join(
-        f"{word} {value:.{4 if abs(value - 1) < 0.01 else 3}g}×" for word, value in bounds.items()
-    )
+    if share and max(bounds.values()) >= 1:
+        raise ValueError("a share lies between 0 and 1: for 76%, write 0.76")
+
+    def shown(value: float) -> str:
+        return f"{100 * value:.3g}%" if share else f"{value:.{4 if abs(value - 1) < 0.01 else 3}g}×"
+
     verdict = Verdict(
         claim=claim,
         outcome="not measured",
         quantity=quantity,
-        claimed=claimed,
+        claimed=" and ".join(f"{word} {shown(value)}" for word, value in bounds.items()),
         claimed_on=claimed_on,
         measured_on=measured_on,
+        share=share,
     )
-    try:
-        verdict.measured = measure()
-    except NotMeasured as why:
-        verdict.reason = str(why)
-    else:
-        verdict.outcome = outcome_of(verdict.measured, about, above, below)
+    with evidence.collecting() as used:
+        try:
+            verdict.measured = measure()
+        except NotMeasured as why:
+            verdict.reason = str(why)
+    rested_on = [(name, race.timings[name]) for race, name in used if name in race.timings]
+    if wrong := next(((n, t) for n, t in rested_on if t.result == "wrong"), None):
+        verdict.outcome, verdict.measured = "wrong", None
+        verdict.reason = f"{wrong[0]} failed its check: {wrong[1].note}"
+    elif verdict.measured is not None:
+        verdict.outcome = (_of_share if share else outcome_of)(
+            verdict.measured, about, above, below
+        )
+        verdict.caveats = _caveats(used or [(r, name) for r in races for name in r.contenders])
     return verdict
+
+
+def _caveats(used: evidence.Used) -> list[str]:
+    found = set()
+    for race, name in used:
+        if race.conditions and race.conditions.other_processes:
+            found.add("another process was using the GPU")
+        if name not in race.contenders:
+            continue
+        timing = race.timings[name]
+        if timing.result == "unchecked":
+            found.add(f"{name} is unchecked")
+        elif timing.result in ("wrong", "failed") or timing.doubt:
+            found.add(f"cases are left out ({name}: {timing.standing})")
+    return sorted(found)
 
 
 def assess(

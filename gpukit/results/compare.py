@@ -17,7 +17,8 @@ from gpukit.results.timing import COPIES, EMPTY, Timing
 # standard deviation: a share of the time, and microseconds. docs/method.md has the measurements.
 RUN_NOISE_SHARE, RUN_NOISE_US = 0.005, 0.12
 FALSE_ALARMS = 0.01  # the chance that a whole comparison of unchanged code shows any difference
-FAILURES = ("slower", "newly wrong")
+FAILURES = ("slower", "newly wrong", "newly failed")
+OTHER_METHOD = "timed differently"
 
 
 class Row(NamedTuple):
@@ -35,6 +36,8 @@ class Comparison:
     new_gpu: str
     threshold: float
     rows: list[Row]
+    timers: tuple[str, str] | None = None  # of the two runs, if they differ
+    crowded: bool = False
 
     @property
     def same_gpu(self) -> bool:
@@ -49,11 +52,19 @@ class Comparison:
         counts = ", ".join(
             f"{n} {v}" for v, n in Counter(r.verdict for r in self.rows).most_common()
         )
+        text = f"On {self.new_gpu}, with a threshold of {100 * self.threshold:g}%: {counts}."
         if not self.same_gpu:
-            return (
+            text = (
                 f"Old on {self.old_gpu}, new on {self.new_gpu}, so no regression verdict: {counts}."
             )
-        return f"On {self.new_gpu}, with a threshold of {100 * self.threshold:g}%: {counts}."
+        if self.timers:
+            text += (
+                " The runs were timed by different methods (old: {}; new: {}). Their times get no "
+                "verdict: measure both with one release.".format(*self.timers)
+            )
+        elif any(row.verdict == OTHER_METHOD for row in self.rows):
+            text += " Times taken by different methods (gated, graph, ungated) get no verdict."
+        return text + " Another process was using the GPU." * self.crowded
 
 
 def load_run(path: Path) -> list[Record]:
@@ -97,17 +108,28 @@ def compare(old: Sequence[Record], new: Sequence[Record], threshold: float) -> C
     tests = sum(bool(before[k][1].samples and after[k][1].samples) for k in before.keys() & after)
     spread = NormalDist().inv_cdf(1 - FALSE_ALARMS / (2 * max(tests, 1)))  # Bonferroni's correction
 
+    was_timer = {record.notebook: record.timer for record in old}
+    timers = {
+        record.notebook: (was_timer[record.notebook], record.timer)
+        for record in new
+        if was_timer.get(record.notebook, record.timer) != record.timer
+    }
+
     rows = []
     for key, (label, _) in (before | after).items():
         was, now = (side[key][1] if key in side else None for side in (before, after))
         ratio = None
-        if was and now and was.samples and now.samples:
+        if was and now and was.standing == now.standing == "timed":
             reach = math.exp(spread * math.sqrt(_variance(was.time) + _variance(now.time)))
             change = now.time.value / was.time.value
             ratio = Estimate(change, change / reach, change * reach)
         verdict = _verdict(was, now, ratio, threshold if gpus[0] == gpus[1] else None)
+        if ratio and was and now and (key[0] in timers or was.method != now.method):
+            verdict = OTHER_METHOD
         rows.append(Row(label, key[-1], was, now, ratio, verdict))
-    return Comparison(*gpus, threshold, rows)
+    conditions = (case.conditions for record in (*old, *new) for case in record.cases)
+    crowded = any(each and each.other_processes for each in conditions)
+    return Comparison(*gpus, threshold, rows, next(iter(timers.values()), None), crowded)
 
 
 def _verdict(
@@ -115,10 +137,12 @@ def _verdict(
 ) -> str:
     if old is None or new is None:
         return "only in new" if old is None else "only in old"
-    if new.status == "wrong":
-        return "still wrong" if old.status == "wrong" else "newly wrong"
+    if new.status in ("wrong", "failed"):
+        return f"{'still' if old.status == new.status else 'newly'} {new.status}"
     if ratio is None:
-        return "now right" if old.status == "wrong" and new.samples else "not timed"
+        if old.status in ("wrong", "failed") and new.samples:
+            return "now right" if new.checked else "now unchecked"
+        return "not timed"
     if threshold is None:
         return "side by side"
     if ratio.low <= 1 <= ratio.high:

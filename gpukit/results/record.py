@@ -12,9 +12,13 @@ from pydantic import BaseModel, ValidationError
 
 from gpukit import files
 from gpukit.errors import RecordError
+from gpukit.results import evidence
+from gpukit.results.statistics import tick_of
 from gpukit.results.timing import WHOLE_CASE, NotMeasured, Race
 
-VERSION = 1
+VERSION = 2
+TIMER = "every stream, with pinned cache lines released"
+FIRST_TIMER = "one stream, with pinned cache lines left in place"  # that of version 1
 MOST_BYTES, MOST_DEPTH = 64 * 2**20, 32  # a published record is under 2 MB, and 7 deep
 
 
@@ -38,6 +42,7 @@ class Case(Race):
 
     @property
     def observed(self) -> Any:
+        evidence.note(self, None)
         if self.observation is None:
             raise NotMeasured(f"{self.sweep} was not observed ({self.timings.get(WHOLE_CASE)})")
         return self.observation
@@ -60,6 +65,7 @@ class Record(BaseModel):
     parameters: dict[str, Any]
     seed: int
     seconds: float = 0
+    timer: str = TIMER  # times can be compared only if this is the same
     sources: dict[str, str] = {}  # each kernel file that ran, with its SHA-256
     cases: list[Case] = []
 
@@ -147,11 +153,23 @@ def load(path: Path) -> Record:
     if isinstance(version, int) and version > VERSION:
         raise RecordError(f"{path}: format version {version} is newer than this gpukit: upgrade it")
     try:
-        return Record.model_validate(content)
+        record = Record.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise RecordError(f"{path}: damaged at {where}: {first['msg']}") from None
+    return _from_version_1(record) if record.version == 1 else record
+
+
+def _from_version_1(record: Record) -> Record:
+    """It has no tick, and shows that there was a check only by the error that was measured."""
+    tick = tick_of(us for case in record.cases for t in case.timings.values() for us in t.samples)
+    for case in record.cases:
+        for name, timing in case.timings.items():
+            if timing.samples:
+                timing.tick = tick
+                timing.checked = timing.error is not None or name not in case.contenders
+    return record.model_copy(update={"version": VERSION, "timer": FIRST_TIMER})
 
 
 def replace_record(path: Path, content: bytes) -> None:

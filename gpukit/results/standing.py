@@ -8,7 +8,7 @@ import pandas as pd
 from gpukit.results.record import Case
 from gpukit.results.statistics import geometric_mean
 from gpukit.results.summary import Standing
-from gpukit.results.sweep import Sweep
+from gpukit.results.sweep import Sweep, beside
 from gpukit.results.timing import LIMIT, NotMeasured
 
 OURS = "tuned"
@@ -72,8 +72,7 @@ def table(sweep: Sweep, peers: Sequence[str]) -> pd.DataFrame:
     """Every contender's microseconds or why it has none, then our two ratios."""
     rows = []
     for case in sweep.some():
-        row = {key: tuple(v) if isinstance(v, list) else v for key, v in case.parameters.items()}
-        row |= {
+        row = {
             found["contender"]: f"{found['us']:,.1f}"
             if found["status"] == "timed"
             else found["status"]
@@ -83,7 +82,7 @@ def table(sweep: Sweep, peers: Sequence[str]) -> pd.DataFrame:
         row["tuned over fastest peer"] = f"{case.speedup(OURS, peer).value:.2f}×" if peer else ""
         timed = case.timed(OURS) and case.timed(LIMIT)
         row["tuned, share of limit"] = f"{case.speedup(OURS, LIMIT).value:.1%}" if timed else ""
-        rows.append(row)
+        rows.append(beside(case, row))
     return pd.DataFrame(rows).fillna("")
 
 

@@ -1,12 +1,14 @@
 """What a finished notebook tells its report and the index page."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel
 
 from gpukit.results.claims import Target, Verdict
-from gpukit.results.record import Machine
+from gpukit.results.record import Case, Machine
 
 MIME = "application/vnd.gpukit.summary+json"
 
@@ -23,6 +25,37 @@ class Standing(BaseModel):
     least_of_limit: float | None = None
 
 
+class Problem(BaseModel):
+    """A contender that is wrong, failed, unchecked or in doubt, in some of the cases."""
+
+    contender: str
+    outcome: str
+    detail: str
+    on_purpose: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.contender} {self.detail}"
+
+
+def problems_in(cases: Iterable[Case]) -> list[Problem]:
+    groups = defaultdict(list)
+    for case in cases:
+        for name, timing in case.problems().items():
+            kinds = [timing.result] * (timing.result != "right") + ["in doubt"] * bool(timing.doubt)
+            for kind in kinds:
+                groups[timing.on_purpose and kind == "wrong", kind, name].append((case, timing))
+    order, found = ["wrong", "failed", "unchecked", "in doubt"], []
+    for on_purpose, kind, name in sorted(groups, key=lambda key: (key[0], order.index(key[1]))):
+        (case, timing), *others = groups[on_purpose, kind, name]
+        what = ("" if kind == "failed" else "is ") + kind + " on purpose" * on_purpose
+        where = f"in {len(others) + 1} cases, first in" if others else "in"
+        place = ", ".join(filter(None, [case.sweep, case.label]))
+        why = timing.doubt if kind == "in doubt" else timing.note or "no check is recorded"
+        detail = f"{what} {where} {place}: {why}"
+        found.append(Problem(contender=name, outcome=kind, detail=detail, on_purpose=on_purpose))
+    return found
+
+
 class Summary(BaseModel):
     name: str
     title: str = ""
@@ -30,9 +63,15 @@ class Summary(BaseModel):
     machine: Machine
     measured: datetime
     parameters: dict[str, Any]
+    problems: list[Problem] = []
     verdicts: list[Verdict]
     targets: list[Target]
     standings: list[Standing] = []
     sources: list[str]
     conditions: str
-    untimed: list[str]  # contenders without a time, and why
+    untimed: list[str]  # contenders that could not run here, and why
+
+    @property
+    def sound(self) -> bool:
+        """Whether every contender that ran is right, but for those that are wrong on purpose."""
+        return all(each.on_purpose or each.outcome == "in doubt" for each in self.problems)

@@ -3,18 +3,28 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from gpukit.results import evidence
 from gpukit.results.record import Case, describe
 from gpukit.results.statistics import Estimate, readable
-from gpukit.results.timing import NotMeasured
+from gpukit.results.timing import NotMeasured, warnings_of
 
 
 class Sweep:
-    def __init__(self, cases: Sequence[Case], asked: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        asked: dict[str, Any] | None = None,
+        left_out: Sequence[tuple[Case, str]] = (),
+    ) -> None:
         self._cases, self._asked = list(cases), asked or {}
+        self._left_out = left_out  # by ``timed``, for want of these contenders' times
 
     def __iter__(self) -> Iterator[Case]:
+        for case, name in self._left_out:
+            evidence.note(case, name)
         return iter(self._cases)
 
     def __len__(self) -> int:
@@ -22,26 +32,28 @@ class Sweep:
 
     def where(self, **wanted: Any) -> "Sweep":
         """The cases whose parameters equal these values, or pass these tests."""
+        tests = {k: v for k, v in wanted.items() if callable(v) and not isinstance(v, type)}
+        values = {key: plain(value) for key, value in wanted.items() if key not in tests}
 
-        def passes(value: Any, test: Any) -> bool:
-            return bool(test(value)) if callable(test) else value == plain(test)
+        def passes(case: Case) -> bool:
+            found = case.parameters.get
+            equal = all(found(key) == value for key, value in values.items())
+            return equal and all(test(found(key)) for key, test in tests.items())
 
-        kept = [
-            case
-            for case in self
-            if all(passes(case.parameters.get(key), test) for key, test in wanted.items())
-        ]
-        return Sweep(kept, self._asked | {k: v for k, v in wanted.items() if not callable(v)})
+        left_out = [(case, name) for case, name in self._left_out if passes(case)]
+        return Sweep([*filter(passes, self._cases)], self._asked | values, left_out)
 
     def timed(self, *contenders: str) -> "Sweep":
         """The cases in which all these contenders were timed."""
-        return Sweep([case for case in self if all(map(case.timed, contenders))], self._asked)
+        lacking = [(c, name) for c in self._cases for name in contenders if not c.timed(name)]
+        kept = [case for case in self._cases if all(map(case.timed, contenders))]
+        return Sweep(kept, self._asked, [*self._left_out, *lacking])
 
     def some(self) -> list[Case]:
         """The cases, of which there must be at least one."""
-        if not self._cases:
+        if not (cases := list(self)):
             raise NotMeasured(f"this run has no such case ({describe(self._asked)})")
-        return self._cases
+        return cases
 
     def one(self, **wanted: Any) -> Case:
         first, *others = self.where(**wanted).some()
@@ -68,14 +80,14 @@ class Sweep:
     def speedups(self, name: str, over: str) -> pd.DataFrame:
         """A row for each case in which both were timed: its parameters, speedup, low and high."""
         rows = [
-            _columns(case) | dict(zip(_ESTIMATE, case.speedup(name, over), strict=True))
+            beside(case, dict(zip(_ESTIMATE, case.speedup(name, over), strict=True)))
             for case in self._both(name, over)
         ]
         return pd.DataFrame(rows)
 
     def table(self) -> pd.DataFrame:
         """A row for each case and contender. Times are in microseconds."""
-        return pd.DataFrame([_columns(case) | row for case in self.some() for row in case.rows()])
+        return pd.DataFrame([beside(case, row) for case in self.some() for row in case.rows()])
 
     def times(self) -> pd.DataFrame:
         """The rows of ``table`` that have a time."""
@@ -93,18 +105,32 @@ class Sweep:
     def _repr_html_(self) -> str:
         if not self._cases:
             return "<p>No cases.</p>"
-        return str(self.table().to_html(index=False, float_format=readable, na_rep=""))
+        table = self.table().to_html(index=False, float_format=readable, na_rep="")
+        return warnings_of(self) + str(table)
 
 
 _ESTIMATE = ("speedup", "low", "high")
 
 
-def _columns(case: Case) -> dict[str, Any]:
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in case.parameters.items()}
+def beside(case: Case, row: dict[str, Any]) -> dict[str, Any]:
+    """A case's parameters and then ``row``. If both have a ``method``, say, the parameter's column
+    is ``parameter method``."""
+    values = {key: tuple(v) if isinstance(v, list) else v for key, v in case.parameters.items()}
+    if "result" in values:  # a parameter has held this name for longer than a row has
+        row = {"check result" if key == "result" else key: value for key, value in row.items()}
+    return {f"parameter {key}" if key in row else key: value for key, value in values.items()} | row
+
+
+def is_dtype(value: Any) -> bool:
+    """NumPy's, in either of its forms, or PyTorch's."""
+    scalar_type = isinstance(value, type) and issubclass(value, np.generic | int | float | complex)
+    return scalar_type or isinstance(value, np.dtype) or type(value).__name__ == "dtype"
 
 
 def plain(value: Any) -> Any:
     """A parameter's value as JSON holds it."""
+    if is_dtype(value):
+        return getattr(value, "__name__", str(value).removeprefix("torch."))
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, list | tuple | range):

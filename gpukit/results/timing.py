@@ -1,9 +1,12 @@
 """What one race yields: a timing for each contender."""
 
+from collections.abc import Iterable
+from html import escape
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from gpukit.results import evidence
 from gpukit.results.statistics import Estimate, median, paired_ratio, readable
 
 COPIES = ("copy kernel", "memcpy")
@@ -11,6 +14,12 @@ LIMIT = "copy limit"  # whichever of the copies was faster
 EMPTY = "empty launch"
 WHOLE_CASE = "whole case"  # stands for every contender of a case that was skipped
 
+# No kernel is far quicker than an empty one: events with nothing between them read 0.4 of it.
+LEAST_OF_EMPTY = 0.6
+# Work that only reads reaches 1.1 times the copy limit. In a warm cache it can do better.
+MOST_OF_LIMIT = {"cold": 2, "warm": 4}
+
+Status = Literal["timed", "checked", "unchecked", "wrong", "failed", "unavailable", "skipped"]
 Microseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -32,15 +41,20 @@ class Conditions(BaseModel):
     celsius: int
     throttled: list[str]
     other_processes: int
+    dropped_rounds: int = 0  # because the GPU throttled
 
 
 class Timing(BaseModel):
     """One contender's result. Only a ``timed`` one has samples."""
 
-    status: Literal["timed", "checked", "wrong", "unavailable", "skipped"]
+    status: Status
     note: str = ""
-    error: float | None = None  # as the check measured it; None if there was no check
+    checked: bool = False  # by a check that can fail; a yardstick needs none
+    error: float | None = None  # as the check measured it
+    on_purpose: bool = False  # the notebook expects it to be wrong
     samples: list[Microseconds] = []
+    tick: float = Field(default=0, ge=0, allow_inf_nan=False)  # of the clock, in microseconds
+    doubt: str = ""  # why the samples cannot be trusted, if they cannot
     method: Literal["gated", "graph", "ungated"] = "gated"
     wall_us: float | None = None  # an eager call, until the GPU has finished
     host_us: float | None = None  # an eager call, until it returns
@@ -54,17 +68,42 @@ class Timing(BaseModel):
         return self
 
     @property
+    def result(self) -> str:
+        """Right, wrong, failed or unchecked. Nothing if it did not run."""
+        if self.status in ("unavailable", "skipped"):
+            return ""
+        if self.status in ("wrong", "failed"):
+            return self.status
+        return "right" if self.checked or self.status == "checked" else "unchecked"
+
+    @property
+    def standing(self) -> str:
+        """The status, unless the time is one that no verdict may rest on."""
+        return "in doubt" if self.doubt and self.samples else self.status
+
+    def disqualify(self, status: Status, note: str) -> None:
+        self.status, self.note, self.samples = status, note, []
+        self.checked, self.error, self.doubt = False, None, ""
+
+    def add_note(self, note: str) -> None:
+        self.note = f"{self.note}; {note}" if self.note else note
+
+    @property
     def time(self) -> Estimate:
         """The median in microseconds, with its interval."""
         if not self.samples:
             raise NotMeasured(f"there is no time: the contender is {self}")
-        return median(self.samples)
+        return median(self.samples, tick=self.tick)
 
     def __str__(self) -> str:
         if not self.samples:
             return f"{self.status}: {self.note}" if self.note else self.status
         time = self.time
-        return f"{time.value:.2f} µs [{time.low:.2f}, {time.high:.2f}], {len(self.samples)} samples"
+        text = f"{time.value:.2f} µs [{time.low:.2f}, {time.high:.2f}], {len(self.samples)} samples"
+        if self.doubt:
+            return f"in doubt: {self.doubt} ({text})"
+        text = f"unchecked: {text}" if self.result == "unchecked" else text
+        return f"{text} ({self.note})" if self.note else text
 
     __repr__ = __str__
 
@@ -86,6 +125,34 @@ class Race(BaseModel):
             raise ValueError("the contenders of a race must have as many samples as each other")
         return self
 
+    @model_validator(mode="after")
+    def _doubt_the_impossible(self) -> Self:
+        us = {name: t.time.value for name, t in self.timings.items() if t.samples}
+        limit = min((us[name] for name in COPIES if name in us), default=0)
+        for name in us.keys() & self.contenders:
+            timing = self.timings[name]
+            if us[name] < LEAST_OF_EMPTY * us.get(EMPTY, 0) and timing.method != "ungated":
+                timing.doubt = (
+                    f"it takes less than an empty launch ({us[EMPTY]:.1f} µs), so its work is not "
+                    "on this GPU's primary context, or is not queued when it returns"
+                )
+            elif limit > MOST_OF_LIMIT["cold" if self.cold else "warm"] * us[name]:
+                timing.doubt = (
+                    f"it is {limit / us[name]:.1f} times as fast as a copy of nbytes, so some of "
+                    "its work is not timed, or nbytes is too large"
+                )
+        return self
+
+    @property
+    def contenders(self) -> list[str]:
+        return [name for name in self.timings if name not in (*COPIES, EMPTY, WHOLE_CASE)]
+
+    def problems(self) -> dict[str, Timing]:
+        """Those that are wrong, failed or unchecked, in that order, and then times in doubt."""
+        ranks = {"wrong": 0, "failed": 1, "unchecked": 2}
+        found = {n: t for n in self.contenders if (t := self.timings[n]).result in ranks or t.doubt}
+        return dict(sorted(found.items(), key=lambda each: ranks.get(each[1].result, 3)))
+
     def __getitem__(self, name: str) -> Timing:
         if name == LIMIT and (copy := self.fastest(*COPIES)):
             return self.timings[copy]
@@ -94,27 +161,30 @@ class Race(BaseModel):
     def timed(self, name: str | None) -> bool:
         if name == LIMIT:
             return self.fastest(*COPIES) is not None
-        return name in self.timings and self.timings[name].status == "timed"
+        return name in self.timings and self.timings[name].standing == "timed"
 
     def fastest(self, *names: str) -> str | None:
         """Of these contenders, or of all but the limit. A wrong one wins nothing."""
-        among = names or [name for name in self.timings if name not in (*COPIES, EMPTY)]
+        among = names or self.contenders
         timed = [name for name in among if self.timed(name)]
         return min(timed, key=lambda name: self[name].time.value, default=None)
 
     def speedup(self, name: str, over: str) -> Estimate:
         """How many times faster ``name`` is. They differ if the interval leaves out 1."""
-        return paired_ratio(self._samples(over), self._samples(name))
+        evidence.note(self, name)
+        other, this = self._trusted(over), self._trusted(name)
+        return paired_ratio(other.samples, this.samples, max(other.tick, this.tick))
 
     def time(self, name: str) -> Estimate:
         """A contender's median in microseconds, with its interval."""
-        return median(self._samples(name))
+        return self._trusted(name).time
 
-    def _samples(self, name: str) -> list[float]:
+    def _trusted(self, name: str) -> Timing:
+        evidence.note(self, name)
         if not self.timed(name):
             why = self.timings.get(name) or self.timings.get(WHOLE_CASE) or "it was not in the race"
             raise NotMeasured(f"{name} was not timed ({why})")
-        return self[name].samples
+        return self[name]
 
     def table(self) -> Any:
         """A pandas row for each contender."""
@@ -128,21 +198,29 @@ class Race(BaseModel):
         for name in names + [LIMIT] * self.timed(LIMIT):
             timing = self[name]
             us, low, high = timing.time if timing.samples else (float("nan"),) * 3
-            row = {"contender": name, "status": timing.status, "us": us, "low": low, "high": high}
+            row = {"contender": name, "status": timing.standing, "us": us, "low": low, "high": high}
             moves = self.nbytes and name != EMPTY
             row["gb_per_s"] = (self.nbytes or 0) / us / 1e3 if moves else float("nan")
             compared = moves and self.timed(LIMIT) and self.timed(name)
             row["of_limit"] = self.speedup(name, LIMIT).value if compared else float("nan")
-            rows.append(row | timing.model_dump(include={"wall_us", "method", "error", "note"}))
+            row |= timing.model_dump(include={"wall_us", "method", "error", "note"})
+            row["note"] = timing.doubt or timing.note
+            rows.append(row | {"result": timing.result * (name in self.contenders)})
         return rows
 
     def __str__(self) -> str:
-        return "\n".join(f"{name}: {timing}" for name, timing in self.timings.items())
+        return "\n".join(f"{name}: {t}" for name, t in (self.problems() | self.timings).items())
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return str(self.table().to_html(float_format=readable, na_rep=""))
+        return warnings_of([self]) + str(self.table().to_html(float_format=readable, na_rep=""))
+
+
+def warnings_of(races: Iterable[Race]) -> str:
+    """HTML to go above a table: each contender's first problem."""
+    found = {name: timing for race in [*races][::-1] for name, timing in race.problems().items()}
+    return "".join(f"<p><b>{escape(f'{name} is {t}'.strip())}</b></p>" for name, t in found.items())
 
 
 class NotMeasured(LookupError):

@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(1024) layernorm(const T* x, const T
   x += blockIdx.x * length, y += blockIdx.x * length;
   const Index first = threadIdx.x * VECTOR, stride = blockDim.x * VECTOR;
 
-  const Real origin = widen(x[0]);
+  const Real origin = origin_of(x[0], x[length / 2]);
   Moments moments = {};
 #pragma unroll 4
   for (Index i = first; i < length; i += stride) {

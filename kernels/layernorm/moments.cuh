@@ -6,6 +6,12 @@
 #pragma once
 #include "../common/numbers.cuh"
 
+// An outlier as the origin would cost every other element its precision. So the origin is
+// whichever of two elements is nearer zero. Halves have too few digits to notice.
+__device__ inline Real origin_of(T one, T other) {
+  return sizeof(T) == 2 || fabs(widen(one)) < fabs(widen(other)) ? widen(one) : widen(other);
+}
+
 struct Moments {
   Real count, origin;
   Real mean;     // of x - origin
@@ -14,7 +20,12 @@ struct Moments {
   // Halves have too few digits to notice the rounding of origin + mean, which saves a subtraction.
   __device__ Real centred(Real x) const { return sizeof(T) == 2 ? x - (origin + mean) : (x - origin) - mean; }
   __device__ Real mean_from(Real other) const { return (origin - other) + mean; }
-  __device__ Real inverse_deviation(Real eps) const { return inverse_root(squares * inverse(count) + eps); }
+
+  // Squares that overflowed would give 0 here, and a row of plausible zeros. They give NaN.
+  __device__ Real inverse_deviation(Real eps) const {
+    const Real variance = squares * inverse(count) + eps;
+    return inverse_root(variance) + (variance - variance);
+  }
 };
 
 struct MergeMoments {

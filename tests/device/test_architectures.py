@@ -38,6 +38,9 @@ class Compiler(emulator.Emulator):
     def capacity(self, geometry):
         return self.limits.multiprocessors
 
+    def copy(self, *arguments):
+        pass
+
     def gemm(self, *arguments):
         pass
 
@@ -89,7 +92,13 @@ def test_every_kernel_compiles(architecture):
         ]:
             device.load(source.assemble(files.KERNELS / "tagger" / f"{file}.cu", file, sizes))
         device.load(source.assemble(files.KERNELS / "template" / "experiment.cu", "after", {}))
-        for file, name in [("timer", "gate"), ("copy", "copy"), ("empty", "nothing")]:
-            device.load(source.assemble(files.KERNELS / "measure" / f"{file}.cu", name, {}))
+        for file, name in [
+            ("timer", "gate"),
+            ("copy", "copy"),
+            ("empty", "nothing"),
+            ("fingerprint",) * 2,
+        ]:
+            path = files.KERNELS / "measure" / f"{file}.cu"
+            device.load(source.assemble(path, name, {"WORD": "short"}))
     missed = {path.name for path in set(files.KERNELS.rglob("*.cu*")) - device.read}
     assert missed == (set() if device.limits.cluster > 1 else {"tuned_long.cu"})

@@ -7,6 +7,8 @@ from gpukit.measure import timer
 class FakeTimer:
     """Made-up times: a contender says how long it took by calling `takes`."""
 
+    tick, idle, reported = 0.001, 3.0, None
+
     def __init__(self):
         self.rng, self.noise, self.order, self._took = np.random.default_rng(0), 0.01, [], 3.0
 
@@ -14,8 +16,8 @@ class FakeTimer:
         self._took = microseconds
         return result
 
-    def sample(self, work, patience, cold):
-        self._took = 3.0
+    def sample(self, work, patience, cold, every_stream=True):
+        self._took = self.idle
         work()
         self.order.append(self._took)
         return self._took * (1 + self.noise * self.rng.standard_normal())
@@ -24,12 +26,15 @@ class FakeTimer:
         self.takes(2.0)
 
     def conditions(self):
-        return None
+        return self.reported
+
+    def unpin_cache(self):
+        pass
 
 
 @pytest.fixture
 def clock(monkeypatch):
     fake = FakeTimer()
     monkeypatch.setattr(timer, "timer", lambda: fake)
-    monkeypatch.setattr(timer, "eager_times", lambda work: (1.0, 2.0))
+    monkeypatch.setattr(timer, "eager_times", lambda work, prepare: (1.0, 2.0))
     return fake

@@ -8,7 +8,8 @@ from gpukit import reference
 from gpukit.device.choice import current
 from gpukit.ladders import crf, layernorm, lstm, maxout, softmax
 from gpukit.measure.inputs import Sample
-from gpukit.measure.race import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS, verify
+from gpukit.measure.race import verify
+from gpukit.measure.sampling import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS
 from gpukit.ops.plan import Slices
 from gpukit.results.timing import NotMeasured
 from tests.helpers import normal
@@ -67,7 +68,7 @@ def test_wrong_missing_and_oversized_contenders_win_nothing(clock):
     statuses = [timing.status for timing in race.timings.values()]
     assert statuses == ["timed", *["wrong"] * 4, "unavailable", "skipped"]
     assert race.fastest() == "right"
-    with pytest.raises(NotMeasured, match="relative error"):
+    with pytest.raises(NotMeasured, match="elements are off"):
         race.speedup("wrong", over="right")
 
 
@@ -120,12 +121,8 @@ def test_the_ladders_pass_what_is_right_and_fail_the_bug(direction):
     ]
     for trial in trials:
         for name, timing in verify(trial)[0].timings.items():
-            right = (
-                {"checked", "unavailable"}
-                if name in ("torch", "cudnn", "pytorch-crf")
-                else {"checked"}
-            )
-            assert timing.status in ({"wrong"} if name == "ignores_axis" else right), timing
+            if "is not installed" not in timing.note:
+                assert timing.result == ("wrong" if name == "ignores_axis" else "right"), timing
 
 
 @pytest.mark.gpu

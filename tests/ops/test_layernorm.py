@@ -124,7 +124,7 @@ def test_offsets_outliers_and_nan_in_place_on_every_path(tiny, path, variant):
     rows, length, _ = ROW_PATHS[path]
     offset, outlier, spoiled = (normal((rows, length)) for _ in range(3))
     offset += 50_000
-    outlier[:, 0] = 1e4
+    outlier[:, 0], outlier[-1, 1] = 1e4, -2e4
     spoiled[0, -1] = np.nan
     ones, zeros = np.ones(length, "float32"), np.zeros(length, "float32")
     for x in (offset, outlier, spoiled):
@@ -144,6 +144,16 @@ def test_a_constant_row_gives_zeros_and_finite_gradients(tiny, length, value, dt
         assert not gpukit.layernorm(x, ones, 0 * ones, eps=eps, variant=variant).any()
     for gradient in gpukit.layernorm_backward(normal(x.shape, dtype), x, ones, eps=eps):
         assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+@pytest.mark.parametrize("length", [3, 6001, 40_003])
+def test_squares_that_overflow_give_nan_in_their_own_row(tiny, length, dtype):
+    x = normal((2, length), dtype)
+    x[0, -3:] = np.array([1, -1, 3]) * (1e160 if dtype == "float64" else 1e20)
+    results = [gpukit.layernorm(x, variant=variant) for variant in VARIANTS]
+    for found in (*results, gpukit.layernorm_backward(x, x).dx):
+        assert np.isnan(found[0]).all() and np.isfinite(found[1]).all()
 
 
 def test_an_overflow_in_an_ordinary_row_is_not_hidden():

@@ -14,9 +14,8 @@ def test_every_transposition(dtype):
         found = gpukit.matmul(
             a.T if flip_a else a, b.T if flip_b else b, transpose_a=flip_a, transpose_b=flip_b
         )
-        assert_close(
-            found, a.astype(float) @ b.astype(float), dtype, slack=0.25
-        )  # too tight for TF32
+        # One rounding for halves, and too tight for TF32.
+        assert_close(found, a.astype(float) @ b.astype(float), dtype, slack=0.5)
 
 
 def test_leading_axes_are_rows_and_add_adds_to_any_out():

@@ -15,7 +15,11 @@ def made_up():
     def timing(value):
         if isinstance(value, str):
             return Timing(status=value)
-        return Timing(status="timed", samples=list(value * (1 + 0.003 * rng.standard_normal(24))))
+        return Timing(
+            status="timed",
+            checked=True,
+            samples=list(value * (1 + 0.003 * rng.standard_normal(24))),
+        )
 
     def record(times, gpu="A GPU"):
         cases = [

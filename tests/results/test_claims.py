@@ -1,6 +1,5 @@
 import math
 
-import numpy as np
 import pytest
 
 from gpukit.results import standing, statistics
@@ -18,14 +17,23 @@ def verdict(measure, **claimed):
 @pytest.mark.parametrize(
     ("low", "high", "claimed", "outcome"),
     [
-        (4.4, 4.6, {"about": 4.7}, "reproduced"),
-        (9.3, 9.5, {"about": 4.7}, "same direction"),
-        (1.01, 1.02, {"about": 1.33}, "same direction"),
+        (1.35, 1.37, {"about": 1.39}, "reproduced"),
+        (8.3, 8.4, {"about": 4.7}, "larger than claimed"),
+        (2.0, 2.1, {"about": 10}, "smaller than claimed"),
+        (1.03, 1.04, {"about": 2.77}, "contradicted"),
+        (0.993, 1.003, {"about": 1.1}, "contradicted"),
+        (1.0, 3, {"about": 10}, "contradicted"),
+        (1.05, 5.7, {"about": 10}, "inconclusive"),
+        (2, 11, {"about": 4.7}, "inconclusive"),  # on the mark, but noise must not help
+        (0, math.inf, {"about": 4.7}, "inconclusive"),
         (0.8, 0.9, {"about": 4.7}, "contradicted"),
-        (0.9, 5, {"about": 4.7}, "inconclusive"),
-        (1, 1, {"about": 1.1}, "inconclusive"),
         (0.6, 0.62, {"about": 0.617}, "reproduced"),
+        (0.3, 0.31, {"about": 0.617}, "larger than claimed"),
         (1.1, 1.2, {"about": 0.617}, "contradicted"),
+        (0.47, 0.55, {"about": 0.76, "share": True}, "contradicted"),
+        (0.78, 0.81, {"about": 0.8, "share": True}, "reproduced"),
+        (0.1, 0.11, {"about": 0.2, "share": True}, "smaller than claimed"),
+        (0.9, 1, {"above": 0.5, "share": True}, "reproduced"),
         (0.995, 1.01, {"about": 1}, "reproduced"),
         (0.99, 1.05, {"about": 1}, "inconclusive"),
         (1.03, 1.05, {"about": 1}, "contradicted"),
@@ -36,35 +44,44 @@ def verdict(measure, **claimed):
     ],
 )
 def test_outcomes(low, high, claimed, outcome):
-    found = verdict(lambda: Estimate(low, low, high), **claimed)
+    found = verdict(lambda: Estimate(math.sqrt(low * min(high, 99)), low, high), **claimed)
     assert (found.outcome, found.claimed_on, found.measured_on) == (outcome, "theirs", "ours")
     assert Verdict.model_validate_json(found.model_dump_json()) == found
 
 
 def test_what_was_not_measured_says_why():
-    sweep = Sweep([Case(sweep="s", parameters={"n": 1}, timings={"a": Timing(status="wrong")})])
-    assert "a was not timed (wrong)" in verdict(lambda: sweep.speedup("b", "a"), above=1).reason
+    sweep = Sweep([Case(sweep="s", parameters={"n": 1}, timings={"a": Timing(status="skipped")})])
+    assert "a was not timed (skipped)" in verdict(lambda: sweep.speedup("b", "a"), above=1).reason
     missing = verdict(lambda: sweep.speedup("b", "a", n=2), above=1)
     assert missing.outcome == "not measured" and "n 2" in missing.reason
     with pytest.raises(ValueError, match="about="):
         verdict(lambda: None)
 
 
-@pytest.mark.parametrize("count", [8, 12, 24, 200])
-def test_the_interval_covers_the_true_median_as_often_as_it_says(count):
-    draws = np.random.default_rng(0).lognormal(size=(3000, count))
-    intervals = np.array([statistics.median(row) for row in draws])
-    missed = ((intervals[:, 1] > 1) | (intervals[:, 2] < 1)).mean()
-    assert 0.002 < missed < 0.014
+def test_a_share_is_shown_as_one():
+    found = verdict(lambda: Estimate(0.49, 0.474, 0.551), about=0.76, share=True)
+    assert (found.claimed, found.found) == ("about 76%", "49.0% [47.4%, 55.1%]")
 
 
-def test_too_few_samples_give_no_interval():
-    assert statistics.median([1, 2, 3]) == (2, 0, math.inf)
+def test_a_claim_that_rests_on_a_wrong_or_missing_case_says_so():
+    def sweep(status):
+        right = Timing(status="timed", checked=True, samples=[5] * 12)
+        sides = [right, Timing(status=status)]
+        return Sweep(
+            [
+                Case(sweep="s", parameters={"n": n}, timings={"a": right, "b": sides[n]})
+                for n in (0, 1)
+            ]
+        )
 
+    def everywhere(cases):
+        return verdict(lambda: statistics.smallest(cases.each_speedup("b", "a")), about=1)
 
-def test_pairing_cancels_drift():
-    drift = np.linspace(100, 200, 24)
-    assert statistics.paired_ratio(1.02 * drift, drift).low == pytest.approx(1.02)
+    assert verdict(lambda: sweep("wrong").speedup("b", "a", n=1), above=1).outcome == "wrong"
+    assert everywhere(sweep("wrong")).outcome == "wrong"
+    assert everywhere(sweep("wrong").timed("b")).outcome == "wrong"
+    assert everywhere(sweep("wrong").timed("b").where(n=0)).outcome == "reproduced"
+    assert everywhere(sweep("failed")).caveats == ["cases are left out (b: failed)"]
 
 
 def test_targets_count_losses():

@@ -100,6 +100,8 @@ class EmulatedFunction:
 class EmulatedArray:
     """Stands in for a ``GPUArray``. NumPy must not mistake it for a host array."""
 
+    gpudata = 0
+
     def __init__(self, data: np.ndarray) -> None:
         self._data = data
         self.shape, self.dtype, self.strides = data.shape, data.dtype, data.strides
@@ -124,6 +126,7 @@ class EmulatedArray:
 
 class Emulator:
     name = "CPU emulator"
+    memory_bytes = _MOST_BYTES
     emulated = True
 
     def __init__(self) -> None:
@@ -153,6 +156,9 @@ class Emulator:
 
     def fill(self, pointer: int, byte: int, count: int) -> None:
         ctypes.memset(pointer, byte, count)
+
+    def copy(self, target: int, source: int, count: int) -> None:
+        ctypes.memmove(target, source, count)
 
     def upload(self, pointer: int, host: np.ndarray) -> None:
         ctypes.memmove(pointer, host.ctypes.data, host.nbytes)

@@ -1,0 +1,269 @@
+"""Ways to win a race unfairly. Checks are real here, and times are made up."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import gpukit
+from gpukit.measure import start
+from gpukit.measure.race import verify
+from tests.helpers import normal
+
+N, HOST = 64, normal(64) + 5
+AXPY = gpukit.Kernel(
+    """__global__ void axpy(const float* x, float* y, float a, float b, int n) {
+      if (threadIdx.x < n) y[threadIdx.x] = a * x[threadIdx.x] + (b ? b * y[threadIdx.x] : 0);
+    }""",
+    "axpy",
+)
+TWICE = gpukit.matches(2 * HOST)
+
+
+def axpy(x, y, a=2, b=0, n=N):
+    AXPY(x, y, a, b, n, grid=1, block=N)
+    return y
+
+
+@pytest.fixture
+def x():
+    return gpukit.to_device(HOST)
+
+
+@pytest.fixture
+def race(clock):
+    def race(contenders, check=TWICE, **options):
+        return gpukit.race(contenders, check=check, budget=0, **options)
+
+    return race
+
+
+def results(race):
+    return {name: race[name].result for name in race.contenders}
+
+
+HANDINGS = {
+    "itself": lambda y: y,
+    "a list": lambda y: [y],
+    "a dict": lambda y: {"y": y},
+    "a host copy": lambda y: y.get(),
+    "a device copy": lambda y: axpy(y, gpukit.empty(N), a=1),
+    "nothing": lambda y: None,
+}
+
+
+@pytest.mark.parametrize("handing", HANDINGS)
+@pytest.mark.parametrize("held", ["zeros", "the answer"])
+@pytest.mark.parametrize("order", ["right first", "right last", "alone"])
+def test_nobody_is_credited_with_an_answer_that_was_there(race, x, handing, held, order):
+    y, hand = gpukit.to_device(2 * HOST * (held != "zeros")), HANDINGS[handing]
+    contenders = {
+        "right": lambda: hand(axpy(x, y)),
+        "half": lambda: hand(axpy(x, y, n=N // 2)),
+        "idle": lambda: hand(y),
+    }
+    names = {"right first": [*contenders], "right last": [*contenders][::-1], "alone": ["half"]}
+    check = (lambda _: TWICE(y)) if handing == "nothing" else TWICE
+    found = results(race({name: contenders[name] for name in names[order]}, check))
+    assert found == {name: "right" if name == "right" else "wrong" for name in names[order]}
+
+
+def test_scratch_that_a_rival_made_and_arrays_behind_attributes(race, x):
+    state = SimpleNamespace(cache={})
+
+    def run(n):
+        if not state.cache:
+            state.cache["scratch"] = gpukit.empty(N)
+        return axpy(x, state.cache["scratch"], n=n).get()
+
+    assert results(race({"a": lambda: run(N), "b": lambda: run(9)})) == {"a": "right", "b": "wrong"}
+
+
+def test_a_copy_is_not_mistaken_for_its_own_output(race, x):
+    y = gpukit.empty(N)
+    copies = {"a": lambda: axpy(x, y, a=1), "b": lambda: axpy(x, y, a=1).get()}
+    assert results(race(copies, gpukit.matches(HOST))) == {"a": "right", "b": "right"}
+    assert (x.get() == HOST).all()
+
+
+def test_outputs_hold_their_results_afterwards(race, x):
+    outs = {name: gpukit.to_device(0 * HOST) for name in "ab"}
+    for check in (TWICE, None):
+        race({name: lambda name=name: axpy(x, outs[name]) for name in outs}, check)
+        assert all((y.get() == 2 * HOST).all() for y in outs.values())
+
+
+@pytest.mark.parametrize("calls", [2, 10])
+def test_right_at_first_only(race, x, calls):
+    count = itertools.count()
+    found = race({"tires": lambda: axpy(x, gpukit.empty(N), a=2 + (next(count) >= calls))})
+    assert found["tires"].status == "wrong" and "called again" in found["tires"].note
+    count = itertools.count()
+    trial = gpukit.Trial({"tires": lambda: axpy(x, gpukit.empty(N), 2 + (next(count) > 1))}, TWICE)
+    assert verify(trial)[0]["tires"].status == "wrong"
+
+
+@pytest.mark.parametrize("cold", [True, False])
+@pytest.mark.parametrize("on_host", [False, True])
+def test_in_place_and_accumulating_kernels_race_when_declared(
+    race, clock, monkeypatch, x, cold, on_host
+):
+    monkeypatch.setattr(start, "SHARE_OF_MEMORY", 0 if on_host else 0.2)
+    total, y = gpukit.to_device(HOST), gpukit.empty(N)
+
+    def from_the_start(work):
+        assert (x.get() == HOST).all() and not total.get().any()
+        return clock.takes(100, work())
+
+    def reset():
+        total.set(0 * HOST)
+        clock.takes(10_000)
+
+    works = {
+        "in place": lambda: axpy(x, x),
+        "adds": lambda: axpy(x, total, b=1),
+        "plain": lambda: axpy(x, y),
+    }
+    contenders = {name: lambda work=work: from_the_start(work) for name, work in works.items()}
+    found = race(contenders, inputs=[x], reset=reset, cold=cold)
+    assert set(results(found).values()) == {"right"} and (x.get() == HOST).all()
+    assert all(found.time(name).value < 110 for name in works)
+
+
+def test_bench_and_tune_take_inputs(clock, x):
+    assert gpukit.bench(lambda: axpy(x, x), check=TWICE, inputs=[x], budget=0).result == "right"
+    options = {"check": TWICE, "budget": 0, "cache": False}
+    tuning = gpukit.tune(lambda a: axpy(x, x, a), {"a": [3, 2]}, inputs=[x], **options)
+    assert tuning.best == {"a": 2} and tuning.checked
+    alone = gpukit.bench(lambda: axpy(x, x), check=TWICE, budget=0)
+    assert alone.status == "wrong" and "`x`" in alone.note and "inputs=" in alone.note
+
+
+@pytest.mark.parametrize("check", [TWICE, None])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("how", ["in place", "afterwards", "later on"])
+def test_whoever_changes_a_rivals_input_is_named(race, clock, x, check, order, how):
+    y, count = gpukit.empty(N), itertools.count()
+
+    def culprit():
+        result = axpy(x, x if how == "in place" else gpukit.empty(N))
+        if how == "afterwards" or (how == "later on" and next(count) > 8):
+            axpy(x, x, a=0)
+        return result
+
+    def rival():
+        return clock.takes(107 if (x.get() == HOST).all() else 4, axpy(x, y))
+
+    found = race(dict([("culprit", culprit), ("rival", rival)][::order]), check)
+    assert "changes `x`, which rival reads" in found["culprit"].note
+    assert results(found) == {"culprit": "wrong", "rival": "right" if check else "unchecked"}
+    assert min(found["rival"].samples) > 100 and (x.get() == HOST).all()
+
+
+def test_a_change_that_only_speeds_a_rival_up_is_undone_and_noted(race, clock, x):
+    hint, y = gpukit.to_device(HOST), gpukit.empty(N)
+    found = race(
+        {
+            "meddler": lambda: (axpy(x, hint, a=0), axpy(x, y))[1],
+            "rival": lambda: clock.takes(107 if hint.get().any() else 4, axpy(x, y)),
+        }
+    )
+    assert "changes `hint`" in found["meddler"].note and min(found["rival"].samples) > 100
+
+
+def test_host_arrays_are_refereed_too(race):
+    x, y = HOST.copy(), 2 * HOST
+
+    def run(n):
+        y[:n] = 2 * x[:n]
+        return y
+
+    found = race(
+        {"all": lambda: run(N), "half": lambda: run(9), "in place": lambda: np.add(x, x, x)}
+    )
+    assert results(found) == {"all": "right", "half": "wrong", "in place": "wrong"}
+
+
+@pytest.mark.parametrize(
+    ("check", "result"),
+    [
+        (None, "unchecked"),
+        (lambda y: None, "unchecked"),
+        (lambda y: True, "unchecked"),
+        (lambda y: 16.4, "unchecked"),
+        (lambda y: np.abs(y.get() - 2 * HOST).max(), "unchecked"),
+        (lambda y: np.isfinite(y.get()).all(), "unchecked"),
+        (gpukit.matches(HOST, atol=1e9), "unchecked"),
+        (lambda y: np.allclose(y.get(), 2 * HOST), "right"),
+        (lambda y: y.get() == 2 * HOST, "right"),
+        (lambda y: np.testing.assert_allclose(y.get(), 2 * HOST), "right"),
+        (lambda y: np.array(False), "wrong"),
+        (lambda y: gpukit.to_device(np.array([False])), "wrong"),
+        (lambda y: y.get() == HOST, "wrong"),
+        (lambda y: y.no_such_thing, "failed"),
+        (lambda y: "fine", "failed"),
+    ],
+)
+def test_what_a_check_can_say(race, x, check, result):
+    found = race({"work": lambda: axpy(x, gpukit.empty(N))}, check)
+    assert found["work"].result == result and found.timed("work") == (
+        result in ("right", "unchecked")
+    )
+    assert (result in str(found).splitlines()[0]) == (result != "right")
+
+
+@pytest.mark.parametrize("answer", [0, 1, 2.5, [1, 2], (0.0, np.float32(3)), np.zeros(4)], ids=repr)
+def test_a_sound_check_of_plain_values_counts(race, answer):
+    assert race({"work": lambda: answer}, gpukit.matches(answer))["work"].result == "right"
+
+
+def test_one_that_raises_is_a_row_and_the_race_goes_on(race, x):
+    count = itertools.count()
+
+    def asserts():
+        raise AssertionError("BLOCK must be a power of two")
+
+    found = race(
+        {
+            "at once": lambda: 1 / 0,
+            "asserts": asserts,
+            "while timed": lambda: axpy(x, gpukit.empty(N), n=N if next(count) < 9 else "many"),
+            "right": lambda: axpy(x, gpukit.empty(N)),
+        }
+    )
+    assert list(results(found).values()) == ["failed"] * 3 + ["right"]
+    assert "ZeroDivisionError" in found["at once"].note and found.fastest() == "right"
+
+
+def test_a_tuning_survives_candidates_that_fail_or_tire(clock, x):
+    count = itertools.count()
+
+    def run(style):
+        a = {"tires": 2 + (style == "tires" and next(count) > 8), "slow": 2}[style]
+        return clock.takes(100 if style == "slow" else 10, axpy(x, gpukit.empty(N), a))
+
+    space = {"style": ["raises", "tires", "slow"]}
+    tuning = gpukit.tune(run, space, check=TWICE, budget=0, cache=False)
+    assert tuning.table().outcome.tolist() == ["failed", "wrong", "winner"]
+
+
+def test_a_contender_as_the_reference(race, x):
+    y = gpukit.empty(N)
+    works = {"same": lambda: axpy(x, y), "other": lambda: axpy(x, y, 3)}
+    found = race(works | {"before": lambda: axpy(x, y)}, "before")
+    assert results(found) == {"same": "right", "other": "wrong", "before": "right"}
+    for before in (lambda: axpy(x, gpukit.to_device(HOST * np.nan), n=0) and 1 / 0, lambda: None):
+        assert results(race(works | {"before": before}, "before"))["same"] == "unchecked"
+    y.set(np.full(N, -1, "int32").view("float32"))
+    found = race(works | {"before": lambda: axpy(x, y, n=9)}, "before")
+    assert results(found) == {"same": "unchecked", "other": "unchecked", "before": "wrong"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"check": "nobody"}, {"check": HOST}, {"inputs": HOST}, {"inputs": [1]}, {"reset": 1}],
+)
+def test_bad_options_are_refused_by_name(clock, options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        gpukit.race({"work": print}, **options)

@@ -1,0 +1,108 @@
+"""What the timer refuses, on made-up times, and what it covers, on a GPU. No speed is asserted."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import gpukit
+from gpukit.measure import sampling, timer
+from gpukit.results.claims import judge
+
+CALM = {"sm_mhz": 1980, "memory_mhz": 2619, "celsius": 40, "throttled": [], "other_processes": 0}
+
+
+def verdict(race):
+    return judge("", lambda: race.speedup("b", "a"), above=1, claimed_on="", measured_on="")
+
+
+@pytest.mark.parametrize(
+    ("us", "nbytes", "words"), [(1.2, None, "less than an empty launch"), (40, 64, "a copy of")]
+)
+def test_an_impossible_time_is_flagged_and_gets_no_verdict(clock, us, nbytes, words):
+    clock.memcpy = lambda *_: clock.takes(100)
+    clock.idle = 100 if nbytes else 3
+    works = {"a": lambda: clock.takes(176), "b": lambda: clock.takes(us), "c": lambda: None}
+    race = gpukit.race(works, nbytes=nbytes, wall=["b"] * bool(nbytes), budget=0)
+    assert words in race["b"].doubt and race.fastest("a", "b") == "a"
+    assert verdict(race).outcome == "not measured" and words in verdict(race).reason
+    assert race.table().status["b"] == "in doubt"
+
+
+def test_rounds_are_dropped_while_the_gpu_throttles(clock, monkeypatch):
+    monkeypatch.setattr(sampling, "REPORTING_LAG", 0.002)
+    asked = itertools.count()
+
+    def conditions():
+        hot.append(5 <= next(asked) % 40 < 9)
+        return CALM | {"throttled": ["power cap"] * hot[-1]}
+
+    hot, clock.conditions = [False], conditions
+    race = gpukit.race({"a": lambda: clock.takes(150 if len(hot) % 40 == 6 else 100)}, budget=0)
+    assert max(race["a"].samples) < 110 and race.conditions.dropped_rounds and not race["a"].doubt
+
+
+def test_a_gpu_that_never_stops_throttling_gives_no_verdict(clock, monkeypatch):
+    monkeypatch.setattr(sampling, "COOLING_SECONDS", 0.1)
+    clock.reported = CALM | {"throttled": ["power brake"]}
+    race = gpukit.race({"a": lambda: clock.takes(200), "b": lambda: clock.takes(100)}, budget=0)
+    assert verdict(race).outcome == "not measured" and "throttling" in verdict(race).reason
+
+
+def test_a_verdict_says_what_it_was_reached_beside(clock):
+    clock.reported = CALM | {"other_processes": 1}
+    race = gpukit.race({"a": lambda: clock.takes(200), "b": lambda: clock.takes(100)}, budget=0)
+    expected = ["a is unchecked", "another process was using the GPU", "b is unchecked"]
+    assert (verdict(race).outcome, verdict(race).caveats) == ("reproduced", expected)
+
+
+@pytest.mark.gpu
+def test_the_tick_is_measured():
+    timing = gpukit.bench(timer.empty_launch, budget=0)
+    steps = np.array(timing.samples) / timing.tick
+    assert 0 < timing.tick < 2 and np.abs(steps - steps.round()).max() < 0.2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["torch", "cupy", "jax"])
+def test_work_on_any_stream_is_inside_its_sample(library, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    module, x = pytest.importorskip(library), gpukit.random(2**26)
+    if library == "jax":
+        array, negate = module.numpy.asarray(x.get()), module.jit(lambda a: -a)
+    else:
+        array, side = module.from_dlpack(x), module.cuda.Stream()
+
+        def negate(a):
+            with module.cuda.stream(side) if library == "torch" else side:
+                return -a
+
+    def check(y):
+        return (np.asarray(y[:9].tolist()) == -x[:9].get()).all() and y[-1] == -float(
+            x[-1:].get()[0]
+        )
+
+    race = gpukit.race({"work": lambda: negate(array)}, check=check, nbytes=2 * x.nbytes)
+    assert race["work"].result == "right" and race.timed("work"), race  # not an impossible time
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_other_libraries_arrays_are_refereed(library):
+    module = pytest.importorskip(library)
+    x = module.from_dlpack(gpukit.random(1000))
+    y, expected = 2 * x, 2 * x
+
+    def double(n, out):
+        module.multiply(x[:n], 2, out=out[:n])
+        return out + 0
+
+    works = {"all": lambda: double(1000, y), "half": lambda: double(500, y)}
+    works["in place"] = lambda: double(1000, x)
+    for inputs, last in [([], "wrong"), ([x], "right")]:
+        race = gpukit.race(
+            works, check=lambda got: (got == expected).all(), inputs=inputs, budget=0
+        )
+        assert [race[name].result for name in works] == ["right", "wrong", last], race
+    race = gpukit.race(works, check="all", inputs=[x], graph=True, budget=0)
+    assert [race[name].result for name in works] == ["right", "wrong", "right"], race
