@@ -25,6 +25,7 @@ import numpy as np
 
 import gpukit
 from gpukit.ladders import layernorm, maxout, softmax
+from gpukit.measure import timer
 from gpukit.results import compare
 from gpukit.results.record import Record, load
 
@@ -34,10 +35,11 @@ RACES, RUNS, COLUMNS = 200, 3, 4096
 def kernel_us(work: Callable[[], Any]) -> float:
     """CUPTI's duration of the one kernel that ``work`` launches, just after a flush."""
     with gpukit.profile() as profile:
-        gpukit.bench(work, budget=0)
+        for _ in range(12):
+            timer.timer().sample(work, 0, cold=True)
     kernels = [each for each in profile.activities if each.kind == "kernel"]
     pairs = itertools.pairwise(kernels)
-    theirs = [b for a, b in pairs if a.name == "evict" and b.name != "nothing"]
+    theirs = [b for a, b in pairs if a.name == "evict"]
     return float(np.median([each.end - each.start for each in theirs]))
 
 
@@ -76,7 +78,7 @@ def streams() -> bool:
 
 
 def company() -> bool:
-    print("A contender without, and with, torch.compile and Liger in the race:")
+    print("A contender without, and with, torch.compile and Liger, in the median of five races:")
     both, met = ["torch.compile", "liger"], True
     trials: list[tuple[Any, list[str], list[str], tuple[Any, ...]]] = [
         (maxout, ["per_output", "tuned"], both[:1], (1024, 300, 3)),
@@ -87,15 +89,17 @@ def company() -> bool:
     ]
     for ladder, ours, peers, sizes in trials:
         trial = ladder.trial(ours + peers, *sizes)
-        alone, beside = (
-            gpukit.race({name: trial.contenders[name] for name in names}, check=trial.check)
-            for names in (ours, ours + peers)
-        )
-        met &= all(map(beside.timed, peers))
+        races = [
+            gpukit.race({n: trial.contenders[n] for n in names}, check=trial.check, budget=0.1)
+            for names in [ours, ours + peers] * 5
+        ]
+        met &= all(map(races[1].timed, peers))
         for name in ours:
-            one, other = alone.time(name).value, beside.time(name).value
+            times = np.reshape([race.time(name).value for race in races], (-1, 2))
+            one, other = np.median(times, axis=0)
             met &= abs(one - other) <= max(0.02 * one, 0.3)
-            print(f"  {sizes} {name}: {one:.2f} and {other:.2f} µs")
+            apart = np.abs(np.diff(times)).max()
+            print(f"  {sizes} {name}: {one:.2f} and {other:.2f} µs; one pair {apart:.2f} apart")
     return met
 
 

@@ -73,6 +73,7 @@ class Experiment:
                 name, self._parameters, self._seed, self._folder, namespace.get("In", ())
             )
         self.machine = self._run.record.machine
+        self.measured_with = dict(self._run.record.parameters)  # this run's, or the record's
         self._races: dict[str, Case] = {}
         self._verdicts: dict[str, claims.Verdict] = {}
         self._targets: dict[str, claims.Target] = {}

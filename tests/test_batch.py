@@ -7,8 +7,6 @@ from gpukit.cli import main
 from gpukit.device import stack
 from tests.test_cli import notebook
 
-pytest.importorskip("submitit")
-
 WORK = """
 import json, os, time, gpukit
 from gpukit.results.statistics import Estimate

@@ -14,7 +14,7 @@ from gpukit.report.export import summary_of
 from gpukit.results.record import load
 
 SMALL = {
-    "shape_atlas": "-p count 6 -p compiled 0 -p peers torch",
+    "shape_atlas": "-p count 6 -p compiled 1 -p peers torch",
     "crf_gpu_utilization": "-p tag_counts 8 -p step_counts 16 -p batch_sizes 10 -p shapes 64,10,64",
     "lstm_backward": "-p step_counts 10 -p widths 64 -p shapes 16,128 -p dtypes float32",
     "maxout_parallelism": "-p batch_sizes 64,1024,65536 -p output_counts 8 -p piece_counts 2 "
@@ -41,7 +41,7 @@ def notebook(path, *cells, tags=("parameters",)):
 @pytest.mark.parametrize("name", notebooks.bundled())
 def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name):
     out = tmp_path / "mes résultats $HOME"
-    run = gpukit("run", name, "--out", out, GPUKIT_DEVICE="", CUDA_VISIBLE_DEVICES="")
+    run = gpukit("run", name, "--strict", "--out", out, GPUKIT_DEVICE="", CUDA_VISIBLE_DEVICES="")
     assert run.returncode == 0, run.stderr
     written = {path.name for path in out.iterdir()}
     assert written == {
@@ -64,15 +64,15 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
 
     published = (files.PUBLISHED / f"{name}.html").read_text()
     for verdict in summary.verdicts:
-        assert str(verdict.measured) in published and str(verdict.measured) in page
-        assert str(verdict.measured) in (out / "index.html").read_text()
+        assert verdict.found in published and verdict.found in page
+        assert verdict.found in (out / "index.html").read_text()
 
 
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("name", notebooks.bundled())
 def test_a_few_cases_measured_on_a_gpu_or_else_taken_from_the_record(tmp_path, name):
     on_gpu = os.environ.get("GPUKIT_DEVICE") != "emulator"
-    run = gpukit("run", name, *SMALL[name].split(), "--out", tmp_path)
+    run = gpukit("run", name, "--strict", *SMALL[name].split(), "--out", tmp_path)
     assert run.returncode == 0, run.stderr
     assert ("Measured on" in run.stdout) == on_gpu
     assert f"gpukit run {name} -p" in (tmp_path / f"{name}.html").read_text()
@@ -93,11 +93,11 @@ TINY = {
 @pytest.mark.emulator
 @pytest.mark.parametrize("name", TINY)
 def test_under_the_emulator_a_notebook_checks_and_claims_nothing(tmp_path, name):
-    run = gpukit("run", name, "--source", "gpu", *TINY[name].split(), "--out", tmp_path)
+    run = gpukit("run", name, "--strict", "--source", "gpu", *TINY[name].split(), "--out", tmp_path)
     assert run.returncode == 0, run.stderr
     summary = summary_of(nbformat.read(tmp_path / f"{name}.ipynb", 4))
     assert {verdict.outcome for verdict in summary.verdicts} == {"not measured"}
-    wrong = [line.split()[0] for line in summary.untimed if " is wrong " in line]
+    wrong = [each.contender for each in summary.problems]
     assert wrong == ["ignores_axis"] * (name == "softmax_dims")
     assert not (tmp_path / f"{name}.json").exists()
 
@@ -137,6 +137,16 @@ def test_a_users_notebook_runs_in_this_python_and_its_text_stays_text(tmp_path):
         ("run softmax_dim", "Did you mean softmax_dims?"),
         ("run maxout_parallelism -p batch_size 1", "Did you mean batch_sizes?"),
         ("run maxout_parallelism -p batch_sizes many", "batch_sizes must be list[int]"),
+        ("run maxout_parallelism -p batch_sizes 64,0", "greater than or equal to 1"),
+        ("run maxout_parallelism -p pieces -1", "parameter pieces"),
+        ("run maxout_parallelism -p shapes 4,5", "tuple[int, int, int]"),
+        ("run maxout_parallelism -p dtype half", "'float16' or 'bfloat16', not 'half'"),
+        ("run softmax_dims -p directions Forward", "'forward' or 'backward'"),
+        ("run layernorm_block_size -p block_sizes []", "at least 1 item"),
+        ("run twice.ipynb -p n 3", "sets n again"),
+        ("run twice.ipynb -p m 3", "outside its first parameters cell"),
+        ("run own.ipynb --source gpu", "no parameter `source`"),
+        ("run own.ipynb --out notes", "own.md is not gpukit's"),
         ("run maxout_parallelism -p seed", "a name and a value"),
         ("run maxout_parallelism -p source disk", "no source called 'disk'"),
         ("run maxout_parallelism -f nowhere.yaml", "nowhere.yaml"),
@@ -158,13 +168,16 @@ def test_wrong_usage_gets_one_line_and_changes_nothing(
     monkeypatch.chdir(tmp_path)
     notebook(tmp_path / "untagged.ipynb", "n = 1", tags=())
     notebook(tmp_path / "own.ipynb", "n = 1")
+    notebook(tmp_path / "twice.ipynb", "n = 1", "n = 2; m = 1")
     (tmp_path / "file").write_text("text")
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "own.md").write_text("### My notes")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     with pytest.raises(SystemExit) as stop:
         main(arguments.split())
     (line,) = capsys.readouterr().err.splitlines()
     assert stop.value.code == 2 and words in line
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
 def test_a_notebook_without_a_record_does_not_stop_the_others(tmp_path, monkeypatch, capsys):

@@ -1,7 +1,11 @@
 import csv
+import os
 import re
+import sys
+from types import ModuleType
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -100,6 +104,33 @@ def test_finished_cases_are_not_reused_after_a_change(sweep, tmp_path, change):
         (tmp_path / "fill.cu").write_text(KERNEL + "\n")
     sweep([1, 2], **{"seed": {"seed": 1}, "cell": {"In": [DECLARED, "edited"]}}.get(change, {}))
     assert sweep.set_up == [1, 2]
+
+
+def test_finished_cases_are_not_reused_after_a_module_was_edited(sweep, tmp_path, monkeypatch):
+    helper = ModuleType("helper")
+    helper.__file__ = str(tmp_path / "helper.py")
+    (tmp_path / "helper.py").touch()
+    monkeypatch.setitem(sys.modules, "helper", helper)
+    with pytest.raises(KeyboardInterrupt):
+        sweep([1, 2], stop_at=2)
+    os.utime(helper.__file__, (1, 1))
+    sweep([1, 2])
+    assert sweep.set_up == [1, 2]
+
+
+def test_any_axis_is_kept(sweep, tmp_path):
+    def setup(dtype, **_):
+        assert dtype is np.float32
+        return gpukit.Trial({"a": lambda: None})
+
+    axes = {"method": ["mine"], "gpu": [3], "sweep": ["x"], "result": [4], "scale": [np.float32(2)]}
+    lab = gpukit.Experiment("mine", {"source": "gpu", "out": "out"})
+    cases = lab.sweep("all", setup, dtype=[np.float32], **axes)
+    lab.finish()
+    (row,) = csv.DictReader((tmp_path / "out" / "mine.csv").read_text().splitlines())
+    names = ["parameter method", "parameter gpu", "parameter sweep", "result", "scale", "dtype"]
+    assert [row[name] for name in names] == ["mine", "3", "x", "4", "2.0", "float32"]
+    assert (row["method"], row["sweep"]) == ("gated", "all") and len(cases.where(dtype=np.float32))
 
 
 def test_a_case_too_large_is_a_row_marked_skipped(sweep):

@@ -16,6 +16,14 @@ guessed = [1, 2]
 anything = None
 computed: list[int] = [2**20]
 count = 2
+shape: tuple = (2, 3)
+pair: tuple[int, float] = (2, 3)
+any_length: Tuple[int, ...] = (2,)
+untyped = (2, 3)
+tag: str | None = None
+limit: Optional[int] = None
+way: Literal["up", "down", 3] = "up"
+positive: NonEmpty[Size] = [1]
 weights: np.ndarray = np.ones(3)
 """
 
@@ -43,6 +51,18 @@ weights: np.ndarray = np.ones(3)
         ("guessed", "3", [3]),
         ("computed", "3", [3]),
         ("anything", "[1, true]", [1, True]),
+        *[
+            (name, text, (4, 5))
+            for name in ("shape", "any_length", "untyped")
+            for text in ("(4,5)", "[4, 5]")
+        ],
+        ("shape", "(4,)", (4,)),
+        ("pair", "4,5", (4, 5.0)),
+        ("tag", "1.10", "1.10"),
+        ("tag", "None", None),
+        ("limit", "1e3", 1000),
+        ("way", "3", 3),
+        ("positive", "7", [7]),
     ],
 )
 def test_values_as_people_type_them(name, given, expected):
@@ -56,6 +76,10 @@ def test_values_as_people_type_them(name, given, expected):
         ("count", True),
         ("cold", "maybe"),
         ("share", None),
+        ("pair", "1,2,3"),
+        ("limit", "1.5"),
+        ("way", "Up"),
+        *[("positive", text) for text in ("0", "3,-1", "[]", "")],
     ],
 )
 def test_a_value_of_the_wrong_kind_names_its_parameter(name, given):
@@ -68,6 +92,13 @@ def test_a_notebook_converts_what_plain_papermill_injected():
     namespace |= {"count": "3", "weights": object()}  # set twice, and not a parameter
     assert settle(namespace) == {"sizes": [1, 64], "count": 3}
     assert (namespace["sizes"], namespace["other"]) == ([1, 64], "1,64")
+
+
+def test_which_names_are_parameters_without_an_annotation():
+    cells = ["seed = 0; cold = True; n = 1; m = 1; source = 'a kernel'; out = 'plot.png'"]
+    values = {"seed": "7", "cold": False, "n": "2", "m": 1, "source": "a kernel", "out": "plot.png"}
+    namespace = {"In": [*cells, "# Parameters\nseed = '7'\nn = '2'"], **values}
+    assert settle(namespace) == {"seed": 7, "cold": False, "n": 2}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -48,7 +48,9 @@ def read(
     tensor = _tensor(capsule)
     dtype = np.dtype("bool" if tensor.code == _BOOL else f"{_KINDS.get(tensor.code)}{tensor.bits}")
     axes = range(tensor.ndim)
-    strides = tuple(tensor.strides[n] * dtype.itemsize for n in axes) if tensor.strides else None
+    # CuPy divides a negative stride as if it were unsigned. Wrapping round undoes that.
+    steps = (ctypes.c_int64(tensor.strides[n] * dtype.itemsize).value for n in axes)
+    strides = tuple(steps) if tensor.strides else None
     pointer = (tensor.data or 0) + tensor.byte_offset
     return pointer, tuple(tensor.shape[n] for n in axes), dtype, strides, capsule
 

@@ -6,6 +6,7 @@ import functools
 import math
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -116,16 +117,16 @@ def detach_pool(stream: int) -> object:
     return _Lease(_pools.pop(stream, None))
 
 
-def allocate(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+def allocate(shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True) -> Array:
     if not context.on_stack():
         with context.pushed():
-            return allocate(shape, dtype)
+            return allocate(shape, dtype, pooled)
     _unused.clear()
     stream, nbytes = state.stream, math.prod(shape) * dtype.itemsize
     array = Array.__new__(Array)
     array.__dict__.update(_attributes(shape, dtype), stream=stream)
     if nbytes:
-        block = _take(stream, nbytes)
+        block = _take(stream, nbytes) if pooled else _or_release(pycuda.mem_alloc, nbytes)
         array.gpudata, array.base = int(block), _Lease(block)
     return array
 
@@ -137,18 +138,21 @@ def _take(stream: int, nbytes: int) -> Any:
         _pools[stream] = DeviceMemoryPool()
     pool = _pools[stream]
     before = pool.managed_bytes
-    try:
-        block = pool.allocate(nbytes)
-    except pycuda.MemoryError:
-        release()
-        try:
-            block = pool.allocate(nbytes)
-        except pycuda.MemoryError:
-            raise _out_of_memory(nbytes) from None
+    block = _or_release(pool.allocate, nbytes)
     grew = pool.managed_bytes > before
     if grew and before - pool.active_bytes > _MOST_IDLE and not capturing(stream):
         pool.free_held()
     return block
+
+
+def _or_release(take: Callable[[int], Any], nbytes: int) -> Any:
+    with suppress(pycuda.MemoryError):
+        return take(nbytes)
+    release()
+    try:
+        return take(nbytes)
+    except pycuda.MemoryError:
+        raise _out_of_memory(nbytes) from None
 
 
 def capturing(stream: int) -> bool:

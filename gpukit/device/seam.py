@@ -71,7 +71,8 @@ class Device(Protocol):
 
     def load(self, source: Source) -> Function: ...
 
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray: ...
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True) -> DeviceArray:
+        """One that is not ``pooled`` has no effect on which addresses later arrays get."""
 
     def fill(self, pointer: int, byte: int, count: int) -> None: ...
 

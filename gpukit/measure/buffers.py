@@ -54,9 +54,13 @@ class Buffer:
         return np.array(layout.to_host(self.view))
 
     def save(self) -> View:
+        """A copy outside the pool: a kernel's time can vary by a tenth with its output's address,
+        and that must not depend on what the referee has copied."""
         if self.view.on_host:
             return view_of(self.read(), self.name)
-        saved = allocate(self.view.shape, self.view.dtype)
+        saved = view_of(
+            current().allocate(self.view.shape, self.view.dtype, pooled=False), self.name
+        )
         layout.copy(self.view, saved)
         return saved
 
@@ -80,6 +84,16 @@ class Buffer:
         else:
             source = layout.dense(view_of(one, self.name))
             layout.copy(source._replace(shape=view.shape, strides=(0,) * len(view.shape)), view)
+
+    @property
+    def is_device_float(self) -> bool:
+        return not self.view.on_host and self.view.dtype.kind not in "biu"
+
+    def blur(self, byte: int) -> int:
+        """Overwrite the last digits of every float, and give the new fingerprint."""
+        lowest_bytes = self.view._replace(dtype=np.dtype("uint8"), strides=self.view.steps)
+        Buffer(lowest_bytes, self.name).fill(byte)
+        return self.fingerprint()
 
     def fingerprint(self) -> int:
         if self.view.on_host:
@@ -122,9 +136,9 @@ def buffers_of(named: Iterable[tuple[str, Any]]) -> list[Buffer]:
             buffer = Buffer(thing, name) if is_array(thing) else None
         except DeviceError:
             raise
-        except (TypeError, ValueError, RuntimeError, BufferError):
+        except (TypeError, ValueError, RuntimeError, BufferError, AttributeError):
             continue  # a sparse or deleted array, or one on another GPU
-        if buffer and buffer.view.size and buffer.view.dtype.kind not in "OSUT":
+        if buffer and buffer.key[0] and buffer.view.size and buffer.view.dtype.kind not in "OSUT":
             found.setdefault(buffer.key, buffer)
     return list(found.values())
 

@@ -56,6 +56,7 @@ def can_fail(check: Check, result: Any, outputs: list[Buffer]) -> bool:
 
     They become zeros and then other finite numbers, and are put back afterwards.
     """
+    outputs = list({buffer.key: buffer for buffer in outputs}.values())
     saved = [buffer.save() for buffer in outputs]
     try:
         for number, byte in ((0, 0), (1, 0x47)):

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from gpukit.device.arrays import view_of
 from gpukit.device.kernel import builtin, geometry_of
 from gpukit.device.seam import Watch
 from gpukit.errors import OutOfMemoryError
 from gpukit.measure import timer as timing
+from gpukit.measure.buffers import Buffer
 from gpukit.measure.inputs import random
 from gpukit.measure.matching import Check
 from gpukit.measure.referee import Entry, Referee
@@ -15,7 +15,7 @@ from gpukit.measure.sampling import Runner, sample_rounds
 from gpukit.measure.timer import Work
 from gpukit.measure.trial import Trial
 from gpukit.ops.plan import ceil_div
-from gpukit.results.timing import COPIES, EMPTY, Race, Timing
+from gpukit.results.timing import COPIES, EMPTY, Conditions, Race, Timing
 
 SMALL_US = 50  # below this, the time of an empty launch is shown too
 
@@ -68,7 +68,8 @@ def race(
 def verify(trial: Trial) -> tuple[Race, list[Watch]]:
     """The race with both of its checks and no timing, and what each contender launched."""
     referee = Referee(trial)
-    referee.recheck({entry: entry.work for entry in referee.standing})
+    with referee.kept():
+        referee.recheck({entry: entry.work for entry in referee.standing})
     referee.finish(referee.standing)
     timings = {entry.name: entry.timing for entry in referee.entries}
     return Race(timings=timings, nbytes=trial.nbytes), [entry.watch for entry in referee.entries]
@@ -76,21 +77,30 @@ def verify(trial: Trial) -> tuple[Race, list[Watch]]:
 
 def measure(trial: Trial, cold: bool, budget: float, seed: int | None) -> tuple[Race, list[Watch]]:
     timing.timer()  # refuse the emulator before any work is done
-    referee, graphed, walled = Referee(trial), trial.named("graph"), trial.named("wall")
-    runners = [Runner(referee, e, e.name in graphed, e.name in walled) for e in referee.standing]
-    yardsticks, conditions = list[Entry](), None
-    if referee.standing:
-        quick = (runner for runner in runners if (runner.entry.timing.wall_us or 0) < 20_000)
-        yardsticks = _yardsticks(trial.nbytes, any(r.sample(cold) < SMALL_US for r in quick))
-        everyone = runners + [Runner(referee, entry) for entry in yardsticks if entry.standing]
-        for _ in range(2):
-            conditions = sample_rounds(everyone, cold, budget, seed)
-            if referee.recheck({runner.entry: runner.work for runner in runners}):
-                break
+    referee = Referee(trial)
+    with referee.kept():
+        yardsticks, conditions = _time(referee, trial, cold, budget, seed)
     referee.finish(referee.standing)
     timings = {entry.name: entry.timing for entry in (*referee.entries, *yardsticks)}
     result = Race(timings=timings, nbytes=trial.nbytes, cold=cold, conditions=conditions)
     return result, [entry.watch for entry in referee.entries]
+
+
+def _time(
+    referee: Referee, trial: Trial, cold: bool, budget: float, seed: int | None
+) -> tuple[list[Entry], Conditions | None]:
+    graphed, walled = trial.named("graph"), trial.named("wall")
+    runners = [Runner(referee, e, e.name in graphed, e.name in walled) for e in referee.standing]
+    if not referee.standing:
+        return [], None
+    quick = (runner for runner in runners if (runner.entry.timing.wall_us or 0) < 20_000)
+    yardsticks = _yardsticks(trial.nbytes, any(runner.sample(cold) < SMALL_US for runner in quick))
+    everyone = runners + [Runner(referee, entry) for entry in yardsticks if entry.standing]
+    for _ in range(2):
+        conditions = sample_rounds(everyone, cold, budget, seed)
+        if referee.recheck({runner.entry: runner.work for runner in runners}):
+            break
+    return yardsticks, conditions
 
 
 def _yardsticks(nbytes: int | None, small: bool) -> list[Entry]:
@@ -112,7 +122,7 @@ def _yardsticks(nbytes: int | None, small: bool) -> list[Entry]:
 def _copies(nbytes: int) -> dict[str, Work]:
     """Two ways to read half of ``nbytes`` and write the other half."""
     count = ceil_div(nbytes, 32)
-    source, target = (view_of(random(4 * count), "buffer") for _ in range(2))
+    source, target = (Buffer(random(4 * count), "buffer").save() for _ in range(2))
     kernel, geometry = builtin("measure/copy.cu", "copy"), geometry_of(ceil_div(count, 256), 256)
     return {
         "copy kernel": lambda: kernel.launch(geometry, source.ptr, target.ptr, count),

@@ -7,7 +7,7 @@ NaN, so that nobody is credited with an answer that was already there.
 import gc
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,7 @@ class Entry:
     reach: list[Buffer]
     timing: Timing = field(default_factory=lambda: Timing(status="unchecked"))
     watch: Watch = field(default_factory=Watch)
+    dtype: Any = None  # of its first result that is not integers
     raised: type[Exception] | None = None
     outputs: list[Buffer] = field(default_factory=list)  # that outlive a call, and get poisoned
     changes: set[Buffer] = field(default_factory=set)  # shared arrays that it leaves different
@@ -65,13 +66,16 @@ class Referee:
         self._can_fail: dict[str, bool] = {}  # for each form of result
         self._dirty: set[Buffer] = set()  # since the last restoring
         self._unexplained: set[Buffer] = set()
-        for entry in sorted(self.entries, key=lambda entry: entry.name != trial.check):
-            with self._turn(entry):
-                self._examine(entry, is_reference=entry.name == trial.check)
-            if entry.name == trial.check and not entry.timing.checked:
-                self._check, self._no_check = None, f"{entry.name} gave nothing to compare with"
-        self._hide_old_answers()
-        self._blame()
+        self.kept = start.kept
+        with self.kept():
+            for entry in sorted(self.entries, key=lambda entry: entry.name != trial.check):
+                with self._turn(entry):
+                    self._examine(entry, is_reference=entry.name == trial.check)
+                if entry.name == trial.check and not entry.timing.checked:
+                    self._check, self._no_check = None, f"{entry.name} gave nothing to compare with"
+            self._hide_old_answers()
+            self._blame()
+        _note_lower_precision(self.standing)
 
     @property
     def standing(self) -> list[Entry]:
@@ -151,6 +155,8 @@ class Referee:
         del first
         result = self._call(watched, entry.outputs)
         summary, timing.launches = self._summary(entry, result), _launches(entry.watch)
+        dtypes = (buffer.view.dtype for buffer in outputs.returned(result))
+        entry.dtype = next((dtype for dtype in dtypes if dtype.kind not in "biu"), None)
         if timing.launches:
             held = sum(buffer.view.nbytes for buffer in outputs.handed_back(result))
             timing.extra_bytes = max(entry.watch.peak - held, 0)
@@ -231,12 +237,39 @@ class Referee:
             for buffer in entry.outputs
             if entry.timing.checked and not buffer.overlaps([*entry.changes, *self._start.inputs])
         }
+        answers |= {buffer.key: buffer for buffer in self._rewritten() if self._is_scratch(buffer)}
         for entry in self.standing:
             visible = (buffer for buffer in answers.values() if buffer.overlaps(entry.reach))
             if unproven := [buffer for buffer in visible if not buffer.overlaps(entry.outputs)]:
                 with self.attempt(entry):
                     when = f"without the answer that {_names(unproven)} held, "
                     self._confirm(entry, entry.work, when, unproven)
+
+    def _rewritten(self) -> list[Buffer]:
+        """Shared arrays of floats that look like inputs, but get the same values written again."""
+        known = [b for entry in self.entries for b in (*entry.changes, *entry.outputs)]
+        quiet = [b for b in self._start.shared if b.is_device_float and not b.overlaps(known)]
+        if not (quiet and self._check):
+            return []
+        self._start.restore(self._start.shared)
+        nudged = {
+            buffer: buffer.blur(n % 127 + 1) for n, buffer in enumerate(quiet)
+        }  # each its own
+        for entry in self.standing:
+            with suppress(Exception):  # it may refuse the altered input
+                self._call(entry.work, restore=False)
+        return [buffer for buffer, then in nudged.items() if buffer.fingerprint() != then]
+
+    def _is_scratch(self, buffer: Buffer) -> bool:
+        """Whether some contender writes it, and is right without what it held."""
+        buffer.fill(POISON)
+        poison = buffer.fingerprint()
+        for entry in self.standing:
+            with suppress(Exception):
+                result = self._call(entry.work, [buffer])
+                if buffer.fingerprint() != poison and not self._complaint(entry, result):
+                    return entry.timing.checked
+        return False
 
     def _blame(self) -> None:
         """Name those that change what a rival reads. Their rivals were checked from the start."""
@@ -275,6 +308,15 @@ def _exposed(entry: Entry, rival: Entry) -> list[Buffer]:
     """What the one spoils, and the other can read."""
     overwritten = rival.outputs if rival.timing.checked else []
     return [b for b in entry.spoils if b.overlaps(rival.reach) and not b.overlaps(overwritten)]
+
+
+def _note_lower_precision(entries: list[Entry]) -> None:
+    """A check allows for the dtype that it is given, so a narrower one would win unremarked."""
+    floats = [(entry, entry.dtype) for entry in entries if entry.dtype is not None]
+    widest = max((dtype for _, dtype in floats), key=lambda dtype: dtype.itemsize, default=None)
+    for entry, dtype in floats:
+        if widest is not None and dtype.itemsize < widest.itemsize:
+            entry.timing.add_note(f"it returns {dtype}, and a rival {widest}")
 
 
 def _names(buffers: Sequence[Buffer]) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device.arrays import view_of
 from gpukit.measure import timer as timing
 from gpukit.measure.buffers import arrays_near, is_jax
 from gpukit.measure.referee import Entry, Referee
@@ -25,6 +24,7 @@ SHORT_US = 500
 REPORTING_LAG = 0.1  # seconds by which NVML's word of throttling may come late
 COOLING_SECONDS = 5.0  # that one race may spend waiting for the clocks to come back
 _THROTTLED = "the GPU kept throttling: cool it, or lock its clocks lower with nvidia-smi -lgc"
+HANDOVER_US = 1  # more than the noise of a short sample
 _JAX_TAIL_US = 20  # JAX's callbacks on the host end 80 µs or more after its kernels
 
 
@@ -36,7 +36,8 @@ class Runner:
     ) -> None:
         self.entry, self.work, self._referee = entry, entry.work, referee
         self._prepare = functools.partial(referee.prepare, entry)
-        self._every_stream, self._patience, result = True, 0.0, entry.timing
+        self._patience, result = 0.0, entry.timing
+        self._route = True, 0  # whether the timer waits for every stream, and on which lane
         with referee.attempt(entry):
             eager = timing.eager_times(entry.work, self._prepare)
             result.host_us, result.wall_us = (round(us, 2) for us in eager)
@@ -45,29 +46,37 @@ class Runner:
                 self.work = timing.timer().graph(entry.work, self._untimed)
                 self._untimed()
             result.method = "ungated" if wall else "graph" if graph else "gated"
-            if "jax" in sys.modules:
-                self._mind_jax()
+            if "jax" in sys.modules and _jax_arrays(self._untimed()):
+                self._route = False, 0  # or the time would include JAX's callback on the host
+            if self._patience and not graph and (result.wall_us or 0) < 5_000:
+                self._follow_other_streams()
 
     def _untimed(self) -> Any:
         self._prepare()
         return self.work()
 
-    def _mind_jax(self) -> None:
-        """JAX follows its kernels with a callback on the host, which the whole context waits for.
-        So its time ends when its results are ready."""
-        if _jax_arrays(self._untimed()):
-            self._every_stream = False
-        elif self._patience and _jax_arrays(self.work):
-            whole = min(self.sample(cold=False) for _ in range(3))
-            self._every_stream = False
-            own, self._every_stream = self.sample(cold=False), True
-            if whole > own + _JAX_TAIL_US:
-                self.entry.timing.doubt = "JAX can be timed only if its own arrays are returned"
+    def _follow_other_streams(self) -> None:
+        """The GPU takes 0.3 µs to pass from the timer's stream to another and back, but 2 µs for
+        some pairs of streams. So work on another stream is timed from the lane that suits it."""
 
-    def _timed(self) -> None:
+        def least(every_stream: bool, lane: int) -> float:
+            usual, self._route = self._route, (every_stream, lane)
+            found, self._route = min(self.sample(cold=True) for _ in range(2)), usual
+            return found
+
+        if every_stream := self._route[0]:
+            elsewhere = least(True, 0) - least(False, 0)
+            if not elsewhere > HANDOVER_US:
+                return
+            if elsewhere > _JAX_TAIL_US and _jax_arrays(self.work):
+                self.entry.timing.doubt = "JAX can be timed only if its own arrays are returned"
+        times = [least(every_stream, lane) for lane in range(timing.LANES)]
+        if min(times) < times[0] - HANDOVER_US:
+            self._route = every_stream, times.index(min(times))
+
+    def _timed(self) -> list[Any]:
         result = self.work()
-        for array in () if self._every_stream else _jax_arrays(result):
-            view_of(array, "result")  # which makes the current stream wait for it
+        return [] if self._route[0] else _jax_arrays(result)
 
     def sample(self, cold: bool) -> float:
         """NaN if the contender has dropped out."""
@@ -83,7 +92,7 @@ class Runner:
                 if not cold or (result.wall_us or 0) < SHORT_US:
                     self._untimed()
                 self._prepare(after_itself=not cold)
-                found = timer.sample(self._timed, self._patience, cold, self._every_stream)
+                found = timer.sample(self._timed, self._patience, cold, *self._route)
                 if found is not None:
                     return found
         return float("nan")

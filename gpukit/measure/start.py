@@ -1,11 +1,13 @@
 """The state that every call of a race starts from, whoever ran before it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from gpukit.device.arrays import POISON, View, view_of
 from gpukit.device.choice import current
+from gpukit.errors import DeviceError
 from gpukit.measure.buffers import Buffer, buffers_of, within_reach
 from gpukit.measure.trial import Trial
 
@@ -68,6 +70,16 @@ class Start:
         for buffer in buffers:
             if not buffer.moved:
                 buffer.write(self._saved[buffer])
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """If the race is cut short, as by Ctrl-C, the user's arrays get their values back."""
+        try:
+            yield
+        except BaseException:
+            with suppress(DeviceError):
+                self._put_back([*self.shared, *self.inputs])
+            raise
 
     def changed(self) -> list[Buffer]:
         """The shared arrays that differ from the start, beyond what was declared."""

@@ -106,7 +106,8 @@ def tune(
     referee = examine(configs)
     config_of = dict(zip(referee.entries, configs, strict=True))
     candidates = {e: Candidate(config=plain(c), outcome="dropped") for e, c in config_of.items()}
-    chosen = _choose(referee, candidates, cold, budget)
+    with referee.kept():
+        chosen = _choose(referee, candidates, cold, budget)
     referee.finish(chosen[:1])
     for each, candidate in candidates.items():
         candidate.note = each.timing.note

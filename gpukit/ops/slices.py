@@ -75,7 +75,7 @@ def _groups(compiled: Builtin, one_group: Geometry, pieces: int) -> int:
 def in_turn(
     kernel: SliceKernel, chosen: Plan, job: Job, dtype: np.dtype, **defines: Any
 ) -> tuple[Launch, int]:
-    """The launch of a kernel built on layernorm/in_turn.cuh, and its groups of blocks."""
+    """The launch of a kernel built on common/persistent_rows.cuh, and its groups of blocks."""
     compiled = fitted(kernel, defines | tile_defines(chosen, job.slices, dtype))
     shared = chosen.threads * chosen.items * chosen.vector * max(job.itemsize, 4)
     one_group = geometry_of(chosen.cluster, chosen.threads, shared, chosen.cluster)

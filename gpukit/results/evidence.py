@@ -10,6 +10,10 @@ Used = list[tuple[Any, str | None]]
 _used = ContextVar[Used | None]("used", default=None)
 
 
+def judging() -> bool:
+    return _used.get() is not None
+
+
 def note(race: Any, contender: str | None) -> None:
     if (used := _used.get()) is not None:
         used.append((race, contender))

@@ -91,14 +91,14 @@ class Timing(BaseModel):
     @property
     def time(self) -> Estimate:
         """The median in microseconds, with its interval."""
-        if not self.samples:
+        if not self.samples or (self.doubt and evidence.judging()):
             raise NotMeasured(f"there is no time: the contender is {self}")
         return median(self.samples, tick=self.tick)
 
     def __str__(self) -> str:
         if not self.samples:
             return f"{self.status}: {self.note}" if self.note else self.status
-        time = self.time
+        time = median(self.samples, tick=self.tick)
         text = f"{time.value:.2f} µs [{time.low:.2f}, {time.high:.2f}], {len(self.samples)} samples"
         if self.doubt:
             return f"in doubt: {self.doubt} ({text})"
@@ -127,7 +127,7 @@ class Race(BaseModel):
 
     @model_validator(mode="after")
     def _doubt_the_impossible(self) -> Self:
-        us = {name: t.time.value for name, t in self.timings.items() if t.samples}
+        us = {name: median(t.samples).value for name, t in self.timings.items() if t.samples}
         limit = min((us[name] for name in COPIES if name in us), default=0)
         for name in us.keys() & self.contenders:
             timing = self.timings[name]
@@ -197,7 +197,7 @@ class Race(BaseModel):
         rows = []
         for name in names + [LIMIT] * self.timed(LIMIT):
             timing = self[name]
-            us, low, high = timing.time if timing.samples else (float("nan"),) * 3
+            us, low, high = timing.time if self.timed(name) else (float("nan"),) * 3
             row = {"contender": name, "status": timing.standing, "us": us, "low": low, "high": high}
             moves = self.nbytes and name != EMPTY
             row["gb_per_s"] = (self.nbytes or 0) / us / 1e3 if moves else float("nan")

@@ -3,7 +3,7 @@
 // Each group of blocks leaves a row of partial sums for sum_partials.cu. No atomics: the bits repeat.
 #include "gradient.cuh"
 #if !STAGED
-#include "in_turn.cuh"
+#include "../common/persistent_rows.cuh"
 #endif
 
 struct AllGradients : RowGradient {

@@ -1,7 +1,7 @@
 // Many long rows with a weight and a bias. Fetching those again for every row would double the
 // traffic through the L2 cache, so a cluster takes several rows in turn, and each block keeps its
 // columns of both in shared memory. With RAGGED, the host gives a cluster rows that all start alike.
-#include "in_turn.cuh"
+#include "../common/persistent_rows.cuh"
 #include "normalise.cuh"
 
 // Each thread reads only what it wrote.

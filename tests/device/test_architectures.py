@@ -44,7 +44,7 @@ class Compiler(emulator.Emulator):
     def gemm(self, *arguments):
         pass
 
-    def allocate(self, shape, dtype):
+    def allocate(self, shape, dtype, pooled=True):
         array = super().allocate((1,), dtype)
         array.shape, array.strides = shape, None
         return array

@@ -16,7 +16,7 @@ class FakeTimer:
         self._took = microseconds
         return result
 
-    def sample(self, work, patience, cold, every_stream=True):
+    def sample(self, work, patience, cold, every_stream=True, lane=0):
         self._took = self.idle
         work()
         self.order.append(self._took)

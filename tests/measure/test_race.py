@@ -25,7 +25,7 @@ def test_speedup_and_the_order_of_samples(clock):
     race = gpukit.race({"old": lambda: clock.takes(300), "new": lambda: clock.takes(100)}, seed=0)
     speedup = race.speedup("new", over="old")
     assert speedup.low < 3 < speedup.high < 3.05 and race.fastest() == "new"
-    rounds = np.reshape(clock.order[2:], (-1, 2))
+    rounds = np.reshape(clock.order[10:], (-1, 2))
     assert (rounds.sum(axis=1) == 400).all() and 0.3 < (rounds[:, 0] == 100).mean() < 0.7
 
 

@@ -69,6 +69,15 @@ def test_nobody_is_credited_with_an_answer_that_was_there(race, x, handing, held
     assert found == {name: "right" if name == "right" else "wrong" for name in names[order]}
 
 
+@pytest.mark.parametrize("finish", [lambda y: y.get().astype(float), lambda y: y.get().tolist()])
+def test_an_old_answer_is_found_behind_any_conversion(race, x, finish):
+    y = gpukit.to_device(2 * HOST)
+    found = race({str(n): lambda n=n: finish(axpy(x, y, n=n)) for n in (9, N)})
+    assert results(found) == {"9": "wrong", "64": "right"}
+    only_parts = race({str(n): lambda n=n: finish(axpy(x, y, n=n)) for n in (9, 10)})
+    assert set(results(only_parts).values()) == {"right"}  # as when both append to a cache
+
+
 def test_scratch_that_a_rival_made_and_arrays_behind_attributes(race, x):
     state = SimpleNamespace(cache={})
 
@@ -246,6 +255,26 @@ def test_a_tuning_survives_candidates_that_fail_or_tire(clock, x):
     space = {"style": ["raises", "tires", "slow"]}
     tuning = gpukit.tune(run, space, check=TWICE, budget=0, cache=False)
     assert tuning.table().outcome.tolist() == ["failed", "wrong", "winner"]
+
+
+@pytest.mark.parametrize("calls", [1, 9])
+def test_an_interrupted_race_puts_the_inputs_back(race, x, calls):
+    count = itertools.count()
+
+    def work():
+        axpy(x, x)
+        if next(count) == calls:
+            raise KeyboardInterrupt
+        return x
+
+    with pytest.raises(KeyboardInterrupt):
+        race({"work": work}, inputs=[x])
+    assert (x.get() == HOST).all()
+
+
+def test_a_narrower_result_is_remarked_on(race):
+    found = race({"wide": lambda: 2 * HOST, "narrow": lambda: (2 * HOST).astype("float16")})
+    assert "returns float16, and a rival float32" in str(found["narrow"]) and not found["wide"].note
 
 
 def test_a_contender_as_the_reference(race, x):

@@ -26,6 +26,8 @@ def test_an_impossible_time_is_flagged_and_gets_no_verdict(clock, us, nbytes, wo
     race = gpukit.race(works, nbytes=nbytes, wall=["b"] * bool(nbytes), budget=0)
     assert words in race["b"].doubt and race.fastest("a", "b") == "a"
     assert verdict(race).outcome == "not measured" and words in verdict(race).reason
+    directly = judge("", lambda: race["b"].time, above=1, claimed_on="", measured_on="")
+    assert directly.outcome == "not measured"
     assert race.table().status["b"] == "in doubt"
 
 

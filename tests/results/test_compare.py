@@ -3,6 +3,7 @@ import pytest
 
 from gpukit.cli import main
 from gpukit.results.compare import RUN_NOISE_SHARE, compare
+from gpukit.results.record import FIRST_TIMER
 
 
 def verdicts(old, new, threshold=0.01):
@@ -17,6 +18,16 @@ def test_every_kind_of_row(made_up):
         *("not timed", "only in old", "only in new"),
     ]
     assert verdicts(old, new, threshold=0.25)[:2] == ["under threshold"] * 2
+
+
+def test_other_methods_get_no_verdict_and_a_new_failure_counts(made_up):
+    old, new = made_up({1: 100, 2: 100}), made_up({1: 150, 2: "failed"})
+    assert verdicts(old, new) == ["slower", "newly failed"]
+    new.cases[0]["kernel"].method = "graph"
+    first_timer = old.model_copy(update={"timer": FIRST_TIMER})
+    for pair in [(old, new), (first_timer, made_up({1: 150, 2: "failed"}))]:
+        assert verdicts(*pair) == ["timed differently", "newly failed"]
+        assert "different methods" in compare(*([each] for each in pair), 0.01).headline
 
 
 def test_noise_between_runs_over_many_cases_raises_no_alarm(made_up):

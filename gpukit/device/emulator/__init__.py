@@ -138,7 +138,9 @@ class Emulator:
             self._functions[source.digest] = EmulatedFunction(source, self.limits)
         return self._functions[source.digest]
 
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> EmulatedArray:
+    def allocate(
+        self, shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True
+    ) -> EmulatedArray:
         nbytes, page = math.prod(shape) * dtype.itemsize, mmap.PAGESIZE
         if nbytes > _MOST_BYTES:
             raise OutOfMemoryError(

@@ -104,9 +104,9 @@ class Segment(NamedTuple):
 
 
 def chore(name: str, dtype: np.dtype, inputs: list[View | None], result: View, *sizes: int) -> View:
-    """Run a kernel of chores.cu over every element of ``result``."""
+    """Run a kernel of elementwise.cu over every element of ``result``."""
     if size := result.size:
-        kernel = builtin("lstm/chores.cu", name, T=C_TYPES[dtype])
+        kernel = builtin("lstm/elementwise.cu", name, T=C_TYPES[dtype])
         kernel.launch(
             geometry_of(-(-size // 256), 256), *map(address, inputs), result.ptr, size, *sizes
         )

@@ -1,7 +1,7 @@
-// The skeleton of common/slices.cuh for teams that stay and take row after row, always the same
+// The skeleton of slices.cuh for teams that stay and take row after row, always the same
 // columns. The next row is on its way into registers while they work on this one.
 #pragma once
-#include "../common/slices.cuh"
+#include "slices.cuh"
 
 __device__ inline Tile part_of_row(Shape shape, Cut cut, Index row) {
   return Tile(shape, row, blockIdx.x % CLUSTER * cut.span, cut.span);
