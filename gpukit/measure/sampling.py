@@ -65,8 +65,9 @@ class Runner:
             return found
 
         if every_stream := self._route[0]:
-            elsewhere = least(True, 0) - least(False, 0)
-            if not elsewhere > HANDOVER_US:
+            whole = least(True, 0)
+            elsewhere = whole - least(False, 0)
+            if not elsewhere > max(HANDOVER_US, whole / 2):
                 return
             if elsewhere > _JAX_TAIL_US and _jax_arrays(self.work):
                 self.entry.timing.doubt = "JAX can be timed only if its own arrays are returned"
