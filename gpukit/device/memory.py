@@ -6,7 +6,6 @@ import functools
 import math
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -146,9 +145,10 @@ def _take(stream: int, nbytes: int) -> Any:
 
 
 def _or_release(take: Callable[[int], Any], nbytes: int) -> Any:
-    with suppress(pycuda.MemoryError):
+    try:
         return take(nbytes)
-    release()
+    except pycuda.MemoryError:
+        release()
     try:
         return take(nbytes)
     except pycuda.MemoryError:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukit.device.arrays import view_of
 from gpukit.measure import timer as timing
 from gpukit.measure.buffers import arrays_near, is_jax
 from gpukit.measure.referee import Entry, Referee
@@ -24,7 +25,9 @@ SHORT_US = 500
 REPORTING_LAG = 0.1  # seconds by which NVML's word of throttling may come late
 COOLING_SECONDS = 5.0  # that one race may spend waiting for the clocks to come back
 _THROTTLED = "the GPU kept throttling: cool it, or lock its clocks lower with nvidia-smi -lgc"
-HANDOVER_US = 1  # more than the noise of a short sample
+# Passing from the timer's stream to another and back takes an H100 0.3 µs, or up to 2.8 µs for
+# some pairs of streams. The intervals of work on another stream allow for that.
+HANDOVER_US = 3
 _JAX_TAIL_US = 20  # JAX's callbacks on the host end 80 µs or more after its kernels
 
 
@@ -36,8 +39,7 @@ class Runner:
     ) -> None:
         self.entry, self.work, self._referee = entry, entry.work, referee
         self._prepare = functools.partial(referee.prepare, entry)
-        self._patience, result = 0.0, entry.timing
-        self._route = True, 0  # whether the timer waits for every stream, and on which lane
+        self._every_stream, self._patience, result = True, 0.0, entry.timing
         with referee.attempt(entry):
             eager = timing.eager_times(entry.work, self._prepare)
             result.host_us, result.wall_us = (round(us, 2) for us in eager)
@@ -47,37 +49,29 @@ class Runner:
                 self._untimed()
             result.method = "ungated" if wall else "graph" if graph else "gated"
             if "jax" in sys.modules and _jax_arrays(self._untimed()):
-                self._route = False, 0  # or the time would include JAX's callback on the host
+                self._every_stream = False  # or the time would include JAX's callback on the host
             if self._patience and not graph and (result.wall_us or 0) < 5_000:
-                self._follow_other_streams()
+                self._look_for_other_streams()
 
     def _untimed(self) -> Any:
         self._prepare()
         return self.work()
 
-    def _follow_other_streams(self) -> None:
-        """The GPU takes 0.3 µs to pass from the timer's stream to another and back, but 2 µs for
-        some pairs of streams. So work on another stream is timed from the lane that suits it."""
-
-        def least(every_stream: bool, lane: int) -> float:
-            usual, self._route = self._route, (every_stream, lane)
-            found, self._route = min(self.sample(cold=True) for _ in range(2)), usual
-            return found
-
-        if every_stream := self._route[0]:
-            whole = least(True, 0)
-            elsewhere = whole - least(False, 0)
-            if not elsewhere > max(HANDOVER_US, whole / 2):
+    def _look_for_other_streams(self) -> None:
+        if self._every_stream:
+            whole, self._every_stream = min(self.sample(cold=True) for _ in range(2)), False
+            own, self._every_stream = min(self.sample(cold=True) for _ in range(2)), True
+            if not own < whole / 2:
                 return
-            if elsewhere > _JAX_TAIL_US and _jax_arrays(self.work):
+            if whole - own > _JAX_TAIL_US and _jax_arrays(self.work):
                 self.entry.timing.doubt = "JAX can be timed only if its own arrays are returned"
-        times = [least(every_stream, lane) for lane in range(timing.LANES)]
-        if min(times) < times[0] - HANDOVER_US:
-            self._route = every_stream, times.index(min(times))
+        self.entry.timing.tick = HANDOVER_US
+        self.entry.timing.add_note(f"it runs on another stream, which adds up to {HANDOVER_US} µs")
 
-    def _timed(self) -> list[Any]:
+    def _timed(self) -> None:
         result = self.work()
-        return [] if self._route[0] else _jax_arrays(result)
+        for array in () if self._every_stream else _jax_arrays(result):
+            view_of(array, "result")  # which makes the current stream wait for it
 
     def sample(self, cold: bool) -> float:
         """NaN if the contender has dropped out."""
@@ -93,7 +87,7 @@ class Runner:
                 if not cold or (result.wall_us or 0) < SHORT_US:
                     self._untimed()
                 self._prepare(after_itself=not cold)
-                found = timer.sample(self._timed, self._patience, cold, *self._route)
+                found = timer.sample(self._timed, self._patience, cold, self._every_stream)
                 if found is not None:
                     return found
         return float("nan")
@@ -133,8 +127,8 @@ def sample_rounds(
     for runner, samples in zip(runners, np.transpose(rounds), strict=True):
         if runner.entry.standing:
             result = runner.entry.timing
-            result.status, result.samples, result.tick = "timed", samples.tolist(), timer.tick
-            result.doubt = result.doubt or doubt
+            result.status, result.samples = "timed", samples.tolist()
+            result.tick, result.doubt = max(result.tick, timer.tick), result.doubt or doubt
     return watch.conditions(dropped=taken_in_all - len(rounds))
 
 

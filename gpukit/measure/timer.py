@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device.arrays import allocate, view_of
+from gpukit.device.arrays import allocate
 from gpukit.device.choice import current
 from gpukit.device.graph import Graph
 from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.seam import state, stream
 from gpukit.errors import UnavailableError
 from gpukit.results.statistics import tick_of
 
 Work = Callable[[], Any]
-LANES = 4
 _ONE_THREAD = geometry_of(1, 1)
 
 
@@ -65,7 +63,6 @@ class Timer:
         self._signals_at = ctypes.addressof(self._signals)
         self._zeros = allocate((current().limits.l2_bytes // 4, 16), np.dtype("uint8"))
         current().fill(self._zeros.ptr, 0, self._zeros.nbytes)
-        self._lane = functools.cache(lambda _: streams.side_stream())
         self._lock = threading.Lock()
         self.sample(empty_launch, 0.001, cold=True)  # loads the kernels, which would stall a gate
         sizes = np.geomspace(1, self._zeros.shape[0], 64).astype(int).tolist()
@@ -73,42 +70,33 @@ class Timer:
         self.tick = tick_of(self.sample(probe, 0, cold=False) or 0 for probe in probes)
 
     def sample(
-        self, work: Work, patience: float, cold: bool, every_stream: bool = True, lane: int = 0
+        self, work: Work, patience: float, cold: bool, every_stream: bool = True
     ) -> float | None:
         """The microseconds that one call of ``work`` keeps the GPU, on any of its streams.
 
         ``patience`` is how many seconds the gate waits for the host, and 0 means no gate.
         The sample is None if the gate gave way, because it then includes the host's pace.
-        Without ``every_stream``, the time ends with the current stream's work and the arrays
-        that ``work`` lists. The events are on the current stream, or on another of the ``LANES``.
+        Without ``every_stream``, the time ends with the work of the current stream.
         """
         with self._lock:
-            device, ticket, theirs = current(), next(self._tickets), state.stream
-            ours = self._lane(lane) if lane else theirs
+            device, ticket = current(), next(self._tickets)
             device.synchronize()
             if cold:
                 self.unpin_cache()
             try:
-                with stream(ours):
-                    if patience:
-                        gate = builtin("measure/timer.cu", "gate")
-                        gate.launch(_ONE_THREAD, self._signals_at, ticket, int(patience * 1e9))
-                    if cold:
-                        self._read(self._zeros.shape[0])
-                    if not patience:
-                        device.synchronize()
-                    self._start.record()
-                    self._start.hold_every_stream()
-                arrays = work()
-                with stream(ours):
-                    if every_stream:
-                        self._done.await_every_stream()
-                    else:
-                        for array in arrays:
-                            view_of(array, "result")  # which makes this stream wait for it
-                        if lane:
-                            device.wait_for(theirs)
-                    self._end.record()
+                if patience:
+                    gate = builtin("measure/timer.cu", "gate")
+                    gate.launch(_ONE_THREAD, self._signals_at, ticket, int(patience * 1e9))
+                if cold:
+                    self._read(self._zeros.shape[0])
+                if not patience:
+                    device.synchronize()
+                self._start.record()
+                self._start.hold_every_stream()
+                work()
+                if every_stream:
+                    self._done.await_every_stream()
+                self._end.record()
             finally:
                 self._signals[0] = ticket
             elapsed = self._end.microseconds_since(self._start)

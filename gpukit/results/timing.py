@@ -53,7 +53,7 @@ class Timing(BaseModel):
     error: float | None = None  # as the check measured it
     on_purpose: bool = False  # the notebook expects it to be wrong
     samples: list[Microseconds] = []
-    tick: float = Field(default=0, ge=0, allow_inf_nan=False)  # of the clock, in microseconds
+    tick: float = Field(default=0, ge=0, allow_inf_nan=False)  # µs that any sample may be off
     doubt: str = ""  # why the samples cannot be trusted, if they cannot
     method: Literal["gated", "graph", "ungated"] = "gated"
     wall_us: float | None = None  # an eager call, until the GPU has finished

@@ -16,7 +16,7 @@ class FakeTimer:
         self._took = microseconds
         return result
 
-    def sample(self, work, patience, cold, every_stream=True, lane=0):
+    def sample(self, work, patience, cold, every_stream=True):
         self._took = self.idle
         work()
         self.order.append(self._took)

@@ -51,6 +51,16 @@ def test_a_gpu_that_never_stops_throttling_gives_no_verdict(clock, monkeypatch):
     assert verdict(race).outcome == "not measured" and "throttling" in verdict(race).reason
 
 
+def test_the_handover_to_another_stream_decides_no_verdict(clock):
+    def sample(work, patience, cold, every_stream=True):
+        us = usual(work, patience, cold)
+        return 1.2 if us > 5 and not every_stream else us
+
+    usual, clock.sample = clock.sample, sample
+    race = gpukit.race({"a": lambda: clock.takes(6), "b": lambda: clock.takes(3.8)}, budget=0)
+    assert "another stream" in race["a"].note and verdict(race).outcome == "inconclusive"
+
+
 def test_a_verdict_says_what_it_was_reached_beside(clock):
     clock.reported = CALM | {"other_processes": 1}
     race = gpukit.race({"a": lambda: clock.takes(200), "b": lambda: clock.takes(100)}, budget=0)
