@@ -24,6 +24,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 # PyTorch and Liger: several gigabytes, so only on request.
 peers: .venv/.base

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import gpukit
 from gpukit import files
-from gpukit.device import stack
+from gpukit.backends import doctor
 from gpukit.ladders import crf, lstm
 from gpukit.report.outputs import as_csv
 from gpukit.results.record import load
@@ -42,7 +42,7 @@ def fastest(job: Callable[[int], float], size: int) -> float:
 
 if __name__ == "__main__":
     jobs: dict[str, Callable[[int], float]] = {"cases in a record": record}
-    if stack.gpu_present():
+    if doctor.gpu_present():
         jobs["LSTM steps"] = lambda steps: on_gpu(lstm.trial(["tuned"], steps, 8, 128, "float32"))
         jobs["CRF steps"] = lambda steps: on_gpu(crf.trial(["tuned"], steps, 10, 64))
     growth = {name: fastest(job, 2000) / fastest(job, 200) for name, job in jobs.items()}

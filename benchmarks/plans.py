@@ -3,7 +3,7 @@
     python benchmarks/plans.py softmax 128,1000,1000 4096,131072,1:bfloat16
 
 The first argument is softmax, softmax_backward or layernorm. Each shape is outer,length,inner.
-This is the tool for mending the rules of gpukit/ops/plan.py and staging.py.
+This is the tool for mending the rules of gpukit/ops/reduction/plan.py and staging.py.
 """
 
 import functools
@@ -16,15 +16,18 @@ from typing import Any
 import numpy as np
 
 import gpukit
-from gpukit.device.choice import current
-from gpukit.ops import layernorm, slices, softmax, staging
-from gpukit.ops.plan import Job, Plan, Slices, access, arrange, power_of_two, steps_of
-from gpukit.ops.windows import Staging, resident_of
+from gpukit.device.current import current
+from gpukit.device.kernel import power_of_two
+from gpukit.ops import softmax
+from gpukit.ops.layernorm import forward
+from gpukit.ops.reduction import launches, staging
+from gpukit.ops.reduction.plan import Job, Plan, Slices, access, arrange, steps_of
+from gpukit.ops.reduction.windows import Staging, resident_of
 
 KERNELS = {
     "softmax": (softmax.FORWARD, {"LOG": False}),
     "softmax_backward": (softmax.BACKWARD, {"LOG": False}),
-    "layernorm": (layernorm.FORWARD, {"WEIGHT": True, "BIAS": True}),
+    "layernorm": (forward.FORWARD, {"WEIGHT": True, "BIAS": True}),
 }
 
 
@@ -57,16 +60,16 @@ def contenders(name: str, shape: Slices, dtype: np.dtype) -> tuple[dict[str, Any
     job = Job(shape, dtype.itemsize, 16, kernel.inputs, weighted=name == "layernorm")
     arrays = [gpukit.random(math.prod(shape), dtype) for _ in range(kernel.inputs + 1)]
 
-    def run(launch: slices.Launch) -> None:
+    def run(launch: launches.Launch) -> None:
         first, *_, last = pointers = [array.ptr for array in arrays]
         launch(*((first, first, first, last, 1e-5) if name == "layernorm" else pointers))
 
-    launches = {"chosen": slices.planned(kernel, job, dtype, limits, **defines)}
+    planned = {"chosen": launches.planned(kernel, job, dtype, limits, **defines)}
     for plan in direct_plans(job):
-        launches[str(plan)] = slices.direct(kernel, plan, shape, dtype, **defines)
+        planned[str(plan)] = launches.direct(kernel, plan, shape, dtype, **defines)
     for each in staged_plans(job):
-        launches[str(each)] = slices.staged(kernel, [each], job, dtype, limits, **defines)[0]
-    works = {label: functools.partial(run, launch) for label, launch in launches.items()}
+        planned[str(each)] = launches.staged(kernel, [each], job, dtype, limits, **defines)[0]
+    works = {label: functools.partial(run, launch) for label, launch in planned.items()}
     return works, sum(array.nbytes for array in arrays)
 
 

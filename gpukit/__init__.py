@@ -4,10 +4,11 @@ import importlib
 import sys
 from typing import Any
 
-from gpukit import reference
+from gpukit import backends, reference
+from gpukit.device import current
 from gpukit.device.arrays import empty, to_device
 from gpukit.device.kernel import Kernel
-from gpukit.device.seam import no_transfers, span, stream
+from gpukit.device.tracing import no_transfers, span, stream
 from gpukit.errors import (
     CompileError,
     DeviceError,
@@ -19,15 +20,21 @@ from gpukit.errors import (
 )
 from gpukit.magic import load_ipython_extension
 from gpukit.ops.crf import crf_backward, crf_decode, crf_loss
-from gpukit.ops.layernorm import layernorm
-from gpukit.ops.layernorm_backward import layernorm_backward
+from gpukit.ops.layernorm.backward import layernorm_backward
+from gpukit.ops.layernorm.forward import layernorm
 from gpukit.ops.lstm import lstm, lstm_backward
 from gpukit.ops.matmul import matmul
 from gpukit.ops.maxout import maxout, maxout_backward
 from gpukit.ops.softmax import softmax, softmax_backward
 
+current.open_device = backends.open_device
+
 # Imported on first use, so that the operations need neither pydantic nor the plotting stack.
 _LAZY = {
+    "Estimate": "gpukit.results.statistics",
+    "NotMeasured": "gpukit.results.timing",
+    "figures": "gpukit.figures",
+    "peers": "gpukit.peers",
     "Experiment": "gpukit.experiment",
     "Graph": "gpukit.device.graph",
     "Trial": "gpukit.measure.trial",
@@ -42,11 +49,13 @@ _LAZY = {
 __all__ = [
     "CompileError",
     "DeviceError",
+    "Estimate",
     "Experiment",
     "GpukitError",
     "Graph",
     "Kernel",
     "NoGPUError",
+    "NotMeasured",
     "OutOfMemoryError",
     "TransferError",
     "Trial",
@@ -56,6 +65,7 @@ __all__ = [
     "crf_decode",
     "crf_loss",
     "empty",
+    "figures",
     "layernorm",
     "layernorm_backward",
     "lstm",
@@ -65,6 +75,7 @@ __all__ = [
     "maxout",
     "maxout_backward",
     "no_transfers",
+    "peers",
     "profile",
     "race",
     "random",
@@ -85,7 +96,8 @@ if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython())
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'gpukit' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    module = importlib.import_module(_LAZY[name])
+    return module if module.__name__ == f"gpukit.{name}" else getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -15,6 +15,7 @@ import typer
 from rich.console import Console
 
 from gpukit import files
+from gpukit.backends import doctor
 from gpukit.errors import GpukitError, RecordError, UsageError
 
 app = typer.Typer(
@@ -61,9 +62,9 @@ def run(
 ) -> None:
     """Run notebooks and write their reports."""
     from gpukit import parameters
-    from gpukit.origin import record_to_replay
-    from gpukit.report import notebooks
+    from gpukit.measure.record_source import record_to_replay
     from gpukit.results.record import load
+    from gpukit.runner import notebooks
 
     given: dict[str, Any] = parameters.read_file(file) if file else {}
     for pair in parameter or []:
@@ -131,10 +132,9 @@ def _print_findings(summary: Any) -> None:
 
 def _can_run(name: str, source: str | None) -> bool:
     """Among all the notebooks, one that has no record must not stop the others' re-analysis."""
-    from gpukit.device import choice, stack
+    from gpukit.measure.record_source import without_gpu
 
-    no_gpu = choice.emulator_requested() or not stack.gpu_present()
-    replaying = source == "recorded" or (source in (None, "auto") and no_gpu)
+    replaying = source == "recorded" or (source in (None, "auto") and without_gpu())
     if replaying and not (files.PUBLISHED / f"{name}.json").exists():
         print(f"Leaving out {name}: no record of it is published, so it needs a GPU.\n")
         return False
@@ -144,7 +144,7 @@ def _can_run(name: str, source: str | None) -> bool:
 @app.command("list")
 def list_notebooks() -> None:
     """Show the notebooks and their parameters."""
-    from gpukit.report import notebooks
+    from gpukit.runner import notebooks
 
     for notebook in map(notebooks.find, notebooks.bundled()):
         print(f"{notebook.name}: {notebook.title}")
@@ -152,18 +152,16 @@ def list_notebooks() -> None:
             print(f"    {name} = {parameter.default!r}")
 
 
-@app.command()
-def doctor() -> None:
+@app.command("doctor")
+def examine() -> None:
     """Say what is here and what to do about the rest. Exit status 1 if a GPU cannot be used."""
-    from gpukit.device import stack
-
-    required = list(stack.required())
-    for findings, lack in ((required, "MISSING"), (stack.optional(), "absent")):
+    required = list(doctor.required())
+    for findings, lack in ((required, "MISSING"), (doctor.optional(), "absent")):
         for found in findings:
             remedy = "" if found.ok else f". {found.remedy}"
             print(f"{'ok' if found.ok else lack:<8} {found.part:<14} {found.detail}{remedy}")
     if not all(found.ok for found in required):
-        print(f"\nThis machine cannot measure. {stack.WITHOUT_A_GPU}")
+        print(f"\nThis machine cannot measure. {doctor.WITHOUT_A_GPU}")
         raise typer.Exit(1)
     import gpukit
 
@@ -178,7 +176,7 @@ def lab(context: typer.Context) -> None:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     root = files.ROOT
     if not files.in_checkout():
-        from gpukit.scaffold import copy_notebooks
+        from gpukit.runner.scaffold import copy_notebooks
 
         root = Path.cwd()
         copy_notebooks(root / "notebooks")
@@ -190,7 +188,7 @@ def lab(context: typer.Context) -> None:
 @app.command()
 def new(name: Annotated[str, typer.Argument(help="Of the experiment and its two files.")]) -> None:
     """Start an experiment of your own: a notebook, and a kernel before and after."""
-    from gpukit.scaffold import new_experiment
+    from gpukit.runner.scaffold import new_experiment
 
     notebook, kernel = new_experiment(name)
     print(f"Wrote {notebook} and {kernel}. Next: gpukit run {shlex.quote(str(notebook))}")
@@ -199,7 +197,7 @@ def new(name: Annotated[str, typer.Argument(help="Of the experiment and its two 
 @app.command()
 def sweep(file: Annotated[Path, typer.Argument(help="A YAML file: see docs/batch.md.")]) -> None:
     """Run a grid of notebooks and parameters, here or on Slurm, and compare the runs."""
-    from gpukit import batch
+    from gpukit.runner import batch
 
     settings, jobs = batch.read(file)
     outcomes = {}

@@ -6,7 +6,6 @@ import itertools
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +14,18 @@ from tqdm import tqdm
 
 from gpukit import files
 from gpukit.errors import UsageError
+from gpukit.measure.record_source import record_to_replay
 from gpukit.measure.session import Session
 from gpukit.measure.trial import Trial
-from gpukit.origin import record_to_replay
 from gpukit.parameters import PATHS, injected, settle
 from gpukit.report import outputs
 from gpukit.results import claims
 from gpukit.results.record import Case, describe, load
-from gpukit.results.replay import Replay
+from gpukit.results.recorded_run import Replay
 from gpukit.results.standing import standing
 from gpukit.results.statistics import Estimate
 from gpukit.results.summary import Standing
 from gpukit.results.sweep import Sweep, is_dtype, plain
-from gpukit.results.timing import NotMeasured
 
 
 class Experiment:
@@ -178,10 +176,11 @@ class Experiment:
         """Display the figure, table or sentence that ``make`` gives, or why it was not measured."""
         outputs.show(functools.partial(make, *arguments, **options))
 
-    def rank(self, text: str, sweep: Sweep, peers: Sequence[str]) -> None:
-        """Tell the report and the index how ``tuned`` stands against these peers and the limit."""
-        with suppress(NotMeasured):  # the report lists what has no time
-            self._standings[text] = standing(text, sweep, peers)
+    def rank(self, text: str, sweep: Sweep, peers: Sequence[str], name: str = "tuned") -> None:
+        """Tell the report how the contender ``name`` stands against these peers and the limit."""
+        found = self._standings[text] = standing(text, sweep, peers, name)
+        if found.reason:
+            outputs.show(lambda: f"{text} is not ranked: {found.reason}.")
 
     def finish(self) -> None:
         """Write the record, the CSV and the Markdown summary, and display the verdicts."""

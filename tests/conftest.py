@@ -5,12 +5,13 @@ import os
 
 import pytest
 
-from gpukit.device import choice, stack
-from gpukit.device.emulator import Emulator
+from gpukit.backends import doctor, emulator_requested
+from gpukit.backends.emulator import Emulator
+from gpukit.device import current
 
-if not stack.gpu_present():
+if not doctor.gpu_present():
     os.environ["GPUKIT_DEVICE"] = "emulator"
-ON_GPU = not choice.emulator_requested()
+ON_GPU = not emulator_requested()
 shared_emulator = functools.cache(Emulator)
 
 
@@ -20,7 +21,7 @@ def _device(request, monkeypatch):
         pytest.skip("needs a GPU")
     if request.node.get_closest_marker("emulator"):
         monkeypatch.setenv("GPUKIT_DEVICE", "emulator")
-        monkeypatch.setattr(choice, "_device", shared_emulator())
+        monkeypatch.setattr(current, "_device", shared_emulator())
 
 
 def pytest_addoption(parser):
@@ -31,24 +32,24 @@ def pytest_addoption(parser):
 def _exact_allocations(request, monkeypatch):
     """A pool pads and reuses its blocks, which hides overruns and reads of unwritten memory."""
     if request.config.getoption("--exact-allocations"):
-        from gpukit.device import cublas, memory
+        from gpukit.backends.cuda import cublas, memory
 
         def exactly(_, nbytes):
             return memory.context.ok(memory.driver.cuMemAlloc(nbytes))
 
         def gemm(shape, a, b, c):
             if not shape.add:  # initcheck does not see the bulk stores of cuBLAS's newer kernels
-                choice.current().fill(c, 0xFF, shape.m * shape.n * shape.result.itemsize)
+                current.current().fill(c, 0xFF, shape.m * shape.n * shape.result.itemsize)
             cublas.gemm(shape, a, b, c)
 
         monkeypatch.setattr(memory, "_take", exactly)
-        monkeypatch.setattr(choice.current(), "gemm", gemm)
+        monkeypatch.setattr(current.current(), "gemm", gemm)
 
 
 @pytest.fixture
 def tiny(monkeypatch):
     """Limits so small that small arrays reach the cluster paths and those that read twice."""
-    device = choice.current()
+    device = current.current()
     limits = device.limits._replace(
         multiprocessors=1, threads=64, cluster=min(device.limits.cluster, 4)
     )

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from gpukit import batch
+from gpukit.backends import doctor
 from gpukit.cli import main
-from gpukit.device import stack
+from gpukit.runner import batch
 from tests.test_cli import notebook
 
 WORK = """
@@ -37,7 +37,7 @@ def sweep(tmp_path, capsys):
 
 @pytest.mark.emulator
 def test_a_crash_costs_only_itself_and_a_rerun_skips_what_finished(sweep, tmp_path, monkeypatch):
-    monkeypatch.setattr(stack, "visible_gpus", lambda: ["5", "7"])
+    monkeypatch.setattr(doctor, "visible_gpus", lambda: ["5", "7"])
     text = "notebooks: mine.ipynb\nout: runs\ngrid:\n  fate: [<b>, crash, longer]\n"
     status, output = sweep(text)
     assert status == 1 and "fate crash: failed" in output and output.count(": finished") == 2

@@ -9,9 +9,9 @@ import pytest
 
 from gpukit import files
 from gpukit.cli import main
-from gpukit.report import notebooks
 from gpukit.report.export import summary_of
 from gpukit.results.record import load
+from gpukit.runner import notebooks
 
 SMALL = {
     "shape_atlas": "-p count 6 -p compiled 1 -p peers torch",

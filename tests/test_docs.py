@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
-from gpukit import batch, files
-from gpukit.device.choice import current
+from gpukit import files
+from gpukit.device.current import current
 from gpukit.measure import timer
+from gpukit.runner import batch
 from tests.measure.conftest import FakeTimer
 
 PAGES = [files.ROOT / "README.md", *sorted((files.ROOT / "docs").glob("*.md"))]

@@ -10,10 +10,10 @@ import pandas as pd
 import pytest
 
 import gpukit
-from gpukit import origin, reference
-from gpukit.device import stack
+from gpukit import reference
+from gpukit.backends import doctor
 from gpukit.errors import RecordError, UsageError
-from gpukit.measure import session
+from gpukit.measure import record_source, session
 from gpukit.report import outputs
 from gpukit.results import record
 from gpukit.results.record import load
@@ -35,8 +35,7 @@ def sweep(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(session, "measure", measure)
-    monkeypatch.setattr(session.Session, "_timed", True)
-    monkeypatch.setattr(session, "_make_room", lambda: None)
+    monkeypatch.setattr(session, "on_gpu", lambda: True)
     (tmp_path / "fill.cu").write_text(KERNEL)
 
     def sweep(sizes, stop_at=None, label="=1+1", **parameters):
@@ -133,6 +132,19 @@ def test_any_axis_is_kept(sweep, tmp_path):
     assert (row["method"], row["sweep"]) == ("gated", "all") and len(cases.where(dtype=np.float32))
 
 
+def test_any_contender_can_be_ranked_and_one_that_is_absent_is_said_to_be(
+    sweep, monkeypatch, capsys
+):
+    lab, ended = gpukit.Experiment("mine", {"source": "gpu", "out": "out"}), []
+    monkeypatch.setattr(outputs, "end", lambda *arguments: ended.extend(arguments[3]["standings"]))
+    cases = lab.sweep("one", lambda: gpukit.Trial({"new": list, "old": list}))
+    lab.rank("By name", cases, ["old"], name="new")
+    lab.rank("By default", cases, ["old"])
+    lab.finish()
+    assert (ended[0].cases, ended[0].over_peer) == (1, 1) and "called tuned" in ended[1].reason
+    assert "By default is not ranked" in capsys.readouterr().out
+
+
 def test_a_case_too_large_is_a_row_marked_skipped(sweep):
     table = sweep([2**42, 2]).table()
     assert table.status.tolist() == ["skipped", "timed"] and "bytes needed" in table.note[0]
@@ -177,10 +189,10 @@ def test_the_emulator_checks_and_writes_no_record(tmp_path):
 
 def test_auto_stops_at_a_gpu_whose_software_is_broken(monkeypatch):
     monkeypatch.setenv("GPUKIT_DEVICE", "cuda")
-    monkeypatch.setattr(stack, "gpu_present", lambda: True)
-    monkeypatch.setattr(stack, "required", lambda: [stack.Finding("PyCUDA", False, "no pycuda")])
+    monkeypatch.setattr(doctor, "gpu_present", lambda: True)
+    monkeypatch.setattr(doctor, "required", lambda: [doctor.Finding("PyCUDA", False, "no pycuda")])
     with pytest.raises(gpukit.NoGPUError, match="no pycuda"):
-        origin.record_to_replay("softmax_dims", "auto", "")
+        record_source.record_to_replay("softmax_dims", "auto", "")
 
 
 def test_a_figure_of_ones_own_gets_readable_logarithmic_ticks(tmp_path):

@@ -8,9 +8,8 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import gpukit
-from gpukit import scaffold
-from gpukit.device import stack
-from gpukit.report import notebooks
+from gpukit.backends import doctor
+from gpukit.runner import notebooks, scaffold
 
 
 def test_the_kernel_magic(tmp_path):
@@ -85,9 +84,9 @@ class Driver:
     ],
 )
 def test_the_doctor_tells_faults_apart(monkeypatch, driver, nvcc, part, remedy):
-    monkeypatch.setattr(stack, "_driver", lambda: driver)
-    monkeypatch.setattr(stack, "_installed", lambda _: None)
-    monkeypatch.setattr(stack.shutil, "which", lambda _: nvcc)
-    first = next(finding for finding in stack.required() if not finding.ok)
+    monkeypatch.setattr(doctor, "_driver", lambda: driver)
+    monkeypatch.setattr(doctor, "_installed", lambda _: None)
+    monkeypatch.setattr(doctor.shutil, "which", lambda _: nvcc)
+    first = next(finding for finding in doctor.required() if not finding.ok)
     assert part in first.detail and remedy in first.remedy
-    assert "[peers]" in next(found for found in stack.optional() if found.part == "PyTorch").remedy
+    assert "[peers]" in next(found for found in doctor.optional() if found.part == "PyTorch").remedy

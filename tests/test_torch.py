@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpukit.device.choice import emulator_requested
+from gpukit.backends import emulator_requested
 
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("gpukit.torch")

@@ -1,1 +1,1 @@
-"""The only code that talks to a GPU, and the emulator that stands in for one."""
+"""What gpukit asks of a device, and the arrays, kernels and graphs that are built on that."""

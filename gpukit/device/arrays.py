@@ -12,10 +12,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpukit.device import dlpack
-from gpukit.device.choice import current
-from gpukit.device.seam import DeviceArray, permit_transfer, state
+from gpukit.device.current import current
+from gpukit.device.interface import DeviceArray
+from gpukit.device.tracing import permit_transfer, state
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+C_TYPES = {
+    np.dtype("float32"): "float",
+    np.dtype("float64"): "double",
+    np.dtype("float16"): "Half",
+    BFLOAT16: "BFloat",
+}
 POISON = 0xFF  # in every byte, this is NaN in all four float types and -1 in an integer
 
 

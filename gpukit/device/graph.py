@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpukit.device.choice import current
+from gpukit.device.current import current
 
 
 class Graph:
@@ -15,13 +15,7 @@ class Graph:
     """
 
     def __init__(self, work: Callable[[], Any], warm_up: Callable[[], Any] | None = None) -> None:
-        self._replay = work
-        if current().emulated:
-            (warm_up or work)()
-        else:
-            from gpukit.device.streams import Recording
-
-            self._replay = Recording(work, warm_up or work)
+        self._replay = current().capture(work, warm_up or work)
 
     def __call__(self) -> Any:
         return self._replay()

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from gpukit import files
-from gpukit.device.choice import current
-from gpukit.device.seam import Device, Dim3, Function, Geometry, state
+from gpukit.device.current import current
+from gpukit.device.interface import Device, Dim3, Function, Geometry
 from gpukit.device.signature import Signature
 from gpukit.device.source import Source, assemble
+from gpukit.device.tracing import state
 
+WARP = 32
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = (1024, 1024, 64)
 
@@ -112,6 +114,15 @@ class Builtin(Kernel):
 @functools.lru_cache(maxsize=1024)
 def builtin(path: str, name: str, **defines: Any) -> Builtin:
     return Builtin(files.KERNELS / path, name, **defines)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The smallest that is at least ``n``."""
+    return 1 << max(n - 1, 0).bit_length()
 
 
 def geometry_of(

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device.choice import current
+from gpukit.device.current import current
+from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
 from gpukit.ladders import layernorm, maxout, softmax
-from gpukit.ladders.peers import impatient
-from gpukit.measure.timer import Work
+from gpukit.measure.peers import impatient
 from gpukit.measure.trial import Trial
 from gpukit.results.timing import Timing
 

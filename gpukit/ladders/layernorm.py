@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 
 from gpukit import reference
-from gpukit.device.layout import to_host
+from gpukit.device.interface import Work
+from gpukit.device.transfer import to_host
 from gpukit.errors import UnavailableError
-from gpukit.ladders.peers import Recipe, compiled, eager, is_forward, library, liger, line_up
+from gpukit.ladders.line_up import is_forward, liger, line_up
 from gpukit.measure.inputs import Sample, random, shifted
 from gpukit.measure.matching import matches, rounding_of
-from gpukit.measure.timer import Work
+from gpukit.measure.peers import Recipe, compiled, eager, library
 from gpukit.measure.trial import Trial
-from gpukit.ops.layernorm import BLOCK_SIZES, VARIANTS, layernorm
-from gpukit.ops.layernorm_backward import layernorm_backward
-from gpukit.ops.plan import Slices
+from gpukit.ops.layernorm.backward import layernorm_backward
+from gpukit.ops.layernorm.forward import BLOCK_SIZES, VARIANTS, layernorm
+from gpukit.ops.reduction.plan import Slices
 
 EPS = 1e-5
 Way = Callable[[Callable[..., Any]], Recipe]  # eager or compiled

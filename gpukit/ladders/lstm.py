@@ -7,11 +7,12 @@ import numpy as np
 
 from gpukit import reference
 from gpukit.device.arrays import to_device
-from gpukit.device.layout import to_host
-from gpukit.ladders.peers import library, line_up
+from gpukit.device.interface import Work
+from gpukit.device.transfer import to_host
+from gpukit.ladders.line_up import line_up
 from gpukit.measure.inputs import random
 from gpukit.measure.matching import Check, matches
-from gpukit.measure.timer import Work
+from gpukit.measure.peers import library
 from gpukit.measure.trial import Trial
 from gpukit.ops.lstm import VARIANTS, lstm, lstm_backward
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpukit import reference
-from gpukit.ladders.peers import compiled, eager, is_forward, library, line_up
+from gpukit.device.interface import Work
+from gpukit.ladders.line_up import is_forward, line_up
 from gpukit.measure.inputs import Sample, shifted
 from gpukit.measure.matching import matches
-from gpukit.measure.timer import Work
+from gpukit.measure.peers import compiled, eager, library
 from gpukit.measure.trial import Trial
 from gpukit.ops.maxout import VARIANTS, maxout, maxout_backward
-from gpukit.ops.plan import Slices
+from gpukit.ops.reduction.plan import Slices
 
 
 def trial(

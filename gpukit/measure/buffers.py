@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device import layout
+from gpukit.device import transfer
 from gpukit.device.arrays import View, allocate, upload, view_of
-from gpukit.device.choice import current
+from gpukit.device.current import current
 from gpukit.device.kernel import Kernel, builtin, geometry_of
 from gpukit.errors import DeviceError
 
@@ -51,7 +51,7 @@ class Buffer:
         return any(self.low < other.high and other.low < self.high for other in others)
 
     def read(self) -> np.ndarray:
-        return np.array(layout.to_host(self.view))
+        return np.array(transfer.to_host(self.view))
 
     def save(self) -> View:
         """A copy outside the pool: a kernel's time can vary by a tenth with its output's address,
@@ -61,7 +61,7 @@ class Buffer:
         saved = view_of(
             current().allocate(self.view.shape, self.view.dtype, pooled=False), self.name
         )
-        layout.copy(self.view, saved)
+        transfer.copy(self.view, saved)
         return saved
 
     def write(self, values: Any) -> None:
@@ -72,7 +72,7 @@ class Buffer:
         elif source.on_host and self.view.strides is None:
             upload(source.owner, self.view)
         else:
-            layout.copy(layout.dense(source), self.view)
+            transfer.copy(transfer.dense(source), self.view)
 
     def fill(self, byte: int) -> None:
         view = self.view
@@ -82,8 +82,8 @@ class Buffer:
         elif view.strides is None:
             current().fill(view.ptr, byte, view.nbytes)
         else:
-            source = layout.dense(view_of(one, self.name))
-            layout.copy(source._replace(shape=view.shape, strides=(0,) * len(view.shape)), view)
+            source = transfer.dense(view_of(one, self.name))
+            transfer.copy(source._replace(shape=view.shape, strides=(0,) * len(view.shape)), view)
 
     @property
     def is_device_float(self) -> bool:
@@ -98,12 +98,12 @@ class Buffer:
     def fingerprint(self) -> int:
         if self.view.on_host:
             return zlib.crc32(np.ascontiguousarray(self.view.owner).reshape(-1).view(np.uint8).data)
-        view, device = layout.dense(self.view), current()
+        view, device = transfer.dense(self.view), current()
         size, total = min(view.dtype.itemsize, 8), np.zeros(1, np.uint64)
         count, on_device = view.nbytes // size, allocate(total.shape, total.dtype)
         geometry = geometry_of(min(-(-count // 2048), 8 * device.limits.multiprocessors), 256)
         device.fill(on_device.ptr, 0, total.nbytes)
-        kernel = builtin("measure/fingerprint.cu", "fingerprint", WORD=layout.WORDS[size])
+        kernel = builtin("measure/fingerprint.cu", "fingerprint", WORD=transfer.WORDS[size])
         kernel.launch(geometry, view.ptr, count, on_device.ptr)
         device.download(total, on_device.ptr)
         return int(total[0])

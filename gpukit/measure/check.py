@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device import layout
+from gpukit.device import transfer
 from gpukit.device.arrays import POISON
-from gpukit.device.choice import current
+from gpukit.device.current import current
 from gpukit.measure.buffers import Buffer, is_array, is_jax
 from gpukit.measure.matching import Check, matches
 from gpukit.measure.outputs import returned
@@ -20,7 +20,7 @@ def judge(check: Check, result: Any) -> float | None:
     answer = check(result)
     if answer is None:
         return None
-    value = layout.to_host(answer.detach() if hasattr(answer, "detach") else answer)
+    value = transfer.to_host(answer.detach() if hasattr(answer, "detach") else answer)
     if value.dtype == bool:
         if not value.all():
             raise AssertionError("the check returned False")

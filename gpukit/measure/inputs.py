@@ -7,12 +7,10 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpukit.device import layout
-from gpukit.device.arrays import empty, view_of
-from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.seam import DeviceArray
-from gpukit.ops.arguments import C_TYPES
-from gpukit.ops.plan import Slices, ceil_div
+from gpukit.device import transfer
+from gpukit.device.arrays import C_TYPES, empty, view_of
+from gpukit.device.interface import DeviceArray
+from gpukit.device.kernel import builtin, ceil_div, geometry_of
 
 _WHOLE = 2**18  # arrays of up to this many elements are checked in full
 
@@ -46,7 +44,7 @@ class Sample:
     Of very long slices, the first and the last are enough.
     """
 
-    def __init__(self, slices: Slices, seed: int) -> None:
+    def __init__(self, slices: tuple[int, int, int], seed: int) -> None:
         self._outer, length, self._inner = slices
         self._runs = [(0, self._outer, 0, self._inner)]
         if math.prod(slices) > _WHOLE:
@@ -59,7 +57,7 @@ class Sample:
             self._runs = [(row, rows, column, columns) for row, column in starts]
 
     def __call__(self, array: Any) -> np.ndarray:
-        view = layout.dense(view_of(array, "result"))
+        view = transfer.dense(view_of(array, "result"))
         length, size = view.size // (self._outer * self._inner), view.dtype.itemsize
         strides = (length * self._inner * size, size, self._inner * size)
         runs = [
@@ -70,4 +68,4 @@ class Sample:
             )
             for row, rows, column, columns in self._runs
         ]
-        return np.concatenate([layout.to_host(run).reshape(-1, length) for run in runs])
+        return np.concatenate([transfer.to_host(run).reshape(-1, length) for run in runs])

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from gpukit.device import layout
+from gpukit.device import transfer
 
 # Takes a contender's result. It fails by raising AssertionError or by returning False,
 # and may return the error that it measured.
@@ -58,7 +58,7 @@ def matches(
         errors = [0.0]
         for (name, want), got in zip(wanted.items(), found.values(), strict=True):
             try:
-                errors.append(want.error_of(layout.to_host(got)))
+                errors.append(want.error_of(transfer.to_host(got)))
             except AssertionError as error:
                 raise AssertionError(f"output {name}: {error}" if name else error) from None
         return max(errors)
@@ -86,9 +86,9 @@ def _is_array(thing: Any) -> bool:
 def _regrouped(result: Any, expected: Any, count: int, names: list[str]) -> dict[str, Any]:
     """A list of arrays may also be the rows of one array, on either side."""
     if isinstance(result, list) and len(names) == 1:
-        return {"": np.array([layout.to_host(row) for row in result])}
+        return {"": np.array([transfer.to_host(row) for row in result])}
     if isinstance(expected, list) and _is_array(result) and result.shape[0] == len(names):
-        return dict(zip(names, layout.to_host(result), strict=True))
+        return dict(zip(names, transfer.to_host(result), strict=True))
     raise AssertionError(f"it returned {count} arrays, not {len(names)}")
 
 
@@ -111,7 +111,7 @@ class _Reference:
     """One expected array, and how far each of its elements may be missed."""
 
     def __init__(self, array: Any, tolerance: float | None, rtol: float | None, atol: Any) -> None:
-        self._array = np.array(layout.to_host(array))
+        self._array = np.array(transfer.to_host(array))
         if self._array.dtype.kind in "OSU":
             raise TypeError(f"expected must hold numbers, not {array!r:.60}")
         self._rows = self._as_rows(self._array)

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from gpukit.device import cupti, seam
+from gpukit.device import tracing
 from gpukit.device.arrays import allocate
-from gpukit.device.choice import current
+from gpukit.device.current import current
+from gpukit.device.interface import Trace
 from gpukit.measure.timer import empty_launch
 from gpukit.results.profile import Activity, Profile, Span
 
@@ -20,23 +21,21 @@ def profile() -> Iterator[Profile]:
     The profile is filled in when the block ends, which waits for the GPU.
     """
     result, spare = Profile(gpu=current().name), allocate((1,), np.dtype("int32"))
-    with cupti.tracing() as trace:
+    with current().tracing() as trace:
         empty_launch()  # the first launch that CUPTI sees stalls, and so does the first copy
         current().upload(spare.ptr, np.zeros(spare.shape, spare.dtype))
         current().synchronize()
-        spans = seam.state.spans = seam.Spans(trace.now)
+        spans = tracing.state.spans = tracing.Spans(trace.now)
         began = trace.now()
         try:
             yield result
             current().synchronize()
         finally:
-            ended, seam.state.spans = trace.now(), None
+            ended, tracing.state.spans = trace.now(), None
     fill(result, trace, spans.finished, began, ended)
 
 
-def fill(
-    result: Profile, trace: cupti.Trace, spans: list[seam.Span], began: int, ended: int
-) -> None:
+def fill(result: Profile, trace: Trace, spans: list[tracing.Span], began: int, ended: int) -> None:
     """Times become microseconds from ``began``, and each activity gets the span that queued it."""
 
     def since(nanoseconds: int) -> float:

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.seam import Watch
+from gpukit.device.current import current
+from gpukit.device.interface import Work
+from gpukit.device.kernel import builtin, ceil_div, geometry_of
+from gpukit.device.tracing import Watch
 from gpukit.errors import OutOfMemoryError
 from gpukit.measure import timer as timing
 from gpukit.measure.buffers import Buffer
@@ -12,9 +14,7 @@ from gpukit.measure.inputs import random
 from gpukit.measure.matching import Check
 from gpukit.measure.referee import Entry, Referee
 from gpukit.measure.sampling import Runner, sample_rounds
-from gpukit.measure.timer import Work
 from gpukit.measure.trial import Trial
-from gpukit.ops.plan import ceil_div
 from gpukit.results.timing import COPIES, EMPTY, Conditions, Race, Timing
 
 SMALL_US = 50  # below this, the time of an empty launch is shown too
@@ -119,6 +119,10 @@ def _yardsticks(nbytes: int | None, small: bool) -> list[Entry]:
     ] + skipped
 
 
+def _memcpy(target: int, source: int, nbytes: int) -> None:
+    current().copy(target, source, nbytes)
+
+
 def _copies(nbytes: int) -> dict[str, Work]:
     """Two ways to read half of ``nbytes`` and write the other half."""
     count = ceil_div(nbytes, 32)
@@ -126,5 +130,5 @@ def _copies(nbytes: int) -> dict[str, Work]:
     kernel, geometry = builtin("measure/copy.cu", "copy"), geometry_of(ceil_div(count, 256), 256)
     return {
         "copy kernel": lambda: kernel.launch(geometry, source.ptr, target.ptr, count),
-        "memcpy": lambda: timing.timer().memcpy(target.ptr, source.ptr, 16 * count),
+        "memcpy": lambda: _memcpy(target.ptr, source.ptr, 16 * count),
     }

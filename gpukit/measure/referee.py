@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpukit.device.arrays import POISON
-from gpukit.device.choice import current
-from gpukit.device.seam import Watch, watching
+from gpukit.device.current import current
+from gpukit.device.interface import Work
+from gpukit.device.tracing import Watch, watching
 from gpukit.errors import GpukitError, OutOfMemoryError, UnavailableError, UsageError
 from gpukit.measure import outputs
 from gpukit.measure.buffers import Buffer, within_reach
 from gpukit.measure.check import agrees_with, can_fail, judge
 from gpukit.measure.matching import Check, parts
 from gpukit.measure.start import Start
-from gpukit.measure.timer import Work
 from gpukit.measure.trial import Trial
 from gpukit.results.timing import Launch, Timing
 

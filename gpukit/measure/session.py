@@ -1,6 +1,5 @@
 """Measuring an experiment's cases one by one, and writing their record."""
 
-import gc
 import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -9,42 +8,18 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from gpukit.device import stack
-from gpukit.device.choice import current
+from gpukit.backends import doctor
+from gpukit.device.current import current
 from gpukit.device.kernel import files_used
 from gpukit.device.source import label_of
 from gpukit.errors import OutOfMemoryError, UnavailableError
 from gpukit.measure.race import measure, verify
-from gpukit.measure.timer import timer
+from gpukit.measure.timer import on_gpu
 from gpukit.measure.trial import Trial
 from gpukit.results.journal import Journal
 from gpukit.results.record import Case, Machine, Record, bytes_of, case_key, hash_file
 from gpukit.results.sweep import plain
 from gpukit.results.timing import WHOLE_CASE, Timing
-
-
-def machine() -> Machine:
-    device: Any = current()
-    if device.emulated:
-        return Machine(gpu=device.name, libraries=stack.versions())
-    from gpukit.device import monitor
-
-    return Machine(
-        gpu=device.name,
-        compute_capability="{}.{}".format(*device.capability),
-        multiprocessors=device.limits.multiprocessors,
-        resident_threads=device.limits.resident_threads,
-        memory_bytes=device.memory_bytes,
-        l2_bytes=device.limits.l2_bytes,
-        driver=monitor.driver_version(),
-        libraries=stack.versions(),
-    )
-
-
-def _make_room() -> None:
-    if timer().memory_is_short():
-        gc.collect()
-        timer().release_memory()
 
 
 class Session:
@@ -58,10 +33,11 @@ class Session:
         folder: Path,
         cells: Sequence[str] = (),
     ) -> None:
+        device, self._timed = current(), on_gpu()
         self.record = Record(
             notebook=name,
             created=datetime.now(UTC).replace(microsecond=0),
-            machine=machine(),
+            machine=Machine(gpu=device.name, libraries=doctor.versions(), **device.details()),
             parameters=parameters,
             seed=seed,
         )
@@ -70,10 +46,6 @@ class Session:
         self._cases: dict[str, Case] = {}
         self._bytes: dict[str, int] = {}
         self._total_bytes = 0
-
-    @property
-    def _timed(self) -> bool:
-        return not current().emulated
 
     @property
     def banner(self) -> str:
@@ -115,8 +87,7 @@ class Session:
         if finished := self.journal.find(case_key(sweep, parameters)):
             case, sources = finished
         else:
-            if self._timed:
-                _make_room()
+            current().make_room()
             files_used.clear()
             try:
                 found = run()

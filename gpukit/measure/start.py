@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from gpukit.device.arrays import POISON, View, view_of
-from gpukit.device.choice import current
+from gpukit.device.current import current
 from gpukit.errors import DeviceError
 from gpukit.measure.buffers import Buffer, buffers_of, within_reach
 from gpukit.measure.trial import Trial

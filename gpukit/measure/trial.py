@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gpukit.device.interface import Work
 from gpukit.measure.buffers import is_array
 from gpukit.measure.matching import Check
-from gpukit.measure.timer import Work
 from gpukit.results.timing import COPIES, EMPTY, LIMIT
 
 

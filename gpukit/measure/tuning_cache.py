@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from gpukit import files
-from gpukit.device.choice import current
-from gpukit.device.seam import Watch
+from gpukit.device.current import current
+from gpukit.device.tracing import Watch
 from gpukit.results.record import hash_file
 from gpukit.results.sweep import plain
 

@@ -6,15 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpukit.device import layout
-from gpukit.device.arrays import BFLOAT16, View, allocate, view_of
+from gpukit.device import transfer
+from gpukit.device.arrays import C_TYPES, View, allocate, view_of
 
-C_TYPES = {
-    np.dtype("float32"): "float",
-    np.dtype("float64"): "double",
-    np.dtype("float16"): "Half",
-    BFLOAT16: "BFloat",
-}
 Variant = TypeVar("Variant")
 
 
@@ -112,7 +106,7 @@ def returned(result: View, inputs: Sequence[View]) -> Any:
     for view in inputs:
         if not view.on_host:
             return result.owner
-    return layout.to_host(result)
+    return transfer.to_host(result)
 
 
 def produce(
@@ -131,29 +125,29 @@ def produce(
     """
     target = output(out, dtype, shape)
     if order is None:
-        sources = [layout.dense(view) for view in inputs]
+        sources = [transfer.dense(view) for view in inputs]
         direct = target is not None and _can_write(target, sources, in_place)
         result = target if target and direct else allocate(shape, dtype)
         if result.size:
             run(sources, result)
     else:
-        sources = [layout.dense(view.transposed(order)) for view in inputs]
+        sources = [transfer.dense(view.transposed(order)) for view in inputs]
         result = allocate(sources[0].shape, dtype)
         if result.size:
             run(sources, result)
         result = result.transposed(np.argsort(order).tolist())
 
     if target is None:
-        return returned(result if order is None else layout.dense(result), inputs)
+        return returned(result if order is None else transfer.dense(result), inputs)
     if target.on_host:
-        target.owner[...] = layout.to_host(result)
+        target.owner[...] = transfer.to_host(result)
     elif result is not target:
-        layout.copy(result, target)
+        transfer.copy(result, target)
     return out
 
 
 def _can_write(target: View, sources: Sequence[View], in_place: bool) -> bool:
-    if not layout.is_dense(target):
+    if not transfer.is_dense(target):
         return False
     end = target.ptr + target.nbytes
     for source in sources:

@@ -1,10 +1,10 @@
 """The ``composed`` softmax: reductions and broadcasts, one after another."""
 
-from gpukit.device.arrays import View, allocate
-from gpukit.device.choice import current
-from gpukit.device.kernel import builtin, geometry_of
-from gpukit.ops.arguments import C_TYPES, real_dtype
-from gpukit.ops.plan import WARP, Slices, ceil_div, power_of_two
+from gpukit.device.arrays import C_TYPES, View, allocate
+from gpukit.device.current import current
+from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_two
+from gpukit.ops.arguments import real_dtype
+from gpukit.ops.reduction.plan import Slices
 
 _FILE, _THREADS, _UNROLL = "softmax/composed.cu", 256, 4
 

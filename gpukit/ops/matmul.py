@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-from gpukit.device import layout
+from gpukit.device import transfer
 from gpukit.device.arrays import View
-from gpukit.device.choice import current
-from gpukit.device.seam import Gemm, operation
+from gpukit.device.current import current
+from gpukit.device.interface import Gemm
+from gpukit.device.tracing import operation
 from gpukit.ops.arguments import floating, like, produce
 
 
@@ -40,7 +41,7 @@ def matmul(
 
     def run(sources: list[View], result: View) -> None:
         if before and before.ptr != result.ptr:
-            layout.copy(layout.dense(before), result)
+            transfer.copy(transfer.dense(before), result)
         product(sources[0], sources[1], result, transpose_a, transpose_b, add)
 
     return produce(run, [left, right], shape, left.dtype, out)

@@ -7,22 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukit.device import layout
-from gpukit.device.arrays import View, allocate
-from gpukit.device.choice import current
-from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.seam import Limits, operation
-from gpukit.ops.arguments import (
-    C_TYPES,
-    alignment,
-    choose,
-    floating,
-    integer,
-    like,
-    produce,
-    returned,
-)
-from gpukit.ops.plan import ceil_div, power_of_two, widest_vector
+from gpukit.device import transfer
+from gpukit.device.arrays import C_TYPES, View, allocate
+from gpukit.device.current import current
+from gpukit.device.interface import Limits
+from gpukit.device.kernel import builtin, ceil_div, geometry_of, power_of_two
+from gpukit.device.tracing import operation
+from gpukit.ops.arguments import alignment, choose, floating, integer, like, produce, returned
+from gpukit.ops.reduction.plan import widest_vector
 
 DISCUSSED_LAUNCH = geometry_of(128, 128)
 _INT32 = np.dtype("int32")
@@ -50,7 +42,7 @@ def maxout(x: Any, *, variant: str = "tuned") -> Maxout:
         raise ValueError(
             f"x needs a last axis of 1 to 2^31 - 1 pieces, but has shape {given.shape}"
         )
-    pieces = layout.dense(given)
+    pieces = transfer.dense(given)
     best, which = allocate(given.shape[:-1], given.dtype), allocate(given.shape[:-1], _INT32)
     if pieces.size:
         launch = prepare(given.shape, given.dtype, pieces.ptr % 16, current().limits)

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device import cudnn
 from gpukit.device.arrays import View
-from gpukit.device.choice import current
-from gpukit.device.seam import Limits, operation
+from gpukit.device.current import current
+from gpukit.device.interface import Limits
+from gpukit.device.tracing import operation
 from gpukit.ops import composed
 from gpukit.ops.arguments import alignment, axis_set, choose, floating, like, produce
-from gpukit.ops.plan import Job, Slices
-from gpukit.ops.slices import Launch, SliceKernel, planned
+from gpukit.ops.reduction.launches import Launch, SliceKernel, planned
+from gpukit.ops.reduction.plan import Job, Slices
 
 FORWARD = SliceKernel("softmax/tuned.cu", "softmax", inputs=1, stats=2)
 BACKWARD = SliceKernel("softmax/tuned_backward.cu", "softmax_backward", inputs=2, stats=1)
@@ -90,7 +90,9 @@ def _planned(
 
 
 def _cudnn(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
-    cudnn.softmax(tuple(view.ptr for view in inputs), result.ptr, slices, result.dtype, log)
+    current().cudnn_softmax(
+        tuple(view.ptr for view in inputs), result.ptr, slices, result.dtype, log
+    )
 
 
 VARIANTS: dict[str, Callable[[list[View], View, Slices, bool], None]] = {

@@ -69,7 +69,7 @@ def page(comparison: Comparison) -> str:
 
 def _side_by_side(comparison: Comparison, rows: list[Row]) -> tuple[str, str]:
     """Paired bars for a few cases. For many, each case is a point against the line of no change."""
-    import matplotlib.pyplot as plt
+    import matplotlib.pyplot as plt  # only now: a comparison in the terminal need not wait for it
     import seaborn as sns
 
     from gpukit.report import figures, style

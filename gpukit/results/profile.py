@@ -10,6 +10,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from gpukit import files
+from gpukit.results.drawing import figure
 
 TO_DEVICE, TO_HOST = "host to device", "device to host"
 OUTSIDE = "(outside any span)"
@@ -142,9 +143,7 @@ class Profile(BaseModel):
 
     def timeline(self) -> Any:
         """A figure of the host's spans above the GPU's kernels and copies."""
-        from gpukit.report.timeline import timelines
-
-        return timelines({"": self}, f"The GPU was busy for {self.busy:.0%} of the time")
+        return figure("timelines", {"": self}, f"The GPU was busy for {self.busy:.0%} of the time")
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace, which ui.perfetto.dev opens."""

@@ -15,8 +15,10 @@ OURS = "tuned"
 LARGE_BYTES = 200e6
 
 
-def _against_peers(sweep: Sweep, peers: Sequence[str]) -> list[tuple[Case, str]]:
-    pairs = [(case, case.fastest(*peers) if peers else None) for case in sweep.timed(OURS)]
+def _against_peers(sweep: Sweep, peers: Sequence[str], name: str = OURS) -> list[tuple[Case, str]]:
+    if not (cases := sweep.timed(name)):
+        raise NotMeasured(f"no case has a time for a contender called {name}")
+    pairs = [(case, case.fastest(*peers) if peers else None) for case in cases]
     if not (found := [(case, peer) for case, peer in pairs if peer]):
         raise NotMeasured("no peer was timed")
     return found
@@ -28,9 +30,12 @@ def over_peers(sweep: Sweep, peers: Sequence[str]) -> float:
     return geometric_mean(case.speedup(OURS, peer) for case, peer in pairs).value
 
 
-def standing(text: str, sweep: Sweep, peers: Sequence[str]) -> Standing:
-    gains = [case.speedup(OURS, peer) for case, peer in _against_peers(sweep, peers)]
-    shares = [case.speedup(OURS, LIMIT).value for case in sweep.timed(OURS, LIMIT)]
+def standing(text: str, sweep: Sweep, peers: Sequence[str], name: str = OURS) -> Standing:
+    try:
+        gains = [case.speedup(name, peer) for case, peer in _against_peers(sweep, peers, name)]
+    except NotMeasured as why:
+        return Standing(text=text, reason=str(why))
+    shares = [case.speedup(name, LIMIT).value for case in sweep.timed(name, LIMIT)]
     return Standing(
         text=text,
         cases=len(gains),
@@ -46,7 +51,8 @@ def behind(
     sweep: Sweep, peers: Sequence[str], share: float = 0.03, us: float = 0.5, name: str = OURS
 ) -> int:
     """The number of cases in which a peer is ahead by more than both margins."""
-    times = [(c.time(name).value, c.time(peer).value) for c, peer in _against_peers(sweep, peers)]
+    pairs = _against_peers(sweep, peers, name)
+    times = [(case.time(name).value, case.time(peer).value) for case, peer in pairs]
     return sum(ours - theirs > max(share * theirs, us) for ours, theirs in times)
 
 

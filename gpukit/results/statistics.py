@@ -44,7 +44,9 @@ def tick_of(readings: Iterable[float]) -> float:
     """The step that a clock counts in: the smallest between two of its readings."""
     steps = np.diff(np.unique(list(readings)))
     steps = steps[steps > 0.0025]  # less is the rounding of the readings themselves
-    return round(float(steps.min()), 3) if steps.size else PROMISED_TICK
+    if not steps.size:
+        return PROMISED_TICK
+    return round(float(np.median(steps[steps < 1.5 * steps.min()])), 3)
 
 
 @functools.cache

@@ -14,13 +14,14 @@ MIME = "application/vnd.gpukit.summary+json"
 
 
 class Standing(BaseModel):
-    """Our kernel over some cases, against each one's fastest peer and the copy limit."""
+    """A contender over some cases, against each one's fastest peer and the copy limit."""
 
     text: str
-    cases: int
-    over_peer: float  # a geometric mean
-    least_over_peer: float
-    losses: int  # cases in which a peer is measurably faster
+    reason: str = ""  # why there are no figures, if there are none
+    cases: int = 0
+    over_peer: float = 0  # a geometric mean
+    least_over_peer: float = 0
+    losses: int = 0  # cases in which a peer is measurably faster
     of_limit: float | None = None  # a median
     least_of_limit: float | None = None
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from gpukit.results import evidence
+from gpukit.results.drawing import figure
 from gpukit.results.record import Case, describe
 from gpukit.results.statistics import Estimate, readable
 from gpukit.results.timing import NotMeasured, warnings_of
@@ -98,9 +99,7 @@ class Sweep:
 
     def plot(self, x: str) -> Any:
         """A figure of every contender's time against the parameter ``x``."""
-        from gpukit.report.figures import against
-
-        return against(self, x)
+        return figure("against", self, x)
 
     def _repr_html_(self) -> str:
         if not self._cases:

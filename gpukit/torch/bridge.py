@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpukit.device.choice import emulator_requested
-from gpukit.device.seam import state, stream
+from gpukit.backends import emulator_requested
+from gpukit.device.tracing import state, stream
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> Any:

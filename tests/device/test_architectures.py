@@ -4,11 +4,12 @@ import pytest
 
 import gpukit
 from gpukit import files
-from gpukit.device import choice, emulator, source
-from gpukit.device.seam import Limits
+from gpukit.backends import emulator
+from gpukit.device import current, source
+from gpukit.device.interface import Limits
 from tests.helpers import DTYPES
 
-nvrtc = pytest.importorskip("gpukit.device.nvrtc")
+nvrtc = pytest.importorskip("gpukit.backends.cuda.nvrtc")
 
 ARCHITECTURES = {
     "sm_75": Limits(multiprocessors=40, resident_threads=1024),
@@ -52,7 +53,7 @@ class Compiler(emulator.Emulator):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles(architecture):
-    with choice.using(Compiler(architecture)) as device:
+    with current.using(Compiler(architecture)) as device:
         for dtype, shape in zip(
             DTYPES * 2,
             [(9, 50_257, 1), (9, 1000, 1000), (2, 10**7, 1), (9, 10**5, 64), (9999, 1000, 1)],

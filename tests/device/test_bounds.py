@@ -28,7 +28,7 @@ def test_a_full_disk_cache_loses_its_oldest_kernels(tmp_path, monkeypatch):
 def test_kernels_are_unloaded_but_not_from_under_a_graph(monkeypatch):
     import functools
 
-    from gpukit.device import modules
+    from gpukit.backends.cuda import modules
 
     monkeypatch.setattr(modules, "MOST_LOADED", 8)
     monkeypatch.setattr(modules, "loaded", functools.lru_cache(maxsize=8)(modules.Module))
@@ -46,7 +46,7 @@ def test_kernels_are_unloaded_but_not_from_under_a_graph(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.xdist_group("large")
 def test_ten_thousand_calls_of_mixed_shapes():
-    from gpukit.device import memory, modules
+    from gpukit.backends.cuda import memory, modules
 
     rng, numbers = np.random.default_rng(0), gpukit.random(2**23)
     held, loaded = [], []

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.device import source, stack
+from gpukit.backends import doctor
+from gpukit.device import source
 
 SCALE = """
 extern "C" __global__ void scale(const float* x, float* y, char tag, double factor, long long n) {
@@ -58,7 +59,7 @@ def test_a_compile_error_points_at_file_and_line(tmp_path, compiler, header, pla
     (tmp_path / "main.cu").write_text('#include "part.cuh"\n' + SCALE)
     with pytest.raises(gpukit.CompileError, match=place):
         if compiler == "nvrtc":
-            nvrtc = pytest.importorskip("gpukit.device.nvrtc")
+            nvrtc = pytest.importorskip("gpukit.backends.cuda.nvrtc")
             nvrtc.compile_cubin(source.assemble(tmp_path / "main.cu", "scale", {}), "sm_90")
         else:
             scaled(gpukit.Kernel(tmp_path / "main.cu", "scale"))
@@ -137,11 +138,11 @@ def test_without_a_gpu_nothing_falls_back():
 
 
 def test_a_gpu_without_a_toolkit_says_what_to_install_and_how_to_read_the_record(monkeypatch):
-    monkeypatch.setattr(stack, "_hardware", lambda: [stack.Finding("GPU", True, "a GPU")])
-    monkeypatch.setattr(stack, "_installed", lambda package: None)
+    monkeypatch.setattr(doctor, "_hardware", lambda: [doctor.Finding("GPU", True, "a GPU")])
+    monkeypatch.setattr(doctor, "_installed", lambda package: None)
     monkeypatch.setenv("PATH", "")
     with pytest.raises(gpukit.NoGPUError, match=r"Install the CUDA 13 toolkit.*--source recorded"):
-        stack.require_gpu()
+        doctor.require_gpu()
 
 
 def test_the_layers_import_one_way():

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from gpukit.measure import timer
+from gpukit.measure import race, timer
 
 
 class FakeTimer:
     """Made-up times: a contender says how long it took by calling `takes`."""
 
-    tick, idle, reported = 0.001, 3.0, None
+    tick, idle, copy, reported = 0.001, 3.0, 2.0, None
 
     def __init__(self):
         self.rng, self.noise, self.order, self._took = np.random.default_rng(0), 0.01, [], 3.0
@@ -22,9 +22,6 @@ class FakeTimer:
         self.order.append(self._took)
         return self._took * (1 + self.noise * self.rng.standard_normal())
 
-    def memcpy(self, target, source, nbytes):
-        self.takes(2.0)
-
     def conditions(self):
         return self.reported
 
@@ -37,4 +34,5 @@ def clock(monkeypatch):
     fake = FakeTimer()
     monkeypatch.setattr(timer, "timer", lambda: fake)
     monkeypatch.setattr(timer, "eager_times", lambda work, prepare: (1.0, 2.0))
+    monkeypatch.setattr(race, "_memcpy", lambda *_: fake.takes(fake.copy))
     return fake

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.device import cupti, seam
-from gpukit.device.choice import current
+from gpukit.backends.cuda import cupti
+from gpukit.device import tracing
 from gpukit.ladders import lstm
 from gpukit.measure.profiler import fill
 from gpukit.results.profile import Profile
@@ -16,7 +16,10 @@ from gpukit.results.profile import Profile
 @pytest.fixture
 def made_up():
     """In microseconds: `step` spans 0 to 80 and holds `softmax`, 10 to 30. The wall time is 100."""
-    spans = [seam.Span("softmax", 10_000, 30_000, 1, True), seam.Span("step", 0, 80_000, 0, False)]
+    spans = [
+        tracing.Span("softmax", 10_000, 30_000, 1, True),
+        tracing.Span("step", 0, 80_000, 0, False),
+    ]
     rows = [
         ("kernel", "a", 20, 40, 7, 0, 15),
         ("kernel", "b", 30, 45, 8, 0, 35),  # on another stream, partly at the same time
@@ -78,9 +81,8 @@ def test_kernel_names_are_readable():
 def test_where_cupti_cannot_be_had_it_says_so(monkeypatch):
     with pytest.raises(gpukit.UnavailableError, match="emulator"), gpukit.profile():
         pass
-    monkeypatch.setattr(current(), "emulated", False)
     monkeypatch.setitem(sys.modules, "cupti", None)
-    with pytest.raises(gpukit.UnavailableError, match="not installed"), gpukit.profile():
+    with pytest.raises(gpukit.UnavailableError, match="not installed"), cupti.tracing():
         pass
 
 

@@ -5,12 +5,12 @@ import pytest
 
 import gpukit
 from gpukit import reference
-from gpukit.device.choice import current
+from gpukit.device.current import current
 from gpukit.ladders import crf, layernorm, lstm, maxout, softmax
 from gpukit.measure.inputs import Sample
 from gpukit.measure.race import verify
 from gpukit.measure.sampling import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS
-from gpukit.ops.plan import Slices
+from gpukit.ops.reduction.plan import Slices
 from gpukit.results.timing import NotMeasured
 from tests.helpers import normal
 

@@ -20,7 +20,7 @@ def verdict(race):
     ("us", "nbytes", "words"), [(1.2, None, "less than an empty launch"), (40, 64, "a copy of")]
 )
 def test_an_impossible_time_is_flagged_and_gets_no_verdict(clock, us, nbytes, words):
-    clock.memcpy = lambda *_: clock.takes(100)
+    clock.copy = 100
     clock.idle = 100 if nbytes else 3
     works = {"a": lambda: clock.takes(176), "b": lambda: clock.takes(us), "c": lambda: None}
     race = gpukit.race(works, nbytes=nbytes, wall=["b"] * bool(nbytes), budget=0)

@@ -5,8 +5,8 @@ import pytest
 
 import gpukit
 from gpukit import files, reference
-from gpukit.ops import layernorm_auto
-from gpukit.ops.plan import Slices
+from gpukit.ops.layernorm import auto
+from gpukit.ops.reduction.plan import Slices
 from tests.helpers import assert_close, normal
 
 SOURCE = """
@@ -120,14 +120,13 @@ def test_a_space_too_large_to_enumerate_is_refused_at_once(clock):
 
 
 def test_the_automatic_block_size_is_the_tuners_winner(clock, monkeypatch):
-    real = layernorm_auto._run
+    def run(variant, *arrays, block_size):
+        y = gpukit.layernorm(*arrays, variant=variant, block_size=block_size)
+        return clock.takes(100 + abs(block_size - 128), y)
 
-    def run(*arguments, block_size):
-        return clock.takes(100 + abs(block_size - 128), real(*arguments, block_size=block_size))
-
-    monkeypatch.setattr(layernorm_auto, "_run", run)
-    choose = layernorm_auto.tuned_block_size.__wrapped__
-    assert choose(Slices(2, 64), np.dtype("float32"), "block_per_row", ("bias",)) == 128
+    monkeypatch.setattr(auto, "on_gpu", lambda: True)
+    case = Slices(2, 64), np.dtype("float32"), "block_per_row", ("bias",)
+    assert auto.best_block_size(run, (64, 128, 256), *case) == 128
 
 
 @pytest.mark.parametrize("variant", ["tuned", "block_per_row"])

@@ -5,8 +5,8 @@ import pytest
 
 import gpukit
 from gpukit import reference
-from gpukit.device.choice import current
-from gpukit.device.seam import watching
+from gpukit.device.current import current
+from gpukit.device.tracing import watching
 from gpukit.ops.crf.device import plan
 from tests.helpers import normal
 

@@ -3,7 +3,7 @@ import pytest
 
 import gpukit
 from gpukit import reference
-from gpukit.device.seam import watching
+from gpukit.device.tracing import watching
 from tests.helpers import DTYPES, ROW_PATHS, assert_close, normal
 
 VARIANTS = ["tuned", "block_per_row"]

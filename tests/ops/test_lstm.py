@@ -3,8 +3,9 @@ import pytest
 
 import gpukit
 from gpukit import reference
-from gpukit.device.choice import current
-from gpukit.device.seam import Limits, watching
+from gpukit.device.current import current
+from gpukit.device.interface import Limits
+from gpukit.device.tracing import watching
 from gpukit.ops.lstm import persistent
 from tests.helpers import DTYPES, normal
 

@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from gpukit.device.seam import Limits
-from gpukit.ops import staging, windows
-from gpukit.ops.plan import Job, Slices, plan, steps_of
+from gpukit.device.interface import Limits
+from gpukit.ops.reduction import staging, windows
+from gpukit.ops.reduction.plan import Job, Slices, plan, steps_of
 from tests.helpers import PATHS
 
 H100 = Limits(multiprocessors=132, cluster=16, shared_bytes=227 * 1024)

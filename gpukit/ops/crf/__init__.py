@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukit.device import layout
+from gpukit.device import transfer
 from gpukit.device.arrays import View, to_device, view_of
-from gpukit.device.seam import operation
+from gpukit.device.tracing import operation
 from gpukit.ops.arguments import choose, indices, lengths_of, like, returned
 from gpukit.ops.crf import device, host
 from gpukit.ops.crf.device import Scores
@@ -156,7 +156,7 @@ def _on_device(*views: View | None) -> list[View]:
 
 
 def _fetch(view: View, copies: int) -> np.ndarray:
-    return [layout.to_host(view) for _ in range(copies)][-1]
+    return [transfer.to_host(view) for _ in range(copies)][-1]
 
 
 def _deliver(array: np.ndarray, there: list[View], copies: int) -> Any:

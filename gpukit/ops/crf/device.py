@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukit.device import layout
-from gpukit.device.arrays import View, address, allocate
-from gpukit.device.choice import current
-from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.seam import Limits
-from gpukit.ops.arguments import C_TYPES
-from gpukit.ops.plan import WARP, ceil_div, power_of_two
+from gpukit.device import transfer
+from gpukit.device.arrays import C_TYPES, View, address, allocate
+from gpukit.device.current import current
+from gpukit.device.interface import Limits
+from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_two
 
 _DOUBLE, _INT32, _INT16 = map(np.dtype, ("float64", "int32", "int16"))
 
@@ -71,13 +69,13 @@ def _recurrence(name: str, emissions: View, per_step: bool, **defines: bool) -> 
 
 
 def _dense(scores: Scores) -> Scores:
-    emissions, transitions = layout.dense(scores.emissions), layout.dense(scores.transitions)
-    return Scores(emissions, transitions, *(view and layout.dense(view) for view in scores[2:]))
+    emissions, transitions = transfer.dense(scores.emissions), transfer.dense(scores.transitions)
+    return Scores(emissions, transitions, *(view and transfer.dense(view) for view in scores[2:]))
 
 
 def loss(given: Scores, gold: View, per_step: bool) -> tuple[View, Callable[..., list[View]]]:
     """The losses, and a function from their gradient to those of the scores."""
-    scores, tags = _dense(given), layout.dense(gold)
+    scores, tags = _dense(given), transfer.dense(gold)
     shape, dtype = scores.emissions.shape, scores.emissions.dtype
     time, batch, count = shape
     alphas, peaks, inverses = (allocate(shape, dtype) for _ in range(3))
@@ -90,7 +88,7 @@ def loss(given: Scores, gold: View, per_step: bool) -> tuple[View, Callable[...,
     transitions = scores.transitions
 
     def backward(dloss: View | None) -> list[View]:
-        weights = dloss and layout.dense(dloss)
+        weights = dloss and transfer.dense(dloss)
         chosen = plan(count, batch, dtype.itemsize, current().limits)
         # A matrix for each sequence must take no more memory than twice the emissions do.
         fused = chosen.holds_pairs and not per_step and count <= 2 * time
@@ -98,7 +96,7 @@ def loss(given: Scores, gold: View, per_step: bool) -> tuple[View, Callable[...,
         demissions = allocate(shape, dtype)
         matrix: tuple[View, int, int] = (transitions, count, 1)
         if not chosen.on_chip:
-            matrix = (layout.dense(transitions.transposed((1, 0))), 1, count)  # so reads coalesce
+            matrix = (transfer.dense(transitions.transposed((1, 0))), 1, count)  # so reads coalesce
         carried = allocate(final.shape, dtype) if per_step else None
         _recurrence("marginals", alphas, per_step, PAIRS=fused)(
             *(alphas, peaks, inverses, final, tags, usable, *matrix, weights),

@@ -8,9 +8,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpukit.device import layout
+from gpukit.device import transfer
 from gpukit.device.arrays import View, allocate
-from gpukit.device.seam import operation
+from gpukit.device.tracing import operation
 from gpukit.ops.arguments import choose, floating, integer, lengths_of, like, returned
 from gpukit.ops.lstm import passes
 from gpukit.ops.lstm.problem import Cell, Problem, Segment, convert, converted
@@ -111,12 +111,12 @@ def lstm(
     every = _run_length(variant, checkpoint_every, time)
 
     arrays = [given, *weights, *filter(None, [*initial, valid])]
-    dense = [layout.dense(view) for view in (given, *weights)]
+    dense = [transfer.dense(view) for view in (given, *weights)]
     problem = Problem(
-        dense[0], dense[1], dense[2], dense[3], valid and layout.dense(valid), bool(reverse)
+        dense[0], dense[1], dense[2], dense[3], valid and transfer.dense(valid), bool(reverse)
     )
     y = allocate((time, batch, hidden), dtype)
-    h, c = (view and layout.dense(view) for view in initial)
+    h, c = (view and transfer.dense(view) for view in initial)
     runs, firsts = [], range(0, max(time, 1), every)
     for first in reversed(firsts) if reverse else firsts:
         times = range(first, min(first + every, time))
@@ -153,8 +153,10 @@ def lstm_backward(
     given = like(dy, "dy", dtype, (problem.time, *shape))
     final = _states({"dh": dh, "dc": dc}, dtype, shape)
 
-    gradient = layout.dense(given)
-    carried = Cell(*(convert(v and layout.dense(v), allocate(shape, problem.real)) for v in final))
+    gradient = transfer.dense(given)
+    carried = Cell(
+        *(convert(v and transfer.dense(v), allocate(shape, problem.real)) for v in final)
+    )
     # Halves are added up over several runs of steps in float32.
     sums = problem.real if len(state._runs) > 1 else dtype
     weights = (allocate(view.shape, sums) for view in (problem.w_ih, problem.w_hh, problem.bias))

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from gpukit.device.arrays import View, address, allocate
-from gpukit.device.choice import current
-from gpukit.device.seam import span
+from gpukit.device.current import current
+from gpukit.device.tracing import span
 from gpukit.ops.lstm import persistent, stepwise
 from gpukit.ops.lstm.problem import Cell, Problem, Segment, chore
 from gpukit.ops.matmul import product

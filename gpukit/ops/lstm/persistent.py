@@ -9,12 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukit.device.arrays import View, address
-from gpukit.device.kernel import Builtin, builtin, geometry_of
-from gpukit.device.seam import Geometry, Limits
-from gpukit.ops.arguments import C_TYPES
+from gpukit.device.arrays import C_TYPES, View, address
+from gpukit.device.interface import Geometry, Limits
+from gpukit.device.kernel import WARP, Builtin, builtin, ceil_div, geometry_of, power_of_two
 from gpukit.ops.lstm.problem import Cell, Problem, Segment
-from gpukit.ops.plan import WARP, ceil_div, power_of_two
 
 WEIGHT_REGISTERS = 128  # of a thread's 255
 

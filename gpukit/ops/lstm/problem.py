@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukit.device.arrays import View, address, allocate
+from gpukit.device.arrays import C_TYPES, View, address, allocate
 from gpukit.device.kernel import builtin, geometry_of
-from gpukit.ops.arguments import C_TYPES, real_dtype
+from gpukit.ops.arguments import real_dtype
 
 
 @dataclass(frozen=True)

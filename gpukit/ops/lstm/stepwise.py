@@ -1,13 +1,14 @@
 """The recurrence as a product and a fused pointwise kernel for each step."""
 
-from gpukit.device.arrays import View, address, allocate
-from gpukit.device.choice import current
-from gpukit.device.kernel import Builtin, builtin, geometry_of
-from gpukit.device.seam import Geometry, span
-from gpukit.ops.arguments import C_TYPES, alignment
+from gpukit.device.arrays import C_TYPES, View, address, allocate
+from gpukit.device.current import current
+from gpukit.device.interface import Geometry
+from gpukit.device.kernel import Builtin, builtin, ceil_div, geometry_of
+from gpukit.device.tracing import span
+from gpukit.ops.arguments import alignment
 from gpukit.ops.lstm.problem import Cell, Problem, Segment, chore
 from gpukit.ops.matmul import product
-from gpukit.ops.plan import ceil_div, widest_vector
+from gpukit.ops.reduction.plan import widest_vector
 
 
 def _kernel(name: str, problem: Problem, *arrays: View | None) -> tuple[Builtin, Geometry]:

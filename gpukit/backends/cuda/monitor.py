@@ -5,7 +5,7 @@ import math
 import time
 from typing import Any
 
-from gpukit.device import context
+from gpukit.backends.cuda import context
 
 _FRESH_SECONDS = 0.02  # asking takes 0.3 ms, and the answer changes every 0.1 s
 _POWER_CAP = 0x04

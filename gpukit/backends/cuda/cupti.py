@@ -4,12 +4,12 @@ import ctypes
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from gpukit.device.choice import current
+from gpukit.device.current import current
+from gpukit.device.interface import Raw, Trace
 from gpukit.errors import UnavailableError
 
 _BUFFER_BYTES = 8 * 2**20
@@ -18,26 +18,7 @@ _TAKEN = "CUPTI is already in use, by another profile, PyTorch's profiler, Nsigh
 _in_use = threading.Lock()
 
 
-class Raw(NamedTuple):
-    kind: str
-    name: str
-    start: int  # in nanoseconds
-    end: int
-    stream: int
-    nbytes: int
-    call: int  # the number of the API call that queued it
-
-
-@dataclass
-class Trace:
-    now: Callable[[], int]  # on the clock of the records
-    activities: list[Raw] = field(default_factory=list)
-    called_at: dict[int, int] = field(default_factory=dict)
-
-
 def _library() -> Any:
-    if current().emulated:
-        raise UnavailableError("the emulator cannot be profiled: its speed says nothing of a GPU's")
     try:
         from cuda import pathfinder
 
@@ -60,7 +41,6 @@ def readable(symbol: str) -> str:
 
 @contextmanager
 def tracing() -> Iterator[Trace]:
-    """The trace is complete once the block has ended."""
     cupti, torch = _library(), sys.modules.get("torch")
     kinds = cupti.ActivityKind
     trace = Trace(cupti.get_timestamp)

@@ -6,9 +6,9 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from gpukit.device.context import ok
-from gpukit.device.memory import capturing
-from gpukit.device.seam import state
+from gpukit.backends.cuda.context import ok
+from gpukit.backends.cuda.memory import capturing
+from gpukit.device.tracing import state
 
 MOST_LOADED = 1024
 _ATTRIBUTE = driver.CUfunction_attribute

@@ -1,99 +1,17 @@
-"""What the rest of gpukit may ask of a device. A GPU and the emulator both answer it."""
+"""Each thread's stream, and what it notes while it is watched, profiled or kept from copying."""
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
+from gpukit.device.interface import Function, Geometry
 from gpukit.device.source import Source
 from gpukit.errors import TransferError
-
-# A PyCUDA GPUArray, or the emulator's stand-in: shape, dtype, strides, nbytes, ptr and get().
-DeviceArray = Any
-Dim3 = tuple[int, int, int]
-
-
-class Limits(NamedTuple):
-    """What a planner knows of a device. Tests shrink these to reach every path on tiny arrays."""
-
-    multiprocessors: int
-    threads: int = 1024  # in a block
-    resident_threads: int = 2048  # on a multiprocessor
-    registers: int = 65536  # on a multiprocessor
-    cluster: int = 1  # blocks in the largest cluster; 1 where there are no clusters
-    l2_bytes: int = 0
-    shared_bytes: int = 48 * 1024  # that one block may have
-
-
-class Geometry(NamedTuple):
-    grid: Dim3
-    block: Dim3
-    shared: int = 0
-    cluster: int = 1
-
-
-class Gemm(NamedTuple):
-    """A product of dense row-major matrices: (m, k) by (k, n), after any transposing."""
-
-    m: int
-    n: int
-    k: int
-    transpose_a: bool
-    transpose_b: bool
-    add: bool
-    inputs: np.dtype
-    result: np.dtype
-
-
-class Function(Protocol):
-    """A compiled kernel."""
-
-    binary: bytes
-
-    def launch(self, geometry: Geometry, arguments: bytes) -> None: ...
-
-    def capacity(self, geometry: Geometry) -> int:
-        """How many such blocks the whole device runs at once."""
-
-    def resources(self, geometry: Geometry) -> dict[str, Any]:
-        """Registers, shared memory, spills and occupancy, where the device can tell."""
-
-
-class Device(Protocol):
-    name: str
-    limits: Limits
-    memory_bytes: int
-    emulated: bool
-
-    def load(self, source: Source) -> Function: ...
-
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True) -> DeviceArray:
-        """One that is not ``pooled`` has no effect on which addresses later arrays get."""
-
-    def fill(self, pointer: int, byte: int, count: int) -> None: ...
-
-    def copy(self, target: int, source: int, count: int) -> None: ...
-
-    def upload(self, pointer: int, host: np.ndarray) -> None: ...
-
-    def download(self, host: np.ndarray, pointer: int) -> None: ...
-
-    def gemm(self, shape: Gemm, a: int, b: int, c: int) -> None: ...
-
-    def replay(self, key: Hashable, launches: Callable[[], None]) -> None:
-        """Call ``launches``, or replay it from a graph if it has been called with this key before.
-
-        It must not allocate, and the key must hold everything that it depends on.
-        """
-
-    def wait_for(self, stream: int) -> None:
-        """Make the current stream wait for what is queued on another."""
-
-    def synchronize(self) -> None: ...
 
 
 @dataclass

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from gpukit.device import context
-from gpukit.device.seam import Gemm, state
+from gpukit.backends.cuda import context
+from gpukit.device.interface import Gemm
+from gpukit.device.tracing import state
 from gpukit.errors import DeviceError, UnavailableError
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from gpukit.device.seam import Limits
-from gpukit.ops.plan import Job, blocks_that_fit, ceil_div, steps_of
+from gpukit.device.interface import Limits
+from gpukit.device.kernel import ceil_div
+from gpukit.ops.reduction.plan import Job, blocks_that_fit, steps_of
 
 
 class Staging(NamedTuple):

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukit.device.arrays import allocate
-from gpukit.device.choice import current
-from gpukit.device.kernel import Builtin, builtin, geometry_of
-from gpukit.device.seam import Geometry, Limits
-from gpukit.ops import staging, windows
-from gpukit.ops.arguments import C_TYPES, real_dtype
-from gpukit.ops.plan import Job, Plan, Slices, ceil_div, plan
-from gpukit.ops.windows import Staging
+from gpukit.device.arrays import C_TYPES, allocate
+from gpukit.device.current import current
+from gpukit.device.interface import Geometry, Limits
+from gpukit.device.kernel import Builtin, builtin, ceil_div, geometry_of
+from gpukit.ops.arguments import real_dtype
+from gpukit.ops.reduction import staging, windows
+from gpukit.ops.reduction.plan import Job, Plan, Slices, plan
+from gpukit.ops.reduction.windows import Staging
 
 Launch = Callable[..., None]  # takes the kernel's own arguments, up to the shape
 

@@ -2,18 +2,10 @@
 
 import math
 
-from gpukit.device.seam import Limits
-from gpukit.ops.plan import (
-    TILE_BYTES,
-    WARP,
-    Job,
-    block_sizes,
-    ceil_div,
-    power_of_two,
-    steps_of,
-    widest_vector,
-)
-from gpukit.ops.windows import Staging, resident_of
+from gpukit.device.interface import Limits
+from gpukit.device.kernel import WARP, ceil_div, power_of_two
+from gpukit.ops.reduction.plan import TILE_BYTES, Job, block_sizes, steps_of, widest_vector
+from gpukit.ops.reduction.windows import Staging, resident_of
 
 
 def plan(job: Job, limits: Limits) -> list[Staging]:

@@ -1,4 +1,4 @@
-"""The CPU behind the seam: it compiles the real ``.cu`` files with the host's compiler.
+"""The CPU as a device: it compiles the real ``.cu`` files with the host's compiler.
 
 It is for correctness only. Arrays end at a guard page and start as poison, and accesses are
 checked for alignment, so faults that a GPU might forgive are errors here.
@@ -15,14 +15,14 @@ import tempfile
 import weakref
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from gpukit.device.arrays import upload, view_of
-from gpukit.device.layout import to_host
-from gpukit.device.seam import Gemm, Geometry, Limits
+from gpukit.device.interface import Gemm, Geometry, Limits, Work
 from gpukit.device.source import Source, compile_error, compiled
+from gpukit.device.transfer import to_host
 from gpukit.errors import DeviceError, OutOfMemoryError, UnavailableError
 
 _HERE = Path(__file__).parent
@@ -183,6 +183,25 @@ class Emulator:
 
     def replay(self, key: Hashable, launches: Callable[[], None]) -> None:
         launches()
+
+    def capture(self, work: Work, warm_up: Work) -> Work:
+        warm_up()
+        return work
+
+    def cudnn_softmax(self, *arguments: Any, **options: Any) -> None:
+        raise UnavailableError("cuDNN needs a real GPU")
+
+    def timer(self) -> NoReturn:
+        raise UnavailableError("the emulator cannot be timed: its speed says nothing of a GPU's")
+
+    def tracing(self) -> NoReturn:
+        raise UnavailableError("the emulator cannot be profiled: its speed says nothing of a GPU's")
+
+    def details(self) -> dict[str, Any]:
+        return {}
+
+    def make_room(self) -> None:
+        """There is no pool."""
 
     def wait_for(self, stream: int) -> None:
         """Launches have finished by the time they return."""

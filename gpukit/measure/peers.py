@@ -3,13 +3,13 @@
 import functools
 import importlib
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpukit.device.choice import current
+from gpukit.device.current import current
+from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
-from gpukit.measure.timer import Work
-from gpukit.parameters import Direction, convert
+from gpukit.measure.timer import on_gpu
 
 # Given the inputs as tensors, prepares the peer outside the timing and returns the work to time.
 Recipe = Callable[..., Work]
@@ -20,16 +20,6 @@ def library(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise UnavailableError(f"{name.partition('.')[0]} is not installed") from error
-
-
-def liger(module: str, length: int) -> Any:
-    if length > 65536:
-        raise UnavailableError("Liger takes rows of up to 65,536")
-    return library(f"liger_kernel.ops.{module}")
-
-
-def is_forward(direction: str) -> bool:
-    return convert("direction", direction, Direction) == "forward"
 
 
 def eager(function: Callable[..., Any]) -> Recipe:
@@ -52,7 +42,7 @@ def peer(recipe: Recipe, arrays: Sequence[Any]) -> Work:
     def run() -> Any:
         nonlocal work
         torch = library("torch")
-        if work is None and (current().emulated or not torch.cuda.is_available()):
+        if work is None and not (on_gpu() and torch.cuda.is_available()):
             raise UnavailableError("PyTorch has no GPU here")
         if work is None:
             work = recipe(*(torch.from_dlpack(array) for array in arrays))
@@ -85,19 +75,3 @@ def impatient(work: Work, rival: Work, seconds: float = 0.005, factor: float = 3
         return work()
 
     return run
-
-
-def line_up(
-    names: Iterable[str],
-    variants: Iterable[str],
-    ours: Callable[..., Any],
-    recipes: Mapping[str, Recipe],
-    arrays: Sequence[Any],
-) -> dict[str, Work]:
-    """The named contenders: ``ours(variant=name)``, or a peer's recipe applied to ``arrays``."""
-    known: dict[str, Work] = {name: functools.partial(ours, variant=name) for name in variants}
-    known |= {name: peer(recipe, arrays) for name, recipe in recipes.items()}
-    for name in names:
-        if name not in known:
-            raise ValueError(f"no contender is called {name!r}: choose from {', '.join(known)}")
-    return {name: known[name] for name in names}

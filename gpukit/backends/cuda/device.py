@@ -1,4 +1,4 @@
-"""The GPU behind the seam.
+"""The GPU's side of device/interface.py.
 
 PyCUDA owns the context, the memory pool and the arrays. Launches go through NVIDIA's bindings,
 because PyCUDA can neither launch a cluster nor use a stream that another library made.
@@ -6,6 +6,7 @@ because PyCUDA can neither launch a cluster nor use a stream that another librar
 
 import ctypes
 import functools
+import gc
 import math
 import threading
 import weakref
@@ -15,11 +16,22 @@ import numpy as np
 from cuda.bindings import driver
 
 from gpukit import files
-from gpukit.device import context, cublas, memory, modules, replay
-from gpukit.device.context import attach, ok
-from gpukit.device.nvrtc import compile_cubin
-from gpukit.device.seam import Geometry, Limits, state
+from gpukit.backends.cuda import (
+    context,
+    cublas,
+    cudnn,
+    cupti,
+    graph_cache,
+    graphs,
+    memory,
+    modules,
+    monitor,
+)
+from gpukit.backends.cuda.context import attach, ok
+from gpukit.backends.cuda.nvrtc import compile_cubin
+from gpukit.device.interface import Geometry, Limits
 from gpukit.device.source import Source, assemble
+from gpukit.device.tracing import state
 
 _FUNCTION = driver.CUfunction_attribute
 
@@ -137,7 +149,36 @@ class Gpu:
 
     allocate = staticmethod(memory.allocate)
     gemm = staticmethod(cublas.gemm)
-    replay = staticmethod(replay.replay)
+    replay = staticmethod(graph_cache.replay)
+    cudnn_softmax = staticmethod(cudnn.softmax)
+    capture = staticmethod(graphs.Recording)
+    tracing = staticmethod(cupti.tracing)
+
+    @functools.cache  # noqa: B019 - there is one device, for the life of the process
+    def timer(self) -> Any:
+        # It brings SciPy, which the operations should not have to wait for.
+        from gpukit.backends.cuda.timer import EventTimer
+
+        return EventTimer()
+
+    def details(self) -> dict[str, Any]:
+        return {
+            "compute_capability": "{}.{}".format(*self.capability),
+            "multiprocessors": self.limits.multiprocessors,
+            "resident_threads": self.limits.resident_threads,
+            "memory_bytes": self.memory_bytes,
+            "l2_bytes": self.limits.l2_bytes,
+            "driver": monitor.driver_version(),
+        }
+
+    def make_room(self) -> None:
+        attach()
+        _, free, total = driver.cuMemGetInfo()
+        if free < 0.85 * total:
+            gc.collect()
+            memory.release()
+            if torch := graphs.running_torch():
+                torch.cuda.empty_cache()
 
     def fill(self, pointer: int, byte: int, count: int) -> None:
         attach()

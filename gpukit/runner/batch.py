@@ -19,11 +19,12 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from gpukit import files, parameters
-from gpukit.device import stack
+from gpukit.backends import doctor
 from gpukit.errors import UnavailableError, UsageError
-from gpukit.report import export, notebooks
+from gpukit.report import export
 from gpukit.report.templating import render
 from gpukit.results.summary import Problem, Summary
+from gpukit.runner import notebooks
 
 MOST_JOBS = 10_000
 
@@ -159,7 +160,7 @@ def run(sweep: SweepFile, jobs: list[Job]) -> Generator[tuple[Job, str], None, N
     files.require_writable(jobs[0].root)
     yield from ((job, "finished earlier") for job in jobs if job.page.exists())
     if sweep.executor == "local":
-        yield from _here(pending, [*stack.visible_gpus()] or [None])
+        yield from _here(pending, [*doctor.visible_gpus()] or [None])
     elif pending:
         yield from _on_slurm(pending, sweep.slurm)
 

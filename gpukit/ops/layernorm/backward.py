@@ -6,25 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukit.device import layout
-from gpukit.device.arrays import allocate
-from gpukit.device.choice import current
-from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.seam import Limits, operation
-from gpukit.ops import staging
-from gpukit.ops.arguments import (
-    C_TYPES,
-    alignment,
-    choose,
-    floating,
-    like,
-    real_dtype,
-    returned,
-)
-from gpukit.ops.layernorm import checked_eps, split
-from gpukit.ops.plan import WARP, Job, Plan, Slices, ceil_div, plan, power_of_two
-from gpukit.ops.slices import Launch, SliceKernel, in_turn, staged
-from gpukit.ops.windows import Staging
+from gpukit.device import transfer
+from gpukit.device.arrays import C_TYPES, allocate
+from gpukit.device.current import current
+from gpukit.device.interface import Limits
+from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_two
+from gpukit.device.tracing import operation
+from gpukit.ops.arguments import alignment, choose, floating, like, real_dtype, returned
+from gpukit.ops.layernorm.forward import checked_eps, split
+from gpukit.ops.reduction import staging
+from gpukit.ops.reduction.launches import Launch, SliceKernel, in_turn, staged
+from gpukit.ops.reduction.plan import Job, Plan, Slices, plan
+from gpukit.ops.reduction.windows import Staging
 
 BACKWARD = SliceKernel("layernorm/tuned_backward.cu", "layernorm_backward", inputs=2, stats=6)
 
@@ -55,7 +48,7 @@ def layernorm_backward(
         inputs.append(like(weight, "weight", dtype, trailing))
     eps = checked_eps(eps, dtype)
 
-    sources = [layout.dense(view) for view in inputs]
+    sources = [transfer.dense(view) for view in inputs]
     results = dx, dweight, dbias = [allocate(s, dtype) for s in (given.shape, trailing, trailing)]
     device = current()
     if given.size:

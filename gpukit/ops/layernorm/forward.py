@@ -1,4 +1,4 @@
-"""Layer normalisation over the trailing axes."""
+"""Layernorm itself, and its launches."""
 
 import functools
 import math
@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device.arrays import View
-from gpukit.device.choice import current
-from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.seam import Limits, operation
+from gpukit.device.arrays import C_TYPES, View
+from gpukit.device.current import current
+from gpukit.device.interface import Limits
+from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_two
+from gpukit.device.tracing import operation
 from gpukit.ops.arguments import (
-    C_TYPES,
     alignment,
     choose,
     floating,
@@ -22,19 +22,16 @@ from gpukit.ops.arguments import (
     produce,
     real_dtype,
 )
-from gpukit.ops.plan import (
-    WARP,
+from gpukit.ops.reduction.launches import SliceKernel, fitted, planned, shape_and_cut, tile_defines
+from gpukit.ops.reduction.plan import (
     Job,
     Plan,
     Slices,
     arrange,
     block_sizes,
-    ceil_div,
-    power_of_two,
     share_of,
     widest_vector,
 )
-from gpukit.ops.slices import SliceKernel, fitted, planned, shape_and_cut, tile_defines
 
 FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)
 LONG = FORWARD._replace(path="layernorm/tuned_long.cu")
@@ -78,14 +75,21 @@ def layernorm(
         pointers = [dense[name].ptr if name in dense else 0 for name in ("x", "weight", "bias")]
         size = block_size
         if size == "auto":
-            from gpukit.ops.layernorm_auto import best_block_size
+            # The tuner brings pandas, which other calls should not have to wait for.
+            from gpukit.ops.layernorm.auto import best_block_size
 
-            size = best_block_size(rows, y.dtype, variant, tuple(affine))
+            size = best_block_size(
+                _with_block_size, BLOCK_SIZES, rows, y.dtype, variant, tuple(affine)
+            )
         aligned = alignment(*pointers, y.ptr)
         prepare(rows, y.dtype, aligned, current().limits, size, **flags)(*pointers, y.ptr, eps)
 
     in_place = given.shape != trailing  # or else `out` might be the weight, which is read-only
     return produce(run, [given, *affine.values()], given.shape, given.dtype, out, in_place)
+
+
+def _with_block_size(variant: str, *arrays: Any, block_size: int) -> Any:
+    return layernorm(*arrays, variant=variant, block_size=block_size)
 
 
 def split(x: View, axis: Any) -> tuple[Slices, tuple[int, ...]]:

@@ -7,9 +7,9 @@ shapes: none names a shape.
 import math
 from typing import NamedTuple
 
-from gpukit.device.seam import Limits
+from gpukit.device.interface import Limits
+from gpukit.device.kernel import WARP, ceil_div, power_of_two
 
-WARP = 32
 SECTOR_BYTES, TILE_BYTES = 32, 128  # the narrowest and the usual width of a tile of columns
 TINY_SHARE = 2**13  # bytes for each multiprocessor below which a job is nothing but waiting
 
@@ -47,15 +47,6 @@ class Plan(NamedTuple):
     @property
     def blocks(self) -> int:
         return ceil_div(self.tiles, self.threads // (self.team * self.lanes)) * self.cluster
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two(n: int) -> int:
-    """The smallest that is at least ``n``."""
-    return 1 << max(n - 1, 0).bit_length()
 
 
 def widest_vector(itemsize: int, alignment: int, length: int) -> int:

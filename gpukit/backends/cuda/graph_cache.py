@@ -11,9 +11,9 @@ from contextlib import contextmanager
 
 from cuda.bindings import driver
 
-from gpukit.device import cublas, memory
-from gpukit.device.context import attach, ok
-from gpukit.device.seam import state, stream
+from gpukit.backends.cuda import cublas, memory
+from gpukit.backends.cuda.context import attach, ok
+from gpukit.device.tracing import state, stream
 
 MOST_REMEMBERED = 256
 

@@ -14,10 +14,11 @@ from cuda.bindings import driver
 from pycuda.gpuarray import GPUArray
 from pycuda.tools import DeviceMemoryPool
 
-from gpukit.device import context, dlpack
+from gpukit.backends.cuda import context
+from gpukit.device import dlpack
 from gpukit.device.arrays import upload, view_of
-from gpukit.device.layout import to_host
-from gpukit.device.seam import permit_transfer, state
+from gpukit.device.tracing import permit_transfer, state
+from gpukit.device.transfer import to_host
 from gpukit.errors import OutOfMemoryError
 
 _TOTAL = context.device.total_memory()

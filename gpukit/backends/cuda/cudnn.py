@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device.choice import current
-from gpukit.device.seam import state
+from gpukit.backends.cuda.context import attach
+from gpukit.device.tracing import state
 from gpukit.errors import UnavailableError
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
@@ -46,12 +46,8 @@ def softmax(
     inputs: tuple[int, ...], output: int, shape: tuple[int, int, int], dtype: np.dtype, log: bool
 ) -> None:
     """Forward from ``(x,)`` or backward from ``(dy, y)``, for an (outer, length, inner) array."""
-    if current().emulated:
-        raise UnavailableError("cuDNN needs a real GPU")
     if math.prod(shape) >= 2**31:
         raise UnavailableError("cuDNN's softmax takes fewer than 2^31 elements")
-    from gpukit.device.context import attach
-
     attach()
     if not hasattr(_thread, "handle"):
         _thread.tensor = _create("cudnnCreateTensorDescriptor")

@@ -1,0 +1,1 @@
+"""The GPU: the only code that imports PyCUDA and NVIDIA's bindings."""

@@ -1,0 +1,151 @@
+"""What the rest of gpukit may ask of a device. A GPU and the emulator both answer it."""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gpukit.device.source import Source
+
+# A PyCUDA GPUArray, or the emulator's stand-in: shape, dtype, strides, nbytes, ptr and get().
+DeviceArray = Any
+Work = Callable[[], Any]
+Dim3 = tuple[int, int, int]
+
+
+class Limits(NamedTuple):
+    """What a planner knows of a device. Tests shrink these to reach every path on tiny arrays."""
+
+    multiprocessors: int
+    threads: int = 1024  # in a block
+    resident_threads: int = 2048  # on a multiprocessor
+    registers: int = 65536  # on a multiprocessor
+    cluster: int = 1  # blocks in the largest cluster; 1 where there are no clusters
+    l2_bytes: int = 0
+    shared_bytes: int = 48 * 1024  # that one block may have
+
+
+class Geometry(NamedTuple):
+    grid: Dim3
+    block: Dim3
+    shared: int = 0
+    cluster: int = 1
+
+
+class Gemm(NamedTuple):
+    """A product of dense row-major matrices: (m, k) by (k, n), after any transposing."""
+
+    m: int
+    n: int
+    k: int
+    transpose_a: bool
+    transpose_b: bool
+    add: bool
+    inputs: np.dtype
+    result: np.dtype
+
+
+class Function(Protocol):
+    """A compiled kernel."""
+
+    binary: bytes
+
+    def launch(self, geometry: Geometry, arguments: bytes) -> None: ...
+
+    def capacity(self, geometry: Geometry) -> int:
+        """How many such blocks the whole device runs at once."""
+
+    def resources(self, geometry: Geometry) -> dict[str, Any]:
+        """Registers, shared memory, spills and occupancy, where the device can tell."""
+
+
+class Raw(NamedTuple):
+    kind: str
+    name: str
+    start: int  # in nanoseconds
+    end: int
+    stream: int
+    nbytes: int
+    call: int  # the number of the API call that queued it
+
+
+@dataclass
+class Trace:
+    now: Callable[[], int]  # on the clock of the records
+    activities: list[Raw] = field(default_factory=list)
+    called_at: dict[int, int] = field(default_factory=dict)
+
+
+class Timer(Protocol):
+    tick: float  # the step that its clock counts in, in microseconds
+
+    def sample(
+        self, work: Work, patience: float, cold: bool, every_stream: bool = True
+    ) -> float | None:
+        """The microseconds that one call of ``work`` keeps the GPU, on any of its streams.
+
+        ``patience`` is how many seconds the gate waits for the host, and 0 means no gate.
+        The sample is None if the gate gave way, because it then includes the host's pace.
+        Without ``every_stream``, the time ends with the work of the current stream.
+        """
+
+    def unpin_cache(self) -> None:
+        """Make ordinary the cache lines that a kernel asked to be evicted last."""
+
+    def conditions(self) -> dict[str, Any] | None:
+        """Clocks, throttling and other users of the GPU, where these can be known."""
+
+
+class Device(Protocol):
+    """What a back end lacks, it refuses with ``UnavailableError``."""
+
+    name: str
+    limits: Limits
+    memory_bytes: int
+    emulated: bool
+
+    def load(self, source: Source) -> Function: ...
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True) -> DeviceArray:
+        """One that is not ``pooled`` has no effect on which addresses later arrays get."""
+
+    def fill(self, pointer: int, byte: int, count: int) -> None: ...
+
+    def copy(self, target: int, source: int, count: int) -> None: ...
+
+    def upload(self, pointer: int, host: np.ndarray) -> None: ...
+
+    def download(self, host: np.ndarray, pointer: int) -> None: ...
+
+    def gemm(self, shape: Gemm, a: int, b: int, c: int) -> None: ...
+
+    def replay(self, key: Hashable, launches: Callable[[], None]) -> None:
+        """Call ``launches``, or replay it from a graph if it has been called with this key before.
+
+        It must not allocate, and the key must hold everything that it depends on.
+        """
+
+    def cudnn_softmax(
+        self, inputs: tuple[int, ...], output: int, shape: Dim3, dtype: np.dtype, log: bool
+    ) -> None: ...
+
+    def capture(self, work: Work, warm_up: Work) -> Work:
+        """A function that replays the launches of ``work``, whichever library made them."""
+
+    def timer(self) -> Timer: ...
+
+    def tracing(self) -> AbstractContextManager[Trace]:
+        """Collects every kernel and copy. The trace is complete once the block has ended."""
+
+    def details(self) -> dict[str, Any]:
+        """What a record says of the machine, beside its name."""
+
+    def make_room(self) -> None:
+        """If memory is short, empty every library's pool, so that none starves another."""
+
+    def wait_for(self, stream: int) -> None:
+        """Make the current stream wait for what is queued on another."""
+
+    def synchronize(self) -> None: ...

@@ -1,0 +1,29 @@
+"""The figures of gpukit's own notebooks, for yours. docs/first-experiment.md lists them."""
+
+from gpukit.report.figures import (
+    against,
+    bars,
+    canvas,
+    heat,
+    ladder,
+    legend,
+    lines,
+    log_scale,
+    stacked,
+)
+from gpukit.report.style import palette
+from gpukit.report.timeline import timelines
+
+__all__ = [
+    "against",
+    "bars",
+    "canvas",
+    "heat",
+    "ladder",
+    "legend",
+    "lines",
+    "log_scale",
+    "palette",
+    "stacked",
+    "timelines",
+]

@@ -1,0 +1,36 @@
+"""Choosing a trial's contenders by name, from our variants and the peers."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from gpukit.device.interface import Work
+from gpukit.errors import UnavailableError
+from gpukit.measure.peers import Recipe, library, peer
+from gpukit.parameters import Direction, convert
+
+
+def liger(module: str, length: int) -> Any:
+    if length > 65536:
+        raise UnavailableError("Liger takes rows of up to 65,536")
+    return library(f"liger_kernel.ops.{module}")
+
+
+def is_forward(direction: str) -> bool:
+    return convert("direction", direction, Direction) == "forward"
+
+
+def line_up(
+    names: Iterable[str],
+    variants: Iterable[str],
+    ours: Callable[..., Any],
+    recipes: Mapping[str, Recipe],
+    arrays: Sequence[Any],
+) -> dict[str, Work]:
+    """The named contenders: ``ours(variant=name)``, or a peer's recipe applied to ``arrays``."""
+    known: dict[str, Work] = {name: functools.partial(ours, variant=name) for name in variants}
+    known |= {name: peer(recipe, arrays) for name, recipe in recipes.items()}
+    for name in names:
+        if name not in known:
+            raise ValueError(f"no contender is called {name!r}: choose from {', '.join(known)}")
+    return {name: known[name] for name in names}

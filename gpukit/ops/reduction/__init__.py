@@ -1,0 +1,1 @@
+"""The planner and the launches that softmax and layernorm share. Start at plan.py."""

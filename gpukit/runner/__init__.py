@@ -1,0 +1,1 @@
+"""Running notebooks through papermill, singly or in sweeps, and writing new ones."""
