@@ -18,29 +18,23 @@ import numpy as np
 import gpukit
 from gpukit.device.current import current
 from gpukit.device.kernel import power_of_two
-from gpukit.ops import softmax
-from gpukit.ops.layernorm import forward
+from gpukit.ops.layernorm.jobs import Weighted
 from gpukit.ops.reduction import launches, staging
-from gpukit.ops.reduction.plan import Job, Plan, Slices, access, arrange, steps_of
+from gpukit.ops.reduction.plan import Job, Plan, Slices, arrange
 from gpukit.ops.reduction.windows import Staging, resident_of
-
-KERNELS = {
-    "softmax": (softmax.FORWARD, {"LOG": False}),
-    "softmax_backward": (softmax.BACKWARD, {"LOG": False}),
-    "layernorm": (forward.FORWARD, {"WEIGHT": True, "BIAS": True}),
-}
+from gpukit.ops.softmax import kernel_of
 
 
 def direct_plans(job: Job) -> Iterator[Plan]:
     limits, powers = current().limits, [2**n for n in range(11)]
-    vector, _ = access(job, limits)
+    vector = job.vector
     widths = powers[1:6] if job.slices.inner > 1 else [1]
     for lanes, threads, team, parts in itertools.product(widths, powers[7:10], powers, powers[:5]):
         fills_the_block = team * lanes == threads
         if team * lanes > threads or parts > (min(team, limits.cluster) if fills_the_block else 1):
             continue
-        found = arrange(job, limits, vector, lanes, team, threads, parts)
-        useful = team * parts < 2 * steps_of(job, vector) and found.items * job.inputs <= 32
+        found = arrange(job, lanes, team, threads, parts)
+        useful = team * parts < 2 * job.steps(vector) and found.items * job.inputs <= 32
         if useful and (not found.ragged or team >= 2 * vector):
             yield found
 
@@ -48,27 +42,31 @@ def direct_plans(job: Job) -> Iterator[Plan]:
 def staged_plans(job: Job) -> Iterator[Staging]:
     limits = current().limits
     for threads, elements, stages in itertools.product((128, 256), (16, 32, 64), (1, 2)):
-        found = staging.arrange(job, threads, elements, stages)
+        found = staging.arrange(job, "ONLY", threads, elements, stages)
         found = found._replace(parts=power_of_two(found.parts))
-        if found.parts <= min(found.team, limits.cluster) and resident_of(job, found, limits):
+        if found.parts <= min(found.team, limits.cluster) and resident_of(job, found):
             yield found
 
 
 def contenders(name: str, shape: Slices, dtype: np.dtype) -> tuple[dict[str, Any], int]:
     """They only run: that every plan is right is for the tests to show."""
-    (kernel, defines), limits = KERNELS[name], current().limits
-    job = Job(shape, dtype.itemsize, 16, kernel.inputs, weighted=name == "layernorm")
-    arrays = [gpukit.random(math.prod(shape), dtype) for _ in range(kernel.inputs + 1)]
+    inputs = {"softmax": 1, "softmax_backward": 2, "layernorm": 1}[name]
+    kind, kernel = Job, kernel_of(inputs, dtype, log=False)
+    if name == "layernorm":
+        kind, flags = Weighted, {"WEIGHT": True, "BIAS": True}
+        kernel = launches.SliceKernel("layernorm/tuned.cu", name, 4, dtype, flags, cramped=True)
+    job = kind(shape, dtype.itemsize, 16, inputs, current().limits)
+    arrays = [gpukit.random(math.prod(shape), dtype) for _ in range(inputs + 1)]
 
     def run(launch: launches.Launch) -> None:
         first, *_, last = pointers = [array.ptr for array in arrays]
         launch(*((first, first, first, last, 1e-5) if name == "layernorm" else pointers))
 
-    planned = {"chosen": launches.planned(kernel, job, dtype, limits, **defines)}
+    planned = {"chosen": launches.planned(kernel, job)}
     for plan in direct_plans(job):
-        planned[str(plan)] = launches.direct(kernel, plan, shape, dtype, **defines)
+        planned[str(plan)] = launches.direct(kernel, plan, job)[0]
     for each in staged_plans(job):
-        planned[str(each)] = launches.staged(kernel, [each], job, dtype, limits, **defines)[0]
+        planned[str(each)] = launches.staged(kernel, [each], job)[0]
     works = {label: functools.partial(run, launch) for label, launch in planned.items()}
     return works, sum(array.nbytes for array in arrays)
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from gpukit.device.kernel import builtin, ceil_div, geometry_of, power_of_two
 from gpukit.device.tracing import operation
 from gpukit.ops.arguments import alignment, choose, floating, integer, like, produce, returned
 from gpukit.ops.reduction.plan import widest_vector
+from gpukit.reference.maxout import Maxout
 
 DISCUSSED_LAUNCH = geometry_of(128, 128)
 _INT32 = np.dtype("int32")
@@ -23,11 +24,6 @@ _FEW = 8  # up to this many pieces, their number is compiled in
 # Given the pieces' shape, dtype and bytes past a 16-byte boundary, a variant gives a function of
 # three addresses.
 Launch = Callable[[int, int, int], None]
-
-
-class Maxout(NamedTuple):
-    best: Any
-    which: Any
 
 
 @operation

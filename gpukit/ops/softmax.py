@@ -17,9 +17,6 @@ from gpukit.ops.arguments import alignment, axis_set, choose, floating, like, pr
 from gpukit.ops.reduction.launches import Launch, SliceKernel, planned
 from gpukit.ops.reduction.plan import Job, Slices
 
-FORWARD = SliceKernel("softmax/tuned.cu", "softmax", inputs=1, stats=2)
-BACKWARD = SliceKernel("softmax/tuned_backward.cu", "softmax_backward", inputs=2, stats=1)
-
 
 @operation
 def softmax(
@@ -85,8 +82,15 @@ def _tuned(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
 def _planned(
     inputs: int, slices: Slices, dtype: np.dtype, aligned: int, limits: Limits, log: bool
 ) -> Launch:
-    kernel = FORWARD if inputs == 1 else BACKWARD
-    return planned(kernel, Job(slices, dtype.itemsize, aligned, inputs), dtype, limits, LOG=log)
+    return planned(
+        kernel_of(inputs, dtype, log), Job(slices, dtype.itemsize, aligned, inputs, limits)
+    )
+
+
+def kernel_of(inputs: int, dtype: np.dtype, log: bool) -> SliceKernel:
+    if inputs == 1:
+        return SliceKernel("softmax/tuned.cu", "softmax", 2, dtype, {"LOG": log})
+    return SliceKernel("softmax/tuned_backward.cu", "softmax_backward", 1, dtype, {"LOG": log})
 
 
 def _cudnn(inputs: list[View], result: View, slices: Slices, log: bool) -> None:

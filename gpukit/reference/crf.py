@@ -1,5 +1,5 @@
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,20 +23,20 @@ class State(NamedTuple):
 
 
 class CrfLoss(NamedTuple):
-    loss: np.ndarray
-    state: State
+    loss: Any
+    state: Any
 
 
 class CrfGradients(NamedTuple):
-    demissions: np.ndarray
-    dtransitions: np.ndarray
-    dstart: np.ndarray
-    dend: np.ndarray
+    demissions: Any
+    dtransitions: Any
+    dstart: Any
+    dend: Any
 
 
 class CrfPath(NamedTuple):
-    tags: np.ndarray
-    scores: np.ndarray
+    tags: Any
+    scores: Any
 
 
 def _state(emissions: ArrayLike, transitions: ArrayLike, *optional: ArrayLike | None) -> State:

@@ -1,13 +1,13 @@
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 
 class LayernormGradients(NamedTuple):
-    dx: np.ndarray
-    dweight: np.ndarray
-    dbias: np.ndarray
+    dx: Any
+    dweight: Any
+    dbias: Any
 
 
 def _normalise(

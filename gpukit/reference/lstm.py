@@ -1,4 +1,4 @@
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,19 +21,19 @@ class State(NamedTuple):
 
 
 class Lstm(NamedTuple):
-    y: np.ndarray
-    h: np.ndarray
-    c: np.ndarray
-    state: State
+    y: Any
+    h: Any
+    c: Any
+    state: Any
 
 
 class LstmGradients(NamedTuple):
-    dx: np.ndarray
-    dw_ih: np.ndarray
-    dw_hh: np.ndarray
-    dbias: np.ndarray
-    dh0: np.ndarray
-    dc0: np.ndarray
+    dx: Any
+    dw_ih: Any
+    dw_hh: Any
+    dbias: Any
+    dh0: Any
+    dc0: Any
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:

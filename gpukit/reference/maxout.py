@@ -1,12 +1,12 @@
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 
 class Maxout(NamedTuple):
-    best: np.ndarray
-    which: np.ndarray
+    best: Any
+    which: Any
 
 
 def maxout(x: ArrayLike) -> Maxout:

@@ -4,20 +4,21 @@ import numpy as np
 import pytest
 
 from gpukit.device.interface import Limits
+from gpukit.ops.layernorm.jobs import Summing, Weighted
 from gpukit.ops.reduction import staging, windows
-from gpukit.ops.reduction.plan import Job, Slices, plan, steps_of
+from gpukit.ops.reduction.plan import Job, Slices, plan
 from tests.helpers import PATHS
 
 H100 = Limits(multiprocessors=132, cluster=16, shared_bytes=227 * 1024)
 T4 = Limits(multiprocessors=40, resident_threads=1024, shared_bytes=64 * 1024)
 
 
-def path_of(job, limits):
+def path_of(job):
     layout = "rows" if job.slices.inner == 1 else "columns"
-    if chosen := plan(job, limits):
+    if chosen := plan(job):
         spread = "part of a warp" if chosen.team * chosen.lanes < 32 else "several warps"
         return [layout, "cluster" if chosen.cluster > 1 else spread, *["ragged"] * chosen.ragged]
-    first, *others = staging.plan(job, limits)
+    first, *others = staging.plan(job)
     if others:
         return [layout, "twice", *["ragged"] * (first.vector == 1)]
     return [layout, "staged", *["cluster"] * (first.cluster > 1)]
@@ -27,34 +28,36 @@ def path_of(job, limits):
 @pytest.mark.parametrize("path", PATHS)
 def test_the_shapes_that_other_tests_use_reach_the_paths_they_are_named_for(path, inputs):
     tiny = H100._replace(multiprocessors=1, threads=64, cluster=4)
-    assert ", ".join(path_of(Job(PATHS[path], 4, 16, inputs), tiny)) == path
+    assert ", ".join(path_of(Job(PATHS[path], 4, 16, inputs, tiny))) == path
 
 
-def random_jobs():
+def random_jobs(limits=H100):
     rng = np.random.default_rng(0)
     for _ in range(20_000):
         outer, length, inner = (int(2 ** rng.uniform(0, bits)) for bits in (22, 27, 16))
         slices = Slices(outer, length, inner if rng.random() < 0.5 else 1)
         itemsize, inputs = int(rng.choice([2, 4, 8])), int(rng.integers(1, 3))
-        job = Job(slices, itemsize, max(itemsize, int(rng.choice([2, 4, 16, 16]))), inputs)
+        sizes = slices, itemsize, max(itemsize, int(rng.choice([2, 4, 16, 16]))), inputs, limits
+        job = Job(*sizes)
         if slices.inner == 1 and outer % 2:  # layernorm
-            forward = {"weighted": True, "block_size": int(2 ** rng.integers(5, 11))}
-            job = job._replace(**forward if inputs == 1 else {"sums": 2})
+            job = (
+                Weighted(*sizes, int(2 ** rng.integers(5, 11))) if inputs == 1 else Summing(*sizes)
+            )
         if math.prod(slices) * itemsize <= 2**36:
             yield job
 
 
 @pytest.mark.parametrize("limits", [H100, T4])
 def test_any_job_gets_a_plan_that_covers_it_and_fits_the_device(limits):
-    for job in random_jobs():
-        direct = plan(job, limits)
-        for chosen in [direct] if direct else staging.plan(job, limits):
+    for job in random_jobs(limits):
+        direct = plan(job)
+        for chosen in [direct] if direct else staging.plan(job):
             assert chosen.threads % (chosen.team * chosen.lanes) == 0
             assert chosen.threads <= (job.block_size or limits.threads) and chosen.threads % 32 == 0
             assert chosen.cluster <= min(limits.cluster, chosen.team)
             assert chosen.cluster == 1 or chosen.threads == chosen.team * chosen.lanes
             if direct:
-                assert direct.cluster * direct.span >= steps_of(job, direct.vector)
+                assert direct.cluster * direct.span >= job.steps(direct.vector)
                 assert direct.team * direct.items >= direct.span and direct.items * job.inputs <= 64
                 assert direct.blocks < 2**31
                 assert not direct.ragged or direct.team >= 2 * direct.vector
@@ -66,8 +69,8 @@ def test_any_job_gets_a_plan_that_covers_it_and_fits_the_device(limits):
 
 def test_reading_twice_needs_under_one_percent_more_memory():
     for job in random_jobs():
-        if not (job.block_size or job.sums or plan(job, H100)):
-            first, *others = staging.plan(job, H100)
+        if not (job.block_size or job.sums or plan(job)):
+            first, *others = staging.plan(job)
             stats = first.parts * (2 // job.inputs) * max(job.itemsize, 4)
             assert not others or stats < 0.01 * job.slices.length * job.itemsize
 
@@ -78,11 +81,16 @@ def test_reading_twice_needs_under_one_percent_more_memory():
 )
 def test_weighted_rows_leave_the_registers_that_their_weights_take(rows, itemsize, registers):
     """These counts are the compiler's for sm_90, when it loads all the weights in one round."""
-    chosen = plan(Job(Slices(*rows), itemsize, 16, 1, weighted=True), H100)
+    chosen = plan(Weighted(Slices(*rows), itemsize, 16, 1, H100))
     assert H100.registers // (chosen.resident * chosen.threads) >= registers
 
 
 @pytest.mark.parametrize(("rows", "itemsize"), [((4, 7874), 4), ((27, 5351), 2), ((4, 32_768), 2)])
 def test_a_few_long_rows_are_spread_thin(rows, itemsize):
-    chosen = plan(Job(Slices(*rows), itemsize, 16, 1, weighted=True), H100)
+    chosen = plan(Weighted(Slices(*rows), itemsize, 16, 1, H100))
     assert chosen.cluster > 1 and chosen.items <= 6 and not chosen.ragged
+
+
+def test_the_planners_worked_example():
+    chosen = plan(Job(Slices(4096, 131_072), 4, 16, 1, H100))
+    assert (chosen.threads, chosen.cluster, chosen.items, chosen.resident) == (256, 8, 16, 2)

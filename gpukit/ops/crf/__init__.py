@@ -6,7 +6,7 @@ device arrays to the CPU and works there; ``host_double_copy`` makes every copy 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from gpukit.device.tracing import operation
 from gpukit.ops.arguments import choose, indices, lengths_of, like, returned
 from gpukit.ops.crf import device, host
 from gpukit.ops.crf.device import Scores
+from gpukit.reference.crf import CrfGradients, CrfLoss, CrfPath
 
 MOST_TAGS = 1024
 # How often each variant carries an array across the bus. None means that it stays on the GPU.
@@ -34,23 +35,6 @@ class CrfState:
 
     def __repr__(self) -> str:
         return f"<state of a {self._variant} CRF>"
-
-
-class CrfLoss(NamedTuple):
-    loss: Any
-    state: CrfState
-
-
-class CrfGradients(NamedTuple):
-    demissions: Any
-    dtransitions: Any
-    dstart: Any
-    dend: Any
-
-
-class CrfPath(NamedTuple):
-    tags: Any
-    scores: Any
 
 
 @operation

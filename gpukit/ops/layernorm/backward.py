@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,18 +14,11 @@ from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_
 from gpukit.device.tracing import operation
 from gpukit.ops.arguments import alignment, choose, floating, like, real_dtype, returned
 from gpukit.ops.layernorm.forward import checked_eps, split
+from gpukit.ops.layernorm.jobs import Summing
 from gpukit.ops.reduction import staging
-from gpukit.ops.reduction.launches import Launch, SliceKernel, in_turn, staged
-from gpukit.ops.reduction.plan import Job, Plan, Slices, plan
-from gpukit.ops.reduction.windows import Staging
-
-BACKWARD = SliceKernel("layernorm/tuned_backward.cu", "layernorm_backward", inputs=2, stats=6)
-
-
-class LayernormGradients(NamedTuple):
-    dx: Any
-    dweight: Any
-    dbias: Any
+from gpukit.ops.reduction.launches import Launch, SliceKernel, direct, resident_groups, staged
+from gpukit.ops.reduction.plan import Slices, plan
+from gpukit.reference.layernorm import LayernormGradients
 
 
 @operation
@@ -63,19 +56,15 @@ def layernorm_backward(
 
 @functools.lru_cache(maxsize=4096)
 def _tuned(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, weighted: bool) -> Launch:
-    job = Job(rows, dtype.itemsize, aligned, BACKWARD.inputs, sums=2)
-    return launcher(plan(job, limits) or staging.plan(job, limits), job, dtype, limits, weighted)
-
-
-def launcher(
-    chosen: Plan | list[Staging], job: Job, dtype: np.dtype, limits: Limits, weighted: bool
-) -> Launch:
     """Takes the addresses of dy, x, weight, dx, dweight and dbias, and eps."""
-    if isinstance(chosen, Plan):
-        gradients, groups = in_turn(BACKWARD, chosen, job, dtype, WEIGHT=weighted)
+    job, file = Summing(rows, dtype.itemsize, aligned, 2, limits), "layernorm/tuned_backward.cu"
+    kernel = SliceKernel(file, "layernorm_backward", 6, dtype, {"WEIGHT": weighted}, weighted)
+    if chosen := plan(job):
+        shared = chosen.threads * chosen.items * chosen.vector * max(job.itemsize, 4)
+        gradients, groups = direct(kernel, chosen, job, shared, resident_groups)
     else:
-        gradients, groups = staged(BACKWARD, chosen, job, dtype, limits, WEIGHT=weighted)
-    shape = (groups, 2, job.slices.length)
+        gradients, groups = staged(kernel, staging.plan(job), job)
+    shape = (groups, 2, rows.length)
 
     def launch(*arguments: Any) -> None:
         if groups == 1:

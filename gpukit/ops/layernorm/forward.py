@@ -2,15 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gpukit.device.arrays import C_TYPES, View
 from gpukit.device.current import current
-from gpukit.device.interface import Limits
-from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_two
+from gpukit.device.interface import Geometry, Limits
+from gpukit.device.kernel import WARP, Builtin, builtin, ceil_div, geometry_of, power_of_two
 from gpukit.device.tracing import operation
 from gpukit.ops.arguments import (
     alignment,
@@ -22,19 +21,10 @@ from gpukit.ops.arguments import (
     produce,
     real_dtype,
 )
-from gpukit.ops.reduction.launches import SliceKernel, fitted, planned, shape_and_cut, tile_defines
-from gpukit.ops.reduction.plan import (
-    Job,
-    Plan,
-    Slices,
-    arrange,
-    block_sizes,
-    share_of,
-    widest_vector,
-)
+from gpukit.ops.layernorm.jobs import Weighted
+from gpukit.ops.reduction.launches import Launch, SliceKernel, direct, planned
+from gpukit.ops.reduction.plan import STEADY, Job, Plan, Slices, arrange
 
-FORWARD = SliceKernel("layernorm/tuned.cu", "layernorm", inputs=1, stats=4)
-LONG = FORWARD._replace(path="layernorm/tuned_long.cu")
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
 ROWS_IN_TURN = 32  # that one cluster of tuned_long.cu takes, where there are plenty
 
@@ -57,7 +47,7 @@ def layernorm(
     None leaves it to the planner (256 for ``block_per_row``). ``"auto"`` times them all on the
     first call with this shape, and remembers the winner on disk.
     """
-    prepare = choose(VARIANTS, variant)
+    choose(VARIANTS, variant)
     given = floating(x, "x")
     rows, trailing = split(given, axis)
     affine = {
@@ -82,7 +72,8 @@ def layernorm(
                 _with_block_size, BLOCK_SIZES, rows, y.dtype, variant, tuple(affine)
             )
         aligned = alignment(*pointers, y.ptr)
-        prepare(rows, y.dtype, aligned, current().limits, size, **flags)(*pointers, y.ptr, eps)
+        launch = _prepared(variant, rows, y.dtype, aligned, current().limits, size, **flags)
+        launch(*pointers, y.ptr, eps)
 
     in_place = given.shape != trailing  # or else `out` might be the weight, which is read-only
     return produce(run, [given, *affine.values()], given.shape, given.dtype, out, in_place)
@@ -115,66 +106,67 @@ def _checked_block_size(block_size: Any) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _block_per_row(
-    rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, cap: int | None, **flags: bool
-) -> Callable[..., None]:
-    vector = widest_vector(dtype.itemsize, aligned, rows.length)
-    threads = min(cap or 256, ceil_div(rows.length // vector, WARP) * WARP)
-    kernel = builtin(
-        "layernorm/block_per_row.cu", "layernorm", T=C_TYPES[dtype], VECTOR=vector, **flags
-    )
-    geometry = geometry_of(rows.outer, threads)
-    return lambda *arguments: kernel.launch(geometry, *arguments, rows.length)
+def _prepared(
+    variant: str,
+    rows: Slices,
+    dtype: np.dtype,
+    aligned: int,
+    limits: Limits,
+    size: Any,
+    **flags: bool,
+) -> Launch:
+    job = (Weighted if any(flags.values()) else Job)(rows, dtype.itemsize, aligned, 1, limits, size)
+    kernel = SliceKernel("layernorm/tuned.cu", "layernorm", 4, dtype, flags, flags["WEIGHT"])
+    return VARIANTS[variant](kernel, job)
 
 
-@functools.lru_cache(maxsize=4096)
-def _tuned(
-    rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, size: int | None, **flags: bool
-) -> Callable[..., None]:
-    if any(flags.values()) and not size and (chosen := long_plan(rows, dtype, aligned, limits)):
-        return long_rows(chosen, rows, dtype, **flags)
-    job = Job(rows, dtype.itemsize, aligned, FORWARD.inputs, size, weighted=any(flags.values()))
-    return planned(FORWARD, job, dtype, limits, **flags)
+def _block_per_row(tuned: SliceKernel, job: Job) -> Launch:
+    (rows, length, _), sizes = job.slices, {"T": C_TYPES[tuned.dtype], "VECTOR": job.even_vector}
+    threads = min(job.block_size or 256, ceil_div(length // job.even_vector, WARP) * WARP)
+    kernel = builtin("layernorm/block_per_row.cu", "layernorm", **sizes, **tuned.defines)
+    geometry = geometry_of(rows, threads)
+    return lambda *arguments: kernel.launch(geometry, *arguments, length)
 
 
-def long_plan(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits) -> Plan | None:
+def _tuned(kernel: SliceKernel, job: Job) -> Launch:
+    rows, length, _ = job.slices
+    if not (isinstance(job, Weighted) and not job.block_size and (chosen := _long_plan(job))):
+        return planned(kernel, job)
+
+    def clusters(compiled: Builtin, one: Geometry, _: int) -> int:
+        """Rows that lie a period apart start alike within a vector, so they line up with the same
+        weights. Clusters come in sets of as many: all resident at once, unless rows are many."""
+        period = chosen.vector // math.gcd(chosen.vector, length)
+        resident = max(compiled.function.capacity(one) // (one.cluster * period), 1)
+        turns = max(ceil_div(rows, resident * period), 2)
+        return (
+            ceil_div(rows, period * (turns if turns <= 2 * ROWS_IN_TURN else ROWS_IN_TURN)) * period
+        )
+
+    shared = sum(kernel.defines.values()) * chosen.items * chosen.threads * 16
+    long = kernel._replace(path="layernorm/tuned_long.cu", stats=0)
+    return direct(long, chosen, job, shared, clusters)[0]
+
+
+def _long_plan(weighted: Job) -> Plan | None:
     """For tuned_long.cu, if the rows need a cluster and there are enough to take in turn."""
-    vector = 16 // dtype.itemsize
-    if aligned < 16 or rows.outer < 2 * vector:
+    (rows, length, _), vector, limits = weighted.slices, 16 // weighted.itemsize, weighted.limits
+    if weighted.alignment < 16 or rows < 2 * vector:
         return None
-    job = Job(rows, dtype.itemsize, aligned, inputs=2)  # this row and the next
+    job = Job(weighted.slices, weighted.itemsize, 16, 2, limits)  # it holds this row and the next
     # The plain kernel has twice the items to a thread. Given many rows that line up with their
     # weights, it is as fast until it too needs a large cluster.
-    sizes, fewest = block_sizes(job, limits), limits.cluster // 2
-    if share_of(job, limits) >= 2**20 and rows.length % vector == 0:
+    sizes, fewest = job.blocks, limits.cluster // 2
+    if job.share >= STEADY and length % vector == 0:
         sizes, fewest = sizes[1:], limits.cluster
     for threads in sizes:
-        parts = power_of_two(ceil_div(rows.length, threads * vector * 10))
-        enough = rows.outer * parts * threads >= 768 * limits.multiprocessors
+        parts = power_of_two(ceil_div(length, threads * vector * 10))
+        enough = rows * parts * threads >= 768 * limits.multiprocessors
         if max(fewest, 2) <= parts <= limits.cluster and enough:
-            chosen = arrange(job, limits, vector, 1, threads, threads, parts)
+            chosen = arrange(job, 1, threads, threads, parts)
             if 2 * 16 * chosen.items * threads < limits.shared_bytes - 1024:
                 return chosen
     return None
 
 
-def long_rows(chosen: Plan, rows: Slices, dtype: np.dtype, **flags: bool) -> Callable[..., None]:
-    kernel = fitted(LONG, tile_defines(chosen, rows, dtype) | flags)
-    shared = sum(flags.values()) * chosen.items * chosen.threads * chosen.vector * dtype.itemsize
-    one = geometry_of(chosen.cluster, chosen.threads, shared, chosen.cluster)
-    # Rows that lie a `period` apart start alike within a vector, so they line up with the same
-    # weights. Clusters come in sets of as many: all resident at once, unless the rows are many.
-    period = chosen.vector // math.gcd(chosen.vector, rows.length)
-    resident = max(kernel.function.capacity(one) // (chosen.cluster * period), 1)
-    turns = max(ceil_div(rows.outer, resident * period), 2)
-    turns = turns if turns <= 2 * ROWS_IN_TURN else ROWS_IN_TURN
-    clusters = ceil_div(rows.outer, turns * period) * period
-    geometry = one._replace(grid=(clusters * chosen.cluster, 1, 1))
-    shape, cut = shape_and_cut(chosen, rows)
-    return lambda *arguments: kernel.launch(geometry, *arguments, shape, cut)
-
-
-VARIANTS: dict[str, Callable[..., Callable[..., None]]] = {
-    "block_per_row": _block_per_row,
-    "tuned": _tuned,
-}
+VARIANTS = {"block_per_row": _block_per_row, "tuned": _tuned}

@@ -14,6 +14,7 @@ from gpukit.device.tracing import operation
 from gpukit.ops.arguments import choose, floating, integer, lengths_of, like, returned
 from gpukit.ops.lstm import passes
 from gpukit.ops.lstm.problem import Cell, Problem, Segment, convert, converted
+from gpukit.reference.lstm import Lstm, LstmGradients
 
 
 class Variant(NamedTuple):
@@ -55,22 +56,6 @@ class LstmState:
 
     def __repr__(self) -> str:
         return f"<state of a {self._variant} LSTM, {self.nbytes:,} bytes>"
-
-
-class Lstm(NamedTuple):
-    y: Any
-    h: Any
-    c: Any
-    state: LstmState
-
-
-class LstmGradients(NamedTuple):
-    dx: Any
-    dw_ih: Any
-    dw_hh: Any
-    dbias: Any
-    dh0: Any
-    dc0: Any
 
 
 @operation

@@ -8,11 +8,11 @@ import numpy as np
 
 from gpukit.device.arrays import C_TYPES, allocate
 from gpukit.device.current import current
-from gpukit.device.interface import Geometry, Limits
+from gpukit.device.interface import Geometry
 from gpukit.device.kernel import Builtin, builtin, ceil_div, geometry_of
 from gpukit.ops.arguments import real_dtype
 from gpukit.ops.reduction import staging, windows
-from gpukit.ops.reduction.plan import Job, Plan, Slices, plan
+from gpukit.ops.reduction.plan import Job, Plan, plan
 from gpukit.ops.reduction.windows import Staging
 
 Launch = Callable[..., None]  # takes the kernel's own arguments, up to the shape
@@ -21,48 +21,49 @@ Launch = Callable[..., None]  # takes the kernel's own arguments, up to the shap
 class SliceKernel(NamedTuple):
     path: str
     name: str
-    inputs: int  # arrays that it holds in registers
-    stats: int  # numbers in its Stats
+    stats: int  # numbers in its Stats; 0 if it is never staged, and so takes no workspace
+    dtype: np.dtype
+    defines: dict[str, Any]
+    cramped: bool = False  # whether it has other loads, which spilling would split into rounds
+
+    def built(self, job: Job, chosen: Plan | Staging, **sizes: Any) -> Builtin:
+        """Plans only estimate registers. If some spill, fewer blocks are asked to be resident.
+
+        Where there are few, one would be missed more than a little spilling costs.
+        """
+        shared = ("vector", "lanes", "team", "threads", "cluster")
+        defines = self.defines | sizes | {name.upper(): getattr(chosen, name) for name in shared}
+        kernel = builtin(
+            self.path, self.name, T=C_TYPES[self.dtype], COLUMNS=not job.rows, **defines
+        )
+        resident = sizes["RESIDENT"]
+        allowed = (0 if resident > 4 else 32) if self.cramped else 48 if resident > 2 else 256
+        if resident > 1 and kernel.resources().get("local_bytes", 0) > allowed:
+            return self.built(job, chosen, **sizes | {"RESIDENT": resident * 7 // 8})
+        return kernel
 
 
-def tile_defines(chosen: Plan, slices: Slices, dtype: np.dtype) -> dict[str, Any]:
-    steps = slices.length // (chosen.vector if slices.inner == 1 else 1) - chosen.ragged
-    shortest = max(steps - (chosen.cluster - 1) * chosen.span, 0)
-    return _defines(chosen, slices, dtype) | {
-        "STAGED": False,
-        "RAGGED": chosen.ragged,
-        "ITEMS": chosen.items,
-        "SURE": shortest // chosen.team,
-        "RESIDENT": chosen.resident,
-    }
+def direct(
+    kernel: SliceKernel,
+    chosen: Plan,
+    job: Job,
+    shared: int = 0,
+    groups: Callable[[Builtin, Geometry, int], int] = lambda _, __, pieces: pieces,
+) -> tuple[Launch, int]:
+    """The launch, and its groups of blocks: one for each piece of work, unless ``groups`` says."""
+    shortest = max(job.steps(chosen.vector) - (chosen.cluster - 1) * chosen.span, 0)
+    sizes = {"ITEMS": chosen.items, "SURE": shortest // chosen.team, "RESIDENT": chosen.resident}
+    compiled = kernel.built(job, chosen, STAGED=False, RAGGED=chosen.ragged, **sizes)
+    one_group = geometry_of(chosen.cluster, chosen.threads, shared, chosen.cluster)
+    count = groups(compiled, one_group, chosen.blocks // chosen.cluster)
+    geometry = geometry_of(count * chosen.cluster, *one_group[1:])
+    rest = [struct.pack("3q", *job.slices), struct.pack("q", chosen.span)] + [0] * bool(
+        kernel.stats
+    )
+    return (lambda *arguments: compiled.launch(geometry, *arguments, *rest)), count
 
 
-def shape_and_cut(chosen: Plan, slices: Slices) -> tuple[bytes, bytes]:
-    """The kernel's ``Shape`` and ``Cut``, where it is not staged."""
-    return struct.pack("3q", *slices), struct.pack("q", chosen.span)
-
-
-def _defines(chosen: Plan | Staging, slices: Slices, dtype: np.dtype) -> dict[str, Any]:
-    shared = ("vector", "lanes", "team", "threads", "cluster")
-    sizes = {name.upper(): getattr(chosen, name) for name in shared}
-    return {"T": C_TYPES[dtype], "COLUMNS": slices.inner > 1, **sizes}
-
-
-def fitted(kernel: SliceKernel, defines: dict[str, Any]) -> Builtin:
-    """Plans only estimate registers. If some spill, fewer blocks are asked to be resident.
-
-    Where there are few, one would be missed more than a little spilling costs.
-    """
-    compiled, resident = builtin(kernel.path, kernel.name, **defines), defines["RESIDENT"]
-    allowed = 48 if resident > 2 else 256
-    if defines.get("WEIGHT"):  # a kernel that is short of registers also loads these in more rounds
-        allowed = 0 if resident > 4 else 32
-    if resident > 1 and compiled.resources().get("local_bytes", 0) > allowed:
-        return fitted(kernel, defines | {"RESIDENT": resident * 7 // 8})
-    return compiled
-
-
-def _groups(compiled: Builtin, one_group: Geometry, pieces: int) -> int:
+def resident_groups(compiled: Builtin, one_group: Geometry, pieces: int) -> int:
     """How many groups of blocks stay resident, and share these pieces of work evenly."""
     most = max(compiled.function.capacity(one_group) // one_group.grid[0], 1)
     if pieces <= 3:
@@ -72,42 +73,13 @@ def _groups(compiled: Builtin, one_group: Geometry, pieces: int) -> int:
     return ceil_div(pieces, max(ceil_div(pieces, most), least))
 
 
-def in_turn(
-    kernel: SliceKernel, chosen: Plan, job: Job, dtype: np.dtype, **defines: Any
-) -> tuple[Launch, int]:
-    """The launch of a kernel built on common/persistent_rows.cuh, and its groups of blocks."""
-    compiled = fitted(kernel, defines | tile_defines(chosen, job.slices, dtype))
-    shared = chosen.threads * chosen.items * chosen.vector * max(job.itemsize, 4)
-    one_group = geometry_of(chosen.cluster, chosen.threads, shared, chosen.cluster)
-    groups = _groups(compiled, one_group, chosen.blocks // chosen.cluster)
-    geometry = one_group._replace(grid=(groups * chosen.cluster, 1, 1))
-    shape, cut = shape_and_cut(chosen, job.slices)
-    return (lambda *arguments: compiled.launch(geometry, *arguments, shape, cut, 0)), groups
-
-
-def direct(
-    kernel: SliceKernel, chosen: Plan, slices: Slices, dtype: np.dtype, **defines: Any
-) -> Launch:
-    compiled = fitted(kernel, defines | tile_defines(chosen, slices, dtype))
-    geometry = geometry_of(chosen.blocks, chosen.threads, cluster=chosen.cluster)
-    shape, cut = shape_and_cut(chosen, slices)
-    return lambda *arguments: compiled.launch(geometry, *arguments, shape, cut, 0)
-
-
-def staged(
-    kernel: SliceKernel,
-    passes: Sequence[Staging],
-    job: Job,
-    dtype: np.dtype,
-    limits: Limits,
-    **defines: Any,
-) -> tuple[Launch, int]:
+def staged(kernel: SliceKernel, passes: Sequence[Staging], job: Job) -> tuple[Launch, int]:
     """The launches, and the groups of blocks among which the last one shares out the windows."""
     (outer, _, inner), shape = job.slices, struct.pack("3q", *job.slices)
     launches = []
     for each in passes:
         cut, merges = windows.cut_of(job, each), each.step == "MERGE"
-        sizes = _defines(each, job.slices, dtype) | {
+        sizes = {
             "STAGED": True,
             "RAGGED": False,
             "PASS": each.step,
@@ -116,13 +88,15 @@ def staged(
             "FLAT": merges or cut.flat,
             "ITEMS": 1 if merges else windows.items_of(job, each),
             "SURE": 0 if merges else cut.span // each.team,
-            "RESIDENT": 1 if merges else max(windows.resident_of(job, each, limits), 1),
+            "RESIDENT": 1 if merges else max(windows.resident_of(job, each), 1),
         }
-        compiled = fitted(kernel, defines | sizes)
+        compiled = kernel.built(job, each, **sizes)
         geometry = geometry_of(
             each.parts, each.threads, windows.shared_bytes(job, each), each.cluster
         )
-        groups = cut.windows if each.stages == 1 else _groups(compiled, geometry, cut.windows)
+        groups = (
+            cut.windows if each.stages == 1 else resident_groups(compiled, geometry, cut.windows)
+        )
         slices = outer * (inner // each.vector if inner > 1 else 1)
         blocks = ceil_div(slices * each.team, each.threads) if merges else groups * each.parts
         geometry = geometry_of(blocks, each.threads, geometry.shared, each.cluster)
@@ -130,16 +104,13 @@ def staged(
     stats = (passes[0].parts, outer * inner, kernel.stats)
 
     def launch(*arguments: Any) -> None:
-        workspace = allocate(stats, real_dtype(dtype)) if len(launches) > 1 else None
+        workspace = allocate(stats, real_dtype(kernel.dtype)) if len(launches) > 1 else None
         for compiled, geometry, cut in launches:
             compiled.launch(geometry, *arguments, shape, cut, workspace.ptr if workspace else 0)
 
     return launch, groups
 
 
-def planned(
-    kernel: SliceKernel, job: Job, dtype: np.dtype, limits: Limits, **defines: Any
-) -> Launch:
-    if chosen := plan(job, limits):
-        return direct(kernel, chosen, job.slices, dtype, **defines)
-    return staged(kernel, staging.plan(job, limits), job, dtype, limits, **defines)[0]
+def planned(kernel: SliceKernel, job: Job) -> Launch:
+    chosen = plan(job)
+    return (direct(kernel, chosen, job) if chosen else staged(kernel, staging.plan(job), job))[0]

@@ -1,17 +1,35 @@
 """Choosing how slices meet threads, from the shape and the device's limits alone.
 
-The names are those of kernels/common/tile.cuh and slices.cuh. Every rule here covers a region of
-shapes: none names a shape.
+The terms are those of kernels/common/tile.cuh. No rule names a shape: each covers a region, and
+its threshold is where the winner changed in races of benchmarks/plans.py on an H100.
+
+    scattered   Direct loads would waste much of each cache line: see staging.py.
+    short       A block holds one or more whole slices in its registers.
+    long        A larger block, or a cluster, holds one slice. `Job.choices` ranks the ways.
+    too long    Not even a cluster has the registers: see staging.py.
+
+Take softmax over 4,096 float32 rows of 131,072 on an H100. A 16-byte vector has 4 elements, so a
+row is 32,768 steps. At the usual 8 items to a thread its team would be 4,096 threads, more than a
+block: the row is long. No choice of one block holds it, and with 16 MB for each multiprocessor the
+job is steady, so "roomy cluster" is next. 256 threads of up to 20 items hold 5,120 steps, which
+makes 7 parts, rounded up to a cluster of 8. Each thread gets 16 items: 64 registers, and 28 to work
+in. So 2 blocks fit on a multiprocessor, and one loads while the other reduces.
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from gpukit.device.interface import Limits
 from gpukit.device.kernel import WARP, ceil_div, power_of_two
 
-SECTOR_BYTES, TILE_BYTES = 32, 128  # the narrowest and the usual width of a tile of columns
-TINY_SHARE = 2**13  # bytes for each multiprocessor below which a job is nothing but waiting
+SECTOR_BYTES, TILE_BYTES = 32, 128  # what memory moves at the least, and a cache line
+
+# A job's share is the bytes of an input that fall to each multiprocessor. Under each of these,
+TINY = 2**13  # it is nothing but waiting for the first load;
+BRIEF = 2**18  # it is one wave of blocks, so nothing hides the waits of a cluster;
+MODEST = 2**19  # it is two waves, and more blocks with less each shorten the last;
+STEADY = 2**20  # its start and end still show. Beyond, only the rate counts.
 
 
 class Slices(NamedTuple):
@@ -22,14 +40,12 @@ class Slices(NamedTuple):
     inner: int = 1
 
 
-class Job(NamedTuple):
-    slices: Slices
-    itemsize: int
-    alignment: int  # in bytes, of every array's address
-    inputs: int  # arrays that are held in registers
-    block_size: int | None = None  # threads in a block, where the caller insists
-    sums: int = 0  # running sums that are kept for each element
-    weighted: bool = False  # whether every row is multiplied by the same weights
+class Choice(NamedTuple):
+    name: str
+    threads: int
+    items: int  # the most to a thread
+    cluster: int  # the most blocks to a slice
+    applies: bool = True
 
 
 class Plan(NamedTuple):
@@ -42,22 +58,181 @@ class Plan(NamedTuple):
     resident: int
     cluster: int  # blocks that share a slice
     span: int  # steps in each one's part
-    tiles: int
+    blocks: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """An array to plan for, and the rules that an operation may override: see layernorm/jobs.py."""
+
+    slices: Slices
+    itemsize: int
+    alignment: int  # in bytes, of every array's address
+    inputs: int  # arrays that are held in registers
+    limits: Limits
+    block_size: int | None = None  # threads in a block, where the caller insists
+    sums: ClassVar[int] = 0  # numbers that a thread keeps for each element, from slice to slice
 
     @property
-    def blocks(self) -> int:
-        return ceil_div(self.tiles, self.threads // (self.team * self.lanes)) * self.cluster
+    def rows(self) -> bool:
+        return self.slices.inner == 1
+
+    @property
+    def share(self) -> float:
+        return math.prod(self.slices) * self.itemsize / self.limits.multiprocessors
+
+    @property
+    def blocks(self) -> list[int]:
+        """Threads in a small, a usual and a large one."""
+        return [self.block_size or min(size, self.limits.threads) for size in (128, 256, 512)]
+
+    @property
+    def even_vector(self) -> int:
+        """The most elements to a load that leave none over."""
+        run = self.slices.length if self.rows else self.slices.inner
+        return widest_vector(self.itemsize, self.alignment, run)
+
+    @property
+    def vector(self) -> int:
+        """Only a row of 128 vectors is worth the single elements at its ragged ends."""
+        widest = 16 // self.itemsize
+        ragged = self.rows and self.alignment == 16 and self.slices.length >= 128 * widest
+        return widest if ragged else self.even_vector
+
+    @property
+    def width(self) -> int:
+        return self.vector * self.itemsize
+
+    def steps(self, vector: int) -> int:
+        """A ragged row leaves up to two vectors' worth of elements to be held singly."""
+        length = self.slices.length
+        return length // vector - (length % vector != 0) if self.rows else length
+
+    def scattered(self) -> bool:
+        """Slices, or panels of them, of a line or two that narrow or idle loads would cut up."""
+        _, length, inner = self.slices
+        if self.rows:
+            row = length * self.itemsize
+            return row <= 192 if self.width < 16 else SECTOR_BYTES < row <= TILE_BYTES
+        thin, short = inner * self.itemsize <= 2 * TILE_BYTES, self.itemsize == 2 and length <= 16
+        return self.width < min(16, inner * self.itemsize) and (thin or short)
+
+    def items(self) -> tuple[int, int]:
+        """The usual and the most vectors of each input to a thread: 32 and 80 registers if wide."""
+        usual, most = (8, 20) if self.width == 16 else (12, 32)
+        if self.vector == 8 and not self.rows:
+            usual = most  # a team's reduction costs a shuffle for each of its columns
+        elif self.width == 2 and self.inputs == 2 and self.rows:
+            return 16, 32  # or too few bytes would be in flight
+        return usual // self.inputs, most // self.inputs
+
+    def fewest_items(self) -> int:
+        """To a thread of a short row: with only one load in flight it would idle."""
+        return 2
+
+    def registers(self, items: int, blocks: int, cluster: int) -> int:
+        """That a thread's data takes."""
+        return self.inputs * items * ceil_div(self.width, 4)
+
+    def choices(self) -> list[Choice]:
+        """For a long slice, best first. A cluster's blocks wait for each other, so one block is
+        tried first. Small blocks hide each other's waits best, and large ones make the fewest."""
+        (small, usual, large), (items, most), share = self.blocks, self.items(), self.share
+        narrow_columns, tiny = not self.rows and self.width < 16, self.rows and share < TINY
+        ragged = self.rows and self.slices.length % self.vector != 0 and self.itemsize < 8
+        even = self.rows and share >= BRIEF and not ragged
+        return [
+            Choice("spread thin", usual, items // 2, 16, tiny and not self.block_size),
+            Choice("small block of halves", small, 2 * most // 3, 1, even and self.itemsize == 2),
+            Choice("usual block", usual, items, 1),
+            Choice("large block", large, items, 1, share < BRIEF or narrow_columns),
+            Choice("roomy block", usual, most, 1, share < BRIEF or not ragged or self.inputs == 2),
+            Choice("small blocks of narrow loads", small, most, 16, even and self.width < 8),
+            Choice("small blocks", small, most, 8, even and share < STEADY),
+            Choice("light cluster", usual, most // 2, 8, ragged or (self.rows and share < MODEST)),
+            Choice("roomy cluster", usual, most, 16, not narrow_columns),
+            Choice("largest cluster", large, most, 16),
+        ]
+
+    def window(self, step: str) -> tuple[int, int, int] | None:
+        """Threads, elements to each and stages for a staged launch, if not those of staging.py."""
+        return None
+
+
+def plan(job: Job) -> Plan | None:
+    """None where the array is to be staged."""
+    # Staging costs a barrier and a trip through shared memory, which a small job cannot repay.
+    if job.share >= (4 if job.width < 16 else 16) * TINY and job.scattered():
+        return None
+    (small, usual, _), lanes = job.blocks, _lanes(job)
+    if (team := _team(job, lanes)) * lanes > usual:
+        return _long(job, lanes)
+    # A block's warps start and end together, so small is nimble. But each block has its own sums.
+    return arrange(job, lanes, team, small if team * lanes <= small and not job.sums else usual, 1)
+
+
+def _lanes(job: Job) -> int:
+    """The vectors side by side in a tile of columns: a cache line's worth, as a rule."""
+    if job.rows:
+        return 1
+    columns, line = job.slices.inner // job.vector, TILE_BYTES // job.width
+    # A panel a little wider than a tile is not cut into a full tile and a scrap.
+    lanes = min(power_of_two(columns) if columns < 2 * line else line, WARP)
+    length, (usual, most), units = job.slices.length, job.items(), job.limits.multiprocessors
+    # Memory serves longer runs better, so a large job's tiles are twice as wide if they stay short.
+    large = _tiles(job, lanes) >= 16 * units and columns >= 8 * lanes
+    lanes *= 2 if large and length <= 16 * most and lanes < WARP else 1
+    # A small job's tiles shrink, down to a sector, until every multiprocessor has one.
+    while lanes * job.width > SECTOR_BYTES and _tiles(job, lanes) < units:
+        if length * lanes > 2 * job.blocks[-1] * usual:
+            break  # a cluster will spread it anyway
+        lanes //= 2
+    return lanes
+
+
+def _team(job: Job, lanes: int) -> int:
+    """The threads to a slice, if one block were to hold it."""
+    steps, (items, _) = job.steps(job.vector), job.items()
+    # A small job is over when its slowest thread is, so threads get less until all have work.
+    enough = job.limits.multiprocessors * (128 if job.sums else 512)
+    while items > 3 and _tiles(job, lanes) * lanes * steps < items * enough:
+        items //= 2
+    team = power_of_two(ceil_div(steps, items))
+    if not job.rows:
+        return team
+    whole_lines = min(TILE_BYTES // job.width, power_of_two(steps) // job.fewest_items(), 16)
+    one_for_each_single = 2 * job.vector if job.slices.length % job.vector else 1
+    return max(team, whole_lines, one_for_each_single)
+
+
+def _long(job: Job, lanes: int) -> Plan | None:
+    # A second read costs more than a narrow tile does, unless its runs also straddle sectors.
+    narrowest = min(lanes * job.width, SECTOR_BYTES if job.width == 16 else 2 * SECTOR_BYTES)
+    for across in [n for n in (lanes, lanes // 2, lanes // 4) if n * job.width >= narrowest]:
+        for choice in job.choices():
+            team = max(choice.threads // across, 1)
+            parts = power_of_two(ceil_div(job.steps(job.vector), team * choice.items))
+            if choice.applies and parts <= min(choice.cluster, job.limits.cluster, team):
+                return arrange(job, across, team, choice.threads, parts)
+    return None
+
+
+def arrange(job: Job, lanes: int, team: int, threads: int, parts: int) -> Plan:
+    """The plan that reads once with these choices."""
+    vector, span = job.vector, ceil_div(job.steps(job.vector), parts)
+    if parts > 1 and job.rows:
+        span = ceil_div(span, 8) * 8  # parts begin on a cache line, if their row does
+    items, ragged = ceil_div(span, team), job.rows and job.slices.length % vector != 0
+    blocks = ceil_div(_tiles(job, lanes), threads // (team * lanes)) * parts
+    # Addresses and statistics, as the compiler was seen to need them. Each column has its own.
+    working = (28 if job.rows else 28 + 2 * vector) * (2 if job.itemsize == 8 else 1)
+    resident = blocks_that_fit(job.limits, threads, job.registers(items, blocks, parts) + working)
+    return Plan(vector, ragged, lanes, team, items, threads, max(resident, 1), parts, span, blocks)
 
 
 def widest_vector(itemsize: int, alignment: int, length: int) -> int:
     """The most elements that one aligned access can move, in runs of ``length``."""
     return math.gcd(max(alignment // itemsize, 1), length)
-
-
-def steps_of(job: Job, vector: int) -> int:
-    """A ragged row leaves up to two vectors' worth of elements to be held singly."""
-    _, length, inner = job.slices
-    return length if inner > 1 else length // vector - (length % vector != 0)
 
 
 def blocks_that_fit(limits: Limits, threads: int, registers: int) -> int:
@@ -66,156 +241,5 @@ def blocks_that_fit(limits: Limits, threads: int, registers: int) -> int:
     return min(by_registers, limits.resident_threads // threads, 16)
 
 
-def arrange(
-    job: Job, limits: Limits, vector: int, lanes: int, team: int, threads: int, parts: int
-) -> Plan:
-    """The plan that reads once with these choices."""
-    _, length, inner = job.slices
-    span = ceil_div(steps_of(job, vector), parts)
-    if parts > 1 and inner == 1:
-        span = ceil_div(span, 8) * 8  # parts begin on a cache line, if their row does
-    items = ceil_div(span, team)
-    held = job.inputs * items * ceil_div(vector * job.itemsize, 4)
-    if job.sums:  # the next row, and the running sums
-        held += held + job.sums * items * vector * max(job.itemsize // 4, 1)
-    elif job.weighted and vector == 8 and length % 8 == 0:
-        held = max(held, 8 * min(items, 4))  # so that four items' weights are loaded at once
-    working = (28 if inner == 1 else 28 + 2 * vector) * (2 if job.itemsize == 8 else 1)
-    resident = max(blocks_that_fit(limits, threads, held + working), 1)
-    tiles, ragged = _tiles(job, vector, lanes), inner == 1 and length % vector != 0
-    found = Plan(vector, ragged, lanes, team, items, threads, resident, parts, span, tiles)
-    # A block with a multiprocessor to itself may take all its registers. Short of them, it would
-    # load its weights in several rounds, and wait for memory in each.
-    alone = job.weighted and parts == 1 and found.blocks <= limits.multiprocessors
-    return found._replace(resident=1) if alone else found
-
-
-def plan(job: Job, limits: Limits) -> Plan | None:
-    """A block for each slice if it fits, else a cluster. None where staging is better."""
-    vector, lanes = access(job, limits)
-    (_, length, inner), width = job.slices, vector * job.itemsize
-    if share_of(job, limits) >= (2**15 if width < 16 else 2**17) and _scattered(job, width):
-        return None
-    small, block, largest = block_sizes(job, limits)
-    steps, (usual, most) = steps_of(job, vector), _items(job, vector)
-
-    # Memory serves longer runs better, so a large job's tiles are twice as wide if they stay short.
-    large = _tiles(job, vector, lanes) >= 16 * limits.multiprocessors
-    if large and steps <= 16 * most and inner >= 8 * lanes * vector and lanes < WARP:
-        lanes *= 2
-
-    # A small job is over when its slowest thread is, so it is spread thin: first over
-    # narrower tiles, down to one 32-byte sector, and then over fewer items to a thread.
-    while lanes * width > SECTOR_BYTES and _tiles(job, vector, lanes) < limits.multiprocessors:
-        if steps * lanes > 2 * largest * usual:
-            break
-        lanes //= 2
-    items, work = usual, _tiles(job, vector, lanes) * lanes * steps
-    while items > 3 and work < items * limits.multiprocessors * (128 if job.sums else 512):
-        items //= 2
-
-    team = power_of_two(ceil_div(steps, items))
-    if inner == 1:  # a team reads whole cache lines, and has a thread for each single element
-        fewest = 1 if width == 16 and job.weighted else 2  # items to a thread
-        team = max(team, min(TILE_BYTES // width, power_of_two(steps) // fewest, 16))
-        team = max(team, 2 * vector) if length % vector else team
-    if team * lanes <= block:
-        if not job.sums and team * lanes <= small:
-            block = small  # a block's warps start and end together, so small is nimble
-        return arrange(job, limits, vector, lanes, team, block, 1)
-
-    # A second read costs more than a narrow tile does, unless its runs also straddle sectors.
-    narrowest = min(lanes * width, SECTOR_BYTES if width == 16 else 2 * SECTOR_BYTES)
-    for across in [n for n in (lanes, lanes // 2, lanes // 4) if n * width >= narrowest]:
-        for threads, allowed, most_parts in _choices(job, limits, vector):
-            team = max(threads // across, 1)
-            parts = power_of_two(ceil_div(steps, team * allowed))
-            if parts <= min(most_parts, limits.cluster, team):
-                return arrange(job, limits, vector, across, team, threads, parts)
-    return None
-
-
-def _choices(job: Job, limits: Limits, vector: int) -> list[tuple[int, int, int]]:
-    """For a long slice, best first: threads, their most items, and the most blocks in a cluster.
-
-    The blocks of a cluster wait for each other, so it is as small as can be, unless the job is
-    too brief for its slow end to be hidden. Small blocks hide each other's waits best.
-    """
-    (small, block, largest), (usual, most) = block_sizes(job, limits), _items(job, vector)
-    rows, share, width = job.slices.inner == 1, share_of(job, limits), vector * job.itemsize
-    narrow_columns, plain_rows = not rows and width < 16, rows and not job.sums
-    ragged = rows and job.slices.length % vector and job.itemsize < 8
-    brief = share < 2**18
-    even_rows = plain_rows and not (brief or ragged)  # and enough of them to keep the GPU busy
-    options = [
-        (block, usual // 2, 16, plain_rows and share < TINY_SHARE and not job.block_size),
-        (small, 2 * most // 3, 1, even_rows and job.itemsize == 2),
-        (block, usual, 1, True),
-        (largest, usual, 1, (job.itemsize < 8 if job.sums else brief) or narrow_columns),
-        (block, most, 1, brief or not ragged or job.inputs == 2),
-        (small, most, 16, even_rows and width < 8),
-        (small, most, 8, even_rows and share < 2**20),
-        (block, most // 2, 8, plain_rows and (share < 2**19 or ragged)),
-        (block, most, 16, not narrow_columns),
-        (largest, most, 16, not job.sums),
-    ]
-    return [choice[:3] for choice in options if choice[3]]
-
-
-def block_sizes(job: Job, limits: Limits) -> list[int]:
-    """The small, the usual and the largest."""
-    return [job.block_size or min(size, limits.threads) for size in (128, 256, 512)]
-
-
-def share_of(job: Job, limits: Limits) -> float:
-    """The bytes of an input that fall to each multiprocessor."""
-    return math.prod(job.slices) * job.itemsize / limits.multiprocessors
-
-
-def _scattered(job: Job, width: int) -> bool:
-    """Whether a warp that loads its slices directly would waste much of each cache line."""
-    _, length, inner = job.slices
-    if inner > 1:
-        thin, short = inner * job.itemsize <= 2 * TILE_BYTES, job.itemsize == 2 and length <= 16
-        return width < min(16, inner * job.itemsize) and (thin or short)
-    if job.sums:
-        return length <= (1024 if width == 2 else 12)
-    row = length * job.itemsize
-    if width < 16:
-        return row <= 192
-    return 32 < row <= 128 and not (job.weighted and row == power_of_two(row))
-
-
-def _items(job: Job, vector: int) -> tuple[int, int]:
-    """The usual and the most vectors of each input in a thread's registers."""
-    if job.sums:
-        usual = (8 if job.itemsize == 8 else 16) // vector
-        return usual, 2 * usual
-    usual, most = (8, 20) if vector * job.itemsize == 16 else (12, 32)
-    if vector == 8 and job.slices.inner > 1:  # a team's reduction costs a shuffle for each column
-        usual = most
-    elif vector == 8 and job.weighted and job.slices.length % 8 == 0:  # the weights are widened too
-        usual = 6
-    elif vector * job.itemsize == 2 and job.inputs == 2 and job.slices.inner == 1:
-        return 16, 32  # or too few bytes would be in flight
-    return usual // job.inputs, most // job.inputs
-
-
-def access(job: Job, limits: Limits) -> tuple[int, int]:
-    """The elements in a vector, and the vectors side by side in a tile of columns."""
-    _, length, inner = job.slices
-    widest = max(job.alignment // job.itemsize, 1)
-    if inner == 1:  # only a long row is worth the single elements at its ragged ends
-        ragged = job.alignment == 16 and length >= 128 * widest and not job.sums
-        if job.weighted and share_of(job, limits) < TINY_SHARE:
-            ragged = False  # the code that lines up its weights takes longer to fetch than the row
-        return (widest if ragged else math.gcd(widest, length)), 1
-    vector = math.gcd(widest, inner)
-    across, usual = power_of_two(inner // vector), TILE_BYTES // (vector * job.itemsize)
-    # A panel a little wider than a tile is not cut into a full tile and a scrap.
-    return vector, min(across if inner // vector < 2 * usual else usual, WARP)
-
-
-def _tiles(job: Job, vector: int, lanes: int) -> int:
-    outer, _, inner = job.slices
-    return outer * ceil_div(inner, lanes * vector) if inner > 1 else outer
+def _tiles(job: Job, lanes: int) -> int:
+    return job.slices.outer * ceil_div(job.slices.inner, lanes * job.vector)

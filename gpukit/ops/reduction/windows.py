@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from gpukit.device.interface import Limits
 from gpukit.device.kernel import ceil_div
-from gpukit.ops.reduction.plan import Job, blocks_that_fit, steps_of
+from gpukit.ops.reduction.plan import Job, blocks_that_fit
 
 
 class Staging(NamedTuple):
@@ -44,7 +43,7 @@ class Cut(NamedTuple):
 
 def cut_of(job: Job, staging: Staging) -> Cut:
     (outer, length, inner), wide = job.slices, 16 // job.itemsize
-    span, longer = divmod(steps_of(job, staging.vector), staging.parts)
+    span, longer = divmod(job.steps(staging.vector), staging.parts)
     steps, per_turn = span + (longer > 0), staging.threads // staging.team
     columns, most = (inner // staging.vector if inner > 1 else 1), staging.turns * per_turn
     if columns <= most:
@@ -64,7 +63,7 @@ def cut_of(job: Job, staging: Staging) -> Cut:
 
 
 def items_of(job: Job, staging: Staging) -> int:
-    return ceil_div(steps_of(job, staging.vector), staging.parts * staging.team)
+    return ceil_div(job.steps(staging.vector), staging.parts * staging.team)
 
 
 def shared_bytes(job: Job, staging: Staging) -> int:
@@ -86,9 +85,9 @@ def registers_of(job: Job, staging: Staging) -> int:
     return ceil_div(items_of(job, staging) * item + working, 8) * 8
 
 
-def resident_of(job: Job, staging: Staging, limits: Limits) -> int:
+def resident_of(job: Job, staging: Staging) -> int:
     """The blocks that a multiprocessor has registers for: 0 if there is no room for one."""
     registers = registers_of(job, staging)
-    if registers > 255 or shared_bytes(job, staging) > limits.shared_bytes - 16 * 1024:
+    if registers > 255 or shared_bytes(job, staging) > job.limits.shared_bytes - 16 * 1024:
         return 0
-    return blocks_that_fit(limits, staging.threads, registers)
+    return blocks_that_fit(job.limits, staging.threads, registers)
