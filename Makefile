@@ -1,7 +1,7 @@
 # make reports, make lab and make test each set up .venv first.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+INSTALL := $(BIN)/python tools/install.py
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 READY := .venv/.base $(if $(HAS_GPU),cuda)
 
@@ -28,28 +28,26 @@ lint: .venv/.dev
 
 # PyTorch and Liger: several gigabytes, so only on request.
 peers: .venv/.base
-	$(INSTALL) -e '.[peers]'
+	$(INSTALL) peers
 
 .venv/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("gpukit needs Python 3.11 or newer: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(INSTALL) -e .
+	$(INSTALL)
 	@touch $@
 
 .venv/.dev: .venv/.base
-	$(INSTALL) -e '.[dev]'
+	$(INSTALL) dev nvrtc
 	@touch $@
 
-# PyCUDA looks for the toolkit beside nvcc, so a wrapper on PATH must not come first.
 # Without nvcc this goes on, so that the record can still be read. Measuring then stops, and says why.
 cuda: .venv/.base
 	@if [ .venv/.cuda -nt .venv/.base ]; then :; \
 	elif command -v nvcc >/dev/null; then \
 		echo "Installing the cuda extra. Building PyCUDA takes a few minutes."; \
-		toolkit=$$(nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/.* _HERE_=//p'); \
-		PATH="$$toolkit:$$PATH" $(INSTALL) -e '.[cuda]' && touch .venv/.cuda; \
+		$(INSTALL) cuda && touch .venv/.cuda; \
 	else \
 		echo "There is a GPU but no CUDA toolkit, which PyCUDA is built against."; \
-		echo "To measure: install CUDA 13 (developer.nvidia.com/cuda-downloads), put nvcc on PATH and run make again."; \
+		echo "To measure: install the one for your driver (developer.nvidia.com/cuda-downloads), put nvcc on PATH and run make again."; \
 		echo "To read the published record meanwhile: make reports ARGS='--source recorded'"; \
 	fi

@@ -1,144 +1,63 @@
-"""The command line. Exit status: 0 done, 1 a failed run or a regression, 2 wrong usage."""
+"""The command line. Exit status: 0 done, 1 a failed run or a regression, 2 wrong usage.
+
+Each command imports what it needs, so that the quick ones need not wait for papermill.
+"""
 
 import os
 import shlex
 import signal
 import sys
-import threading
 import time
 from contextlib import closing
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-from rich.console import Console
+import click
 
+import gpukit
 from gpukit import files
 from gpukit.backends import doctor
 from gpukit.errors import GpukitError, RecordError, UsageError
 
-app = typer.Typer(
-    help="Re-run GPU performance discussions, with a verdict on every claim.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-class Source(StrEnum):
-    auto = "auto"
-    gpu = "gpu"
-    recorded = "recorded"
-
-
-class Format(StrEnum):
-    terminal = "terminal"
-    markdown = "markdown"
-    html = "html"
+@click.group()
+def app() -> None:
+    """Re-run GPU performance discussions, with a verdict on every claim."""
 
 
 @app.command()
-def run(
-    names: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[NAME|NOTEBOOK]...", help="Default: all that `gpukit list` shows."),
-    ] = None,
-    parameter: Annotated[
-        list[str] | None,
-        typer.Option("-p", "--parameter", metavar="KEY VALUE", help="Set a notebook's parameter."),
-    ] = None,
-    file: Annotated[
-        Path | None,
-        typer.Option("-f", "--file", help="A YAML file of parameters. -p overrides it."),
-    ] = None,
-    source: Annotated[
-        Source | None, typer.Option(help="Default auto: the GPU if there is one, else the record.")
-    ] = None,
-    out: Annotated[Path | None, typer.Option(help="Default: reports/runs.")] = None,
-    strict: Annotated[
-        bool, typer.Option("--strict", help="Exit 1 on a wrong, failed or unchecked contender.")
-    ] = False,
-) -> None:
-    """Run notebooks and write their reports."""
+@click.argument("names", nargs=-1, metavar="[NAME|NOTEBOOK]...")
+@click.option("-p", "--parameter", nargs=2, multiple=True, metavar="KEY VALUE", help="Set one.")
+@click.option("-f", "--file", type=Path, help="A YAML file of parameters. -p overrides it.")
+@click.option("--source", metavar="auto|gpu|recorded", help="auto: a GPU if any, else the record.")
+@click.option("--out", type=Path, help="Default: reports/runs.")
+@click.option("--strict", is_flag=True, help="Exit 1 on a wrong, failed or unchecked contender.")
+def run(names: list[str], parameter: Any, file: Path, source: str, out: Path, strict: bool) -> None:
+    """Run notebooks, by default all that `gpukit list` shows, and write their reports."""
     from gpukit import parameters
-    from gpukit.measure.record_source import record_to_replay
-    from gpukit.results.record import load
-    from gpukit.runner import notebooks
+    from gpukit.runner import execution, notebooks
 
-    given: dict[str, Any] = parameters.read_file(file) if file else {}
-    for pair in parameter or []:
-        key, separator, value = pair.partition(_PAIR)
-        if not separator:
-            raise UsageError(f"-p takes a name and a value, as in `-p seed 1`, but got {pair!r}.")
-        given[key] = value
-    chosen = [notebooks.find(name) for name in dict.fromkeys(names or notebooks.bundled())]
-    notebooks.require_known(given, chosen)
-    if source:
-        given["source"] = source.value
-    for key in filter(given.get, parameters.PATHS):  # a notebook runs in its own folder
-        given[key] = str(Path(str(given[key])).resolve())
-    named_out = given.pop("out", None)
-    folder = (out or Path(str(named_out or files.runs_folder()))).resolve()
-
-    if not names and not given.get("record"):
-        chosen = [notebook for notebook in chosen if _can_run(notebook.name, given.get("source"))]
-    plans = [(notebook, notebook.values(given)) for notebook in chosen]
-    for notebook, values in plans:
-        if notebook.path.parent == folder:
-            raise UsageError(f"The executed copy would overwrite {notebook.path}: change --out.")
-        if "source" in notebook.parameters:
-            wanted = values.get("source", notebook.parameters["source"].default)
-            if replayed := record_to_replay(notebook.name, wanted, values.get("record", "")):
-                load(replayed)
-        elif given.get("source", "auto") != "auto":
-            raise UsageError(f"{notebook.path.name} has no parameter `source` to set.")
-        files.require_free(folder, notebook.name, ".html", ".ipynb", ".md", ".csv")
-    files.require_writable(folder)
-
+    given = (parameters.read_file(file) if file else {}) | dict(parameter)
+    plans, folder = notebooks.prepare(names, given | ({"source": source} if source else {}), out)
     failures = unsound = 0
     for notebook, values in plans:
         print(f"Running {notebook.name}", flush=True)
         began = time.monotonic()
         try:
-            summary = notebooks.run(notebook, values, folder)
-        except notebooks.RunError as error:
+            summary = execution.run(notebook, values, folder)
+        except execution.RunError as error:
             failures += 1
             print(f"{notebook.name} failed. {error}", file=sys.stderr, flush=True)
             continue
-        if summary:
-            _print_findings(summary)
-        elif strict:
-            print("UNCHECKED: the notebook never calls lab.finish(), so nothing is known of it.")
+        if summary or strict:
+            print(summary or "UNCHECKED: it never calls lab.finish(), so nothing is known of it.")
         unsound += not (summary and summary.sound)
-        print(
-            f"Wrote {folder / notebook.name}.html in {time.monotonic() - began:.0f} s\n", flush=True
-        )
+        click.echo(f"Wrote {folder / notebook.name}.html in {time.monotonic() - began:.0f} s\n")
     if failures < len(plans):
         print(f"Open {files.index_in(folder)}")
-    raise typer.Exit(1 if failures or (strict and unsound) else 0)
-
-
-def _print_findings(summary: Any) -> None:
-    for problem in summary.problems:
-        print(f"{'Expected' if problem.on_purpose else problem.outcome.upper()}: {problem}")
-    print(summary.banner)
-    for verdict in summary.verdicts:
-        caveats = "".join(f" ({each})" for each in verdict.caveats)
-        print(f"  {verdict.outcome:<20}  {verdict.claim}{caveats}")
-    for target in summary.targets:
-        print(f"  {target.outcome:<20}  {target.text}: {target.reached}")
-
-
-def _can_run(name: str, source: str | None) -> bool:
-    """Among all the notebooks, one that has no record must not stop the others' re-analysis."""
-    from gpukit.measure.record_source import without_gpu
-
-    replaying = source == "recorded" or (source in (None, "auto") and without_gpu())
-    if replaying and not (files.PUBLISHED / f"{name}.json").exists():
-        print(f"Leaving out {name}: no record of it is published, so it needs a GPU.\n")
-        return False
-    return True
+    sys.exit(1 if failures or (strict and unsound) else 0)
 
 
 @app.command("list")
@@ -162,31 +81,28 @@ def examine() -> None:
             print(f"{'ok' if found.ok else lack:<8} {found.part:<14} {found.detail}{remedy}")
     if not all(found.ok for found in required):
         print(f"\nThis machine cannot measure. {doctor.WITHOUT_A_GPU}")
-        raise typer.Exit(1)
-    import gpukit
-
+        sys.exit(1)
     gpukit.softmax([0.0, 0.0])
     print("\nA kernel compiled and ran. This machine can measure.")
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def lab(context: typer.Context) -> None:
+@app.command(context_settings={"ignore_unknown_options": True})
+@click.argument("options", nargs=-1, type=click.UNPROCESSED)
+def lab(options: list[str]) -> None:
     """Open JupyterLab on the notebooks, copied here if need be. Further options go to it."""
+    from gpukit.runner.scaffold import copy_notebooks
+
     # JupyterLab starts `python` from PATH, which must be the one that has gpukit.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    root = files.ROOT
-    if not files.in_checkout():
-        from gpukit.runner.scaffold import copy_notebooks
-
-        root = Path.cwd()
-        copy_notebooks(root / "notebooks")
+    root = files.ROOT if files.in_checkout() else copy_notebooks(Path.cwd() / "notebooks").parent
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={root}"]
-    command += ["--LabApp.default_url=/lab/tree/notebooks", *context.args]
+    command += ["--LabApp.default_url=/lab/tree/notebooks", *options]
     os.execve(sys.executable, command, os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"})
 
 
 @app.command()
-def new(name: Annotated[str, typer.Argument(help="Of the experiment and its two files.")]) -> None:
+@click.argument("name")
+def new(name: str) -> None:
     """Start an experiment of your own: a notebook, and a kernel before and after."""
     from gpukit.runner.scaffold import new_experiment
 
@@ -195,38 +111,30 @@ def new(name: Annotated[str, typer.Argument(help="Of the experiment and its two 
 
 
 @app.command()
-def sweep(file: Annotated[Path, typer.Argument(help="A YAML file: see docs/batch.md.")]) -> None:
-    """Run a grid of notebooks and parameters, here or on Slurm, and compare the runs."""
+@click.argument("file", type=Path)
+def sweep(file: Path) -> None:
+    """Run a YAML file's grid of notebooks and parameters, here or on Slurm: see docs/batch.md."""
     from gpukit.runner import batch
 
     settings, jobs = batch.read(file)
-    outcomes = {}
     with closing(batch.run(settings, jobs)) as ended:
-        for job, outcome in ended:
-            outcomes[job.folder] = outcome
+        for number, job in enumerate(ended, start=1):
+            for problem in job.problems:
+                print(f"{problem.outcome.upper()}: {problem}")
             log = "" if job.page.exists() else f"; see {job.folder / 'log.txt'}"
-            lines = [f"{each.outcome.upper()}: {each}" for each in job.problems]
-            lines += [
-                f"[{len(outcomes)}/{len(jobs)}] {job.notebook.stem}, {job.label}: {outcome}{log}"
-            ]
-            print(*lines, sep="\n", flush=True)
-    print(f"Open {batch.write_page(file.stem, jobs, outcomes)}")
-    raise typer.Exit(0 if all(job.page.exists() for job in jobs) else 1)
+            click.echo(f"[{number}/{len(jobs)}] {job.name}, {job.label}: {job.outcome}{log}")
+    print(f"Open {batch.write_page(file.stem, jobs)}")
+    sys.exit(0 if all(job.page.exists() for job in jobs) else 1)
 
 
 @app.command()
-def compare(
-    old: Annotated[Path, typer.Argument(help="A record, or a folder of records.")],
-    new: Annotated[Path, typer.Argument(help="Likewise.")],
-    threshold: Annotated[
-        str, typer.Option(metavar="PERCENT", help="Smaller changes do not count, however sure.")
-    ] = "1%",
-    format: Annotated[Format, typer.Option(help="Of what is printed.")] = Format.terminal,
-    out: Annotated[
-        Path | None, typer.Option(help="A folder for compare.md and compare.html.")
-    ] = None,
-) -> None:
-    """Compare two runs. Exit status 1 on a real regression, or a newly wrong or failed result."""
+@click.argument("old", type=Path)
+@click.argument("new", type=Path)
+@click.option("--threshold", default="1%", help="Smaller changes than this do not count: 1%.")
+@click.option("--format", default="terminal", type=click.Choice(["terminal", "markdown", "html"]))
+@click.option("--out", type=Path, help="A folder for compare.md and compare.html.")
+def compare(old: Path, new: Path, threshold: str, format: str, out: Path | None) -> None:
+    """Compare two records, or folders of them. Exit status 1 on a regression or a new fault."""
     from gpukit.report import comparison as shown
     from gpukit.results import compare as comparing
 
@@ -236,15 +144,11 @@ def compare(
         files.require_writable(out)
         files.require_free(out, "compare", ".md", ".html")
         files.write_atomically(out / "compare.md", shown.markdown(result))
-        files.write_atomically(out / "compare.html", shown.page(result))
-    if format == Format.terminal:
-        Console(width=None if sys.stdout.isatty() else 240).print(shown.terminal(result))
-        print(f"\n{result.headline}")
-        if out or not result.same_gpu:
-            print(f"Open {out / 'compare.html'}" if out else "Add --out DIR for the figure.")
-    else:
-        print(shown.markdown(result) if format == Format.markdown else shown.page(result))
-    raise typer.Exit(1 if result.failed else 0)
+        files.write_atomically(out / "compare.html", shown.html(result))
+    click.echo(getattr(shown, format)(result))
+    if format == "terminal" and (out or not result.same_gpu):
+        print(f"Open {out / 'compare.html'}" if out else "Add --out DIR for the figure.")
+    sys.exit(1 if result.failed else 0)
 
 
 def _percent(text: str) -> float:
@@ -259,45 +163,20 @@ def _percent(text: str) -> float:
     return value / 100
 
 
-_PAIR = "\0"  # no argument can hold this
-
-
-def _join_pairs(arguments: list[str]) -> list[str]:
-    """Typer has no option that both repeats and takes two values, so each pair becomes one."""
-    joined, rest = [], list(arguments)
-    while rest:
-        joined.append(rest.pop(0))
-        if joined[0] == "run" and joined[-1] in ("-p", "--parameter") and len(rest) >= 2:
-            joined.append(rest.pop(0) + _PAIR + rest.pop(0))
-    return joined
-
-
-class _Stopped(BaseException):
-    """By a signal. Typer would swallow a KeyboardInterrupt."""
-
-
 def _stop(number: int, _: Any) -> None:
     for each in _SIGNALS:
         signal.signal(each, signal.SIG_IGN)  # a second one must not cut the clearing up short
-    raise _Stopped(number)
-
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+    os.write(2, b"Stopped. The same command carries on from the finished cases.\n")
+    sys.exit(128 + number)
 
 
 def main(arguments: list[str] | None = None) -> None:
     # jsonschema would import this optional parser, which takes seconds. Notebooks hold no IRIs.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    handlers = {each: signal.signal(each, _stop) for each in _SIGNALS if in_main_thread}
+    for each in _SIGNALS if arguments is None else ():  # a caller in Python keeps its own
+        signal.signal(each, _stop)
     try:
-        app(_join_pairs(sys.argv[1:] if arguments is None else arguments), prog_name="gpukit")
+        app(arguments, prog_name="gpukit")
     except (GpukitError, OSError) as error:
         print(error, file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError | RecordError) else 1)
-    except _Stopped as stop:
-        print("Stopped. The same command carries on from the finished cases.", file=sys.stderr)
-        sys.exit(128 + stop.args[0])
-    finally:
-        for each, handler in handlers.items():
-            signal.signal(each, handler)

@@ -146,18 +146,10 @@ class Experiment:
 
         With ``share``, the measure and the values are shares of a whole, shown as percentages.
         """
-        self._verdicts[text] = claims.judge(
-            text,
-            measure,
-            quantity=quantity,
-            about=about,
-            above=above,
-            below=below,
-            share=share,
-            claimed_on=on,
-            measured_on=self.machine.gpu,
-            races=list(self._races.values()),
-        )
+        stated = {"about": about, "above": above, "below": below, "share": share}
+        labels = {"quantity": quantity, "claimed_on": on, "measured_on": self.machine.gpu}
+        races = list(self._races.values())
+        self._verdicts[text] = claims.judge(text, measure, races, **stated, **labels)
         outputs.show_verdict(self._verdicts[text])
 
     def target(
@@ -186,9 +178,5 @@ class Experiment:
         """Write the record, the CSV and the Markdown summary, and display the verdicts."""
         verdicts, targets = list(self._verdicts.values()), list(self._targets.values())
         verdicts.sort(key=lambda v: int(re.sub(r"(?s)\D.*", "", v.claim) or 0))  # if numbered
-        findings = {
-            "verdicts": verdicts,
-            "targets": targets,
-            "standings": [*self._standings.values()],
-        }
-        outputs.end(self._run.finish(), self._run.banner, self._parameters, findings, self._folder)
+        found = {"verdicts": verdicts, "targets": targets, "standings": [*self._standings.values()]}
+        outputs.end(self._run.finish(), self._run.banner, self._parameters, found, self._folder)

@@ -13,17 +13,3 @@ from gpukit.report.figures import (
 )
 from gpukit.report.style import palette
 from gpukit.report.timeline import timelines
-
-__all__ = [
-    "against",
-    "bars",
-    "canvas",
-    "heat",
-    "ladder",
-    "legend",
-    "lines",
-    "log_scale",
-    "palette",
-    "stacked",
-    "timelines",
-]

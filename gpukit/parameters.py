@@ -179,7 +179,7 @@ def _shaped(value: Any, kind: Any) -> Any:
     return value.strip() if isinstance(value, str) else value
 
 
-def _parse(text: str, as_text: bool = True) -> Any:
+def _parse(text: str | bytes, as_text: bool = True) -> Any:
     """YAML, once it is known to be of modest size. Aliases could make a small text huge."""
     if len(text) > MOST_BYTES:
         raise yaml.YAMLError(f"it is longer than {MOST_BYTES >> 20} MB")
@@ -209,12 +209,10 @@ def read_file(path: Path) -> dict[str, Any]:
     """A YAML (or JSON) file of names and values."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MOST_BYTES * 4)
-        utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
-        content = _parse(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+            content = _parse(file.read(MOST_BYTES + 1))
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
+    except yaml.reader.ReaderError:
         raise UsageError(f"{path}: not UTF-8 text") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1

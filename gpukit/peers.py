@@ -1,5 +1,77 @@
-"""Other libraries as contenders. One that is not installed becomes a row that says so."""
+"""PyTorch, torch.compile and Liger as contenders. One that cannot run becomes a row saying why."""
 
-from gpukit.measure.peers import compiled, eager, impatient, library, peer
+import functools
+import importlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
-__all__ = ["compiled", "eager", "impatient", "library", "peer"]
+from gpukit.device.current import current
+from gpukit.device.interface import Work
+from gpukit.errors import UnavailableError
+from gpukit.measure.timer import on_gpu
+
+# Given the inputs as tensors, prepares the peer outside the timing and returns the work to time.
+Recipe = Callable[..., Work]
+
+
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UnavailableError(f"{name.partition('.')[0]} is not installed") from error
+
+
+def eager(function: Callable[..., Any]) -> Recipe:
+    return lambda *tensors: functools.partial(function, *tensors)
+
+
+def compiled(function: Callable[..., Any]) -> Recipe:
+    def recipe(*tensors: Any) -> Work:
+        torch = library("torch")
+        torch.compiler.reset()  # or, after a few shapes, it would quietly run eagerly
+        return functools.partial(torch.compile(function, dynamic=False, fullgraph=True), *tensors)
+
+    return recipe
+
+
+def peer(recipe: Recipe, arrays: Sequence[Any]) -> Work:
+    """The recipe's work on the same device memory that our variants read."""
+    work: Work | None = None
+
+    def run() -> Any:
+        nonlocal work
+        torch = library("torch")
+        if work is None and not (on_gpu() and torch.cuda.is_available()):
+            raise UnavailableError("PyTorch has no GPU here")
+        if work is None:
+            work = recipe(*(torch.from_dlpack(array) for array in arrays))
+        return work()
+
+    return run
+
+
+def impatient(work: Work, rival: Work, seconds: float = 0.005, factor: float = 3) -> Work:
+    """``work``, unless one call takes over ``seconds`` and ``factor`` times its rival's time.
+
+    It could then not be the fastest peer, and racing it would take most of a run.
+    """
+
+    def once(call: Work) -> float:
+        call()
+        current().synchronize()
+        began = time.perf_counter()
+        call()
+        current().synchronize()
+        return time.perf_counter() - began
+
+    @functools.cache
+    def screen() -> None:
+        if (taken := once(work)) > seconds and taken > factor * once(rival):
+            raise UnavailableError(f"far from the fastest peer: one call took {taken * 1e3:.0f} ms")
+
+    def run() -> Any:
+        screen()
+        return work()
+
+    return run

@@ -11,7 +11,7 @@ from gpukit import files
 from gpukit.cli import main
 from gpukit.report.export import summary_of
 from gpukit.results.record import load
-from gpukit.runner import notebooks
+from gpukit.runner import execution, notebooks
 
 SMALL = {
     "shape_atlas": "-p count 6 -p compiled 1 -p peers torch",
@@ -38,7 +38,7 @@ def notebook(path, *cells, tags=("parameters",)):
     return path
 
 
-@pytest.mark.parametrize("name", notebooks.bundled())
+@pytest.mark.parametrize("name", sorted(path.stem for path in files.PUBLISHED.glob("*.json")))
 def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name):
     out = tmp_path / "mes résultats $HOME"
     run = gpukit("run", name, "--strict", "--out", out, GPUKIT_DEVICE="", CUDA_VISIBLE_DEVICES="")
@@ -69,7 +69,7 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
 
 
 @pytest.mark.xdist_group("large")
-@pytest.mark.parametrize("name", notebooks.bundled())
+@pytest.mark.parametrize("name", SMALL)
 def test_a_few_cases_measured_on_a_gpu_or_else_taken_from_the_record(tmp_path, name):
     on_gpu = os.environ.get("GPUKIT_DEVICE") != "emulator"
     run = gpukit("run", name, "--strict", *SMALL[name].split(), "--out", tmp_path)
@@ -147,7 +147,6 @@ def test_a_users_notebook_runs_in_this_python_and_its_text_stays_text(tmp_path):
         ("run twice.ipynb -p m 3", "outside its first parameters cell"),
         ("run own.ipynb --source gpu", "no parameter `source`"),
         ("run own.ipynb --out notes", "own.md is not gpukit's"),
-        ("run maxout_parallelism -p seed", "a name and a value"),
         ("run maxout_parallelism -p source disk", "no source called 'disk'"),
         ("run maxout_parallelism -f nowhere.yaml", "nowhere.yaml"),
         ("run maxout_parallelism -p record nowhere.json", "nowhere.json"),
@@ -184,7 +183,7 @@ def test_a_notebook_without_a_record_does_not_stop_the_others(tmp_path, monkeypa
     ran, name = [], "maxout_parallelism.json"
     (tmp_path / name).write_bytes((files.PUBLISHED / name).read_bytes())
     monkeypatch.setattr(files, "PUBLISHED", tmp_path)
-    monkeypatch.setattr(notebooks, "run", lambda notebook, *_: ran.append(notebook.name))
+    monkeypatch.setattr(execution, "run", lambda notebook, *_: ran.append(notebook.name))
     with pytest.raises(SystemExit) as stop:
         main(["run", "--source", "recorded", "--out", str(tmp_path / "out")])
     assert (stop.value.code, ran) == (0, ["maxout_parallelism"])

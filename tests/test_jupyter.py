@@ -76,11 +76,11 @@ class Driver:
 @pytest.mark.parametrize(
     ("driver", "nvcc", "part", "remedy"),
     [
-        (None, True, "no NVIDIA driver", "install driver 580"),
-        (Driver(12020), True, "too old: it supports CUDA 12.2", "580 or newer"),
+        (None, True, "no NVIDIA driver", "install driver 555"),
+        (Driver(12020), True, "supports CUDA 12.2", "555 or newer"),
         (Driver(13000, status=100), True, "sees no GPU", "nvidia-smi"),
         (Driver(13000), False, "no CUDA toolkit", "nvcc"),
-        (Driver(13000), True, "pycuda is not installed", "[cuda]"),
+        (Driver(13000), True, "pycuda is not installed", "install.py cuda"),
     ],
 )
 def test_the_doctor_tells_faults_apart(monkeypatch, driver, nvcc, part, remedy):
@@ -89,4 +89,10 @@ def test_the_doctor_tells_faults_apart(monkeypatch, driver, nvcc, part, remedy):
     monkeypatch.setattr(doctor.shutil, "which", lambda _: nvcc)
     first = next(finding for finding in doctor.required() if not finding.ok)
     assert part in first.detail and remedy in first.remedy
-    assert "[peers]" in next(found for found in doctor.optional() if found.part == "PyTorch").remedy
+    assert "peers" in next(found for found in doctor.optional() if found.part == "torch").remedy
+
+
+def test_the_doctor_notices_libraries_that_are_newer_than_the_driver(monkeypatch):
+    monkeypatch.setattr(doctor, "_driver", lambda: Driver(12080))
+    monkeypatch.setattr(doctor, "_installed", lambda _: "13.0.3")
+    assert "cuda12" in next(finding for finding in doctor.required() if not finding.ok).remedy

@@ -1,6 +1,8 @@
 """What users hold of earlier releases: their copies of the notebooks, and their records."""
 
+import ast
 import json
+import re
 import subprocess
 
 import nbformat
@@ -63,6 +65,6 @@ def test_a_version_1_record_opens_whole(tmp_path, name):
     assert record.timer == FIRST_TIMER and {(t.tick, t.result) for t in timed} == {(0.032, "right")}
 
 
-def test_every_public_name_is_there():
-    for module in (package, package.figures, package.peers):
-        assert all(getattr(module, name) for name in module.__all__)
+def test_every_public_name_is_there(tmp_path):
+    then = re.search(r"(?s)__all__ = (.*?\])", released("gpukit/__init__.py", tmp_path).read_text())
+    assert all(getattr(package, name) for name in [*ast.literal_eval(then[1]), *package.__all__])

@@ -1,25 +1,30 @@
 """Finding out which parts of the CUDA stack are here, and what to do about those that are not."""
 
 import ctypes
+import functools
 import importlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gpukit.errors import NoGPUError
+from gpukit.errors import NoGPUError, UnavailableError
 
-OLDEST_CUDA = 13000  # of the driver: the libraries of the `cuda` extra are CUDA 13's
+OLDEST_CUDA = 12050  # of the driver: before it, no event could wait for every stream
 OLDEST_CAPABILITY = (7, 5)
 WITHOUT_A_GPU = (
     "Meanwhile, `gpukit run --source recorded` re-analyses any record that is published, "
     "and GPUKIT_DEVICE=emulator runs kernels on the CPU."
 )
-_INSTALL = 'Run `pip install ".[cuda]"` in the gpukit checkout.'
-_PEERS = 'Optional: `pip install ".[peers]"` in the gpukit checkout.'
+_INSTALL = "Run `python tools/install.py {}` in the gpukit checkout."
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_TIMED_WITH = re.compile(
+    r"gpukit|numpy|pycuda|cuda-bindings|nvidia-(cuda-nvrtc|cudnn|cublas)(-cu\d+)?"
+    r"|torch|triton|liger-kernel|pytorch-crf"
+)
 
 
 class Finding(NamedTuple):
@@ -54,19 +59,17 @@ def visible_gpus() -> list[str]:
 
 
 def _hardware() -> Iterator[Finding]:
-    driver = _driver()
+    driver, remedy = _driver(), "On a machine with an NVIDIA GPU, install driver 555 or newer."
     if driver is None:
-        remedy = "On a machine with an NVIDIA GPU, install driver 580 or newer."
         yield Finding("driver", False, "no NVIDIA driver was found", remedy)
         return
     version, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
-    supports = f"supports CUDA {version.value // 1000}.{version.value % 1000 // 10}"
-    if version.value < OLDEST_CUDA:
-        detail = f"the driver is too old: it {supports}, and 13.0 is needed"
-        yield Finding("driver", False, detail, "Install NVIDIA driver 580 or newer.")
-    else:
-        yield Finding("driver", True, supports)
+    supports = f"the driver supports CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+    yield Finding("driver", version.value >= OLDEST_CUDA, supports, remedy)
+    if int((bindings := _installed("cuda-bindings") or "0").split(".")[0]) > version.value // 1000:
+        detail = f"{supports}, and cuda-bindings is {bindings}"
+        yield Finding("libraries", False, detail, "Use the `cuda12` extra in a new environment.")
     if status := driver.cuInit(0):
         detail = "the driver sees no GPU" if status == _NO_DEVICE else f"CUDA error {status}"
         yield Finding("GPU", False, detail, "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES.")
@@ -87,59 +90,57 @@ def _installed(package: str) -> str | None:
 
 
 def _toolkit() -> Finding:
-    if shutil.which("nvcc"):
-        return Finding("toolkit", True, "nvcc is on PATH")
-    if _installed("pycuda"):
-        return Finding("toolkit", True, "not needed: PyCUDA is already built")
-    remedy = (
-        "Install the CUDA 13 toolkit (developer.nvidia.com/cuda-downloads) and put its nvcc "
-        "on PATH: PyCUDA is built against it."
+    found = (
+        "PyCUDA is built" if _installed("pycuda") else shutil.which("nvcc") and "nvcc is on PATH"
     )
-    return Finding("toolkit", False, "no CUDA toolkit was found", remedy)
+    remedy = (
+        "Install the CUDA toolkit (developer.nvidia.com/cuda-downloads) and put its nvcc on PATH: "
+        "PyCUDA is built against it."
+    )
+    return Finding("toolkit", bool(found), found or "no CUDA toolkit was found", remedy)
 
 
-def _module(part: str, package: str, module: str) -> Finding:
-    if not (version := _installed(package)):
-        return Finding(part, False, f"{package} is not installed", _INSTALL)
+@functools.cache
+def load(module: str = "", library: str = "") -> Any:
+    """One of NVIDIA's Python modules, or else the path of one of its libraries, now loaded."""
     try:
-        importlib.import_module(module)
-    except ImportError as error:
-        return Finding(part, False, f"{package} does not load: {error}", _INSTALL)
-    return Finding(part, True, version)
+        finder = importlib.import_module("cuda.pathfinder")
+        path = library and finder.load_nvidia_dynamic_lib(library).abs_path
+        return importlib.import_module(module) if module else path
+    except (ImportError, RuntimeError) as error:
+        why = str(error).partition("\n")[0][:80]
+        raise UnavailableError(
+            f"{module or library} does not load ({why}): see `gpukit doctor`"
+        ) from error
 
 
-def _library(part: str, name: str) -> Finding:
+def _part(part: str, package: str = "", extra: str = "cuda", **loaded: str) -> Finding:
     try:
-        from cuda import pathfinder
-
-        pathfinder.load_nvidia_dynamic_lib(name)
-    except (ImportError, RuntimeError):
-        return Finding(part, False, f"{part} was not found", _INSTALL)
-    return Finding(part, True, "found")
+        if package and not _installed(package):
+            raise UnavailableError(f"{package} is not installed")
+        if loaded:
+            load(**loaded)
+    except UnavailableError as error:
+        return Finding(part, False, str(error).partition(": see `")[0], _INSTALL.format(extra))
+    return Finding(part, True, (package and _installed(package)) or "found")
 
 
 def required() -> Iterator[Finding]:
     """What measuring needs, in the order in which to mend it."""
     yield from _hardware()
     yield _toolkit()
-    yield _module("PyCUDA", "pycuda", "pycuda.driver")
-    yield _module("CUDA bindings", "cuda-bindings", "cuda.bindings.driver")
-    yield _library("NVRTC", "nvrtc")
+    yield _part("PyCUDA", "pycuda", module="pycuda.driver")
+    yield _part("CUDA bindings", "cuda-bindings", module="cuda.bindings.driver")
+    yield _part("NVRTC", library="nvrtc")
 
 
 def optional() -> Iterator[Finding]:
-    yield _library("cuDNN", "cudnn")
-    yield _module("nvmath", "nvmath-python", "nvmath.bindings.cublas")
-    yield _library("cuBLAS", "cublas")
-    yield _module("cupti-python", "cupti-python", "cupti")
-    yield _library("CUPTI", "cupti")
-    yield _module("NVML", "nvidia-ml-py", "pynvml")
-    for part, package in (("PyTorch", "torch"), ("Liger", "liger-kernel"), ("pytorch-crf",) * 2):
-        version = _installed(package)
-        yield Finding(part, bool(version), version or f"{package} is not installed", _PEERS)
-    version = _installed("submitit")
-    remedy = 'Only a sweep on Slurm needs it: `pip install ".[slurm]"` in the gpukit checkout.'
-    yield Finding("submitit", bool(version), version or "submitit is not installed", remedy)
+    yield _part("cuDNN", library="cudnn")
+    yield _part("cuBLAS", "nvmath-python", module="nvmath.bindings.cublas", library="cublas")
+    yield _part("CUPTI", "cupti-python", module="cupti.cupti", library="cupti")
+    yield _part("NVML", "nvidia-ml-py", module="pynvml")
+    yield from (_part(each, each, "peers") for each in ("torch", "liger-kernel", "pytorch-crf"))
+    yield _part("Slurm", "submitit", "slurm")
     compiler = shutil.which(os.environ.get("CXX", "g++"))
     detail = "a C++ compiler is on PATH" if compiler else "no C++ compiler was found"
     yield Finding("emulator", bool(compiler), detail, "Install g++, or name a compiler in CXX.")
@@ -155,9 +156,5 @@ def require_gpu() -> None:
 
 def versions() -> dict[str, str]:
     """The installed packages that can change a time."""
-    packages = (
-        "gpukit", "numpy", "pycuda", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cudnn-cu13",
-        "nvidia-cublas",
-        "torch", "triton", "liger-kernel", "pytorch-crf",
-    )  # fmt: skip
-    return {package: version for package in packages if (version := _installed(package))}
+    names = sorted({str(each.name).lower().replace("_", "-") for each in metadata.distributions()})
+    return {name: metadata.version(name) for name in names if _TIMED_WITH.fullmatch(name)}

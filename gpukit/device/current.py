@@ -1,8 +1,6 @@
 """The device that is in use."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from gpukit.device.interface import Device
@@ -19,13 +17,3 @@ def current() -> Device:
         with _opening:
             _device = _device or open_device()
     return _device
-
-
-@contextmanager
-def using(device: Device) -> Iterator[Device]:
-    global _device
-    outer, _device = _device, device
-    try:
-        yield device
-    finally:
-        _device = outer

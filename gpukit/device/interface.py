@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from gpukit.device.source import Source
+from gpukit.errors import UnavailableError
 
 # A PyCUDA GPUArray, or the emulator's stand-in: shape, dtype, strides, nbytes, ptr and get().
 DeviceArray = Any
@@ -98,8 +99,8 @@ class Timer(Protocol):
         """Clocks, throttling and other users of the GPU, where these can be known."""
 
 
-class Device(Protocol):
-    """What a back end lacks, it refuses with ``UnavailableError``."""
+class Device:
+    """The defaults are those of a device with no streams, graphs or clock, as the emulator is."""
 
     name: str
     limits: Limits
@@ -126,21 +127,28 @@ class Device(Protocol):
 
         It must not allocate, and the key must hold everything that it depends on.
         """
+        launches()
 
     def cudnn_softmax(
         self, inputs: tuple[int, ...], output: int, shape: Dim3, dtype: np.dtype, log: bool
-    ) -> None: ...
+    ) -> None:
+        raise UnavailableError("cuDNN needs a real GPU")
 
     def capture(self, work: Work, warm_up: Work) -> Work:
         """A function that replays the launches of ``work``, whichever library made them."""
+        warm_up()
+        return work
 
-    def timer(self) -> Timer: ...
+    def timer(self) -> Timer:
+        raise UnavailableError("the emulator cannot be timed: its speed says nothing of a GPU's")
 
     def tracing(self) -> AbstractContextManager[Trace]:
         """Collects every kernel and copy. The trace is complete once the block has ended."""
+        raise UnavailableError("the emulator cannot be profiled: its speed says nothing of a GPU's")
 
     def details(self) -> dict[str, Any]:
         """What a record says of the machine, beside its name."""
+        return {}
 
     def make_room(self) -> None:
         """If memory is short, empty every library's pool, so that none starves another."""
@@ -148,4 +156,5 @@ class Device(Protocol):
     def wait_for(self, stream: int) -> None:
         """Make the current stream wait for what is queued on another."""
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Wait for every stream."""

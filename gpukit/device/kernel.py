@@ -6,6 +6,7 @@ import operator
 import os
 import time
 from collections.abc import Sequence
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -64,18 +65,12 @@ class Kernel:
         return self._load()[2].resources(geometry_of(1, block, shared))
 
     def _repr_html_(self) -> str:
-        import html
-
         import pandas as pd
 
         table = pd.DataFrame({size: self.resources(size) for size in (32, 64, 128, 256, 512, 1024)})
-        figures = table.rename_axis(columns="threads in a block").to_html(
-            float_format="{:g}".format
-        )
-        shown = (
-            "<p>It compiles. A GPU would show its resources here.</p>" if table.empty else figures
-        )
-        return f"<p><code>{html.escape(repr(self))}</code></p>{shown}"
+        shown = table.rename_axis(columns="threads in a block").to_html(float_format="{:g}".format)
+        nothing = "<p>It compiles. A GPU would show its resources here.</p>"
+        return f"<p><code>{escape(repr(self))}</code></p>{nothing if table.empty else shown}"
 
     def _load(self) -> tuple[Device, Source, Function, Signature]:
         device, loaded, now = current(), self._loaded, time.monotonic()

@@ -88,23 +88,24 @@ def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
 
 @contextmanager
-def watching() -> Iterator[Watch]:
+def setting(name: str, value: Any) -> Iterator[Any]:
+    """Change a part of this thread's state for the length of a block."""
+    outer = getattr(state, name)
+    setattr(state, name, value)
+    try:
+        yield value
+    finally:
+        setattr(state, name, outer)
+
+
+def watching() -> AbstractContextManager[Watch]:
     """Note launches and allocations, and poison new arrays so that unwritten parts show."""
-    outer, state.watch = state.watch, Watch()
-    try:
-        yield state.watch
-    finally:
-        state.watch = outer
+    return setting("watch", Watch())
 
 
-@contextmanager
-def no_transfers() -> Iterator[None]:
+def no_transfers() -> AbstractContextManager[Any]:
     """Raise ``TransferError`` where gpukit would copy between host and device in this thread."""
-    outer, state.transfers_allowed = state.transfers_allowed, False
-    try:
-        yield
-    finally:
-        state.transfers_allowed = outer
+    return setting("transfers_allowed", False)
 
 
 def permit_transfer(nbytes: int, direction: str) -> None:
@@ -112,15 +113,10 @@ def permit_transfer(nbytes: int, direction: str) -> None:
         raise TransferError(f"this would copy {nbytes:,} bytes {direction}, inside no_transfers()")
 
 
-@contextmanager
-def stream(chosen: Any) -> Iterator[None]:
+def stream(chosen: Any) -> AbstractContextManager[Any]:
     """Queue this thread's work on a PyCUDA, CuPy or PyTorch stream, or on a raw handle."""
     names = ("cuda_stream", "ptr", "handle")
     handle = next((getattr(chosen, name) for name in names if hasattr(chosen, name)), chosen)
     if not isinstance(handle, int) or handle < 0:
         raise TypeError(f"stream must be a CUDA stream or its handle, not {chosen!r}")
-    outer, state.stream = state.stream, handle
-    try:
-        yield
-    finally:
-        state.stream = outer
+    return setting("stream", handle)

@@ -13,8 +13,8 @@ from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
 from gpukit.ladders import layernorm, maxout, softmax
-from gpukit.measure.peers import impatient
 from gpukit.measure.trial import Trial
+from gpukit.peers import impatient
 from gpukit.results.timing import Timing
 
 NO_CLUSTERS = "no clusters"  # our kernels, planned as for a GPU from before Hopper

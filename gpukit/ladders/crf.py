@@ -13,9 +13,9 @@ from gpukit.device.transfer import to_host
 from gpukit.ladders.line_up import line_up
 from gpukit.measure.inputs import random
 from gpukit.measure.matching import Check, matches
-from gpukit.measure.peers import Recipe, library
 from gpukit.measure.trial import Trial
 from gpukit.ops.crf import VARIANTS, crf_backward, crf_decode, crf_loss
+from gpukit.peers import Recipe, library
 
 GRAPHED = {"per_step", "torch graph"}
 ON_THE_HOST = {"host", "host_double_copy", "pytorch-crf"}  # these wait for the GPU as they go

@@ -18,11 +18,11 @@ from gpukit.errors import UnavailableError
 from gpukit.ladders.line_up import is_forward, liger, line_up
 from gpukit.measure.inputs import Sample, random, shifted
 from gpukit.measure.matching import matches, rounding_of
-from gpukit.measure.peers import Recipe, compiled, eager, library
 from gpukit.measure.trial import Trial
 from gpukit.ops.layernorm.backward import layernorm_backward
 from gpukit.ops.layernorm.forward import BLOCK_SIZES, VARIANTS, layernorm
 from gpukit.ops.reduction.plan import Slices
+from gpukit.peers import Recipe, compiled, eager, library
 
 EPS = 1e-5
 Way = Callable[[Callable[..., Any]], Recipe]  # eager or compiled

@@ -6,8 +6,8 @@ from typing import Any
 
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
-from gpukit.measure.peers import Recipe, library, peer
 from gpukit.parameters import Direction, convert
+from gpukit.peers import Recipe, library, peer
 
 
 def liger(module: str, length: int) -> Any:

@@ -12,9 +12,9 @@ from gpukit.device.transfer import to_host
 from gpukit.ladders.line_up import line_up
 from gpukit.measure.inputs import random
 from gpukit.measure.matching import Check, matches
-from gpukit.measure.peers import library
 from gpukit.measure.trial import Trial
 from gpukit.ops.lstm import VARIANTS, lstm, lstm_backward
+from gpukit.peers import library
 
 # Rounding builds up over the steps, so halves get more room than in a single operation.
 _RTOL = {"float16": 1e-2, "bfloat16": 6e-2}

@@ -13,10 +13,10 @@ from gpukit.errors import UnavailableError
 from gpukit.ladders.line_up import is_forward, liger, line_up
 from gpukit.measure.inputs import Sample, shifted
 from gpukit.measure.matching import Check, matches, rounding_of
-from gpukit.measure.peers import Recipe, compiled, eager, library
 from gpukit.measure.trial import Trial
 from gpukit.ops.arguments import one_axis
 from gpukit.ops.softmax import VARIANTS, fold, softmax, softmax_backward
+from gpukit.peers import Recipe, compiled, eager, library
 
 
 def trial(

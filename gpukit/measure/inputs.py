@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -33,8 +33,7 @@ def shifted(shape: Sequence[int], dtype: DTypeLike, seed: int, offset: int) -> D
     """Random numbers that start ``offset`` elements after an aligned address."""
     if not offset:
         return random(shape, dtype, seed)
-    whole: Any = random(math.prod(shape) + offset, dtype, seed)
-    return cast(DeviceArray, whole[offset:].reshape(*shape))
+    return random(math.prod(shape) + offset, dtype, seed)[offset:].reshape(*shape)
 
 
 class Sample:

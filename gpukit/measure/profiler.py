@@ -25,13 +25,11 @@ def profile() -> Iterator[Profile]:
         empty_launch()  # the first launch that CUPTI sees stalls, and so does the first copy
         current().upload(spare.ptr, np.zeros(spare.shape, spare.dtype))
         current().synchronize()
-        spans = tracing.state.spans = tracing.Spans(trace.now)
-        began = trace.now()
-        try:
+        with tracing.setting("spans", tracing.Spans(trace.now)) as spans:
+            began = trace.now()
             yield result
             current().synchronize()
-        finally:
-            ended, tracing.state.spans = trace.now(), None
+            ended = trace.now()
     fill(result, trace, spans.finished, began, ended)
 
 
@@ -46,9 +44,8 @@ def fill(result: Profile, trace: Trace, spans: list[tracing.Span], began: int, e
     for number, span in enumerate(ordered):
         open_at_depth[span.depth] = number
         parent = open_at_depth.get(span.depth - 1, -1)
-        result.spans.append(
-            Span(span.name, since(span.start), since(span.end), parent, span.operation)
-        )
+        times = since(span.start), since(span.end)
+        result.spans.append(Span(span.name, *times, parent, span.operation))
 
     def span_at(moment: int) -> int:
         number = bisect.bisect_right(starts, moment) - 1

@@ -119,10 +119,6 @@ def _yardsticks(nbytes: int | None, small: bool) -> list[Entry]:
     ] + skipped
 
 
-def _memcpy(target: int, source: int, nbytes: int) -> None:
-    current().copy(target, source, nbytes)
-
-
 def _copies(nbytes: int) -> dict[str, Work]:
     """Two ways to read half of ``nbytes`` and write the other half."""
     count = ceil_div(nbytes, 32)
@@ -130,5 +126,5 @@ def _copies(nbytes: int) -> dict[str, Work]:
     kernel, geometry = builtin("measure/copy.cu", "copy"), geometry_of(ceil_div(count, 256), 256)
     return {
         "copy kernel": lambda: kernel.launch(geometry, source.ptr, target.ptr, count),
-        "memcpy": lambda: _memcpy(target.ptr, source.ptr, 16 * count),
+        "memcpy": lambda: current().copy(target.ptr, source.ptr, 16 * count),
     }

@@ -5,14 +5,15 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from html import escape
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from pydantic import BaseModel, Field
 
 from gpukit.errors import CompileError, DeviceError, UnavailableError
-from gpukit.measure import timer as timing
-from gpukit.measure import tuning_cache
+from gpukit.measure import timer as timing, tuning_cache
 from gpukit.measure.matching import Check
 from gpukit.measure.referee import Entry, Referee
 from gpukit.measure.sampling import Runner, sample_rounds
@@ -45,22 +46,16 @@ class Tuning(BaseModel):
     doubt: str = Field(default="", exclude=True)  # why the time cannot be trusted
 
     def table(self) -> Any:
-        import pandas as pd
-
         return pd.DataFrame(c.config | c.model_dump(exclude={"config"}) for c in self.candidates)
 
     def __str__(self) -> str:
-        warning = "Unchecked. " * (not self.checked) + f"In doubt: {self.doubt}. " * bool(
-            self.doubt
-        )
+        warning = "Unchecked. " * (not self.checked) + (self.doubt and f"In doubt: {self.doubt}. ")
         gain = f"{self.speedup} over {self.baseline}"
         return f"{warning}{self.best}: {self.time.value:.2f} µs, {gain}"
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        from html import escape
-
         return f"<p>{escape(str(self))}</p>{self.table().to_html(index=False, na_rep='')}"
 
 

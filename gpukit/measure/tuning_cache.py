@@ -39,15 +39,8 @@ class Entry:
         cold: bool,
     ) -> None:
         device = current()
-        key = [
-            VERSION,
-            device.name,
-            device.limits,
-            _identity(run),
-            _identity(args),
-            plain(configs),
-            cold,
-        ]
+        given = [_identity(run), _identity(args), plain(configs), cold]
+        key = [VERSION, device.name, device.limits, *given]
         digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
         self._path = files.cache_folder("tuning") / f"{digest}.json"
         self._winner: list[str] = []

@@ -124,19 +124,13 @@ def produce(
     ``out`` is one of the inputs. With ``order``, ``run`` sees all arrays with their axes so.
     """
     target = output(out, dtype, shape)
-    if order is None:
-        sources = [transfer.dense(view) for view in inputs]
-        direct = target is not None and _can_write(target, sources, in_place)
-        result = target if target and direct else allocate(shape, dtype)
-        if result.size:
-            run(sources, result)
-    else:
-        sources = [transfer.dense(view.transposed(order)) for view in inputs]
-        result = allocate(sources[0].shape, dtype)
-        if result.size:
-            run(sources, result)
+    sources = [transfer.dense(view.transposed(order) if order else view) for view in inputs]
+    direct = target and not order and _can_write(target, sources, in_place)
+    result = target if target and direct else allocate(sources[0].shape if order else shape, dtype)
+    if result.size:
+        run(sources, result)
+    if order:
         result = result.transposed(np.argsort(order).tolist())
-
     if target is None:
         return returned(result if order is None else transfer.dense(result), inputs)
     if target.on_host:

@@ -161,15 +161,8 @@ def _tuned_backward(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits
     return lambda *pointers: kernel.launch(geometry, *pointers, outputs, pieces)
 
 
-def _both_ways(file: str) -> tuple[Callable[..., Launch], Callable[..., Launch]]:
-    return (
-        functools.partial(_discussed, file, "maxout"),
-        functools.partial(_discussed, file, "maxout_backward"),
-    )
-
-
-VARIANTS: dict[str, tuple[Callable[..., Launch], Callable[..., Launch]]] = {
-    "per_row": _both_ways("per_row"),
-    "per_output": _both_ways("per_output"),
-    "tuned": (_tuned, _tuned_backward),
+VARIANTS: dict[str, list[Callable[..., Launch]]] = {
+    file: [functools.partial(_discussed, file, name) for name in ("maxout", "maxout_backward")]
+    for file in ("per_row", "per_output")
 }
+VARIANTS["tuned"] = [_tuned, _tuned_backward]

@@ -5,17 +5,3 @@ from .layernorm import layernorm, layernorm_backward
 from .lstm import lstm, lstm_backward
 from .maxout import maxout, maxout_backward
 from .softmax import softmax, softmax_backward
-
-__all__ = [
-    "crf_backward",
-    "crf_decode",
-    "crf_loss",
-    "layernorm",
-    "layernorm_backward",
-    "lstm",
-    "lstm_backward",
-    "maxout",
-    "maxout_backward",
-    "softmax",
-    "softmax_backward",
-]

@@ -2,9 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from markupsafe import Markup
 from nbconvert.filters import markdown2html_mistune, strip_ansi
@@ -18,13 +17,6 @@ from gpukit.results.record import source_path
 from gpukit.results.summary import MIME, Summary
 
 _EMBEDDED = re.compile(r'<script type="application/json" id="summary">(.*?)</script>')
-
-
-class Block(NamedTuple):
-    kind: str  # code, image, text or html
-    content: str
-    alt: str = ""
-    width: int | str = ""
 
 
 def summary_of(notebook: Any) -> Summary | None:
@@ -46,14 +38,16 @@ def page(notebook: Any, path: Path, command: str, index: str) -> str:
     if summary:
         summary.title = title
         paths = {label: source_path(label, path.parent) for label in summary.sources}
-        texts = {label: p.read_text("utf-8", "replace") for label, p in paths.items() if p}
-        sources = {label: _code(text, "cuda") for label, text in texts.items()}
+        sources = {label: p.read_text("utf-8", "replace") for label, p in paths.items() if p}
     return render(
         "report.html",
         title=title,
         question=question,
         summary=summary,
-        blocks=[block for cell in cells for block in _blocks(cell)],
+        cells=cells,
+        markdown=_markdown,
+        code=_code,
+        plain=strip_ansi,
         sources=sources,
         command=command,
         index=index,
@@ -67,31 +61,6 @@ def _markdown(text: str) -> Markup:
 
 def _code(text: str, language: str) -> Markup:
     return Markup(highlight(text, get_lexer_by_name(language), HtmlFormatter()))
-
-
-def _blocks(cell: Any) -> Iterator[Block]:
-    if cell.cell_type == "markdown":
-        yield Block("html", _markdown(cell.source))
-    # Injected parameters may hold paths. The command at the foot of the page has the others.
-    if cell.cell_type != "code" or "injected-parameters" in cell.metadata.get("tags", []):
-        return
-    yield Block("code", _code(cell.source, "python"))
-    for output in cell.outputs:
-        data, metadata = output.get("data", {}), output.get("metadata", {})
-        if metadata.get("gpukit") == "notebook only":
-            continue
-        if output.get("name") == "stdout":  # stderr is progress and warnings
-            yield Block("text", strip_ansi(output.text))
-        elif kind := next((k for k in ("image/png", "image/jpeg") if k in data), None):
-            shown = metadata.get(kind, {})
-            source = f"{kind};base64,{data[kind].strip()}"
-            yield Block("image", source, shown.get("alt", "A figure"), shown.get("width", ""))
-        elif markup := data.get("text/html") or data.get("image/svg+xml"):
-            yield Block("html", Markup(markup))
-        elif "text/markdown" in data:
-            yield Block("html", _markdown(data["text/markdown"]))
-        elif "text/plain" in data:
-            yield Block("text", strip_ansi(data["text/plain"]))
 
 
 def summary_in(page: Path) -> Summary | None:

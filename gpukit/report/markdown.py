@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from gpukit.report.templating import render
 from gpukit.results.record import Record
 from gpukit.results.summary import Summary
 
@@ -19,22 +20,10 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def of_run(summary: Summary, record: Record) -> str:
-    parts = [f"### {as_text(summary.name)}\n"]
-    parts += [f"**{each.outcome.upper()}**: {as_text(str(each))}\n" for each in summary.problems]
-    parts.append(f"{as_text(summary.banner)}\n")
-    if summary.verdicts:
-        rows = [
-            (v.claim, v.claimed, v.found, "; ".join([v.outcome, *v.caveats]))
-            for v in summary.verdicts
-        ]
-        parts.append(table(["Claim", "Claimed", "Measured, with 99% interval", "Verdict"], rows))
     times = [
         (case.label, row["contender"], str(case[row["contender"]]))
         for case in record.cases
         for row in case.rows()
     ]
-    if 0 < len(times) <= MOST_ROWS:
-        parts.append(table(["Case", "Contender", "Median time"], times))
-    else:
-        parts += [f"- {as_text(line)}" for line in summary.untimed]
-    return "\n".join(parts)
+    shown = times if len(times) <= MOST_ROWS else []
+    return render("summary.md", summary=summary, times=shown, text=as_text, table=table)

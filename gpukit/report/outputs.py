@@ -1,8 +1,5 @@
 """What an experiment displays in its notebook, and the CSV and Markdown that it leaves."""
 
-import base64
-import csv
-import io
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -84,20 +81,12 @@ def _show_figure(figure: Figure) -> None:
     for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
         if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
             style.plain_numbers(axis)
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=style.DPI, metadata={"Software": None})
-    data = {"image/png": base64.b64encode(image.getvalue()).decode(), "text/plain": alt}
+    data = {"image/png": style.as_png(figure), "text/plain": alt}
     size = {"alt": alt, "width": round(100 * figure.get_figwidth())}
     _display(data, metadata={"image/png": size})
 
 
-def end(
-    record: Record,
-    banner: str,
-    parameters: dict[str, Any],
-    findings: dict[str, Any],
-    folder: Path,
-) -> None:
+def end(record: Record, banner: str, parameters: Any, found: dict[str, Any], folder: Path) -> None:
     files.write_atomically(folder / f"{record.notebook}.csv", as_csv(record))
     summary = Summary(
         name=record.notebook,
@@ -109,12 +98,10 @@ def end(
         conditions=_conditions(record),
         problems=problems_in(record.cases),
         untimed=_untimed(record),
-        **findings,
+        **found,
     )
     files.write_atomically(folder / f"{record.notebook}.md", markdown.of_run(summary, record))
-    html = "".join(macro(f"{kind}_table")(summary) for kind in ("verdict", "standing", "target"))
-    html = str(macro("problem_list")(summary.problems)) + html
-    text = "\n".join(map(str, [*summary.problems, *summary.verdicts]))
+    html, text = str(macro("findings")(summary)), str(summary)
     data = {"text/html": html, "text/plain": text, MIME: {"json": summary.model_dump_json()}}
     _display(data, metadata=NOTEBOOK_ONLY)
 
@@ -127,18 +114,15 @@ def as_csv(record: Record) -> str:
     ]
     parameters = [key for row in rows for key in takewhile("sweep".__ne__, row)]
     columns = list(dict.fromkeys(["sweep", *parameters, *(key for row in rows for key in row)]))
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
-    return text.getvalue()
+    cells = [[_cell(row.get(column)) for column in columns] for row in rows]
+    return str(pd.DataFrame(cells, None, [*map(_cell, columns)], object).to_csv(index=False))
 
 
 def _cell(value: Any) -> Any:
     """A leading quote keeps a spreadsheet from taking text for a formula."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
-    return list(value) if isinstance(value, tuple) else "" if value != value else value
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _conditions(record: Record) -> str:

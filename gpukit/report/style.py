@@ -1,10 +1,14 @@
 """One look for every figure, and one colour for each contender wherever it appears."""
 
+import base64
+import io
 import zlib
 from collections.abc import Iterable
 
+import matplotlib.pyplot as plt
 import seaborn as sns
 from matplotlib.axis import Axis
+from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 DPI = 130
@@ -12,14 +16,8 @@ WIDTH = 7.6  # inches
 
 # Okabe and Ito's palette, with three of Paul Tol's: both are safe for colour-blind readers.
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
-SKY, PINK, INDIGO, OLIVE, WINE, GREY = (
-    "#56B4E9",
-    "#CC79A7",
-    "#332288",
-    "#999933",
-    "#882255",
-    "#888888",
-)
+SKY, PINK, GREY = "#56B4E9", "#CC79A7", "#888888"
+INDIGO, OLIVE, WINE = "#332288", "#999933", "#882255"
 
 _COLOURS = {
     "tuned": BLUE,
@@ -69,6 +67,14 @@ def plain_numbers(axis: Axis) -> None:
         FuncFormatter(lambda value, _: f"{value:,.10g}" if abs(value) > 1e-3 else f"{value:.0e}")
     )
     axis.set_minor_formatter(NullFormatter())
+
+
+def as_png(figure: Figure) -> str:
+    """In base64. The figure is closed."""
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=DPI, metadata={"Software": None})
+    plt.close(figure)
+    return base64.b64encode(image.getvalue()).decode()
 
 
 def apply() -> None:

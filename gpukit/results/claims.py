@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -49,7 +49,7 @@ class Verdict(BaseModel):
         return self.measured.percent() if self.share else str(self.measured)
 
     def __str__(self) -> str:
-        return f"{self.outcome}: {self.claim}" + "".join(f" ({each})" for each in self.caveats)
+        return f"{self.outcome:<20}  {self.claim}" + "".join(f" ({each})" for each in self.caveats)
 
 
 class Target(BaseModel):
@@ -103,19 +103,14 @@ def _of_share(
 
 
 def judge(
-    claim: str,
-    measure: Callable[[], Estimate],
-    *,
-    quantity: str = "",
-    about: float | None = None,
-    above: float | None = None,
-    below: float | None = None,
-    share: bool = False,
-    claimed_on: str,
-    measured_on: str,
-    races: Sequence[Race] = (),
+    claim: str, measure: Callable[[], Estimate], races: Sequence[Race] = (), **stated: Any
 ) -> Verdict:
-    """``races`` are all that the claim may rest on, should ``measure`` itself look at none."""
+    """``stated`` has the bounds and the fields of a verdict that are known beforehand.
+
+    ``races`` are all that the claim may rest on, should ``measure`` itself look at none.
+    """
+    about, above, below = (stated.pop(word, None) for word in ("about", "above", "below"))
+    share = stated.get("share")
     given = {"about": about, "above": above, "below": below}
     bounds = {word: value for word, value in given.items() if value is not None}
     if not bounds or (about is not None and len(bounds) > 1) or min(bounds.values()) <= 0:
@@ -126,15 +121,8 @@ def judge(
     def shown(value: float) -> str:
         return f"{100 * value:.3g}%" if share else f"{value:.{4 if abs(value - 1) < 0.01 else 3}g}×"
 
-    verdict = Verdict(
-        claim=claim,
-        outcome="not measured",
-        quantity=quantity,
-        claimed=" and ".join(f"{word} {shown(value)}" for word, value in bounds.items()),
-        claimed_on=claimed_on,
-        measured_on=measured_on,
-        share=share,
-    )
+    claimed = " and ".join(f"{word} {shown(value)}" for word, value in bounds.items())
+    verdict = Verdict(claim=claim, outcome="not measured", claimed=claimed, **stated)
     with evidence.collecting() as used:
         try:
             verdict.measured = measure()
@@ -145,9 +133,8 @@ def judge(
         verdict.outcome, verdict.measured = "wrong", None
         verdict.reason = f"{wrong[0]} failed its check: {wrong[1].note}"
     elif verdict.measured is not None:
-        verdict.outcome = (_of_share if share else outcome_of)(
-            verdict.measured, about, above, below
-        )
+        rule = _of_share if share else outcome_of
+        verdict.outcome = rule(verdict.measured, about, above, below)
         verdict.caveats = _caveats(used or [(r, name) for r in races for name in r.contenders])
     return verdict
 

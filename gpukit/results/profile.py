@@ -2,6 +2,7 @@
 
 import json
 import os
+from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -147,29 +148,18 @@ class Profile(BaseModel):
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace, which ui.perfetto.dev opens."""
-
-        def event(
-            process: int, thread: int, item: Activity | Span, **details: Any
-        ) -> dict[str, Any]:
-            times = {"ts": item.start, "dur": item.end - item.start}
-            return {
-                "ph": "X",
-                "pid": process,
-                "tid": thread,
-                "name": item.name,
-                **times,
-                "args": details,
-            }
-
         events: list[dict[str, Any]] = [
             {"ph": "M", "pid": process, "name": "process_name", "args": {"name": name}}
             for process, name in enumerate(["host", self.gpu], start=1)
         ]
-        events += [event(1, 1, span) for span in self.spans]
-        events += [
-            event(2, a.stream, a, bytes=a.nbytes, span=self.name_of(a.span))
-            for a in self.activities
-        ]
+        items: list[Any] = [*self.spans, *self.activities]
+        for each in items:
+            event = {"ph": "X", "name": each.name, "ts": each.start, "dur": each.end - each.start}
+            where: dict[str, Any] = {"pid": 1, "tid": 1, "args": {}}
+            if isinstance(each, Activity):
+                details = {"bytes": each.nbytes, "span": self.name_of(each.span)}
+                where = {"pid": 2, "tid": each.stream, "args": details}
+            events.append(event | where)
         files.write_atomically(Path(path), json.dumps({"traceEvents": events}))
 
     def _headline(self) -> str:
@@ -187,7 +177,5 @@ class Profile(BaseModel):
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        from html import escape
-
         table = self.table().to_html(index=False, float_format="{:.2f}".format)
         return f"<p>{escape(self._headline())}</p>{table}"

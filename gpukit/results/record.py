@@ -3,11 +3,11 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from gpukit import files
@@ -74,8 +74,7 @@ class Record(BaseModel):
         head = self.model_dump_json(exclude={"cases"}, indent=1).removesuffix("\n}")
         cases = ",\n".join(case.model_dump_json(exclude_none=True) for case in self.cases)
         text = f'{head},\n "cases": [\n{cases}\n]}}\n'.encode()
-        if excess := _past_limits(text):
-            raise RecordError(f"{path} was not written: it would be {excess}")
+        _within_limits(text, f"{path} was not written: it would be")
         replace_record(path, text)
 
     def changed_sources(self) -> list[str]:
@@ -101,7 +100,6 @@ def source_path(label: str, beside: Path | None = None) -> Path | None:
 
 
 _SOURCES = (".cu", ".cuh", ".h", ".hpp")
-_NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
 
 
 def hash_file(path: Path) -> str:
@@ -116,36 +114,35 @@ def hash_of(label: str) -> str | None:
 def bytes_of(case: Case, beside: int) -> int:
     """What it adds to a record that holds ``beside`` bytes already, if the record can take it."""
     text = f"[[{case.model_dump_json(exclude_none=True)}]]".encode()  # as deep as in the file
-    if excess := _past_limits(text, beside):
-        raise RecordError(f"With this case of {case.sweep!r} the record would be {excess}.")
+    _within_limits(text, f"With this case of {case.sweep!r} the record would be", beside)
     return len(text)
 
 
-def _past_limits(text: bytes, beside: int = 0) -> str | None:
+def _within_limits(text: bytes, what: str, beside: int = 0) -> Any:
+    """The JSON's content."""
     if len(text) + beside > MOST_BYTES:
-        return f"larger than the {MOST_BYTES >> 20} MB that a record may be"
-    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_MARKS), np.uint8)
-    outside_strings = ~np.logical_xor.accumulate(marks == ord('"'))
-    steps = np.isin(marks, list(b"[{")).astype(np.int8) - np.isin(marks, list(b"]}"))
-    if (steps * outside_strings).cumsum(dtype=np.int32).max(initial=0) > MOST_DEPTH:
-        return f"nested more than the {MOST_DEPTH} deep that a record may be"
-    return None
+        raise RecordError(f"{what} larger than the {MOST_BYTES >> 20} MB that a record may be")
+    with suppress(RecursionError):
+        if _depth(content := json.loads(text)) <= MOST_DEPTH:
+            return content
+    raise RecordError(f"{what} nested more than the {MOST_DEPTH} deep that a record may be")
+
+
+def _depth(content: Any) -> int:
+    inside = list(content.values()) if isinstance(content, dict) else content
+    return 1 + max(map(_depth, inside), default=0) if isinstance(inside, list) else 0
 
 
 def load(path: Path) -> Record:
     """Read a record, or say in one line why it cannot be read."""
     try:
         with path.open("rb") as file:
-            text = file.read(MOST_BYTES + 1)
-        if excess := _past_limits(text):
-            raise RecordError(f"{path}: {excess}")
-        content = json.loads(text)
+            content = _within_limits(file.read(MOST_BYTES + 1), f"{path}:")
     except OSError as error:
         raise RecordError(f"{path}: {error.strerror}") from None
     except RecordError:
         raise
-    except (ValueError, RecursionError):
+    except ValueError:
         raise RecordError(f"{path}: not a whole JSON file; it may be truncated") from None
     if not isinstance(content, dict) or content.get("format") != "gpukit record":
         raise RecordError(f"{path}: not a gpukit record")

@@ -72,6 +72,12 @@ class Summary(BaseModel):
     conditions: str
     untimed: list[str]  # contenders that could not run here, and why
 
+    def __str__(self) -> str:
+        lines = [f"{'Expected' if p.on_purpose else p.outcome.upper()}: {p}" for p in self.problems]
+        lines += [self.banner, *(f"  {verdict}" for verdict in self.verdicts)]
+        lines += [f"  {each.outcome:<20}  {each.text}: {each.reached}" for each in self.targets]
+        return "\n".join(lines)
+
     @property
     def sound(self) -> bool:
         """Whether every contender that ran is right, but for those that are wrong on purpose."""

@@ -81,7 +81,9 @@ class Sweep:
     def speedups(self, name: str, over: str) -> pd.DataFrame:
         """A row for each case in which both were timed: its parameters, speedup, low and high."""
         rows = [
-            beside(case, dict(zip(_ESTIMATE, case.speedup(name, over), strict=True)))
+            beside(
+                case, dict(zip(("speedup", "low", "high"), case.speedup(name, over), strict=True))
+            )
             for case in self._both(name, over)
         ]
         return pd.DataFrame(rows)
@@ -106,9 +108,6 @@ class Sweep:
             return "<p>No cases.</p>"
         table = self.table().to_html(index=False, float_format=readable, na_rep="")
         return warnings_of(self) + str(table)
-
-
-_ESTIMATE = ("speedup", "low", "high")
 
 
 def beside(case: Case, row: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A grid of notebooks and parameters, run here or as a Slurm job array."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -52,32 +53,35 @@ class SweepFile(BaseModel):
     slurm: Slurm = Slurm()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     notebook: Path
     values: dict[str, Any]
     varied: tuple[str, ...]
     root: Path
     minutes: float
+    outcome: str = "finished earlier"
+
+    @property
+    def name(self) -> str:
+        return self.notebook.stem
 
     @property
     def folder(self) -> Path:
         identity = json.dumps([self.notebook.name, self.values], sort_keys=True)
-        return (
-            self.root / f"{self.notebook.stem}-{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
-        )
+        return self.root / f"{self.name}-{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
 
     @property
     def page(self) -> Path:
         """A run writes it last, so a job that has one has finished."""
-        return self.folder / f"{self.notebook.stem}.html"
+        return self.folder / f"{self.name}.html"
 
     @property
     def label(self) -> str:
         shown = {k: Path(v).name if k in parameters.PATHS else v for k, v in self.values.items()}
         return ", ".join(f"{key} {shown[key]}" for key in self.varied) or "as given"
 
-    @property
+    @functools.cached_property
     def summary(self) -> Summary | None:
         return export.summary_in(self.page) if self.page.exists() else None
 
@@ -98,8 +102,7 @@ class Job:
 
     def __call__(self) -> str:
         """What Slurm runs."""
-        ((_, outcome),) = _here([self], [None])
-        return outcome
+        return next(_here([self], [None])).outcome
 
 
 def read(path: Path) -> tuple[SweepFile, list[Job]]:
@@ -113,9 +116,7 @@ def read(path: Path) -> tuple[SweepFile, list[Job]]:
     bundled = notebooks.bundled()
     chosen = [notebooks.find(n if n in bundled else str(home / n)) for n in sweep.notebooks]
     notebooks.require_known([*sweep.parameters, *sweep.grid], chosen)
-    if twice := (sweep.parameters.keys() & sweep.grid.keys()) | (
-        {"out"} & {*sweep.parameters, *sweep.grid}
-    ):
+    if twice := {"out", *sweep.parameters} & sweep.grid.keys() or {"out"} & sweep.parameters.keys():
         raise UsageError(f"{path}: {twice.pop()} is set in two places; `out` belongs at the top.")
 
     root, jobs = home / (sweep.out or f"reports/runs/{path.stem}"), {}
@@ -149,7 +150,7 @@ def _validated(path: Path) -> SweepFile:
         raise UsageError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
 
 
-def run(sweep: SweepFile, jobs: list[Job]) -> Generator[tuple[Job, str], None, None]:
+def run(sweep: SweepFile, jobs: list[Job]) -> Generator[Job, None, None]:
     """Each job with its outcome, as it ends. Those that finished earlier are not run again.
 
     Closing the generator stops the jobs that are left.
@@ -158,14 +159,14 @@ def run(sweep: SweepFile, jobs: list[Job]) -> Generator[tuple[Job, str], None, N
         raise UsageError("The executor is slurm, but there is no sbatch on this machine.")
     pending = [job for job in jobs if not job.page.exists()]
     files.require_writable(jobs[0].root)
-    yield from ((job, "finished earlier") for job in jobs if job.page.exists())
+    yield from (job for job in jobs if job.page.exists())
     if sweep.executor == "local":
         yield from _here(pending, [*doctor.visible_gpus()] or [None])
     elif pending:
         yield from _on_slurm(pending, sweep.slurm)
 
 
-def _here(jobs: list[Job], free: list[str | None]) -> Iterator[tuple[Job, str]]:
+def _here(jobs: list[Job], free: list[str | None]) -> Iterator[Job]:
     """One at a time on each of the ``free`` GPUs."""
     waiting = deque(jobs)
     running: dict[subprocess.Popen[bytes], tuple[Job, str | None, float]] = {}
@@ -181,10 +182,9 @@ def _here(jobs: list[Job], free: list[str | None]) -> Iterator[tuple[Job, str]]:
                 if process.returncode is not None:
                     del running[process]
                     free.append(gpu)
-                    yield (
-                        job,
-                        "timed out" if late else "failed" if process.returncode else "finished",
-                    )
+                    ended = "failed" if process.returncode else "finished"
+                    job.outcome = "timed out" if late else ended
+                    yield job
     finally:
         for process in running:
             _end(process)
@@ -198,7 +198,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def _on_slurm(jobs: list[Job], slurm: Slurm) -> Iterator[tuple[Job, str]]:
+def _on_slurm(jobs: list[Job], slurm: Slurm) -> Iterator[Job]:
     try:
         import submitit
     except ImportError:
@@ -214,10 +214,11 @@ def _on_slurm(jobs: list[Job], slurm: Slurm) -> Iterator[tuple[Job, str]]:
         raise UsageError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from None
     try:
         for index in _as_they_leave([each.job_id for each in left.values()]):
-            submitted, outcome = left.pop(index), "failed"
-            with suppress(*failures):
-                outcome = submitted.result() if submitted.paths.result_pickle.exists() else outcome
-            yield jobs[index], outcome
+            submitted, jobs[index].outcome = left.pop(index), "failed"
+            if submitted.paths.result_pickle.exists():
+                with suppress(*failures):
+                    jobs[index].outcome = submitted.result()
+            yield jobs[index]
     finally:
         if left:
             subprocess.run(["scancel", *(each.job_id for each in left.values())], check=False)
@@ -239,19 +240,8 @@ def _as_they_leave(ids: list[str]) -> Iterator[int]:
             yield index
 
 
-def write_page(title: str, jobs: list[Job], outcomes: dict[Path, str]) -> Path:
+def write_page(title: str, jobs: list[Job]) -> Path:
     """For each notebook, how each run ended, and then each claim's verdict in every run."""
-    groups: dict[str, list[dict[str, Any]]] = {}
-    for job in jobs:
-        finished = job.page.exists()
-        groups.setdefault(job.notebook.stem, []).append(
-            {
-                "label": job.label,
-                "link": f"{job.folder.name}/{job.page.name if finished else 'log.txt'}",
-                "outcome": outcomes.get(job.folder, "not run"),
-                "summary": job.summary,
-            }
-        )
     page = files.index_in(jobs[0].root)
-    files.write_atomically(page, render("sweep.html", title=title, groups=groups))
+    files.write_atomically(page, render("sweep.html", title=title, jobs=jobs))
     return page

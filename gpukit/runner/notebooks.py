@@ -1,35 +1,17 @@
-"""Finding a notebook, checking its parameters, and running it through papermill."""
+"""Finding a notebook, and checking its parameters."""
 
-import json
-import logging
-import os
-import shlex
-import signal
-import sys
-import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import nbformat
-import papermill
-from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
-from jupyter_client.manager import AsyncKernelManager
-from jupyter_core.utils import run_sync
-from papermill.translators import PythonTranslator, papermill_translators
 
 from gpukit import files
-from gpukit.errors import GpukitError, UsageError
+from gpukit.errors import UsageError
+from gpukit.measure.record_source import record_to_replay, without_gpu
 from gpukit.parameters import PATHS, Parameter, convert, declared, unknown
-from gpukit.report import export
-from gpukit.results.summary import Summary
-
-
-class RunError(GpukitError):
-    """A notebook stopped at an error."""
+from gpukit.results.record import load
 
 
 @dataclass(frozen=True)
@@ -91,107 +73,33 @@ def require_known(keys: Iterable[str], chosen: Sequence[Notebook]) -> None:
         raise UsageError("Two of these notebooks have one name, so their reports would collide.")
 
 
-def command_for(notebook: Notebook, values: Mapping[str, Any]) -> str:
-    ours = notebook.path.parent == files.NOTEBOOKS
-    words = ["gpukit", "run", notebook.name if ours else notebook.path.name]
-    defaults = {key: parameter.default for key, parameter in notebook.parameters.items()}
-    for key, value in values.items():
-        if key not in PATHS and json.dumps(value) != json.dumps(defaults[key], default=repr):
-            words += ["-p", key, value if isinstance(value, str) else json.dumps(value)]
-    return shlex.join(words)
-
-
-class _ThisPython(KernelSpecManager):
-    """Whatever kernel a notebook names, it runs in the environment that gpukit is in."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self._folder = folder
-
-    def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        # Jupyter expands $NAME in these values.
-        env = {"GPUKIT_OUT": str(self._folder).replace("$", "$$")}
-        return KernelSpec(argv=argv, language="python", display_name="gpukit", env=env)
-
-
-class _WithTuples(PythonTranslator):  # type: ignore[misc]
-    """papermill would pass a tuple on as text."""
-
-    @classmethod
-    def translate(cls, value: Any) -> str:
-        if isinstance(value, tuple):
-            return f"tuple({cls.translate_list(value)})"
-        return str(super().translate(value))
-
-
-papermill_translators.register("python", _WithTuples)
-
-
-def _interruptibly(execute: Callable[[], Any], manager: AsyncKernelManager) -> Any:
-    """In the main thread, nbclient would take Ctrl-C for itself and report a dead kernel."""
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(execute)
-        try:
-            return running.result()
-        finally:
-            while not running.done():
-                with suppress(AttributeError, TypeError, ProcessLookupError):  # not started yet
-                    os.killpg(manager.provisioner.pgid, signal.SIGKILL)  # type: ignore[union-attr]
-                wait([running], timeout=0.1)
-
-
-def run(notebook: Notebook, values: Mapping[str, Any], folder: Path) -> Summary | None:
-    """Execute it, and only then replace its page and executed copy in ``folder``."""
-    with tempfile.TemporaryDirectory(prefix="gpukit") as scratch:
-        # A blocking manager would wait for ever on a kernel that has died.
-        manager = AsyncKernelManager(kernel_spec_manager=_ThisPython(folder))
-        manager.transport, manager.ip = "ipc", str(Path(scratch) / "kernel")
-        draft = Path(scratch) / "executed.ipynb"
-        source = nbformat.reads(notebook.path.read_text("utf-8-sig"), as_version=4)
-        source.metadata.setdefault("kernelspec", {"name": "python3", "display_name": "Python 3"})
-        logging.getLogger("papermill").setLevel(logging.CRITICAL)
-
-        def execute() -> Any:
-            try:
-                return papermill.execute_notebook(
-                    source,
-                    draft,
-                    parameters=dict(values),
-                    language="python",
-                    cwd=notebook.path.parent,
-                    progress_bar=False,
-                    request_save_on_cell_execute=False,
-                    stderr_file=sys.stderr,
-                    km=manager,
-                )
-            finally:
-                if manager.has_kernel:
-                    run_sync(manager.shutdown_kernel)()
-
-        try:
-            executed = _interruptibly(execute, manager)
-        except papermill.PapermillExecutionError as error:
-            if error.ename == UsageError.__name__:
-                raise RunError(error.evalue) from None
-            failed = folder / f"{notebook.name}.failed.ipynb"
-            files.write_atomically(failed, draft.read_bytes())
-            raise RunError(f"{error.ename}: {error.evalue}\nThe traceback is in {failed}") from None
-        except RuntimeError as error:
-            raise RunError(
-                f"{error}. The same command carries on from the finished cases."
-            ) from None
-
-    executed.metadata.pop("papermill", None)  # it holds this machine's paths
-    summary = export.summary_of(executed)
-    if summary and values.get("record"):  # whose parameters were the defaults
-        values = {k: v for k, v in summary.parameters.items() if k in notebook.parameters} | {
-            **values
-        }
-    command, index = command_for(notebook, values), files.index_in(folder).name
-    page = export.page(executed, notebook.path, command, index)
-    files.write_atomically(folder / f"{notebook.name}.ipynb", nbformat.writes(executed))
-    files.write_atomically(folder / f"{notebook.name}.html", page)
-    (folder / f"{notebook.name}.failed.ipynb").unlink(missing_ok=True)
-    export.write_index(folder)
-    return summary
+def prepare(
+    names: Sequence[str], given: dict[str, Any], out: Path | None
+) -> tuple[list[tuple[Notebook, dict[str, Any]]], Path]:
+    """Each notebook with its values, and the folder for results. What can be refused is, here."""
+    chosen = [find(name) for name in dict.fromkeys(names or bundled())]
+    source = given.pop("source", None)
+    require_known(given, chosen)
+    for key in filter(given.get, PATHS):  # a notebook runs in its own folder
+        given[key] = str(Path(str(given[key])).resolve())
+    named_out = given.pop("out", None)
+    folder, plans = Path(out or named_out or files.runs_folder()).resolve(), []
+    replaying = source == "recorded" or (source in (None, "auto") and without_gpu())
+    for notebook in chosen:
+        unpublished = not (files.PUBLISHED / f"{notebook.name}.json").exists()
+        if replaying and unpublished and not names and not given.get("record"):
+            print(f"Leaving out {notebook.name}: no record of it is published, so it needs a GPU.")
+            continue
+        values = notebook.values(given | ({"source": source} if source else {}))
+        if notebook.path.parent == folder:
+            raise UsageError(f"The executed copy would overwrite {notebook.path}: change --out.")
+        if "source" in notebook.parameters:
+            wanted = values.get("source", notebook.parameters["source"].default)
+            if replayed := record_to_replay(notebook.name, wanted, values.get("record", "")):
+                load(replayed)
+        elif source not in (None, "auto"):
+            raise UsageError(f"{notebook.path.name} has no parameter `source` to set.")
+        files.require_free(folder, notebook.name, ".html", ".ipynb", ".md", ".csv")
+        plans.append((notebook, values))
+    files.require_writable(folder)
+    return plans, folder

@@ -30,13 +30,8 @@ class Trainer:
         sizes: model.Sizes,
         seed: int = 0,
     ) -> None:
-        self.vocabulary, self._way, self._steps, self._rate, self._taken = (
-            vocabulary,
-            way,
-            steps,
-            rate,
-            0,
-        )
+        self.vocabulary, self._way = vocabulary, way
+        self._steps, self._rate, self._taken = steps, rate, 0
         self._variant = {CPU_ONLY: "host", GRAPH: "tuned"}.get(way, way)
         self._place: Callable[[Any], Any] = np.asarray if way == CPU_ONLY else gpukit.to_device
         start = model.initial_weights(vocabulary.size, len(vocabulary.labels), sizes, seed)
@@ -119,11 +114,8 @@ class Trainer:
         for first in range(0, len(examples), size):
             some = [self.vocabulary.encode(example) for example in examples[first : first + size]]
             features, _, lengths = pad(some, len(some))
-            ops, placed = (
-                cpu if self._way == CPU_ONLY else gpu,
-                map(self._place, (features, lengths)),
-            )
-            tags = model.decode(ops, self.weights, next(placed), next(placed), self._variant)
+            ops, place = cpu if self._way == CPU_ONLY else gpu, self._place
+            tags = model.decode(ops, self.weights, place(features), place(lengths), self._variant)
             paths = (tags if self._way == CPU_ONLY else tags.get()).T
             labels = self.vocabulary.labels
             predicted += [

@@ -1,13 +1,14 @@
 """Calling gpukit on PyTorch's stream, with results and scratch space from PyTorch's allocator."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import torch
 
 from gpukit.backends import emulator_requested
-from gpukit.device.tracing import state, stream
+from gpukit.device.tracing import setting, stream
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> Any:
@@ -20,12 +21,8 @@ def call(operation: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     if len({tensor.device for tensor in tensors}) > 1:
         raise ValueError("all tensors must be on one device")
     if tensors[0].is_cuda:
-        outer, state.allocator = state.allocator, _allocate
-        try:
-            with stream(torch.cuda.current_stream(0)):
-                return operation(*arguments, **options)
-        finally:
-            state.allocator = outer
+        with setting("allocator", _allocate), stream(torch.cuda.current_stream(0)):
+            return operation(*arguments, **options)
     if options.get("variant") != "host" and not emulator_requested():
         raise ValueError(
             f"{operation.__name__} needs tensors on the GPU, not on {tensors[0].device}"
@@ -42,12 +39,22 @@ def _as_tensor(value: Any) -> Any:
     return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
 
 
-def wanted(context: Any, gradients: Any) -> tuple[Any, ...]:
-    """The gradients of a function's first inputs, with None wherever autograd asked for none."""
-    padded = [*gradients, *[None] * len(context.needs_input_grad)]
-    return tuple(
-        g if needed else None for needed, g in zip(context.needs_input_grad, padded, strict=False)
-    )
+class Differentiable(torch.autograd.Function):
+    """``forward(*inputs)`` gives its results, the tensors to save, and a function of the results'
+    gradients and those tensors, which gives the gradients of the first inputs."""
+
+    @staticmethod
+    def forward(context: Any, forward: Callable[..., Any], *inputs: Any) -> Any:
+        results, saved, context.gradients = forward(*inputs)
+        context.save_for_backward(*saved)
+        return results
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, *gradients: Any) -> Any:
+        found = context.gradients(*gradients, *context.saved_tensors)
+        pairs = zip_longest(context.needs_input_grad, [None, *found])
+        return tuple(gradient if needed else None for needed, gradient in pairs)
 
 
 def as_int32(values: Any, like: Any) -> Any:

@@ -1,12 +1,12 @@
 """A CRF layer with pytorch-crf's interface."""
 
+import functools
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 import gpukit
-from gpukit.torch.bridge import as_int32, call, wanted
+from gpukit.torch.bridge import Differentiable, as_int32, call
 
 _REDUCTIONS = ("none", "sum", "mean", "token_mean")
 
@@ -16,24 +16,11 @@ def _variant(emissions: Any) -> str:
     return "tuned" if emissions.is_cuda else "host"
 
 
-class _Loss(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, emissions: Any, *arguments: Any) -> Any:
-        *chain, tags, lengths = arguments
-        context.variant = variant = _variant(emissions)
-        loss, context.state = call(
-            gpukit.crf_loss, emissions, tags, *chain, lengths=lengths, variant=variant
-        )
-        context.save_for_backward(chain[0], tags)
-        return loss
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, dloss: Any) -> Any:
-        _ = context.saved_tensors  # raises if one that the state refers to has been changed
-        return wanted(
-            context, call(gpukit.crf_backward, context.state, dloss, variant=context.variant)
-        )
+def _loss(tags: Any, lengths: Any, emissions: Any, *chain: Any) -> Any:
+    variant = _variant(emissions)
+    loss, state = call(gpukit.crf_loss, emissions, tags, *chain, lengths=lengths, variant=variant)
+    backward = functools.partial(call, gpukit.crf_backward, state, variant=variant)
+    return loss, [chain[0], tags], lambda dloss, *_: backward(dloss)
 
 
 class CRF(torch.nn.Module):
@@ -65,7 +52,8 @@ class CRF(torch.nn.Module):
             raise ValueError(f"reduction must be one of {_REDUCTIONS}, not {reduction!r}")
         scores, lengths = self._prepared(emissions, mask)
         given = as_int32(tags, emissions)
-        likelihood = -_Loss.apply(*scores, given.t() if self.batch_first else given, lengths)
+        loss = functools.partial(_loss, given.t() if self.batch_first else given, lengths)
+        likelihood = -Differentiable.apply(loss, *scores)
         if reduction == "token_mean":
             return likelihood.sum() / (tags.numel() if lengths is None else lengths.sum())
         return likelihood if reduction == "none" else getattr(likelihood, reduction)()
@@ -91,8 +79,6 @@ class CRF(torch.nn.Module):
                 raise ValueError("mask must be on at the first step, and stay off once it is off")
             lengths = on.sum(0, dtype=torch.int32)
         by_time = emissions.transpose(0, 1) if self.batch_first else emissions
-        dtype = torch.promote_types(
-            torch.promote_types(by_time.dtype, self.transitions.dtype), torch.float32
-        )
+        wide = torch.float64 in (by_time.dtype, self.transitions.dtype)
         scores = (by_time, self.transitions, self.start_transitions, self.end_transitions)
-        return [each.to(dtype) for each in scores], lengths
+        return [each.double() if wide else each.float() for each in scores], lengths

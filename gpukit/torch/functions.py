@@ -1,80 +1,41 @@
 """Each can be differentiated once."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from torch.autograd import Function
-from torch.autograd.function import once_differentiable
-
 import gpukit
-from gpukit.torch.bridge import as_int32, call, wanted
+from gpukit.torch.bridge import Differentiable, as_int32, call
 
 
-class _Softmax(Function):
-    @staticmethod
-    def forward(context: Any, x: Any, dim: Any, log: bool) -> Any:
-        context.options = {"axis": dim, "log": log}
-        y = call(gpukit.softmax, x, **context.options)
-        context.save_for_backward(y)
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, dy: Any) -> Any:
-        dx = call(gpukit.softmax_backward, dy, *context.saved_tensors, **context.options)
-        return wanted(context, [dx])
+def _softmax(x: Any, dim: Any, log: bool) -> Any:
+    y = call(gpukit.softmax, x, dim, log=log)
+    return y, [y], lambda dy, y: [call(gpukit.softmax_backward, dy, y, dim, log=log)]
 
 
-class _LayerNorm(Function):
-    @staticmethod
-    def forward(context: Any, x: Any, weight: Any, bias: Any, axis: int, eps: float) -> Any:
-        context.options = {"axis": axis, "eps": eps}
-        context.save_for_backward(x, weight)
-        return call(gpukit.layernorm, x, weight, bias, **context.options)
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, dy: Any) -> Any:
-        found = call(gpukit.layernorm_backward, dy, *context.saved_tensors, **context.options)
-        return wanted(context, found)
+def _layer_norm(x: Any, weight: Any, bias: Any, options: dict[str, Any]) -> Any:
+    y = call(gpukit.layernorm, x, weight, bias, **options)
+    return y, [x, weight], functools.partial(call, gpukit.layernorm_backward, **options)
 
 
-class _Maxout(Function):
-    @staticmethod
-    def forward(context: Any, x: Any) -> Any:
-        best, which = call(gpukit.maxout, x)
-        context.pieces = x.shape[-1]
-        context.save_for_backward(which)
-        context.mark_non_differentiable(which)
-        return best, which
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, dy: Any, _: Any) -> Any:
-        return call(gpukit.maxout_backward, dy, *context.saved_tensors, context.pieces)
+def _maxout(x: Any) -> Any:
+    (best, which), pieces = call(gpukit.maxout, x), x.shape[-1]
+    return (best, which), [which], lambda dy, _, at: [call(gpukit.maxout_backward, dy, at, pieces)]
 
 
-class _Lstm(Function):
-    @staticmethod
-    def forward(context: Any, *arguments: Any) -> Any:
-        *tensors, lengths, reverse = arguments
-        *results, context.state = call(gpukit.lstm, *tensors, lengths=lengths, reverse=reverse)
-        context.save_for_backward(*tensors[:3], lengths)
-        return tuple(results)
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, dy: Any, dh: Any, dc: Any) -> Any:
-        _ = context.saved_tensors  # raises if one that the state refers to has been changed
-        return wanted(context, call(gpukit.lstm_backward, dy, context.state, dh, dc))
+def _lstm(lengths: Any, reverse: bool, *tensors: Any) -> Any:
+    y, h, c, state = call(gpukit.lstm, *tensors, lengths=lengths, reverse=reverse)
+    # What the state refers to is saved as well, so that PyTorch notices if it is changed.
+    referred = [*tensors[:3], lengths]
+    return (y, h, c), referred, lambda dy, dh, dc, *_: call(gpukit.lstm_backward, dy, state, dh, dc)
 
 
 def softmax(input: Any, dim: int | tuple[int, ...] = -1) -> Any:
-    return _Softmax.apply(input, dim, False)
+    return Differentiable.apply(_softmax, input, dim, False)
 
 
 def log_softmax(input: Any, dim: int | tuple[int, ...] = -1) -> Any:
-    return _Softmax.apply(input, dim, True)
+    return Differentiable.apply(_softmax, input, dim, True)
 
 
 def layer_norm(
@@ -87,12 +48,12 @@ def layer_norm(
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
     if not shape or tuple(input.shape[-len(shape) :]) != shape:
         raise ValueError(f"normalized_shape {shape} does not end the input's {tuple(input.shape)}")
-    return _LayerNorm.apply(input, weight, bias, -len(shape), eps)
+    return Differentiable.apply(_layer_norm, input, weight, bias, {"axis": -len(shape), "eps": eps})
 
 
 def maxout(input: Any) -> tuple[Any, Any]:
     """The maximum over the last axis, and its int32 index."""
-    return _Maxout.apply(input)
+    return Differentiable.apply(_maxout, input)
 
 
 def lstm(
@@ -108,4 +69,6 @@ def lstm(
 ) -> tuple[Any, Any, Any]:
     """As ``gpukit.lstm``, giving ``y``, ``h`` and ``c``. ``bias`` is PyTorch's two added up."""
     ends = None if lengths is None else as_int32(lengths, x)
-    return _Lstm.apply(x, w_ih, w_hh, bias, h0, c0, ends, reverse)
+    return Differentiable.apply(
+        functools.partial(_lstm, ends, reverse), x, w_ih, w_hh, bias, h0, c0
+    )

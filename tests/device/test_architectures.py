@@ -1,13 +1,16 @@
-"""Every kernel compiles for every supported GPU, as the planner would configure it there."""
+"""Every kernel compiles for every supported GPU, as the planner would configure it there.
+
+Each file of tests/ops reaches its operation's kernels in a function `launch_every_kernel`.
+"""
+
+from importlib import import_module
 
 import pytest
 
-import gpukit
 from gpukit import files
 from gpukit.backends import emulator
 from gpukit.device import current, source
 from gpukit.device.interface import Limits
-from tests.helpers import DTYPES
 
 nvrtc = pytest.importorskip("gpukit.backends.cuda.nvrtc")
 
@@ -52,54 +55,20 @@ class Compiler(emulator.Emulator):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_kernel_compiles(architecture):
-    with current.using(Compiler(architecture)) as device:
-        for dtype, shape in zip(
-            DTYPES * 2,
-            [(9, 50_257, 1), (9, 1000, 1000), (2, 10**7, 1), (9, 10**5, 64), (9999, 1000, 1)],
-            strict=False,
-        ):
-            x = gpukit.empty(shape, dtype)
-            gpukit.softmax_backward(x, gpukit.softmax(x, 1), 1)
-        x = gpukit.random((4, 5, 6), "bfloat16")
-        gpukit.softmax(x, (0, 2), variant="composed")
-        for variant, pieces in [("per_row", 3), ("per_output", 3), ("tuned", 3), ("tuned", 100)]:
-            best, which = gpukit.maxout(gpukit.empty((10**6, pieces), "float16"), variant=variant)
-            gpukit.maxout_backward(best, which, pieces, variant=variant)
-        for dtype, length in [
-            ("float32", 81_920),
-            ("float32", 327_680),
-            ("bfloat16", 4096),
-            ("float64", 10**6),
-        ]:
-            x, weight = gpukit.empty((8192, length), dtype), gpukit.empty(length, dtype)
-            gpukit.layernorm_backward(gpukit.layernorm(x, weight, weight), x, weight)
-        gpukit.layernorm(x, variant="block_per_row")
-        for dtype, hidden in [("float16", 32), ("float64", 128), ("float32", 1024)]:
-            x, weight = (
-                gpukit.empty((2, 16, hidden), dtype),
-                gpukit.empty((4 * hidden, hidden), dtype),
-            )
-            y, _, _, state = gpukit.lstm(x, weight, weight, gpukit.empty(4 * hidden, dtype))
-            gpukit.lstm_backward(y, state)
-        for dtype, count in [("float32", 46), ("float64", 1024)]:
-            scores, matrix = gpukit.empty((2, 3, count), dtype), gpukit.empty((count, count), dtype)
-            path = gpukit.crf_decode(scores, matrix).tags
-            gpukit.crf_backward(gpukit.crf_loss(scores, path, matrix).state)
-        for file, sizes in [
-            ("embed", {"FEATURES": 8, "WIDTH": 32, "EMBEDDED": 229}),
-            ("adam", {"TENSORS": 45}),
-            ("note_loss", {}),
-        ]:
-            device.load(source.assemble(files.KERNELS / "tagger" / f"{file}.cu", file, sizes))
-        device.load(source.assemble(files.KERNELS / "template" / "experiment.cu", "after", {}))
-        for file, name in [
-            ("timer", "gate"),
-            ("copy", "copy"),
-            ("empty", "nothing"),
-            ("fingerprint",) * 2,
-        ]:
-            path = files.KERNELS / "measure" / f"{file}.cu"
-            device.load(source.assemble(path, name, {"WORD": "short"}))
+def test_every_kernel_compiles(architecture, monkeypatch):
+    monkeypatch.setattr(current, "_device", device := Compiler(architecture))
+    for path in (files.ROOT / "tests" / "ops").glob("test_*.py"):
+        getattr(import_module(f"tests.ops.{path.stem}"), "launch_every_kernel", lambda: None)()
+    for file, name, sizes in [
+        ("tagger/embed", "embed", {"FEATURES": 8, "WIDTH": 32, "EMBEDDED": 229}),
+        ("tagger/adam", "adam", {"TENSORS": 45}),
+        ("tagger/note_loss", "note_loss", {}),
+        ("template/experiment", "after", {}),
+        ("measure/timer", "gate", {}),
+        ("measure/copy", "copy", {}),
+        ("measure/empty", "nothing", {}),
+        ("measure/fingerprint", "fingerprint", {"WORD": "short"}),
+    ]:
+        device.load(source.assemble(files.KERNELS / f"{file}.cu", name, sizes))
     missed = {path.name for path in set(files.KERNELS.rglob("*.cu*")) - device.read}
     assert missed == (set() if device.limits.cluster > 1 else {"tuned_long.cu"})

@@ -28,10 +28,10 @@ def test_a_full_disk_cache_loses_its_oldest_kernels(tmp_path, monkeypatch):
 def test_kernels_are_unloaded_but_not_from_under_a_graph(monkeypatch):
     import functools
 
-    from gpukit.backends.cuda import modules
+    from gpukit.backends.cuda import functions
 
-    monkeypatch.setattr(modules, "MOST_LOADED", 8)
-    monkeypatch.setattr(modules, "loaded", functools.lru_cache(maxsize=8)(modules.Module))
+    monkeypatch.setattr(functions, "MOST_LOADED", 8)
+    monkeypatch.setattr(functions, "loaded", functools.lru_cache(maxsize=8)(functions.Module))
     x = gpukit.to_device(np.float32([0]))
     graph = gpukit.Graph(lambda: gpukit.Kernel(ADD, "add", AMOUNT=1000)(x, grid=1, block=1))
     kernels = [gpukit.Kernel(ADD, "add", AMOUNT=number) for number in range(20)]
@@ -40,13 +40,13 @@ def test_kernels_are_unloaded_but_not_from_under_a_graph(monkeypatch):
         kernel(x, grid=1, block=1)
     graph()
     assert x.get()[0] - before == 1000 + 2 * sum(range(20))
-    assert len(modules._dropped) <= 1
+    assert len(functions._dropped) <= 1
 
 
 @pytest.mark.gpu
 @pytest.mark.xdist_group("large")
 def test_ten_thousand_calls_of_mixed_shapes():
-    from gpukit.backends.cuda import memory, modules
+    from gpukit.backends.cuda import functions, memory
 
     rng, numbers = np.random.default_rng(0), gpukit.random(2**23)
     held, loaded = [], []
@@ -58,6 +58,6 @@ def test_ten_thousand_calls_of_mixed_shapes():
             gpukit.layernorm_backward(x, x)
             gpukit.maxout(x)
         held.append(sum(pool.managed_bytes for pool in memory._pools.values()))
-        loaded.append(modules.loaded.cache_info().misses)
+        loaded.append(functions.loaded.cache_info().misses)
     assert held[1] <= 1.5 * held[0] and held[1] < memory._MOST_IDLE + 2**28
     assert loaded[1] - loaded[0] <= 4

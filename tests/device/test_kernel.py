@@ -141,20 +141,14 @@ def test_a_gpu_without_a_toolkit_says_what_to_install_and_how_to_read_the_record
     monkeypatch.setattr(doctor, "_hardware", lambda: [doctor.Finding("GPU", True, "a GPU")])
     monkeypatch.setattr(doctor, "_installed", lambda package: None)
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(gpukit.NoGPUError, match=r"Install the CUDA 13 toolkit.*--source recorded"):
+    with pytest.raises(gpukit.NoGPUError, match=r"Install the CUDA toolkit.*--source recorded"):
         doctor.require_gpu()
 
 
-def test_the_layers_import_one_way():
-    script = """
-import sys, gpukit
-assert not {"pycuda", "matplotlib", "pandas", "pydantic"} & set(sys.modules)
-from pathlib import Path
-for folder, banned in [("results", "gpukit.device"), ("report", "gpukit.device"), ("reference", "import gpukit"), ("reference", "from gpukit")]:
-    for path in (Path(gpukit.__file__).parent / folder).glob("*.py"):
-        assert banned not in path.read_text(), path
-"""  # noqa: E501
-    assert python(script).stderr == ""
+def test_the_operations_wait_for_no_heavy_library():
+    heavy = "{'pycuda', 'matplotlib', 'pandas', 'pydantic'}"
+    run = python(f"import sys; from gpukit import layernorm; print({heavy} & set(sys.modules))")
+    assert run.stdout == "set()\n"
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpukit
+from gpukit.backends import doctor
 from gpukit.backends.cuda import cupti
 from gpukit.device import tracing
 from gpukit.ladders import lstm
@@ -81,8 +82,9 @@ def test_kernel_names_are_readable():
 def test_where_cupti_cannot_be_had_it_says_so(monkeypatch):
     with pytest.raises(gpukit.UnavailableError, match="emulator"), gpukit.profile():
         pass
-    monkeypatch.setitem(sys.modules, "cupti", None)
-    with pytest.raises(gpukit.UnavailableError, match="not installed"), cupti.tracing():
+    monkeypatch.setitem(sys.modules, "cupti.cupti", None)
+    doctor.load.cache_clear()
+    with pytest.raises(gpukit.UnavailableError, match="does not load"), cupti.tracing():
         pass
 
 

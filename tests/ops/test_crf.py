@@ -245,3 +245,10 @@ def test_bad_arguments_are_named():
         gpukit.crf_decode(np.zeros((1, 1, 1025)), np.zeros((1025, 1025)))
     with pytest.raises(ValueError, match=r"^dloss "):
         gpukit.crf_backward(gpukit.crf_loss(*arguments).state, np.ones(3, "float32"))
+
+
+def launch_every_kernel():
+    for dtype, count in [("float32", 46), ("float64", 1024)]:
+        scores, matrix = gpukit.empty((2, 3, count), dtype), gpukit.empty((count, count), dtype)
+        path = gpukit.crf_decode(scores, matrix).tags
+        gpukit.crf_backward(gpukit.crf_loss(scores, path, matrix).state)

@@ -3,9 +3,9 @@
 import pytest
 
 import gpukit
+from gpukit.device.current import current
 from gpukit.ladders import layernorm, lstm, maxout, softmax
 from gpukit.measure.race import verify
-from gpukit.measure.timer import timer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
 
@@ -16,7 +16,7 @@ def assert_right(build, *arguments, **options):
     except gpukit.OutOfMemoryError as error:
         pytest.skip(str(error))
     finally:
-        timer().release_memory()
+        current().make_room()
     for name, timing in timings.items():
         if timing.status == "skipped":
             pytest.skip(timing.note)

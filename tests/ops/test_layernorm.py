@@ -165,3 +165,11 @@ def test_gradients_have_the_same_bits_every_time():
     x, dy = normal((300, 96)), normal((300, 96), seed=1)
     first, second = (gpukit.layernorm_backward(dy, x) for _ in range(2))
     assert [part.tobytes() for part in first] == [part.tobytes() for part in second]
+
+
+def launch_every_kernel():
+    lengths = [("float32", 81_920), ("float32", 327_680), ("bfloat16", 4096), ("float64", 10**6)]
+    for dtype, length in lengths:
+        x, weight = gpukit.empty((8192, length), dtype), gpukit.empty(length, dtype)
+        gpukit.layernorm_backward(gpukit.layernorm(x, weight, weight), x, weight)
+    gpukit.layernorm(x, variant="block_per_row")

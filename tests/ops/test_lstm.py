@@ -251,3 +251,10 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(error, match=f"^{name} "):
             call()
+
+
+def launch_every_kernel():
+    for dtype, hidden in [("float16", 32), ("float64", 128), ("float32", 1024)]:
+        x, weight = gpukit.empty((2, 16, hidden), dtype), gpukit.empty((4 * hidden, hidden), dtype)
+        y, _, _, state = gpukit.lstm(x, weight, weight, gpukit.empty(4 * hidden, dtype))
+        gpukit.lstm_backward(y, state)

@@ -95,3 +95,9 @@ def test_which_out_of_range(variant):
         gpukit.maxout_backward(dy, which, 2, variant=variant)
     dx = gpukit.maxout_backward(dy, gpukit.to_device(which), 2, variant=variant)
     np.testing.assert_array_equal(dx.get(), [[0, 0], [np.nan, 0], [0, 0]])
+
+
+def launch_every_kernel():
+    for variant, pieces in [("per_row", 3), ("per_output", 3), ("tuned", 3), ("tuned", 100)]:
+        best, which = gpukit.maxout(gpukit.empty((10**6, pieces), "float16"), variant=variant)
+        gpukit.maxout_backward(best, which, pieces, variant=variant)

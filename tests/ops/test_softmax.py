@@ -138,3 +138,11 @@ def test_the_bug_warns_and_takes_the_last_axis():
 def test_cudnn_is_never_imitated():
     with pytest.raises(gpukit.UnavailableError, match="real GPU"):
         gpukit.softmax(normal(3), variant="cudnn")
+
+
+def launch_every_kernel():
+    shapes = [(9, 50_257, 1), (9, 1000, 1000), (2, 10**7, 1), (9, 10**5, 64), (9999, 1000, 1)]
+    for dtype, shape in zip(DTYPES * 2, shapes, strict=False):
+        x = gpukit.empty(shape, dtype)
+        gpukit.softmax_backward(x, gpukit.softmax(x, 1), 1)
+    gpukit.softmax(gpukit.random((4, 5, 6), "bfloat16"), (0, 2), variant="composed")

@@ -26,7 +26,7 @@ class _Thread(threading.local):
     on_stack = False  # of PyCUDA's own stack of contexts
 
 
-_thread = _Thread()
+thread = _Thread()
 
 
 def ok(result: tuple[Any, ...], doing: str = "a CUDA call") -> Any:
@@ -46,31 +46,27 @@ def ok(result: tuple[Any, ...], doing: str = "a CUDA call") -> Any:
 
 def attach() -> None:
     """Make the context current in this thread."""
-    if _thread.attached:
+    if thread.attached:
         return
     ok(driver.cuCtxSetCurrent(context.handle))
     if threading.current_thread() is threading.main_thread():
         context.push()  # for good, so that GPUArray's own arithmetic works
         atexit.register(context.pop)
-        _thread.on_stack = True
-    _thread.attached = True
-
-
-def on_stack() -> bool:
-    return _thread.on_stack
+        thread.on_stack = True
+    thread.attached = True
 
 
 @contextmanager
 def pushed() -> Iterator[None]:
     """For PyCUDA's calls. It aborts the process if a thread ends with a context on its stack."""
     attach()
-    if _thread.on_stack:
+    if thread.on_stack:
         yield
         return
     context.push()
-    _thread.on_stack = True
+    thread.on_stack = True
     try:
         yield
     finally:
-        _thread.on_stack = False
+        thread.on_stack = False
         context.pop()

@@ -4,20 +4,24 @@ import ctypes
 import functools
 import threading
 import weakref
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
+from gpukit.backends import doctor
 from gpukit.backends.cuda import context
 from gpukit.device.interface import Gemm
 from gpukit.device.tracing import state
-from gpukit.errors import DeviceError, UnavailableError
+from gpukit.errors import DeviceError
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _DEFAULT_ALGORITHM = 68, 70, -1
 _FULL_PRECISION = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, and no TF32
 _WORKSPACE_BYTES = 32 * 2**20  # without one of our own, cuBLAS would allocate inside graphs
+_library = functools.partial(doctor.load, "nvmath.bindings.cublas")
+_thread = threading.local()
 _SCALARS: dict[int, Any] = {4: (ctypes.c_float * 2)(0, 1), 8: (ctypes.c_double * 2)(0, 1)}
 
 
@@ -34,28 +38,9 @@ class _Handle:
             weakref.finalize(self, release, held).atexit = False  # when its thread ends
 
 
-class _Handles(threading.local):
-    def __init__(self) -> None:
-        self.by_stream: dict[int, _Handle] = {}
-
-
-_handles = _Handles()
-
-
-@functools.cache
-def _library() -> Any:
-    try:
-        from nvmath.bindings import cublas
-    except ImportError as error:
-        raise UnavailableError("nvmath-python is not installed: see `gpukit doctor`") from error
-    return cublas
-
-
 def handle() -> int:
-    """For the current stream."""
-    if state.stream not in _handles.by_stream:
-        _handles.by_stream[state.stream] = _Handle()
-    return _handles.by_stream[state.stream].value
+    """For this thread's current stream."""
+    return vars(_thread).setdefault("handles", defaultdict(_Handle))[state.stream].value
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukit.backends import doctor
 from gpukit.backends.cuda.context import attach
 from gpukit.device.tracing import state
 from gpukit.errors import UnavailableError
@@ -19,13 +20,7 @@ _thread = threading.local()  # a handle must not be shared between threads
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    try:
-        from cuda import pathfinder
-
-        found = pathfinder.load_nvidia_dynamic_lib("cudnn")
-    except (ImportError, RuntimeError) as error:
-        raise UnavailableError("cuDNN is not installed: see `gpukit doctor`") from error
-    library = ctypes.CDLL(found.abs_path or "libcudnn.so.9")
+    library = ctypes.CDLL(doctor.load(library="cudnn") or "libcudnn.so.9")
     library.cudnnGetErrorString.restype = ctypes.c_char_p
     return library
 

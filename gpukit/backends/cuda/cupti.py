@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from gpukit.backends import doctor
 from gpukit.device.current import current
 from gpukit.device.interface import Raw, Trace
 from gpukit.errors import UnavailableError
@@ -16,17 +17,6 @@ _BUFFER_BYTES = 8 * 2**20
 _COPIES = {1: "host to device", 2: "device to host"}
 _TAKEN = "CUPTI is already in use, by another profile, PyTorch's profiler, Nsight or a sanitizer"
 _in_use = threading.Lock()
-
-
-def _library() -> Any:
-    try:
-        from cuda import pathfinder
-
-        pathfinder.load_nvidia_dynamic_lib("cupti")
-        from cupti import cupti
-    except (ImportError, RuntimeError) as error:
-        raise UnavailableError("CUPTI is not installed: see `gpukit doctor`") from error
-    return cupti
 
 
 @functools.cache
@@ -41,7 +31,7 @@ def readable(symbol: str) -> str:
 
 @contextmanager
 def tracing() -> Iterator[Trace]:
-    cupti, torch = _library(), sys.modules.get("torch")
+    cupti, torch = doctor.load("cupti.cupti", "cupti"), sys.modules.get("torch")
     kinds = cupti.ActivityKind
     trace = Trace(cupti.get_timestamp)
 

@@ -5,7 +5,7 @@ Arrays come from a pool, so in a training loop it does.
 
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
@@ -43,7 +43,7 @@ class _Remembered(threading.local):
     def __init__(self) -> None:
         self.graphs: OrderedDict[Hashable, Captured | None] = OrderedDict()
         # A graph uses its capture stream's cuBLAS workspace, so streams must not share one.
-        self.side_of: dict[int, int] = {}
+        self.side_of: dict[int, int] = defaultdict(side_stream)
 
 
 _remembered = _Remembered()
@@ -65,8 +65,6 @@ def replay(key: Hashable, launches: Callable[[], None]) -> None:
 
 
 def _capture(launches: Callable[[], None]) -> Captured:
-    if state.stream not in _remembered.side_of:
-        _remembered.side_of[state.stream] = side_stream()
     graph = Captured()
     with stream(_remembered.side_of[state.stream]):
         cublas.handle()

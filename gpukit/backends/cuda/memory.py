@@ -118,7 +118,7 @@ def detach_pool(stream: int) -> object:
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True) -> Array:
-    if not context.on_stack():
+    if not context.thread.on_stack:
         with context.pushed():
             return allocate(shape, dtype, pooled)
     _unused.clear()

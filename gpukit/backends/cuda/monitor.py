@@ -3,9 +3,12 @@
 import functools
 import math
 import time
+from contextlib import suppress
 from typing import Any
 
+from gpukit.backends import doctor
 from gpukit.backends.cuda import context
+from gpukit.errors import UnavailableError
 
 _FRESH_SECONDS = 0.02  # asking takes 0.3 ms, and the answer changes every 0.1 s
 _POWER_CAP = 0x04
@@ -20,15 +23,12 @@ _THROTTLES = {
 
 @functools.cache
 def _nvml() -> tuple[Any, Any] | None:
-    try:
-        import pynvml
-    except ImportError:
-        return None
-    try:
-        pynvml.nvmlInit()
-        return pynvml, pynvml.nvmlDeviceGetHandleByPciBusId(context.device.pci_bus_id())
-    except pynvml.NVMLError:
-        return None
+    with suppress(UnavailableError):
+        nvml = doctor.load("pynvml")
+        with suppress(nvml.NVMLError):
+            nvml.nvmlInit()
+            return nvml, nvml.nvmlDeviceGetHandleByPciBusId(context.device.pci_bus_id())
+    return None
 
 
 def driver_version() -> str:

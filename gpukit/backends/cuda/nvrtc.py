@@ -17,16 +17,16 @@ def _ok(result: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
-def _options() -> list[str]:
+def _includes() -> list[str]:
     headers = (pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl"))
-    return ["-std=c++17", "-default-device", *(f"-I{folder}" for folder in headers if folder)]
+    return [f"-I{folder}" for folder in headers if folder]
 
 
 def compile_cubin(source: Source, architecture: str) -> tuple[str, bytes]:
     """The kernel's name in the binary, and the binary for an architecture such as ``sm_90``."""
-    options = [f"-arch={architecture}", *_options()]
+    options = [f"-arch={architecture}", "-std=c++17", "-default-device"]
     compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {options}"
-    _, stored = compiled(source, compiler, lambda: _build(source, options))
+    _, stored = compiled(source, compiler, lambda: _build(source, options + _includes()))
     symbol, cubin = stored.split(b"\n", 1)
     return symbol.decode(), cubin
 

@@ -4,8 +4,6 @@ import ctypes
 import functools
 import itertools
 import threading
-import weakref
-from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
@@ -24,50 +22,18 @@ _ONE_THREAD = geometry_of(1, 1)
 _EVERY_STREAM = "timing every stream, which cannot be done while one is captured,"
 
 
-class Event:
-    def __init__(self, timed: bool = True) -> None:
-        attach()
-        untimed = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        self._handle = ok(driver.cuEventCreate(0 if timed else untimed))
-        weakref.finalize(self, driver.cuEventDestroy, self._handle).atexit = False
-
-    def record(self) -> None:
-        ok(driver.cuEventRecord(self._handle, state.stream))
-
-    def hold_every_stream(self) -> None:
-        """Whatever the context is given from now on waits for this event."""
-        ok(driver.cuCtxWaitEvent(context.context.handle, self._handle), _EVERY_STREAM)
-
-    def await_every_stream(self) -> None:
-        """The current stream waits for whatever the context has been given."""
-        ok(driver.cuCtxRecordEvent(context.context.handle, self._handle), _EVERY_STREAM)
-        ok(driver.cuStreamWaitEvent(state.stream, self._handle, 0))
-
-    def microseconds_since(self, start: "Event") -> float:
-        ok(driver.cuEventSynchronize(self._handle))
-        return 1000 * float(ok(driver.cuEventElapsedTime(start._handle, self._handle)))
-
-
-def shared_flags(count: int) -> Any:
-    """Integers that the host and running kernels both see, at the same address. Never freed."""
-    attach()
-    address = ok(driver.cuMemHostAlloc(8 * count, driver.CU_MEMHOSTALLOC_DEVICEMAP))
-    ctypes.memset(address, 0, 8 * count)
-    return (ctypes.c_int64 * count).from_address(address)
-
-
-def unpin_cache() -> None:
-    """Lines that were loaded with the evict_last policy, as torch.compile's kernels do, outlive
-    any flush until this makes them ordinary. A GPU without that policy refuses, harmlessly."""
-    driver.cuCtxResetPersistingL2Cache()
-
-
 class EventTimer:
+    """There is one, for the life of the process, so nothing that it holds is freed."""
+
     def __init__(self) -> None:
-        self.conditions, self.unpin_cache = Monitor().conditions, unpin_cache
-        self._start, self._end, self._done = (Event(t) for t in (True, True, False))
-        self._signals, self._tickets = shared_flags(2), itertools.count(1)
-        self._signals_at = ctypes.addressof(self._signals)
+        attach()
+        self.conditions = Monitor().conditions
+        flags = (0, 0, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self._start, self._end, self._done = (ok(driver.cuEventCreate(each)) for each in flags)
+        # Two integers that the host and the gate both see, at the same address.
+        self._signals_at = int(ok(driver.cuMemHostAlloc(16, driver.CU_MEMHOSTALLOC_DEVICEMAP)))
+        self._signals = (ctypes.c_int64 * 2).from_address(self._signals_at)
+        self._signals[:], self._tickets = [0, 0], itertools.count(1)
         self._zeros = allocate((current().limits.l2_bytes // 4, 16), np.dtype("uint8"))
         current().fill(self._zeros.ptr, 0, self._zeros.nbytes)
         self._lock = threading.Lock()
@@ -75,6 +41,11 @@ class EventTimer:
         sizes = np.geomspace(1, self._zeros.shape[0], 64).astype(int).tolist()
         probes = (functools.partial(self._read, size) for size in sizes)
         self.tick = tick_of(self.sample(probe, 0, cold=False) or 0 for probe in probes)
+
+    def unpin_cache(self) -> None:
+        """Lines that were loaded with the evict_last policy, as torch.compile's kernels do, outlive
+        any flush until this makes them ordinary. A GPU without that policy refuses, harmlessly."""
+        driver.cuCtxResetPersistingL2Cache()
 
     def sample(
         self, work: Work, patience: float, cold: bool, every_stream: bool = True
@@ -92,15 +63,17 @@ class EventTimer:
                     self._read(self._zeros.shape[0])
                 if not patience:
                     device.synchronize()
-                self._start.record()
-                self._start.hold_every_stream()
+                ok(driver.cuEventRecord(self._start, state.stream))
+                ok(driver.cuCtxWaitEvent(context.context.handle, self._start), _EVERY_STREAM)
                 work()
                 if every_stream:
-                    self._done.await_every_stream()
-                self._end.record()
+                    ok(driver.cuCtxRecordEvent(context.context.handle, self._done), _EVERY_STREAM)
+                    ok(driver.cuStreamWaitEvent(state.stream, self._done, 0))
+                ok(driver.cuEventRecord(self._end, state.stream))
             finally:
                 self._signals[0] = ticket
-            elapsed = self._end.microseconds_since(self._start)
+            ok(driver.cuEventSynchronize(self._end))
+            elapsed = 1000 * float(ok(driver.cuEventElapsedTime(self._start, self._end)))
             return None if self._signals[1] == ticket else max(round(elapsed, 3), 0.001)
 
     def _read(self, count: int) -> None:

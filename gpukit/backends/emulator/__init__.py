@@ -13,18 +13,18 @@ import re
 import subprocess
 import tempfile
 import weakref
-from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from gpukit.device.arrays import upload, view_of
-from gpukit.device.interface import Gemm, Geometry, Limits, Work
+from gpukit.device.interface import Device, Gemm, Geometry, Limits
 from gpukit.device.source import Source, compile_error, compiled
 from gpukit.device.transfer import to_host
 from gpukit.errors import DeviceError, OutOfMemoryError, UnavailableError
 
+_LIBC = ctypes.CDLL(None)
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pthread", "-w", "-U_FORTIFY_SOURCE"]
 _KERNEL_FLAGS = [
@@ -124,7 +124,7 @@ class EmulatedArray:
         return EmulatedArray(self._data.transpose(axes))
 
 
-class Emulator:
+class Emulator(Device):
     name = "CPU emulator"
     memory_bytes = _MOST_BYTES
     emulated = True
@@ -150,7 +150,7 @@ class Emulator:
         pages = np.frombuffer(mmap.mmap(-1, usable + 2 * page), np.uint8)
         pages[page:-page] = 0xFF
         for guard in (pages[:page], pages[-page:]):
-            _libc().mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0)
+            _LIBC.mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0)
         start = page + (usable - nbytes) // 16 * 16
         if nbytes % 16:
             _padded[pages.ctypes.data, start + nbytes, page + usable] = pages
@@ -180,36 +180,3 @@ class Emulator:
         out = matrix(c, result, m, n, False)
         with np.errstate(all="ignore"):
             out[...] = left.astype(float) @ right.astype(float) + (out.astype(float) if add else 0)
-
-    def replay(self, key: Hashable, launches: Callable[[], None]) -> None:
-        launches()
-
-    def capture(self, work: Work, warm_up: Work) -> Work:
-        warm_up()
-        return work
-
-    def cudnn_softmax(self, *arguments: Any, **options: Any) -> None:
-        raise UnavailableError("cuDNN needs a real GPU")
-
-    def timer(self) -> NoReturn:
-        raise UnavailableError("the emulator cannot be timed: its speed says nothing of a GPU's")
-
-    def tracing(self) -> NoReturn:
-        raise UnavailableError("the emulator cannot be profiled: its speed says nothing of a GPU's")
-
-    def details(self) -> dict[str, Any]:
-        return {}
-
-    def make_room(self) -> None:
-        """There is no pool."""
-
-    def wait_for(self, stream: int) -> None:
-        """Launches have finished by the time they return."""
-
-    def synchronize(self) -> None:
-        """Launches have finished by the time they return."""
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)

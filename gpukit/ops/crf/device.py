@@ -41,14 +41,9 @@ def plan(tags: int, batch: int, itemsize: int, limits: Limits) -> Plan:
         split //= 2
         threads = ceil_div(tags * split, WARP) * WARP
     registers = ceil_div(tags, split) * itemsize // 4
-    if (
-        threads <= limits.threads
-        and threads * (registers + 48) <= limits.registers
-        and registers <= 96
-    ):
-        return Plan(
-            split, threads, True, 2 * registers + 48 <= min(limits.registers // threads, 192)
-        )
+    room = min(limits.registers // threads, 192)  # registers, of which 48 are to work in
+    if threads <= limits.threads and registers <= min(room - 48, 96):
+        return Plan(split, threads, True, 2 * registers + 48 <= room)
     return Plan(1, ceil_div(tags, WARP) * WARP, False)
 
 

@@ -96,10 +96,8 @@ def lstm(
     every = _run_length(variant, checkpoint_every, time)
 
     arrays = [given, *weights, *filter(None, [*initial, valid])]
-    dense = [transfer.dense(view) for view in (given, *weights)]
-    problem = Problem(
-        dense[0], dense[1], dense[2], dense[3], valid and transfer.dense(valid), bool(reverse)
-    )
+    dense: list[Any] = [view and transfer.dense(view) for view in (given, *weights, valid)]
+    problem = Problem(bool(reverse), *dense)
     y = allocate((time, batch, hidden), dtype)
     h, c = (view and transfer.dense(view) for view in initial)
     runs, firsts = [], range(0, max(time, 1), every)
@@ -108,10 +106,8 @@ def lstm(
         segment = passes.forward(problem, times, h, c, y, discussed)
         runs.append(_Run(times, segment) if keeps_steps else _Run(times, None, (h, c)))
         last = len(runs) == len(firsts)
-        h, c = (
-            converted(segment.end.h, dtype),
-            converted(segment.end.c, dtype if last else problem.real),
-        )
+        h = converted(segment.end.h, dtype)
+        c = converted(segment.end.c, dtype if last else problem.real)
         del segment  # or the next one would be allocated beside it
 
     assert h and c

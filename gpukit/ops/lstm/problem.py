@@ -11,34 +11,18 @@ from gpukit.device.kernel import builtin, geometry_of
 from gpukit.ops.arguments import real_dtype
 
 
-@dataclass(frozen=True)
+@dataclass
 class Problem:
+    reverse: bool
     x: View  # (time, batch, inputs)
     w_ih: View
     w_hh: View
     bias: View
     lengths: View | None
-    reverse: bool
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.x.dtype
-
-    @property
-    def real(self) -> np.dtype:
-        return real_dtype(self.x.dtype)
-
-    @property
-    def time(self) -> int:
-        return self.x.shape[0]
-
-    @property
-    def batch(self) -> int:
-        return self.x.shape[1]
-
-    @property
-    def hidden(self) -> int:
-        return self.w_hh.shape[1]
+    def __post_init__(self) -> None:
+        (self.time, self.batch, _), self.hidden = self.x.shape, self.w_hh.shape[1]
+        self.dtype, self.real = self.x.dtype, real_dtype(self.x.dtype)
 
 
 class Cell(NamedTuple):

@@ -1,0 +1,30 @@
+from . import figures as figures, peers as peers, reference as reference
+from .device.arrays import empty as empty, to_device as to_device
+from .device.graph import Graph as Graph
+from .device.kernel import Kernel as Kernel
+from .device.tracing import no_transfers as no_transfers, span as span, stream as stream
+from .errors import (
+    CompileError as CompileError,
+    DeviceError as DeviceError,
+    GpukitError as GpukitError,
+    NoGPUError as NoGPUError,
+    OutOfMemoryError as OutOfMemoryError,
+    TransferError as TransferError,
+    UnavailableError as UnavailableError,
+)
+from .experiment import Experiment as Experiment
+from .measure.inputs import random as random
+from .measure.matching import matches as matches
+from .measure.profiler import profile as profile
+from .measure.race import bench as bench, race as race
+from .measure.trial import Trial as Trial
+from .measure.tuner import tune as tune
+from .ops.crf import crf_backward as crf_backward, crf_decode as crf_decode, crf_loss as crf_loss
+from .ops.layernorm.backward import layernorm_backward as layernorm_backward
+from .ops.layernorm.forward import layernorm as layernorm
+from .ops.lstm import lstm as lstm, lstm_backward as lstm_backward
+from .ops.matmul import matmul as matmul
+from .ops.maxout import maxout as maxout, maxout_backward as maxout_backward
+from .ops.softmax import softmax as softmax, softmax_backward as softmax_backward
+from .results.statistics import Estimate as Estimate
+from .results.timing import NotMeasured as NotMeasured

@@ -1,0 +1,128 @@
+"""Loading and launching compiled kernels. Those unused for longest make way for new ones."""
+
+import ctypes
+import functools
+import math
+import threading
+from collections import deque
+from typing import Any
+
+from cuda.bindings import driver
+
+from gpukit.backends.cuda import context
+from gpukit.backends.cuda.context import attach, ok
+from gpukit.backends.cuda.memory import capturing
+from gpukit.backends.cuda.nvrtc import compile_cubin
+from gpukit.device.interface import Geometry
+from gpukit.device.source import Source
+from gpukit.device.tracing import state
+
+MOST_LOADED = 1024
+_ATTRIBUTE = driver.CUfunction_attribute
+_in_graphs: set["Module"] = set()  # a graph may launch from these at any time, so they stay
+_dropped: deque[Any] = deque()
+
+
+class Module:
+    def __init__(self, binary: bytes, symbol: str, name: str, clusters: bool) -> None:
+        self._name, self._shared_allowed, self._handle = name, 0, None
+        if len(_dropped) >= MOST_LOADED // 8 and not capturing(state.stream):
+            ok(driver.cuCtxSynchronize())  # their last launches may still be queued
+            while _dropped:
+                ok(driver.cuModuleUnload(_dropped.pop()))
+        self._handle = ok(driver.cuModuleLoadData(binary), f"loading {name}")
+        self.kernel = ok(driver.cuModuleGetFunction(self._handle, symbol.encode()))
+        if clusters:
+            self._set(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+
+    def __del__(self, dropped: deque[Any] = _dropped) -> None:
+        if self._handle is not None:
+            dropped.append(self._handle)
+
+    def _set(self, attribute: Any, value: int) -> None:
+        ok(driver.cuFuncSetAttribute(self.kernel, attribute, value), f"launching {self._name}")
+
+    def allow(self, shared: int) -> "Module":
+        if shared > self._shared_allowed:
+            self._set(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
+            self._shared_allowed = shared
+        return self
+
+
+loaded = functools.lru_cache(maxsize=MOST_LOADED)(Module)
+
+
+class _ParameterBlock(threading.local):
+    """cuLaunchKernel's ``extra`` argument: where the packed parameters are, and their size."""
+
+    def __init__(self) -> None:
+        self.bytes, self.size = ctypes.create_string_buffer(32768), ctypes.c_size_t()
+        where, size = ctypes.addressof(self.bytes), ctypes.addressof(self.size)
+        self.extra = (ctypes.c_size_t * 5)(1, where, 2, size, 0)
+        self.address = ctypes.addressof(self.extra)
+
+
+_parameters = _ParameterBlock()
+
+
+@functools.lru_cache(maxsize=4096)
+def configuration(geometry: Geometry, stream: int) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
+    config.sharedMemBytes, config.hStream = geometry.shared, driver.CUstream(stream)
+    if geometry.cluster > 1:
+        cluster = driver.CUlaunchAttribute()
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = cluster.value.clusterDim
+        size.x, size.y, size.z = geometry.cluster, 1, 1
+        config.attrs, config.numAttrs = [cluster], 1
+    return config
+
+
+class GpuFunction:
+    def __init__(self, source: Source, architecture: str, clusters: bool) -> None:
+        symbol, self.binary = compile_cubin(source, architecture)
+        self._name = f"{source.name} ({source.label})"
+        self._image = (self.binary, symbol, self._name, clusters)
+        self.module()
+
+    def module(self, shared: int = 0) -> Module:
+        attach()
+        return loaded(*self._image).allow(shared)
+
+    def _resident_blocks(self, geometry: Geometry) -> int:
+        occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        return int(ok(occupancy(self.module().kernel, math.prod(geometry.block), geometry.shared)))
+
+    def capacity(self, geometry: Geometry) -> int:
+        module = self.module(geometry.shared)
+        if geometry.cluster == 1:
+            return self._resident_blocks(geometry) * int(context.device.multiprocessor_count)
+        clusters = driver.cuOccupancyMaxActiveClusters(module.kernel, configuration(geometry, 0))
+        return int(ok(clusters)) * geometry.cluster
+
+    def launch(self, geometry: Geometry, arguments: bytes) -> None:
+        module, block = self.module(geometry.shared), _parameters
+        if state.stream and module not in _in_graphs and capturing(state.stream):
+            _in_graphs.add(module)
+        block.bytes.raw, block.size.value = arguments, len(arguments)
+        config = configuration(geometry, state.stream)
+        extra = block.address if arguments else 0
+        result = driver.cuLaunchKernelEx(config, module.kernel, 0, extra)
+        if result[0]:
+            ok(result, f"launching {self._name} with {geometry}")
+        context.recent_kernels.append(self._name)
+
+    def resources(self, geometry: Geometry) -> dict[str, Any]:
+        def attribute(name: Any) -> int:
+            return int(ok(driver.cuFuncGetAttribute(name, self.module().kernel)))
+
+        resident = self._resident_blocks(geometry) * math.prod(geometry.block)
+        return {
+            "registers": attribute(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_NUM_REGS),
+            "shared_bytes": attribute(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+            + geometry.shared,
+            "local_bytes": attribute(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES),
+            "occupancy": resident / context.device.max_threads_per_multiprocessor,
+        }

@@ -1,0 +1,124 @@
+"""Running a notebook through papermill, and writing its report."""
+
+import json
+import logging
+import os
+import shlex
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from jupyter_core.utils import run_sync
+from papermill.translators import PythonTranslator, papermill_translators
+
+from gpukit import files
+from gpukit.errors import GpukitError, UsageError
+from gpukit.parameters import PATHS
+from gpukit.report import export
+from gpukit.results.summary import Summary
+from gpukit.runner.notebooks import Notebook
+
+
+class RunError(GpukitError):
+    """A notebook stopped at an error."""
+
+
+def command_for(notebook: Notebook, values: Mapping[str, Any]) -> str:
+    ours = notebook.path.parent == files.NOTEBOOKS
+    words = ["gpukit", "run", notebook.name if ours else notebook.path.name]
+    defaults = {key: parameter.default for key, parameter in notebook.parameters.items()}
+    for key, value in values.items():
+        if key not in PATHS and json.dumps(value) != json.dumps(defaults[key], default=repr):
+            words += ["-p", key, value if isinstance(value, str) else json.dumps(value)]
+    return shlex.join(words)
+
+
+class _WithTuples(PythonTranslator):  # type: ignore[misc]
+    """papermill would pass a tuple on as text."""
+
+    @classmethod
+    def translate(cls, value: Any) -> str:
+        if isinstance(value, tuple):
+            return f"tuple({cls.translate_list(value)})"
+        return str(super().translate(value))
+
+
+papermill_translators.register("python", _WithTuples)
+
+
+def _interruptibly(execute: Callable[[], Any], manager: AsyncKernelManager) -> Any:
+    """In the main thread, nbclient would take Ctrl-C for itself and report a dead kernel."""
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(execute)
+        try:
+            return running.result()
+        finally:
+            while not running.done():
+                with suppress(AttributeError, TypeError, ProcessLookupError):  # not started yet
+                    os.killpg(manager.provisioner.pgid, signal.SIGKILL)  # type: ignore[union-attr]
+                wait([running], timeout=0.1)
+
+
+def run(notebook: Notebook, values: dict[str, Any], folder: Path) -> Summary | None:
+    """Execute it, and only then replace its page and executed copy in ``folder``."""
+    with tempfile.TemporaryDirectory(prefix="gpukit") as scratch:
+        # With no folders to search, the only kernel is that of the environment that gpukit is in.
+        # A blocking manager would wait for ever on one that has died.
+        manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+        os.environ["GPUKIT_OUT"] = str(folder)
+        manager.transport, manager.ip = "ipc", str(Path(scratch) / "kernel")
+        draft = Path(scratch) / "executed.ipynb"
+        source = nbformat.reads(notebook.path.read_text("utf-8-sig"), as_version=4)
+        source.metadata.setdefault("kernelspec", {"name": "python3", "display_name": "Python 3"})
+        logging.getLogger("papermill").setLevel(logging.CRITICAL)
+
+        def execute() -> Any:
+            try:
+                return papermill.execute_notebook(
+                    source,
+                    draft,
+                    parameters=values,
+                    language="python",
+                    cwd=notebook.path.parent,
+                    progress_bar=False,
+                    request_save_on_cell_execute=False,
+                    stderr_file=sys.stderr,
+                    km=manager,
+                )
+            finally:
+                if manager.has_kernel:
+                    run_sync(manager.shutdown_kernel)()
+
+        try:
+            executed = _interruptibly(execute, manager)
+        except papermill.PapermillExecutionError as error:
+            if error.ename == UsageError.__name__:
+                raise RunError(error.evalue) from None
+            failed = folder / f"{notebook.name}.failed.ipynb"
+            files.write_atomically(failed, draft.read_bytes())
+            raise RunError(f"{error.ename}: {error.evalue}\nThe traceback is in {failed}") from None
+        except RuntimeError as error:
+            raise RunError(
+                f"{error}. The same command carries on from the finished cases."
+            ) from None
+
+    executed.metadata.pop("papermill", None)  # it holds this machine's paths
+    summary = export.summary_of(executed)
+    if summary and values.get("record"):  # whose parameters were the defaults
+        values = {k: v for k, v in summary.parameters.items() if k in notebook.parameters} | values
+    command, index = command_for(notebook, values), files.index_in(folder).name
+    page = export.page(executed, notebook.path, command, index)
+    files.write_atomically(folder / f"{notebook.name}.ipynb", nbformat.writes(executed))
+    files.write_atomically(folder / f"{notebook.name}.html", page)
+    (folder / f"{notebook.name}.failed.ipynb").unlink(missing_ok=True)
+    export.write_index(folder)
+    return summary
