@@ -6,6 +6,7 @@ import importlib
 import os
 import re
 import shutil
+import textwrap
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -108,7 +109,7 @@ def load(module: str = "", library: str = "") -> Any:
         path = library and finder.load_nvidia_dynamic_lib(library).abs_path
         return importlib.import_module(module) if module else path
     except (ImportError, RuntimeError) as error:
-        why = str(error).partition("\n")[0][:80]
+        why = textwrap.shorten(str(error), 70)
         raise UnavailableError(
             f"{module or library} does not load ({why}): see `gpukit doctor`"
         ) from error
