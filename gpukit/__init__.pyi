@@ -2,6 +2,7 @@ from . import figures as figures, peers as peers, reference as reference
 from .device.arrays import empty as empty, to_device as to_device
 from .device.graph import Graph as Graph
 from .device.kernel import Kernel as Kernel
+from .device.module import Module as Module
 from .device.tracing import no_transfers as no_transfers, span as span, stream as stream
 from .errors import (
     CompileError as CompileError,
@@ -28,3 +29,4 @@ from .ops.maxout import maxout as maxout, maxout_backward as maxout_backward
 from .ops.softmax import softmax as softmax, softmax_backward as softmax_backward
 from .results.statistics import Estimate as Estimate
 from .results.timing import NotMeasured as NotMeasured
+from .revisions import revision as revision

@@ -102,12 +102,16 @@ def lab(options: list[str]) -> None:
 
 @app.command()
 @click.argument("name")
-def new(name: str) -> None:
+@click.option("--from", "function", metavar="FILE:FUNCTION", help="Race this at two git revisions.")
+def new(name: str, function: str | None) -> None:
     """Start an experiment of your own: a notebook, and a kernel before and after."""
+    from gpukit.runner.from_function import BLANK
     from gpukit.runner.scaffold import new_experiment
 
-    notebook, kernel = new_experiment(name)
-    print(f"Wrote {notebook} and {kernel}. Next: gpukit run {shlex.quote(str(notebook))}")
+    notebook, *_ = written = new_experiment(name, function)
+    first = f"replace each {BLANK} in it, and then " * (BLANK.encode() in notebook.read_bytes())
+    command = shlex.join(["gpukit", "run", str(notebook)]) + " -p before REVISION" * bool(function)
+    print(f"Wrote {' and '.join(map(str, written))}. Next: {first}{command}")
 
 
 @app.command()
@@ -133,7 +137,8 @@ def sweep(file: Path) -> None:
 @click.option("--threshold", default="1%", help="Smaller changes than this do not count: 1%.")
 @click.option("--format", default="terminal", type=click.Choice(["terminal", "markdown", "html"]))
 @click.option("--out", type=Path, help="A folder for compare.md and compare.html.")
-def compare(old: Path, new: Path, threshold: str, format: str, out: Path | None) -> None:
+@click.option("--strict", is_flag=True, help="Exit 1 unless it is shown that all is well.")
+def compare(old: Path, new: Path, threshold: str, format: str, out: Path, strict: bool) -> None:
     """Compare two records, or folders of them. Exit status 1 on a regression or a new fault."""
     from gpukit.report import comparison as shown
     from gpukit.results import compare as comparing
@@ -148,7 +153,9 @@ def compare(old: Path, new: Path, threshold: str, format: str, out: Path | None)
     click.echo(getattr(shown, format)(result))
     if format == "terminal" and (out or not result.same_gpu):
         print(f"Open {out / 'compare.html'}" if out else "Add --out DIR for the figure.")
-    sys.exit(1 if result.failed else 0)
+    for doubt in (doubts := result.doubts() if strict else []):
+        print(f"Not shown to be well: {doubt}.", file=sys.stderr)
+    sys.exit(1 if result.failed or doubts else 0)
 
 
 def _percent(text: str) -> float:

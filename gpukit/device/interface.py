@@ -112,6 +112,18 @@ class Device:
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True) -> DeviceArray:
         """One that is not ``pooled`` has no effect on which addresses later arrays get."""
 
+    def wrap(self, pointer: int, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
+        """Memory that is never freed, as an array."""
+
+    def compiler(self) -> Any:
+        """What builds a Module for this device: see module/compiler.py."""
+
+    def before_module(self, name: str, for_a_gpu: bool) -> None:
+        """A Module's code is about to run in this thread."""
+
+    def cublas_handle(self) -> int:
+        raise UnavailableError("cuBLAS needs a real GPU")
+
     def fill(self, pointer: int, byte: int, count: int) -> None: ...
 
     def copy(self, target: int, source: int, count: int) -> None: ...

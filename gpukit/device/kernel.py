@@ -13,11 +13,12 @@ from typing import Any
 from gpukit import files
 from gpukit.device.current import current
 from gpukit.device.interface import Device, Dim3, Function, Geometry
-from gpukit.device.signature import Signature
-from gpukit.device.source import Source, assemble
+from gpukit.device.signature import Signature, declared_in
+from gpukit.device.source import Source, assemble, changed
 from gpukit.device.tracing import state
 
 WARP = 32
+_NOT_DEFINES = ("options", "flags", "include", "include_dirs", "includes", "defines", "arch")
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = (1024, 1024, 64)
 
@@ -41,6 +42,11 @@ class Kernel:
             self._origin = Path(path_or_source).resolve()
             if not self._origin.is_file():
                 raise FileNotFoundError(f"no kernel file {os.fspath(path_or_source)!r}")
+        for key, value in defines.items():
+            if key in _NOT_DEFINES and not isinstance(value, int | float):
+                raise TypeError(
+                    f"A Kernel's keywords become #define lines. For {key}, use gpukit.Module."
+                )
         self.name, self.defines = name, defines
         self._loaded: tuple[Device, Source, Function, Signature] | None = None
         self._checked = 0.0
@@ -76,10 +82,11 @@ class Kernel:
         device, loaded, now = current(), self._loaded, time.monotonic()
         if loaded and loaded[0] is device and now - self._checked < self._edit_check_interval:
             return loaded
-        if not loaded or loaded[0] is not device or loaded[1].changed():
+        if not loaded or loaded[0] is not device or changed(loaded[1].read):
             source = assemble(self._origin, self.name, self.defines)
             function = device.load(source)
-            loaded = self._loaded = device, source, function, Signature(self.name, function.binary)
+            signature = Signature(self.name, declared_in(function.binary))
+            loaded = self._loaded = device, source, function, signature
         self._checked = now
         files_used.update(loaded[1].read)
         return loaded

@@ -9,10 +9,13 @@ from pathlib import Path
 
 from gpukit import files
 from gpukit.errors import CompileError
+from gpukit.revisions import label_of
 
 MOST_CACHED = 4096  # compiled kernels on disk, of about 40 KB each
 _INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"')
+_BEYOND_KERNEL = re.compile(r"open source file|No such file|host|not supported on|cuda[A-Z]|cublas")
 _ONCE = re.compile(r"^\s*#\s*pragma\s+once\b")
+_KINDS = (Path(__file__).parent / "kinds.h").read_text()
 _SIGNATURE = (Path(__file__).parent / "signature.h").read_text()
 
 
@@ -27,19 +30,17 @@ class Source:
     def digest(self) -> str:
         return hashlib.sha256(self.text.encode()).hexdigest()
 
-    def changed(self) -> bool:
-        try:
-            return any(path.stat().st_mtime_ns != then for path, then in self.read.items())
-        except OSError:
-            return True
+    @property
+    def whole(self) -> str:
+        """kinds.h is kept out of the digest, by which tuned winners are remembered."""
+        return _KINDS + self.text
 
 
-def label_of(path: Path) -> str:
-    """A file's name without the folders that belong to this machine."""
-    for root in (files.ROOT, Path.cwd().resolve()):
-        if path.is_relative_to(root):
-            return path.relative_to(root).as_posix()
-    return path.name
+def changed(read: Mapping[Path, int]) -> bool:
+    try:
+        return any(path.stat().st_mtime_ns != then for path, then in read.items())
+    except OSError:
+        return True
 
 
 def assemble(origin: Path | str, name: str, defines: Mapping[str, object]) -> Source:
@@ -74,18 +75,18 @@ def assemble(origin: Path | str, name: str, defines: Mapping[str, object]) -> So
         label, body = label_of(origin), expand_file(origin, ())
     else:
         label, body = "<source>", expand(origin, "<source>", Path.cwd(), ())
-    head = [f"#define {key} {_literal(value)}" for key, value in sorted(defines.items())]
     tail = [f'#line 1 "the kernel\'s name, {name}"', f"GPUKIT_EXPORT({name})"]
-    return Source(name, "\n".join([_SIGNATURE, *head, *body, *tail, ""]), read, label)
+    return Source(name, "\n".join([_SIGNATURE, *defined(defines), *body, *tail, ""]), read, label)
 
 
-def _literal(value: object) -> str:
-    return str(int(value)) if isinstance(value, bool) else str(value)
+def defined(defines: Mapping[str, object]) -> list[str]:
+    values = {key: int(each) if isinstance(each, bool) else each for key, each in defines.items()}
+    return [f"#define {key} {value!s}" for key, value in sorted(values.items())]
 
 
 def compiled(source: Source, compiler: str, build: Callable[[], bytes]) -> tuple[Path, bytes]:
     """The binary from the disk cache, built first if it is absent or damaged."""
-    key = hashlib.sha256(f"{compiler}\n{source.text}".encode()).hexdigest()[:32]
+    key = hashlib.sha256(f"{compiler}\n{source.whole}".encode()).hexdigest()[:32]
     path = files.cache_folder("kernels") / key
     try:
         stored = path.read_bytes()
@@ -109,4 +110,7 @@ def _make_room(folder: Path) -> None:
 
 
 def compile_error(source: Source, log: str) -> CompileError:
-    return CompileError(f"{source.name} in {source.label} did not compile:\n{log.strip()[:4000]}")
+    text = f"{source.name} in {source.label} did not compile:\n{log.strip()[:4000]}"
+    if "<<<" in source.text or _BEYOND_KERNEL.search(log):
+        text += "\nFor host code, include paths, nvcc's flags or sm_90a, use gpukit.Module."
+    return CompileError(text)

@@ -115,8 +115,12 @@ def permit_transfer(nbytes: int, direction: str) -> None:
 
 def stream(chosen: Any) -> AbstractContextManager[Any]:
     """Queue this thread's work on a PyCUDA, CuPy or PyTorch stream, or on a raw handle."""
+    return setting("stream", handle_of(chosen, "stream"))
+
+
+def handle_of(chosen: Any, what: str) -> int:
     names = ("cuda_stream", "ptr", "handle")
     handle = next((getattr(chosen, name) for name in names if hasattr(chosen, name)), chosen)
-    if not isinstance(handle, int) or handle < 0:
-        raise TypeError(f"stream must be a CUDA stream or its handle, not {chosen!r}")
-    return setting("stream", handle)
+    if not isinstance(handle, int) or handle < 0 or hasattr(chosen, "shape"):
+        raise TypeError(f"{what} must be a CUDA stream or its handle, not {chosen!r:.60}")
+    return handle

@@ -18,6 +18,7 @@ from gpukit.device import transfer
 from gpukit.device.arrays import View, allocate, upload, view_of
 from gpukit.device.current import current
 from gpukit.device.kernel import Kernel, builtin, geometry_of
+from gpukit.device.module import Module
 from gpukit.errors import DeviceError
 
 MOST_VISITED = 5000  # objects, the nearest first
@@ -190,7 +191,7 @@ def _held_by(thing: Any, name: str) -> Iterator[tuple[str, Any]]:
             yield from ((str(key), each) for key, each in list(thing.items())[:MOST_VISITED])
     elif issubclass(kind, list | tuple):
         yield from ((f"{name}[{n}]", each) for n, each in enumerate(thing[:MOST_VISITED]))
-    elif not issubclass(kind, type | types.ModuleType | types.FrameType | Kernel):
+    elif not issubclass(kind, type | types.ModuleType | types.FrameType | Kernel | Module):
         with suppress(AttributeError, TypeError):
             yield from list(object.__getattribute__(thing, "__dict__").items())
         yield from ((name, each) for each in gc.get_referents(thing))  # slots, a method's self

@@ -8,16 +8,16 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from gpukit import revisions
 from gpukit.backends import doctor
 from gpukit.device.current import current
 from gpukit.device.kernel import files_used
-from gpukit.device.source import label_of
 from gpukit.errors import OutOfMemoryError, UnavailableError
 from gpukit.measure.race import measure, verify
 from gpukit.measure.timer import on_gpu
 from gpukit.measure.trial import Trial
 from gpukit.results.journal import Journal
-from gpukit.results.record import Case, Machine, Record, bytes_of, case_key, hash_file
+from gpukit.results.record import Case, Machine, Record, Revision, bytes_of, case_key, hash_file
 from gpukit.results.sweep import plain
 from gpukit.results.timing import WHOLE_CASE, Timing
 
@@ -45,7 +45,7 @@ class Session:
         self.journal = Journal(folder, self.record, cells)
         self._cases: dict[str, Case] = {}
         self._bytes: dict[str, int] = {}
-        self._total_bytes = 0
+        self._total_bytes, self._used = 0, set[Path]()
 
     @property
     def banner(self) -> str:
@@ -96,7 +96,8 @@ class Session:
             except UnavailableError as error:
                 found = {"timings": {WHOLE_CASE: Timing(status="unavailable", note=str(error))}}
             case = Case(sweep=sweep, parameters=parameters, **found)
-            sources = {label_of(path): hash_file(path) for path in files_used}
+            self._used |= (used := files_used | revisions.python_used)
+            sources = {revisions.label_of(path): hash_file(path) for path in used}
         beside = self._total_bytes - self._bytes.get(case.key, 0)  # a cell may be run again
         self._bytes[case.key] = bytes_of(case, beside)
         self._total_bytes = beside + self._bytes[case.key]
@@ -109,6 +110,8 @@ class Session:
     def finish(self) -> Record:
         self.record.cases = list(self._cases.values())
         self.record.sources = dict(sorted(self.record.sources.items()))
+        known, self.record.diff = revisions.compared(self._used)
+        self.record.revisions = [Revision(**each._asdict()) for each in known]
         self.record.seconds = round(time.monotonic() - self._began, 1)
         if self._timed:
             self.record.save(self._folder / f"{self.record.notebook}.json")

@@ -23,8 +23,10 @@ def _time(timing: Timing | None) -> str:
 def cells(comparison: Comparison) -> Iterator[list[str]]:
     """What needs attention comes first."""
     quiet = ("no difference", "side by side")
-    ordered = sorted(comparison.rows, key=lambda r: (r.verdict not in FAILURES, r.verdict in quiet))
-    for case, contender, old, new, ratio, verdict in ordered:
+    ordered = sorted(
+        comparison.shown, key=lambda r: (r.verdict not in FAILURES, r.verdict in quiet)
+    )
+    for case, contender, old, new, ratio, verdict, _ in ordered:
         change, low, high = (f"{each - 1:+.1%}" for each in ratio) if ratio else ("", "", "")
         interval = f"{low} to {high}" if ratio and comparison.same_gpu else ""
         yield [case, contender, _time(old), _time(new), change, interval, verdict]

@@ -88,6 +88,7 @@ def _show_figure(figure: Figure) -> None:
 
 def end(record: Record, banner: str, parameters: Any, found: dict[str, Any], folder: Path) -> None:
     files.write_atomically(folder / f"{record.notebook}.csv", as_csv(record))
+    results = [case[name].result for case in record.cases for name in case.contenders]
     summary = Summary(
         name=record.notebook,
         banner=banner,
@@ -95,8 +96,13 @@ def end(record: Record, banner: str, parameters: Any, found: dict[str, Any], fol
         measured=record.created,
         parameters=parameters,
         sources=list(record.sources),
+        revisions=record.revisions,
+        diff=record.diff,
         conditions=_conditions(record),
         problems=problems_in(record.cases),
+        nothing_ran=bool(record.cases)
+        and not any(results)
+        and not any(c.observation for c in record.cases),
         untimed=_untimed(record),
         **found,
     )

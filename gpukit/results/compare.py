@@ -18,6 +18,7 @@ from gpukit.results.timing import COPIES, EMPTY, Timing
 RUN_NOISE_SHARE, RUN_NOISE_US = 0.005, 0.12
 FALSE_ALARMS = 0.01  # the chance that a whole comparison of unchanged code shows any difference
 FAILURES = ("slower", "newly wrong", "newly failed")
+TOO_WIDE = 1.5  # an interval that allows this ratio of times rules out no regression
 OTHER_METHOD = "timed differently"
 
 
@@ -28,6 +29,22 @@ class Row(NamedTuple):
     new: Timing | None
     ratio: Estimate | None  # new time over old
     verdict: str
+    alone: bool = False  # whether its whole case is in one run only
+
+    @property
+    def doubt(self) -> str:
+        """Why, short of a regression, it does not show that all is well."""
+        if self.new is None:
+            return "" if self.alone or not (self.old and self.old.result) else "is gone"
+        if self.new.on_purpose and self.new.result == "wrong":
+            return ""
+        if self.new.result not in ("right", ""):
+            return f"is {self.new.result}"
+        if self.new.doubt or (self.old and self.old.samples and not self.ratio):
+            return "has no time to compare"
+        if self.verdict == "no difference" and self.ratio and self.ratio.high > TOO_WIDE:
+            return "is too noisy to tell"
+        return f"is {OTHER_METHOD}" * (self.verdict == OTHER_METHOD)
 
 
 @dataclass(frozen=True)
@@ -48,15 +65,33 @@ class Comparison:
         return any(row.verdict in FAILURES for row in self.rows)
 
     @property
+    def shown(self) -> list[Row]:
+        """Cases on one side only are summed up in the headline, unless something is amiss."""
+        return [
+            r for r in self.rows if not r.alone or (r.new and r.new.result in ("wrong", "failed"))
+        ]
+
+    def doubts(self) -> list[str]:
+        whole = {
+            "the runs have no timed case in common": not any(row.ratio for row in self.rows),
+            "the runs are from different GPUs": not self.same_gpu,
+            "another process was using the GPU": self.crowded,
+        }
+        found = [text for text, holds in whole.items() if holds]
+        rows = Counter((row.contender, row.doubt) for row in self.rows if row.doubt)
+        return found + [f"{name} {why} in {n} of the cases" for (name, why), n in rows.items()]
+
+    @property
     def headline(self) -> str:
-        counts = ", ".join(
-            f"{n} {v}" for v, n in Counter(r.verdict for r in self.rows).most_common()
-        )
+        verdicts = Counter(row.verdict for row in self.shown).most_common()
+        counts = ", ".join(f"{n} {verdict}" for verdict, n in verdicts) or "no case in common"
         text = f"On {self.new_gpu}, with a threshold of {100 * self.threshold:g}%: {counts}."
         if not self.same_gpu:
             text = (
                 f"Old on {self.old_gpu}, new on {self.new_gpu}, so no regression verdict: {counts}."
             )
+        alone = Counter(side for side, _ in {(r.verdict, r.case) for r in self.rows if r.alone})
+        text += "".join(f" Cases {side}: {count:,}." for side, count in sorted(alone.items()))
         if self.timers:
             text += (
                 " The runs were timed by different methods (old: {}; new: {}). Their times get no "
@@ -115,7 +150,7 @@ def compare(old: Sequence[Record], new: Sequence[Record], threshold: float) -> C
         if was_timer.get(record.notebook, record.timer) != record.timer
     }
 
-    rows = []
+    rows, in_both = [], {key[:-1] for key in before} & {key[:-1] for key in after}
     for key, (label, _) in (before | after).items():
         was, now = (side[key][1] if key in side else None for side in (before, after))
         ratio = None
@@ -126,7 +161,7 @@ def compare(old: Sequence[Record], new: Sequence[Record], threshold: float) -> C
         verdict = _verdict(was, now, ratio, threshold if gpus[0] == gpus[1] else None)
         if ratio and was and now and (key[0] in timers or was.method != now.method):
             verdict = OTHER_METHOD
-        rows.append(Row(label, key[-1], was, now, ratio, verdict))
+        rows.append(Row(label, key[-1], was, now, ratio, verdict, key[:-1] not in in_both))
     conditions = (case.conditions for record in (*old, *new) for case in record.cases)
     crowded = any(each and each.other_processes for each in conditions)
     return Comparison(*gpus, threshold, rows, next(iter(timers.values()), None), crowded)

@@ -15,6 +15,7 @@ from gpukit.errors import RecordError
 from gpukit.results import evidence
 from gpukit.results.statistics import tick_of
 from gpukit.results.timing import WHOLE_CASE, NotMeasured, Race
+from gpukit.revisions import WORK_TREE
 
 VERSION = 2
 TIMER = "every stream, with pinned cache lines released"
@@ -31,6 +32,16 @@ class Machine(BaseModel):
     l2_bytes: int = 0
     driver: str = ""
     libraries: dict[str, str] = {}
+
+
+class Revision(BaseModel):
+    name: str  # as it was asked for, or "work tree"
+    commit: str
+
+    def __str__(self) -> str:
+        if self.commit.startswith(self.name):
+            return self.commit[:10]
+        return f"{self.name} ({'on ' * (self.name == WORK_TREE)}{self.commit[:10] or 'no commit'})"
 
 
 class Case(Race):
@@ -67,6 +78,8 @@ class Record(BaseModel):
     seconds: float = 0
     timer: str = TIMER  # times can be compared only if this is the same
     sources: dict[str, str] = {}  # each kernel file that ran, with its SHA-256
+    revisions: list[Revision] = []  # that files were taken from
+    diff: str = ""  # of those files
     cases: list[Case] = []
 
     def save(self, path: Path) -> None:
@@ -78,7 +91,9 @@ class Record(BaseModel):
         replace_record(path, text)
 
     def changed_sources(self) -> list[str]:
-        return [label for label, digest in self.sources.items() if hash_of(label) != digest]
+        """A reader who lacks a user's own files has nothing to hold against the record."""
+        here = [label for label in self.sources if label.startswith("kernels/") or hash_of(label)]
+        return [label for label in here if hash_of(label) != self.sources[label]]
 
 
 def case_key(sweep: str, parameters: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from gpukit.results.claims import Target, Verdict
-from gpukit.results.record import Case, Machine
+from gpukit.results.record import Case, Machine, Revision
 
 MIME = "application/vnd.gpukit.summary+json"
 
@@ -69,11 +69,15 @@ class Summary(BaseModel):
     targets: list[Target]
     standings: list[Standing] = []
     sources: list[str]
+    revisions: list[Revision] = []
+    diff: str = ""
     conditions: str
+    nothing_ran: bool = False  # of the contenders that it has
     untimed: list[str]  # contenders that could not run here, and why
 
     def __str__(self) -> str:
         lines = [f"{'Expected' if p.on_purpose else p.outcome.upper()}: {p}" for p in self.problems]
+        lines += ["UNCHECKED: no contender could run here."] * self.nothing_ran
         lines += [self.banner, *(f"  {verdict}" for verdict in self.verdicts)]
         lines += [f"  {each.outcome:<20}  {each.text}: {each.reached}" for each in self.targets]
         return "\n".join(lines)
@@ -81,4 +85,5 @@ class Summary(BaseModel):
     @property
     def sound(self) -> bool:
         """Whether every contender that ran is right, but for those that are wrong on purpose."""
-        return all(each.on_purpose or each.outcome == "in doubt" for each in self.problems)
+        excused = (each.on_purpose or each.outcome == "in doubt" for each in self.problems)
+        return all(excused) and not self.nothing_ran

@@ -1,14 +1,22 @@
 """Files for a user to edit: a new experiment, and copies of gpukit's notebooks."""
 
+import functools
+import json
 import re
 from pathlib import Path
+from typing import Any
+
+import nbformat
 
 from gpukit import files
 from gpukit.errors import UsageError
+from gpukit.report.markdown import as_text
+from gpukit.report.templating import render
+from gpukit.runner.from_function import laid_out
 
 
-def new_experiment(target: str) -> list[Path]:
-    """Write NAME.ipynb and NAME.cu, or neither."""
+def new_experiment(target: str, function: str | None = None) -> list[Path]:
+    """Write NAME.ipynb and NAME.cu, or neither. For a ``FILE:FUNCTION``, the notebook alone."""
     path = Path(target.removesuffix(".ipynb"))
     name = path.name
     if not re.fullmatch(r"\w[\w .+-]*", name) or name == "index":
@@ -20,6 +28,9 @@ def new_experiment(target: str) -> list[Path]:
         path.with_name(name + each.suffix): each.read_bytes().replace(b"NAME", name.encode())
         for each in templates
     }
+    if function is not None:
+        notebook = path.with_name(f"{name}.ipynb")
+        contents = {notebook: _racing(name, laid_out(function, notebook)).encode()}
     if taken := next((each for each in contents if each.exists() or each.is_symlink()), None):
         raise UsageError(f"{taken} is already there: choose another name.")
     files.require_writable(path.parent)
@@ -31,6 +42,18 @@ def new_experiment(target: str) -> list[Path]:
             each.unlink(missing_ok=True)
         raise
     return list(contents)
+
+
+def _racing(name: str, function: dict[str, Any]) -> str:
+    literal = functools.partial(json.dumps, ensure_ascii=False)
+    text = render("from_function.txt", name=name, text=as_text, literal=literal, **function)
+    question, *code = text.strip().split("\n%%\n")
+    cells = [nbformat.v4.new_markdown_cell(question), *map(nbformat.v4.new_code_cell, code)]
+    cells[1].metadata.tags = ["parameters"]
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    return str(
+        nbformat.writes(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}))
+    )
 
 
 def copy_notebooks(folder: Path) -> Path:

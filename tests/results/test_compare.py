@@ -82,3 +82,34 @@ def test_labels_stay_text(run):
     assert r"\<b\>x\</b\> \| \[red\]y" in run(times, times, "--format", "markdown")[1]
     page = run(times, times, "--format", "html")[1]
     assert "&lt;b&gt;x" in page and "<b>x" not in page
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "gpu", "words"),
+    [
+        ({1: 100}, {2: 100}, "A GPU", "no timed case in common"),
+        ({1: 100, 2: "wrong"}, {1: 100, 2: "wrong"}, "A GPU", "kernel is wrong"),
+        ({1: 100}, {1: 100, 2: "failed"}, "A GPU", "kernel is failed"),
+        ({1: 100, 2: 100}, {1: 100, 2: "unavailable"}, "A GPU", "no time to compare"),
+        ({1: 100}, {1: 100}, "Another GPU", "different GPUs"),
+        ({1: 0.5}, {1: 0.6}, "A GPU", "too noisy"),
+    ],
+)
+def test_strict_fails_unless_all_is_shown_to_be_well(run, old, new, gpu, words):
+    status, text = run(old, new, "--strict", new_gpu=gpu)
+    assert status == 1 and words in text and run(old, new, new_gpu=gpu)[0] == 0
+
+
+def test_a_contender_that_is_gone_or_unchecked_is_a_doubt(made_up):
+    old, new = made_up({1: 100}), made_up({1: 100})
+    assert compare([old], [new], 0).doubts() == []
+    old.cases[0].timings["peer"] = old.cases[0]["kernel"]
+    new.cases[0]["kernel"].checked = False
+    doubts = compare([old], [new], 0).doubts()
+    assert [each.split(" in ")[0] for each in doubts] == ["kernel is unchecked", "peer is gone"]
+
+
+def test_cases_on_one_side_are_summed_up(run):
+    status, text = run(dict.fromkeys(range(2000), 100), {1: 100, -1: 100}, "--strict")
+    assert status == 0 and len(text.splitlines()) < 8
+    assert "Cases only in new: 1. Cases only in old: 1,999." in text

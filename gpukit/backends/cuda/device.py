@@ -57,6 +57,8 @@ class Gpu(Device):
         return function
 
     allocate = staticmethod(memory.allocate)
+    wrap = staticmethod(memory.wrap)
+    cublas_handle = staticmethod(cublas.handle)
     gemm = staticmethod(cublas.gemm)
     replay = staticmethod(graph_cache.replay)
     cudnn_softmax = staticmethod(cudnn.softmax)
@@ -69,6 +71,16 @@ class Gpu(Device):
         from gpukit.backends.cuda.timer import EventTimer
 
         return EventTimer()
+
+    def compiler(self) -> Any:
+        from gpukit.device.module.compiler import Nvcc  # its folder brings a parser
+
+        # From Hopper on, the "a" adds the instructions that only this architecture has.
+        return Nvcc("sm_{}{}".format(*self.capability) + "a" * (self.capability >= (9, 0)))
+
+    def before_module(self, name: str, for_a_gpu: bool) -> None:
+        attach()
+        context.recent_kernels.append(name)
 
     def details(self) -> dict[str, Any]:
         return {

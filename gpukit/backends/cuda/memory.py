@@ -131,6 +131,10 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True) -> Ar
     return array
 
 
+def wrap(pointer: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    return Array(shape, dtype, gpudata=pointer)
+
+
 def _take(stream: int, nbytes: int) -> Any:
     if nbytes > _TOTAL:
         raise _out_of_memory(nbytes)

@@ -1,6 +1,7 @@
 """Compiling for a GPU with NVRTC. This needs neither a GPU nor a driver."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 from cuda import pathfinder
@@ -8,6 +9,35 @@ from cuda.bindings import nvrtc
 
 from gpukit.device.source import Source, compile_error, compiled
 from gpukit.errors import CompileError
+
+_STANDARD = Path(__file__).with_name("standard.h").read_text()
+_C = (
+    "assert",
+    "float",
+    "limits",
+    "math",
+    "stdbool",
+    "stddef",
+    "stdint",
+    "stdio",
+    "stdlib",
+    "string",
+)
+_CUB = {
+    "block": "discontinuity exchange histogram load radix_sort reduce scan store",
+    "warp": "load reduce scan store",
+}
+_HEADERS = {
+    "standard.h": _STANDARD,
+    **{name: "" for each in _C for name in (f"{each}.h", f"c{each}")},
+    **dict.fromkeys(["limits", "type_traits", "utility"], ""),
+    # The real one refuses NVRTC, because it also has the algorithms that the host launches.
+    "cub/cub.cuh": "".join(
+        f"#include <cub/{scope}/{scope}_{name}.cuh>\n"
+        for scope, names in _CUB.items()
+        for name in names.split()
+    ),
+}
 
 
 def _ok(result: tuple[Any, ...]) -> Any:
@@ -18,21 +48,32 @@ def _ok(result: tuple[Any, ...]) -> Any:
 
 @functools.cache
 def _includes() -> list[str]:
-    headers = (pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl"))
+    headers = (pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl", "nvcc"))
     return [f"-I{folder}" for folder in headers if folder]
 
 
 def compile_cubin(source: Source, architecture: str) -> tuple[str, bytes]:
     """The kernel's name in the binary, and the binary for an architecture such as ``sm_90``."""
     options = [f"-arch={architecture}", "-std=c++17", "-default-device"]
-    compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {options}"
-    _, stored = compiled(source, compiler, lambda: _build(source, options + _includes()))
+    compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {options} {_STANDARD}"
+    _, stored = compiled(source, compiler, lambda: _either_way(source, options + _includes()))
     symbol, cubin = stored.split(b"\n", 1)
     return symbol.decode(), cubin
 
 
-def _build(source: Source, options: list[str]) -> bytes:
-    program = _ok(nvrtc.nvrtcCreateProgram(source.text.encode(), b"gpukit", 0, [], []))
+def _either_way(source: Source, options: list[str]) -> bytes:
+    """The standard headers are slow, and may clash with a kernel's own definitions."""
+    try:
+        return _build(source, options, {})
+    except CompileError:
+        return _build(source, [*options, "--pre-include=standard.h"], _HEADERS)
+
+
+def _build(source: Source, options: list[str], headers: dict[str, str]) -> bytes:
+    names, texts = ([each.encode() for each in part] for part in (headers, headers.values()))
+    program = _ok(
+        nvrtc.nvrtcCreateProgram(source.whole.encode(), b"gpukit", len(names), texts, names)
+    )
     try:
         name = source.name.encode()
         _ok(nvrtc.nvrtcAddNameExpression(program, name))

@@ -9,7 +9,6 @@ import functools
 import math
 import mmap
 import os
-import re
 import subprocess
 import tempfile
 import weakref
@@ -18,11 +17,12 @@ from typing import Any
 
 import numpy as np
 
+from gpukit.backends.emulator.compiler import HostCompiler, headers, with_dynamic_shared
 from gpukit.device.arrays import upload, view_of
 from gpukit.device.interface import Device, Gemm, Geometry, Limits
 from gpukit.device.source import Source, compile_error, compiled
 from gpukit.device.transfer import to_host
-from gpukit.errors import DeviceError, OutOfMemoryError, UnavailableError
+from gpukit.errors import CompileError, DeviceError, OutOfMemoryError, UnavailableError
 
 _LIBC = ctypes.CDLL(None)
 _HERE = Path(__file__).parent
@@ -31,7 +31,6 @@ _KERNEL_FLAGS = [
     "-O0", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions",
     "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error",
 ]  # fmt: skip
-_DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\d+\)\s+)?(.+?)\s+(\w+)\[\];")
 _FAULTS = {
     1: "an illegal memory access",
     2: "a misaligned access, or an index outside a fixed-size array",
@@ -44,9 +43,17 @@ _MOST_SHARED = 227 * 1024
 _padded = weakref.WeakValueDictionary[tuple[int, int, int], np.ndarray]()
 
 
-def _build(source: Source, text: str, flags: list[str], mode: int) -> tuple[ctypes.CDLL, bytes]:
-    command = [os.environ.get("CXX", "g++"), *_FLAGS, *flags, f"-I{_HERE}", "-x", "c++", "-"]
-    header = (_HERE / "cuda.h").read_text()
+def _build(source: Source, text: str, flags: list[str], mode: int = 0) -> tuple[ctypes.CDLL, bytes]:
+    command = [
+        os.environ.get("CXX", "g++"),
+        *_FLAGS,
+        *flags,
+        f"-I{_HERE}",
+        f"-I{_HERE}/include",
+        "-x",
+        "c++",
+        "-",
+    ]
 
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
@@ -61,7 +68,7 @@ def _build(source: Source, text: str, flags: list[str], mode: int) -> tuple[ctyp
                 raise compile_error(source, run.stderr.decode(errors="replace"))
             return library.read_bytes()
 
-    path, binary = compiled(source, f"{command}\n{header}", build)
+    path, binary = compiled(source, f"{command} {headers()} {text[:30]}", build)
     return ctypes.CDLL(str(path), mode), binary
 
 
@@ -74,9 +81,12 @@ def _runtime() -> ctypes.CDLL:
 class EmulatedFunction:
     def __init__(self, source: Source, limits: Limits) -> None:
         _runtime()
-        text = _DYNAMIC_SHARED.sub(r"\1* const \2 = (\1*)emulator::dynamic_shared();", source.text)
-        text = f'#include "cuda.h"\n{text}'
-        self._library, self.binary = _build(source, text, _KERNEL_FLAGS, ctypes.RTLD_LOCAL)
+        text = with_dynamic_shared(source.whole)
+        try:  # the standard headers are slow, and may clash with a kernel's own definitions
+            built = _build(source, f'#include "cuda.h"\n{text}', _KERNEL_FLAGS)
+        except CompileError:
+            built = _build(source, f'#include "standard.h"\n{text}', _KERNEL_FLAGS)
+        self._library, self.binary = built
         self._name, self._cluster = f"{source.name} ({source.label})", limits.cluster
 
     def launch(self, geometry: Geometry, arguments: bytes) -> None:
@@ -155,6 +165,19 @@ class Emulator(Device):
         if nbytes % 16:
             _padded[pages.ctypes.data, start + nbytes, page + usable] = pages
         return EmulatedArray(pages[start : start + nbytes].view(dtype).reshape(shape))
+
+    def wrap(self, pointer: int, shape: tuple[int, ...], dtype: np.dtype) -> EmulatedArray:
+        raw: Any = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(pointer)
+        return EmulatedArray(np.frombuffer(raw, dtype).reshape(shape))
+
+    def compiler(self) -> HostCompiler:
+        # Launchers may throw, and exports.h is what hides a Module's names.
+        flags = [f for f in _KERNEL_FLAGS if f not in ("-fno-exceptions", "-fvisibility=hidden")]
+        return HostCompiler([*_FLAGS, *flags], _runtime()._name)
+
+    def before_module(self, name: str, for_a_gpu: bool) -> None:
+        if for_a_gpu:
+            raise DeviceError(f"{name} is built for a GPU: for the emulator, give no arch")
 
     def fill(self, pointer: int, byte: int, count: int) -> None:
         ctypes.memset(pointer, byte, count)

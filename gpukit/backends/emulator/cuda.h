@@ -2,17 +2,21 @@
 // It includes no system header, because compiling is most of what emulation costs.
 #pragma once
 #define GPUKIT_EMULATOR
-#define __global__
-#define __device__
-#define __host__
-#define __constant__
+// The compiler ignores these attributes. A Module finds its kernels and variables by them.
+#define __global__ __attribute__((global))
+#define __device__ __attribute__((device))
+#define __host__ __attribute__((host))
+#define __constant__ __attribute__((constant))
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
 #define __shared__ thread_local  // each block that is running has an OS thread of its own
 
 using size_t = decltype(sizeof 0);
-struct dim3 { unsigned x, y, z; };
+struct dim3 {
+  unsigned x, y, z;
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
 constexpr int warpSize = 32;
 
 namespace emulator {
@@ -38,16 +42,18 @@ void finish_copies(unsigned pending);
 #define blockIdx emulator::self().block
 #define blockDim emulator::self().block_size
 #define gridDim emulator::self().grid_size
-#define memcpy __builtin_memcpy
-extern "C" int printf(const char*, ...);
 
 #define GPUKIT_VECTORS(name, V)                                               \
   struct alignas(2 * sizeof(V)) name##2 { V x, y; };                          \
+  struct name##3 { V x, y, z; };                                              \
   struct alignas(16) name##4 { V x, y, z, w; };                               \
   inline name##2 make_##name##2(V x, V y) { return {x, y}; }                  \
   inline name##4 make_##name##4(V x, V y, V z, V w) { return {x, y, z, w}; }
 GPUKIT_VECTORS(float, float) GPUKIT_VECTORS(double, double) GPUKIT_VECTORS(int, int) GPUKIT_VECTORS(uint, unsigned)
 
+#ifndef GPUKIT_STANDARD
+#define memcpy __builtin_memcpy
+extern "C" int printf(const char*, ...);
 #define GPUKIT_MATH1(name)                                           \
   inline float name##f(float x) { return __builtin_##name##f(x); } \
   inline float name(float x) { return __builtin_##name##f(x); }    \
@@ -61,6 +67,10 @@ GPUKIT_MATH1(sqrt) GPUKIT_MATH1(fabs) GPUKIT_MATH1(sin) GPUKIT_MATH1(cos) GPUKIT
 GPUKIT_MATH1(floor) GPUKIT_MATH1(ceil) GPUKIT_MATH1(rint)
 GPUKIT_MATH2(fmax) GPUKIT_MATH2(fmin) GPUKIT_MATH2(pow) GPUKIT_MATH2(copysign)
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+#else  // the C library keeps these names for itself
+#define __expf gpukit_expf
+#define __logf gpukit_logf
+#endif
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float __expf(float x) { return expf(x); }

@@ -1,0 +1,59 @@
+"""A Module's source for the emulator: each ``kernel<<<...>>>(...)`` becomes plain C++."""
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpukit.device.module.compiler import Nvcc
+from gpukit.errors import CompileError
+
+HERE = Path(__file__).parent
+_DYNAMIC_SHARED = re.compile(
+    r"extern\s+(?:__shared__|thread_local)\s+(?:__align__\(\d+\)\s+|__attribute__\(\(.*?\)\)\)\s+)?"
+    r"(.+?)\s+(\w+)\[\];"
+)
+# A name with any template arguments, its configuration, and the rest of the statement.
+_LAUNCH = re.compile(
+    r"(?<![\w:])([\w:]++\s*+(?:<(?:[^<>;{}]|<[^<>;{}]*+>)*+>\s*+)?)<<<([^;]*?)>>>(?!>)([^;]*);"
+)
+_AS_LAMBDA = r"emulator::Launch(\2) = [&] { \1\3; };"
+
+
+@functools.cache
+def headers() -> str:
+    return "".join(path.read_text() for path in sorted(HERE.rglob("*.h")))
+
+
+def with_dynamic_shared(text: str) -> str:
+    return _DYNAMIC_SHARED.sub(r"\1* const \2 = (\1*)emulator::dynamic_shared();", text)
+
+
+class HostCompiler(Nvcc):
+    def __init__(self, flags: list[str], runtime: str) -> None:
+        self.system, self._runtime = HERE, runtime
+        self.command = [os.environ.get("CXX", "g++"), *flags, f"-I{HERE / 'include'}"]
+        self.identity = f"{self.command} {headers()} {runtime}"
+
+    def options(self, flags: Sequence[str]) -> list[str]:
+        """Those that mean the same to both compilers."""
+        ours = re.findall(r"(?m)^(-[DIU])\n?(.+)|^-?(-std=.+)", "\n".join(flags))
+        return ["-x", "c++", "-include", "cuda_runtime.h", *map("".join, ours)]
+
+    def run(self, *words: str | Path) -> str:
+        try:
+            return super().run(*words)
+        except CompileError as error:
+            raise CompileError(f"{error}\n(The emulator has only a part of CUDA.)") from None
+        except FileNotFoundError:
+            raise CompileError("the emulator needs g++, or a compiler in CXX") from None
+
+    def compile(self, unit: Path, options: list[str], result: Path) -> None:
+        text = self.run(*options, "-E", unit)
+        plain = unit.with_suffix(".ii")
+        plain.write_text(with_dynamic_shared(_LAUNCH.sub(_AS_LAMBDA, text)))
+        self.run(*(each for each in options if "-std=" in each), "-c", plain, "-o", result)
+
+    def link(self, objects: list[str], options: list[str], linker: list[str], result: Path) -> None:
+        self.run(*objects, self._runtime, *(f"-Wl,{word}" for word in linker), "-o", result)

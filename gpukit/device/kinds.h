@@ -1,0 +1,10 @@
+// Put before signature.h: the letters of CUDA's own types, which signature.py has dtypes for.
+// Vectors of integers have none, since they are the usual way to move any 16 bytes.
+struct __half; struct __half2; struct __nv_bfloat16; struct __nv_bfloat162;
+namespace gpukit_signature {
+template <class V> struct Kind;
+#define GPUKIT_KIND(type, letter) template <> struct Kind<type> { static constexpr char code = letter; };
+GPUKIT_KIND(__half, 'H') GPUKIT_KIND(__half2, 'H') GPUKIT_KIND(__nv_bfloat16, 'B') GPUKIT_KIND(__nv_bfloat162, 'B')
+GPUKIT_KIND(float2, 'F') GPUKIT_KIND(float3, 'F') GPUKIT_KIND(float4, 'F')
+GPUKIT_KIND(double2, 'D') GPUKIT_KIND(double4, 'D') GPUKIT_KIND(dim3, 'G')
+}  // namespace gpukit_signature

@@ -1,0 +1,218 @@
+"""``gpukit.Module``: somebody else's CUDA files, built as they are and reached by name."""
+
+import functools
+import os
+import re
+import shlex
+import struct
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukit.device import signature
+from gpukit.device.current import current
+from gpukit.device.interface import DeviceArray
+from gpukit.device.kernel import files_used, geometry_of
+from gpukit.device.module.build import Library, Unit
+from gpukit.device.module.compiler import Nvcc
+from gpukit.device.module.declarations import (
+    FUNCTION,
+    HOST_VARIABLE,
+    KERNEL,
+    METHODS,
+    PROTOTYPE,
+    VARIABLE,
+    Declaration,
+    candidates,
+    reached_from,
+)
+from gpukit.device.source import changed
+from gpukit.device.tracing import state
+from gpukit.errors import CompileError, DeviceError
+
+PathLike = str | os.PathLike[str]
+_CUDA_CALL = re.compile(r"cu(da|blas|dnn|fft|sparse|solver|rand|tlass|[A-Z])|nccl|(cub|thrust)$")
+# The architecture is chosen apart, and exports.h needs C++17.
+_NOT_PASSED_ON = re.compile(
+    r"(?m)^(?:-arch|-code|-gencode|--gpu-architecture|--gpu-code|--generate-code)[=\n].*"
+    r"|^--?std[=\n]c\+\+(?:03|11|14)$"
+)
+
+
+class _Found(NamedTuple):
+    library: Library
+    signature: signature.Signature
+    result: signature.Parameter
+    places: tuple[str, ...]  # where its arrays may be
+
+
+class Module:
+    """One ``.cu`` or ``.cuh`` file, or a list of them that is compiled as one.
+
+    ``include``, ``flags`` and ``defines`` are what the project gives nvcc. ``arch``, such as
+    ``"sm_90a"``, is this GPU's by default. It is built at first use, and again after an edit.
+    """
+
+    def __init__(
+        self,
+        path: PathLike | Sequence[PathLike],
+        *,
+        include: PathLike | Sequence[PathLike] = (),
+        flags: str | Sequence[str] = (),
+        defines: Mapping[str, Any] | None = None,
+        arch: str | None = None,
+    ) -> None:
+        self._paths, folders = _resolved(path, Path.is_file), _resolved(include, Path.is_dir)
+        words = "\n".join(shlex.split(flags) if isinstance(flags, str) else map(os.fspath, flags))
+        named = re.search(r"(?m)^(?:-arch|--gpu-architecture)[=\n](sm_\w+)", words)
+        self._arch, self._defines = arch or (named and named[1]), dict(defines or {})
+        if not self._paths or not re.fullmatch(r"sm_\d+[af]?", self._arch or "sm_90"):
+            raise ValueError(f"a Module needs a file, and an arch such as 'sm_90', not {arch!r}")
+        self._flags = [f"-I{folder}" for folder in folders]
+        self._flags += filter(None, _NOT_PASSED_ON.sub("", words).split("\n"))
+        self._asked: dict[str, str] = {}  # names beyond those that every build has, by kind
+        self._found: dict[tuple[str, str], _Found] = {}
+        self._unit: Unit | None = None
+        self._library: Library | None = None
+
+    def __repr__(self) -> str:
+        return f"Module({self._paths[0].name!r})"
+
+    def build(self) -> "Module":
+        """Now, and not at first use. Given ``arch``, this needs nvcc and no GPU."""
+        self._built()
+        return self
+
+    def function(self, name: str) -> Callable[..., Any]:
+        """A host function, such as ``"launch"``, ``"launch<half>"`` or ``"launch(float*, int)"``.
+
+        None for a stream is gpukit's current one, and for a cuBLAS handle gpukit's own.
+        """
+        self._find(name, FUNCTION)
+        return functools.partial(self._call, name)
+
+    def kernel(self, name: str) -> Callable[..., None]:
+        """A ``__global__`` function, which is called as a ``gpukit.Kernel`` is."""
+        self._find(name, KERNEL)
+        return functools.partial(self._launch, name)
+
+    def symbol(self, name: str) -> DeviceArray:
+        """A ``__device__`` or ``__constant__`` variable, as an array that is its memory."""
+        found = self._find(name, VARIABLE)
+        (address,) = struct.unpack_from("Q", self._run(name, found, b""))
+        *shape, size = filter(None, found.library.exports[name].shape)
+        dtype = found.result._replace(size=size).dtype
+        shape += [size // dtype.itemsize] * (size > dtype.itemsize)
+        return current().wrap(address, tuple(shape) or (1,), dtype)
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        found = self._find(name, FUNCTION)
+        raw = self._run(name, found, found.signature.convert(arguments, found.places))
+        if found.result.kind in (signature.VOID, signature.ERROR, signature.UNSUPPORTED):
+            return None
+        (value,) = struct.unpack_from(found.result.code, raw)
+        return np.frombuffer(value, found.result.dtype) if isinstance(value, bytes) else value
+
+    def _launch(
+        self, name: str, *arguments: Any, grid: Any, block: Any, shared: int = 0, cluster: int = 1
+    ) -> None:
+        found, sizes = self._find(name, KERNEL), geometry_of(grid, block, shared, cluster)
+        packed = found.signature.convert(arguments)
+        self._run(name, found, packed, [*sizes.grid, *sizes.block, shared, cluster])
+
+    def _run(self, name: str, found: _Found, packed: bytes, sizes: Sequence[int] = ()) -> bytes:
+        if uses_cuda := "device" in found.places:
+            current().before_module(name, for_a_gpu=bool(self._arch))
+        result, complaint = found.library.run(name, packed, sizes, state.stream, uses_cuda)
+        if complaint:
+            raise DeviceError(f"{name} in {self._paths[0].name} failed: {complaint}")
+        return result
+
+    def _source(self) -> Unit:
+        if self._unit is None or changed(self._unit.read):
+            compiler = Nvcc(self._arch) if self._arch else current().compiler()
+            self._unit = Unit(compiler, self._paths, self._flags, self._defines)
+            self._library, self._found = None, {}
+        files_used.update(self._unit.read)
+        return self._unit
+
+    def _built(self) -> Library:
+        """With every name that is neither a template nor overloaded, so that one build serves."""
+        unit = self._source()
+        if self._library is None:
+            reachable = [each for each in unit.declared if each.kind in METHODS]
+            counts = Counter(each.name for each in reachable)
+            plain = {d.name: d.kind for d in reachable if counts[d.name] == 1 and not d.template}
+            try:
+                self._library = unit.load(plain | self._asked)
+            except CompileError:  # the source's own error, unless it is one of those names
+                self._library = unit.load(self._asked)
+        return self._library
+
+    def _find(self, name: str, kind: str) -> _Found:
+        unit = self._source()
+        if (name, kind) not in self._found:
+            meant = candidates(name, kind, unit.declared, unit.label)
+            words = reached_from(meant, unit.declared)
+            reached = [each for each in unit.declared if each.last_name in words]
+            library = self._library_with(name, kind, reached)
+            table = bytes((export := library.exports[name]).parameters)[: 6 * (export.count + 1)]
+            result, *parameters = signature.parameters_in(table)
+            written = [text for text, _ in meant[0].parameters] * (len(meant) == 1)
+            if lacking := _lacking(words, library.missing):
+                raise CompileError(
+                    f"{name} needs {lacking}, which nothing defines: add its file to the Module's "
+                    "list, or its library to the flags"
+                )
+            if not export.run:
+                raise TypeError(f"{meant[0]} takes a C++ object, which Python cannot make")
+            declared = signature.Signature(name, parameters, written)
+            self._found[name, kind] = _Found(library, declared, result, _places(reached, words))
+        return self._found[name, kind]
+
+    def _library_with(self, name: str, kind: str, reached: list[Declaration]) -> Library:
+        """A template or an overload has to be compiled in. That gives new copies of the file's
+        variables, which is harmless if they are unused so far, or if this name uses none."""
+        if self._library and name in self._library.exports:
+            return self._library
+        if self._library and self._library.used:
+            if shared := next((d for d in reached if d.kind in (VARIABLE, HOST_VARIABLE)), None):
+                raise CompileError(
+                    f"{name} has to be compiled in, and would get a {shared.name} of its own: "
+                    "ask for it before the module's first call or symbol"
+                )
+            return self._source().load({name: kind})
+        if re.fullmatch(r"[\w:]+", name) and name in self._built().exports:
+            return self._built()
+        self._asked[name], self._library, self._found = kind, None, {}
+        try:
+            return self._built()
+        except CompileError:
+            del self._asked[name]
+            raise
+
+
+def _resolved(given: PathLike | Sequence[PathLike], exists: Callable[[Path], bool]) -> list[Path]:
+    paths = [Path(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
+    if absent := next((path for path in paths if not exists(path)), None):
+        raise FileNotFoundError(f"no {exists.__name__.removeprefix('is_')} {str(absent)!r}")
+    return [path.resolve() for path in paths]
+
+
+def _lacking(words: set[str], symbols: list[str]) -> str:
+    """A C++ symbol has each name after its length."""
+    found = (w for s in symbols for w in words if w == s or re.match(rf"_Z\w*?{len(w)}{w}", s))
+    return min(found, default="")
+
+
+def _places(reached: list[Declaration], words: set[str]) -> tuple[str, ...]:
+    """A pointer's type does not say whose memory it is, so what the function calls has to."""
+    defined = {each.name for each in reached if each.kind != PROTOTYPE}
+    elsewhere = any(each.name not in defined for each in reached)
+    if elsewhere or any(word.startswith("cudaMemcpy") for word in words):
+        return "device", "host"
+    on_device = any(each.kind in (KERNEL, VARIABLE) for each in reached)
+    return ("device",) if on_device or any(map(_CUDA_CALL.match, words)) else ("host",)

@@ -1,0 +1,56 @@
+"""Running nvcc on a Module's source. The emulator does the same with the host's compiler."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpukit.errors import CompileError
+from gpukit.revisions import label_of
+
+
+class Nvcc:
+    """``arch`` is such as ``sm_90a``."""
+
+    def __init__(self, arch: str) -> None:
+        version, self.system = _toolkit(os.environ.get("PATH", ""))
+        number = arch.removeprefix("sm_")
+        target = f"-gencode=arch=compute_{number},code=[sm_{number},compute_{number}]"
+        self.command = ["nvcc", target, "-w", "-Xcompiler=-fPIC"]
+        self.identity = f"{version} {self.command}"
+
+    def options(self, flags: Sequence[str]) -> list[str]:
+        """For the host's code too, unless the project says otherwise."""
+        return [*flags] if any(re.match(r"-O\d|--optimize", f) for f in flags) else ["-O3", *flags]
+
+    def run(self, *words: str | Path) -> str:
+        """What it printed. Its errors are raised, without this machine's folders."""
+        english = os.environ | {"LC_ALL": "C"}
+        command = [*self.command, *map(str, words)]
+        done = subprocess.run(command, capture_output=True, env=english, check=False)
+        if done.returncode:
+            log = done.stderr.decode(errors="replace").strip()
+            paths = r"(?m)(?<![\w.])/[^\n:()\"']+\.\w+(?=[:(\"])"
+            raise CompileError(re.sub(paths, lambda found: label_of(Path(found[0]).resolve()), log))
+        return done.stdout.decode(errors="replace")
+
+    def compile(self, unit: Path, options: list[str], result: Path) -> None:
+        self.run(*options, "-c", unit, "-o", result)
+
+    def link(self, objects: list[str], options: list[str], linker: list[str], result: Path) -> None:
+        folders = [f"{self.system}/lib64", *re.findall(r"(?m)^-L\n?(.+)", "\n".join(options))]
+        words = [*linker, *(f"-rpath={Path(folder).resolve()}" for folder in folders)]
+        self.run("-shared", *objects, *options, *(f"-Xlinker={w}" for w in words), "-o", result)
+
+
+@functools.cache
+def _toolkit(path: str) -> tuple[str, Path]:
+    if not shutil.which("nvcc", path=path):
+        raise CompileError("gpukit.Module needs nvcc on PATH: install the CUDA toolkit")
+    said = subprocess.getoutput("nvcc --dryrun -E -x cu /dev/null")
+    if not (top := re.search(r" _HERE_=(.*)", said)):
+        raise CompileError(f"nvcc does not work: {said[-300:]}")
+    return subprocess.getoutput("nvcc --version"), Path(top[1]).resolve().parent
