@@ -112,6 +112,8 @@ def _pointer(name: str, argument: Any, parameter: Parameter, places: Collection[
         return current().cublas_handle() if parameter.kind == CUBLAS else 0
     if parameter.kind in (OPAQUE, CUBLAS) and isinstance(argument, int):
         return argument
+    if hasattr(argument, "data_as"):  # an array's .ctypes, which says that the host's is meant
+        argument, places = argument._arr, ["host"]
     view = view_of(argument, name)
     if view.on_host and ("host" not in places or view.owner is not argument):
         wanted = "a device array: see gpukit.to_device" if "device" in places else "a NumPy array"

@@ -45,6 +45,8 @@ int multiprocessors() { return properties.multiProcessorCount; }
 
 inline int next() { static int number = 0; return ++number * FACTOR; }
 double total(const float* x, size_t n) { return n ? x[0] + total(x + 1, n - 1) : 0; }
+float erf(float a, float b) { return a + b; }  // overloads a library's
+template <int BY> struct Text { static int at(const char* text, const int* i) { return text[*i] + BY; } };
 int twice(int a) { return 2 * a; }
 double twice(double a, const double& b) { return 2 * a * b; }
 void gives_up(int how) {
@@ -58,7 +60,7 @@ int elsewhere(int);
 int needs_data() { return tile_size; }
 int needs_code() { return elsewhere(1); }
 int main() { exit(elsewhere(2)); }
-"""
+"""  # noqa: E501
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,12 @@
 """On a GPU these build with nvcc. Elsewhere the emulator runs them, and nvcc builds a few."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import gpukit
+from gpukit.backends import doctor
 from gpukit.device.module import compiler
 
 
@@ -90,6 +93,7 @@ def test_a_cuda_error_is_raised_and_the_module_goes_on(module):
 def test_host_code(either):
     assert either.function("twice(double, const double&)")(1.5, 3) == 9
     assert either.function("total")(np.float32([1, 2, 4]), 3) == 7
+    assert either.function("Text<1>::at")("abc", np.int32([2]).ctypes) == ord("d")
     for how, words in enumerate(["assertion failed: how != 0", "threw: too large", "called exit"]):
         with pytest.raises(gpukit.DeviceError, match=words):
             either.function("gives_up")(how)
@@ -186,7 +190,10 @@ def test_hopper_and_cublas_on_a_gpu(tmp_path):
     (tmp_path / "blas.cu").write_text(BLAS)
     (tmp_path / "hopper.cu").write_text(HOPPER)
     x, y = (gpukit.to_device(np.ones(128, "float32")) for _ in range(2))
-    gpukit.Module(tmp_path / "blas.cu", flags=["-lcublas"]).function("add")(None, y, x, 128)
+    library = Path(doctor.load(library="cublas"))  # the toolkit may have none of its own
+    flags = [f"-Xcompiler=-idirafter,{library.parents[1]}/include", f"-L{library.parent}"]
+    module = gpukit.Module(tmp_path / "blas.cu", flags=[*flags, f"-l:{library.name}"])
+    assert module.function("add")(None, y, x, 128) == 0
     assert y.get().sum() == 256
     if gpukit.device.current.current().capability == (9, 0):
         gpukit.Module(tmp_path / "hopper.cu").kernel("sums")(x, y, grid=1, block=128)

@@ -110,7 +110,8 @@ class Module:
 
     def _call(self, name: str, *arguments: Any) -> Any:
         found = self._find(name, FUNCTION)
-        raw = self._run(name, found, found.signature.convert(arguments, found.places))
+        given = [_c_string(each) if isinstance(each, str) else each for each in arguments]
+        raw = self._run(name, found, found.signature.convert(given, found.places))
         if found.result.kind in (signature.VOID, signature.ERROR, signature.UNSUPPORTED):
             return None
         (value,) = struct.unpack_from(found.result.code, raw)
@@ -146,10 +147,7 @@ class Module:
             reachable = [each for each in unit.declared if each.kind in METHODS]
             counts = Counter(each.name for each in reachable)
             plain = {d.name: d.kind for d in reachable if counts[d.name] == 1 and not d.template}
-            try:
-                self._library = unit.load(plain | self._asked)
-            except CompileError:  # the source's own error, unless it is one of those names
-                self._library = unit.load(self._asked)
+            self._library = unit.load(self._asked, plain)
         return self._library
 
     def _find(self, name: str, kind: str) -> _Found:
@@ -184,7 +182,7 @@ class Module:
                     f"{name} has to be compiled in, and would get a {shared.name} of its own: "
                     "ask for it before the module's first call or symbol"
                 )
-            return self._source().load({name: kind})
+            return self._source().load({name: kind}, {})
         if re.fullmatch(r"[\w:]+", name) and name in self._built().exports:
             return self._built()
         self._asked[name], self._library, self._found = kind, None, {}
@@ -200,6 +198,10 @@ def _resolved(given: PathLike | Sequence[PathLike], exists: Callable[[Path], boo
     if absent := next((path for path in paths if not exists(path)), None):
         raise FileNotFoundError(f"no {exists.__name__.removeprefix('is_')} {str(absent)!r}")
     return [path.resolve() for path in paths]
+
+
+def _c_string(text: str) -> Any:
+    return np.frombuffer(f"{text}\0".encode(), np.uint8).ctypes
 
 
 def _lacking(words: set[str], symbols: list[str]) -> str:

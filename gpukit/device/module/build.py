@@ -18,6 +18,7 @@ from gpukit.revisions import label_of
 _HEADER = Path(__file__).with_name("exports.h")
 _OURS = [_HEADER, *sorted(_HEADER.parents[1].glob("*.h"))]
 _EXPORTERS = {FUNCTION: "function", KERNEL: "kernel", VARIABLE: "variable"}
+_ASKED = "the names asked for"
 _ARCHIVES = (".o", ".a", ".so")
 _MARKER = re.compile(r'(?m)^#(?:line)? \d+ "(.*)"(.*)\n')
 
@@ -68,10 +69,23 @@ class Unit:
         except CompileError as error:
             raise CompileError(f"{self.label} did not compile:\n{error}"[:4000]) from None
 
-    def load(self, wanted: Mapping[str, str]) -> "Library":
-        """With these names, each of its kind."""
+    def load(self, needed: Mapping[str, str], optional: Mapping[str, str]) -> "Library":
+        """With these names, each of its kind. An optional one is dropped if the compiler objects,
+        as it does when a library overloads it."""
+        wanted = {**optional, **needed}
+        try:
+            return self._load(wanted)
+        except CompileError as error:
+            lines = re.findall(rf"{_ASKED}\W(\d+)|line (\d+) of \W?{_ASKED}", str(error))
+            blamed = {int(one or other) - 2 for one, other in lines}
+            kept = {n: kind for at, (n, kind) in enumerate(optional.items()) if at not in blamed}
+            if len(kept) == len(optional):
+                raise
+        return self.load(needed, kept)
+
+    def _load(self, wanted: Mapping[str, str]) -> "Library":
         lines = [f'#include "{_HEADER}"', self._text, *self._completions()]
-        lines += ['#line 1 "the names asked for"']
+        lines += [f'#line 1 "{_ASKED}"']
         lines += ['extern "C" void gpukit_export(gpukit_module::Export* gpukit_to) {']
         for number, (name, kind) in enumerate(wanted.items()):
             lines += [f"gpukit_module::{_EXPORTERS[kind]}(gpukit_to[{number}], {_address(name)});"]

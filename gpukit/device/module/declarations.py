@@ -63,7 +63,7 @@ def _of(node: Any, prefix: str, template: bool) -> Iterator[Declaration]:
         defines = named and (named is node or named.child_by_field_name("body"))
         if defines and (own_name := text_of(named.child_by_field_name("name"))):
             kind = ALIAS if node.type == "alias_declaration" else OTHER
-            yield Declaration(kind, own_name, text_of(written_type), [], template, words)
+            yield Declaration(kind, prefix + own_name, text_of(written_type), [], template, words)
     for declarator in node.children_by_field_name("declarator"):
         chain = list(_inwards(declarator))
         if chain[-1].type not in _NAMES:
@@ -124,6 +124,11 @@ def candidates(name: str, kind: str, declared: list[Declaration], label: str) ->
             how = f"{base}<float, 4>" if found[0].template else f"{base}(float*, int)"
             raise ValueError(f"Say which {base}, in the form {how!r}:{listed}")
         return found
+    owners = [
+        d for d in declared if d.kind == OTHER and re.match(rf"{re.escape(d.name)}(<.*>)?::", name)
+    ]
+    if owners and kind == FUNCTION:  # a static method, which is for the compiler to find
+        return owners
     if other := next((d for d in declared if d.name == base and d.kind in METHODS), None):
         raise ValueError(f"{base} is a {other.kind}: use module.{METHODS[other.kind]}({name!r})")
     others = [each for each in declared if each.kind == kind]
