@@ -1,9 +1,10 @@
 """The examples in the README and the docs, run as they stand."""
 
+import os
 import re
-import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -33,9 +34,13 @@ def test_python_examples(page, tmp_path, monkeypatch):
 
 
 def test_the_tutorials_commands(tmp_path):
-    (commands,) = blocks(files.ROOT / "docs" / "first-experiment.md", "sh")
-    for line in commands.splitlines():
-        subprocess.run([sys.executable, "-m", *shlex.split(line)], cwd=tmp_path, check=True)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    for commands in blocks(files.ROOT / "docs" / "first-experiment.md", "sh"):
+        script = f'gpukit() {{ python -m gpukit "$@"; }}\n{commands}'
+        subprocess.run(
+            ["sh", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True
+        )
+    assert "+++ work tree:scale.cu" in (tmp_path / "project/reports/runs/change.html").read_text()
     summary = (tmp_path / "results" / "square.md").read_text()
     assert "wrong" not in summary and ("not measured" in summary) == current().emulated
     assert "void after" in re.sub("<.*?>", "", (tmp_path / "results" / "square.html").read_text())

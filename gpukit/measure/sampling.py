@@ -27,8 +27,8 @@ REPORTING_LAG = 0.1  # seconds by which NVML's word of throttling may come late
 COOLING_SECONDS = 5.0  # that one race may spend waiting for the clocks to come back
 _THROTTLED = "the GPU kept throttling: cool it, or lock its clocks lower with nvidia-smi -lgc"
 # Passing from the timer's stream to another and back takes an H100 0.3 µs, or up to 2.8 µs for
-# some pairs of streams. The intervals of work on another stream allow for that.
-HANDOVER_US = 3
+# some pairs of streams, and up to 5.9 µs with JAX. Intervals allow for that.
+HANDOVER_US, JAX_HANDOVER_US = 3, 6
 _JAX_TAIL_US = 20  # JAX's callbacks on the host end 80 µs or more after its kernels
 
 
@@ -66,8 +66,8 @@ class Runner:
                 return
             if whole - own > _JAX_TAIL_US and _jax_arrays(self.work):
                 self.entry.timing.doubt = "JAX can be timed only if its own arrays are returned"
-        self.entry.timing.tick = HANDOVER_US
-        self.entry.timing.add_note(f"it runs on another stream, which adds up to {HANDOVER_US} µs")
+        tick = self.entry.timing.tick = HANDOVER_US if self._every_stream else JAX_HANDOVER_US
+        self.entry.timing.add_note(f"it runs on another stream, which adds up to {tick} µs")
 
     def _timed(self) -> None:
         result = self.work()

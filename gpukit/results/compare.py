@@ -16,9 +16,10 @@ from gpukit.results.timing import COPIES, EMPTY, Timing
 # The allowance for how far a median moves from one process to the next with nothing changed, as a
 # standard deviation: a share of the time, and microseconds. docs/method.md has the measurements.
 RUN_NOISE_SHARE, RUN_NOISE_US = 0.005, 0.12
+FOREIGN_NOISE_US = 0.3  # for what gpukit did not launch, and whose memory may lie anywhere
 FALSE_ALARMS = 0.01  # the chance that a whole comparison of unchanged code shows any difference
 FAILURES = ("slower", "newly wrong", "newly failed")
-TOO_WIDE = 1.5  # an interval that allows this ratio of times rules out no regression
+TOO_WIDE_SHARE, TOO_WIDE_US = 0.25, 5  # an interval that allows both rules out no regression
 OTHER_METHOD = "timed differently"
 
 
@@ -42,8 +43,10 @@ class Row(NamedTuple):
             return f"is {self.new.result}"
         if self.new.doubt or (self.old and self.old.samples and not self.ratio):
             return "has no time to compare"
-        if self.verdict == "no difference" and self.ratio and self.ratio.high > TOO_WIDE:
-            return "is too noisy to tell"
+        if self.verdict == "no difference" and self.ratio and self.old:
+            slower = self.ratio.high - 1
+            if slower > TOO_WIDE_SHARE and slower * self.old.time.value > TOO_WIDE_US:
+                return "is too noisy to tell"
         return f"is {OTHER_METHOD}" * (self.verdict == OTHER_METHOD)
 
 
@@ -128,12 +131,13 @@ def _entries(records: Sequence[Record]) -> dict[tuple[str, str, bool, str], tupl
     }
 
 
-def _variance(time: Estimate) -> float:
+def _variance(timing: Timing) -> float:
     """Of the logarithm of a run's median: what its samples show, and what they cannot."""
+    time, noise = timing.time, RUN_NOISE_US if timing.launches else FOREIGN_NOISE_US
     if time.low <= 0:
         return math.inf
     within = math.log(time.high / time.low) / (2 * NormalDist().inv_cdf((1 + CONFIDENCE) / 2))
-    return within**2 + RUN_NOISE_SHARE**2 + (RUN_NOISE_US / time.value) ** 2
+    return within**2 + RUN_NOISE_SHARE**2 + (noise / time.value) ** 2
 
 
 def compare(old: Sequence[Record], new: Sequence[Record], threshold: float) -> Comparison:
@@ -155,7 +159,7 @@ def compare(old: Sequence[Record], new: Sequence[Record], threshold: float) -> C
         was, now = (side[key][1] if key in side else None for side in (before, after))
         ratio = None
         if was and now and was.standing == now.standing == "timed":
-            reach = math.exp(spread * math.sqrt(_variance(was.time) + _variance(now.time)))
+            reach = math.exp(spread * math.sqrt(_variance(was) + _variance(now)))
             change = now.time.value / was.time.value
             ratio = Estimate(change, change / reach, change * reach)
         verdict = _verdict(was, now, ratio, threshold if gpus[0] == gpus[1] else None)

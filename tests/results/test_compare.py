@@ -92,7 +92,7 @@ def test_labels_stay_text(run):
         ({1: 100}, {1: 100, 2: "failed"}, "A GPU", "kernel is failed"),
         ({1: 100, 2: 100}, {1: 100, 2: "unavailable"}, "A GPU", "no time to compare"),
         ({1: 100}, {1: 100}, "Another GPU", "different GPUs"),
-        ({1: 0.5}, {1: 0.6}, "A GPU", "too noisy"),
+        ({1: 0.3}, {1: 0.4}, "A GPU", "too noisy"),
     ],
 )
 def test_strict_fails_unless_all_is_shown_to_be_well(run, old, new, gpu, words):
