@@ -19,6 +19,7 @@ class Watch:
     """What gpukit did on the device during a ``watching()`` block."""
 
     launches: list[tuple[Source, Function, Geometry]] = field(default_factory=list)
+    modules: set[str] = field(default_factory=set)  # a digest of each that was called
     allocated: int = 0  # bytes that are, now
     peak: int = 0
 

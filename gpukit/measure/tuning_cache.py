@@ -76,7 +76,8 @@ class Entry:
 
 def _digests(watch: Watch) -> list[str]:
     """With the launches' sizes, which betray a change of shape that ``args`` did not show."""
-    return sorted({f"{source.digest} {geometry}" for source, _, geometry in watch.launches})
+    kernels = {f"{source.digest} {geometry}" for source, _, geometry in watch.launches}
+    return sorted(kernels | watch.modules)
 
 
 def _identity(thing: Any) -> Any:

@@ -37,7 +37,12 @@ def page(notebook: Any, path: Path, command: str, index: str) -> str:
     summary, sources = summary_of(notebook), {}
     if summary:
         summary.title = title
-        paths = {label: source_path(label, path.parent) for label in summary.sources}
+        labels = [each for each in summary.sources if not each.startswith("kernels/measure/")]
+        if all(
+            each.startswith("kernels/common/") for each in labels if each.startswith("kernels/")
+        ):
+            labels = [each for each in labels if not each.startswith("kernels/")]  # the referee's
+        paths = {label: source_path(label, path.parent) for label in labels}
         sources = {label: p.read_text("utf-8", "replace") for label, p in paths.items() if p}
     return render(
         "report.html",

@@ -33,7 +33,10 @@ _INTEGERS = {
     "uint8": r"unsigned char|uint8_t",
     "bool": r"bool",
 }
-_TAKEN = ("np", "gpukit", "seed", "run", "version", "before", "after", "arrays", "written")
+# The names that the notebook's own code uses.
+_TAKEN = re.compile(
+    r"np|gpukit|functools|sum|seed|run|function|version|before|after|both|contenders|nbytes|written"
+)
 
 
 class Argument(NamedTuple):
@@ -87,7 +90,7 @@ def _value(argument: Argument, number: int, size: str) -> str:
 def _variable(name: str, number: int) -> str:
     return (
         f"{name}_"
-        if keyword.iskeyword(name) or name in _TAKEN
+        if keyword.iskeyword(name) or _TAKEN.fullmatch(name)
         else name or f"argument_{number + 1}"
     )
 

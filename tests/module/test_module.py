@@ -8,6 +8,8 @@ import pytest
 import gpukit
 from gpukit.backends import doctor
 from gpukit.device.module import compiler
+from gpukit.measure import timer
+from tests.measure.conftest import FakeTimer
 
 
 def module_of(folder, factor=2, **options):
@@ -200,12 +202,24 @@ def test_hopper_and_cublas_on_a_gpu(tmp_path):
         assert y.get()[:2].tolist() == [128, 32]
 
 
-def test_a_race_from_a_graph(project, monkeypatch):
-    from gpukit.measure import timer
-    from tests.measure.conftest import FakeTimer
-
+@pytest.fixture
+def timed(monkeypatch):
     if not timer.on_gpu():
         monkeypatch.setattr(timer, "timer", FakeTimer)
+
+
+def test_a_tuned_winner_is_forgotten_with_its_source(project, timed, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUKIT_CACHE", str(tmp_path))
+    x, y = gpukit.random(64), gpukit.empty(64)
+
+    def cached(factor):
+        launch = module_of(project, factor).function("launch")
+        return gpukit.tune(lambda n: launch(y, x, n, None), {"n": [1, 64]}, check=None).cached
+
+    assert [cached(factor) for factor in (2, 2, 10)] == [False, True, False]
+
+
+def test_a_race_from_a_graph(project, timed):
     x, y = gpukit.random(1000), gpukit.empty(1000)
     works = {
         name: lambda f=module_of(project, factor).function("launch"): f(y, x, 1000, None) or y  # noqa: B008

@@ -32,6 +32,7 @@ from gpukit.device.module.declarations import (
 from gpukit.device.source import changed
 from gpukit.device.tracing import state
 from gpukit.errors import CompileError, DeviceError
+from gpukit.revisions import label_of
 
 PathLike = str | os.PathLike[str]
 _CUDA_CALL = re.compile(r"cu(da|blas|dnn|fft|sparse|solver|rand|tlass|[A-Z])|nccl|(cub|thrust)$")
@@ -127,6 +128,8 @@ class Module:
     def _run(self, name: str, found: _Found, packed: bytes, sizes: Sequence[int] = ()) -> bytes:
         if uses_cuda := "device" in found.places:
             current().before_module(name, for_a_gpu=bool(self._arch))
+        if state.watch is not None:
+            state.watch.modules.add(found.library.digest)
         result, complaint = found.library.run(name, packed, sizes, state.stream, uses_cuda)
         if complaint:
             raise DeviceError(f"{name} in {self._paths[0].name} failed: {complaint}")
@@ -196,7 +199,9 @@ class Module:
 def _resolved(given: PathLike | Sequence[PathLike], exists: Callable[[Path], bool]) -> list[Path]:
     paths = [Path(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
     if absent := next((path for path in paths if not exists(path)), None):
-        raise FileNotFoundError(f"no {exists.__name__.removeprefix('is_')} {str(absent)!r}")
+        raise FileNotFoundError(
+            f"no {exists.__name__.removeprefix('is_')} {label_of(absent.resolve())!r}"
+        )
     return [path.resolve() for path in paths]
 
 

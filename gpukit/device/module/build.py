@@ -91,9 +91,9 @@ class Unit:
             lines += [f"gpukit_module::{_EXPORTERS[kind]}(gpukit_to[{number}], {_address(name)});"]
         source = Source("", "\n".join([*lines, "}\n"]), self.read, self.label)
         key = f"{self.compiler.identity} {self._options} {self._contents}"
-        _, stored = compiled(source, key, lambda: self._run(self._build, source.text))
+        path, stored = compiled(source, key, lambda: self._run(self._build, source.text))
         missing, binary = stored.split(b"\n", 1)
-        return Library(binary, list(wanted), missing.decode().split())
+        return Library(binary, list(wanted), missing.decode().split(), path.name)
 
     def _completions(self) -> list[str]:
         """Projects often leave it to ``main`` to define and fill in the device's properties."""
@@ -132,7 +132,8 @@ def _address(name: str) -> str:
 class Library:
     """Loaded from a file of its own, so that it shares no variable with another Module's."""
 
-    def __init__(self, binary: bytes, names: list[str], missing: list[str]) -> None:
+    def __init__(self, binary: bytes, names: list[str], missing: list[str], digest: str) -> None:
+        self.digest = digest
         with tempfile.NamedTemporaryFile(dir=files.cache_folder("loading"), buffering=0) as copy:
             copy.write(binary)
             try:
