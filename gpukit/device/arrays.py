@@ -96,14 +96,10 @@ def view_of(array: Any, name: str) -> View:
         unusual = _unusual(shape, array.strides, dtype)
         return View(int(array.gpudata or 0), shape, dtype, unusual, array)
     if getattr(array, "is_cuda", False):  # PyTorch's own interfaces cost more than a launch
-        _require_first_gpu(array.get_device(), name)
-        shape, dtype = tuple(array.shape), np.dtype(str(array.dtype).removeprefix("torch."))
-        strides = (
-            None if array.is_contiguous() else tuple(s * dtype.itemsize for s in array.stride())
-        )
-        return View(array.data_ptr(), shape, dtype, _unusual(shape, strides, dtype), array)
+        require_first_gpu(array.get_device(), name)
+        return tensor_view(array)
     if hasattr(array, "__dlpack_device__") and dlpack.on_gpu(array):
-        _require_first_gpu(array.__dlpack_device__()[1], name)
+        require_first_gpu(array.__dlpack_device__()[1], name)
         pointer, shape, dtype, strides, capsule = dlpack.read(array, state.stream)
         return View(pointer, shape, dtype, _unusual(shape, strides, dtype), capsule)
     if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
@@ -121,13 +117,26 @@ def view_of(array: Any, name: str) -> View:
     return View(0, host.shape, host.dtype.newbyteorder("="), None, host, True, writable)
 
 
+def tensor_view(tensor: Any) -> View:
+    """Of a PyTorch tensor, whose memory is taken to be the device's."""
+    shape, dtype, strides = tuple(tensor.shape), _dtype_named(tensor.dtype), None
+    if not tensor.is_contiguous():
+        strides = _unusual(shape, tuple(step * dtype.itemsize for step in tensor.stride()), dtype)
+    return View(tensor.data_ptr(), shape, dtype, strides, tensor)
+
+
+@functools.cache
+def _dtype_named(dtype: Any) -> np.dtype:
+    return np.dtype(str(dtype).removeprefix("torch."))
+
+
 def _follow(producer: int | None) -> None:
     # The array interface calls the default stream 1.
     if producer is not None and (producer or 1) != (state.stream or 1):
         current().wait_for(producer)
 
 
-def _require_first_gpu(index: int, name: str) -> None:
+def require_first_gpu(index: int, name: str) -> None:
     if index != 0:
         raise ValueError(
             f"{name} is on GPU {index}, but gpukit uses GPU 0: choose with CUDA_VISIBLE_DEVICES"

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpukit.device import transfer
 from gpukit.device.arrays import C_TYPES, View, allocate, view_of
+from gpukit.device.kernel import builtin, geometry_of
 
 Variant = TypeVar("Variant")
 
@@ -69,12 +70,22 @@ def axis_set(axis: Any, ndim: int) -> tuple[int, ...]:
 
 
 def indices(array: Any, name: str, shape: tuple[int, ...]) -> View:
-    """Any integers on the host, which become int32. On the device they must be int32 already."""
+    """Any integers, as int32."""
     view = view_of(array, name)
     if view.on_host and (view.dtype.kind in "iu" or not view.size):
         clipped = np.clip(view.owner.astype(float), -(2**31), 2**31 - 1)
         view = view_of(clipped.astype(np.int32), name)
-    return like(view, name, np.dtype("int32"), shape)
+    if view.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be integers, not {view.dtype}")
+    if like(view, name, view.dtype, shape).dtype == np.int32:
+        return view
+    wide, narrow = transfer.dense(view), allocate(shape, np.dtype("int32"))
+    if narrow.size:
+        sign = "signed" if wide.dtype.kind == "i" else "unsigned"
+        kind = f"{sign} {transfer.WORDS[wide.dtype.itemsize]}"
+        kernel = builtin("common/to_int32.cu", "to_int32", FROM=kind)
+        kernel.launch(geometry_of(-(-wide.size // 256), 256), wide.ptr, narrow.ptr, wide.size)
+    return narrow
 
 
 def lengths_of(lengths: Any, batch: int, longest: int) -> View | None:

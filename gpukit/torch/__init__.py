@@ -1,6 +1,8 @@
-"""gpukit's operations as PyTorch functions with autograd, and a drop-in for pytorch-crf."""
+"""gpukit's operations as PyTorch functions, and layers that replace PyTorch's and pytorch-crf's."""
 
 from gpukit.torch.crf import CRF
-from gpukit.torch.functions import layer_norm, log_softmax, lstm, maxout, softmax
+from gpukit.torch.functions import log_softmax, maxout, softmax
+from gpukit.torch.normalization import LayerNorm, layer_norm
+from gpukit.torch.rnn import LSTM, lstm
 
-__all__ = ["CRF", "layer_norm", "log_softmax", "lstm", "maxout", "softmax"]
+__all__ = ["CRF", "LSTM", "LayerNorm", "layer_norm", "log_softmax", "lstm", "maxout", "softmax"]

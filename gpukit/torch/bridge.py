@@ -1,65 +1,123 @@
-"""Calling gpukit on PyTorch's stream, with results and scratch space from PyTorch's allocator."""
+"""Calling gpukit on PyTorch's stream and allocator, and making that a PyTorch operator."""
 
+import functools
 from collections.abc import Callable
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import torch
 
 from gpukit.backends import emulator_requested
-from gpukit.device.tracing import setting, stream
+from gpukit.device.arrays import View, require_first_gpu, tensor_view
+from gpukit.device.tracing import state
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    return torch.empty(shape, dtype=getattr(torch, dtype.name), device="cuda:0")
+def stream_for(first: Any, *others: Any) -> int:
+    """CPU tensors are the emulator's device memory, and else refused: nothing is copied quietly."""
+    index = first.get_device()
+    for each in others:
+        if each is not None and each.get_device() != index:
+            raise ValueError("all tensors must be on one device")
+    if first.is_cuda:
+        require_first_gpu(index, "a tensor")
+        return int(torch._C._cuda_getCurrentRawStream(0))
+    if not (first.is_cpu and emulator_requested()):
+        raise ValueError(f"gpukit needs tensors on the GPU, not on {first.device}")
+    return 0
 
 
-def call(operation: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """CPU tensors are for the emulator and the host CRF alone: nothing is copied quietly."""
-    tensors = [each for each in (*arguments, *options.values()) if isinstance(each, torch.Tensor)]
-    if len({tensor.device for tensor in tensors}) > 1:
-        raise ValueError("all tensors must be on one device")
-    if tensors[0].is_cuda:
-        with setting("allocator", _allocate), stream(torch.cuda.current_stream(0)):
-            return operation(*arguments, **options)
-    if options.get("variant") != "host" and not emulator_requested():
-        raise ValueError(
-            f"{operation.__name__} needs tensors on the GPU, not on {tensors[0].device}"
-        )
-    found = operation(*map(_as_array, arguments), **{k: _as_array(v) for k, v in options.items()})
-    return tuple(map(_as_tensor, found)) if isinstance(found, tuple) else _as_tensor(found)
+@functools.cache
+def _torch_dtype(dtype: np.dtype) -> Any:
+    return getattr(torch, dtype.name)
 
 
-def _as_array(value: Any) -> Any:
-    return value.detach().numpy() if isinstance(value, torch.Tensor) else value
+def allocating(new: Callable[..., Any]) -> Callable[[tuple[int, ...], np.dtype], View]:
+    """``new`` is a tensor's ``new_empty`` or ``new_zeros``."""
+
+    def allocate(shape: tuple[int, ...], dtype: np.dtype) -> View:
+        tensor = new(shape, dtype=_torch_dtype(dtype))
+        return View(tensor.data_ptr(), shape, dtype, None, tensor)
+
+    return allocate
 
 
-def _as_tensor(value: Any) -> Any:
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+def call(operation: Callable[..., Any], *arguments: Any, zeroed: bool = False) -> Any:
+    """Tensors go in as arrays. The results, and any scratch space, are tensors."""
+    tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+    new = tensors[0].new_zeros if zeroed else tensors[0].new_empty
+    views = [tensor_view(each) if isinstance(each, torch.Tensor) else each for each in arguments]
+    return launch_on(stream_for(*tensors), allocating(new), operation, *views)
 
 
-class Differentiable(torch.autograd.Function):
-    """``forward(*inputs)`` gives its results, the tensors to save, and a function of the results'
-    gradients and those tensors, which gives the gradients of the first inputs."""
-
-    @staticmethod
-    def forward(context: Any, forward: Callable[..., Any], *inputs: Any) -> Any:
-        results, saved, context.gradients = forward(*inputs)
-        context.save_for_backward(*saved)
-        return results
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, *gradients: Any) -> Any:
-        found = context.gradients(*gradients, *context.saved_tensors)
-        pairs = zip_longest(context.needs_input_grad, [None, *found])
-        return tuple(gradient if needed else None for needed, gradient in pairs)
+def launch_on(stream: int, allocator: Any, work: Callable[..., Any], *arguments: Any) -> Any:
+    """Spelled out, because two context managers would cost as much as a launch."""
+    outer = state.stream, state.allocator
+    state.stream, state.allocator = stream, allocator
+    try:
+        return work(*arguments)
+    finally:
+        state.stream, state.allocator = outer
 
 
-def as_int32(values: Any, like: Any) -> Any:
+def operator(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    setup: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """``torch.ops.gpukit.NAME``, for torch.compile. Eager calls go round the dispatcher, which
+    costs more than the kernels do. One with no ``backward`` raises if it is differentiated."""
+    name, bracket, signature = schema.partition("(")
+
+    def refuse(*_: Any) -> Any:
+        raise RuntimeError(f"gpukit has no second derivative, which here needs that of {name}")
+
+    keep, gradients = setup or (lambda ctx, inputs, output: None), backward or refuse
+    made = torch.library.custom_op(
+        f"gpukit::{name}", run, mutates_args=(), schema=bracket + signature
+    )
+    made.register_fake(fake)
+    made.register_autograd(gradients, setup_context=keep)
+    registered = getattr(torch.ops.gpukit, name).default
+
+    def forward(context: Any, *inputs: Any) -> Any:
+        keep(context, inputs, output := run(*inputs))
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+    eager: Any = type(f"gpukit_{name}", (torch.autograd.Function,), methods)
+
+    def dispatch(*inputs: Any) -> Any:
+        if torch.compiler.is_compiling() or type(inputs[0]) not in _PLAIN:
+            return registered(*inputs)
+        return eager.apply(*inputs) if backward or torch.is_grad_enabled() else run(*inputs)
+
+    return dispatch
+
+
+def like(tensor: Any, *shape: Any, dtype: Any = None) -> Any:
+    """A result's description: contiguous, whatever the input's strides."""
+    return tensor.new_empty(*shape or [tensor.shape], dtype=dtype)
+
+
+def as_int32(values: Any, beside: Any) -> Any:
     """Clamped first, so that a value out of range cannot wrap round into range."""
-    tensor = torch.as_tensor(values, device=like.device)
+    tensor = torch.as_tensor(values, device=beside.device)
     if tensor.is_floating_point():
         raise TypeError(f"tags and lengths must be integers, not {tensor.dtype}")
-    return tensor.clamp(-1, 2**31 - 1).int() if tensor.dtype == torch.int64 else tensor.int()
+    narrow = tensor.clamp(-1, 2**31 - 1) if tensor.dtype == torch.int64 else tensor
+    return narrow.int().contiguous()
+
+
+def autocast(dtype: Any, *tensors: Any) -> list[Any]:
+    """As autocast itself, it leaves float64 alone."""
+    return [t if t is None or t.dtype == torch.float64 else t.to(dtype) for t in tensors]
+
+
+def capturing(tensor: Any) -> bool:
+    """Whether the host may not look at values: a graph is being made."""
+    compiling = torch.compiler.is_compiling()
+    return bool(compiling or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))

@@ -1,74 +1,66 @@
-"""Each can be differentiated once."""
+"""Softmax and maxout."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 import gpukit
-from gpukit.torch.bridge import Differentiable, as_int32, call
+from gpukit.ops.arguments import axis_set
+from gpukit.torch.bridge import autocast, call, like, operator
 
 
-def _softmax(x: Any, dim: Any, log: bool) -> Any:
-    y = call(gpukit.softmax, x, dim, log=log)
-    return y, [y], lambda dy, y: [call(gpukit.softmax_backward, dy, y, dim, log=log)]
+def _keep_y(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.options = inputs[1:]
+    ctx.save_for_backward(output)
 
 
-def _layer_norm(x: Any, weight: Any, bias: Any, options: dict[str, Any]) -> Any:
-    y = call(gpukit.layernorm, x, weight, bias, **options)
-    return y, [x, weight], functools.partial(call, gpukit.layernorm_backward, **options)
+_softmax_backward = operator(
+    "softmax_backward(Tensor dy, Tensor y, int[] dim, bool log) -> Tensor",
+    lambda dy, y, dim, log: call(lambda *a: gpukit.softmax_backward(*a, log=log), dy, y, dim),
+    lambda dy, y, dim, log: like(y),
+)
+_softmax = operator(
+    "softmax(Tensor x, int[] dim, bool log) -> Tensor",
+    lambda x, dim, log: call(lambda *a: gpukit.softmax(*a, log=log), x, dim),
+    lambda x, dim, log: like(x),
+    _keep_y,
+    lambda ctx, dy: (_softmax_backward(dy, *ctx.saved_tensors, *ctx.options), None, None),
+)
 
 
-def _maxout(x: Any) -> Any:
-    (best, which), pieces = call(gpukit.maxout, x), x.shape[-1]
-    return (best, which), [which], lambda dy, _, at: [call(gpukit.maxout_backward, dy, at, pieces)]
-
-
-def _lstm(lengths: Any, reverse: bool, *tensors: Any) -> Any:
-    y, h, c, state = call(gpukit.lstm, *tensors, lengths=lengths, reverse=reverse)
-    # What the state refers to is saved as well, so that PyTorch notices if it is changed.
-    referred = [*tensors[:3], lengths]
-    return (y, h, c), referred, lambda dy, dh, dc, *_: call(gpukit.lstm_backward, dy, state, dh, dc)
+def _normalised(x: Any, dim: Any, log: bool) -> Any:
+    if x.is_cuda and torch.is_autocast_enabled("cuda"):
+        (x,) = autocast(torch.float32, x)
+    return _softmax(x, list(axis_set(dim, x.dim())), log)
 
 
 def softmax(input: Any, dim: int | tuple[int, ...] = -1) -> Any:
-    return Differentiable.apply(_softmax, input, dim, False)
+    return _normalised(input, dim, False)
 
 
 def log_softmax(input: Any, dim: int | tuple[int, ...] = -1) -> Any:
-    return Differentiable.apply(_softmax, input, dim, True)
+    return _normalised(input, dim, True)
 
 
-def layer_norm(
-    input: Any,
-    normalized_shape: int | Sequence[int],
-    weight: Any = None,
-    bias: Any = None,
-    eps: float = 1e-5,
-) -> Any:
-    shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
-    if not shape or tuple(input.shape[-len(shape) :]) != shape:
-        raise ValueError(f"normalized_shape {shape} does not end the input's {tuple(input.shape)}")
-    return Differentiable.apply(_layer_norm, input, weight, bias, {"axis": -len(shape), "eps": eps})
+def _keep_which(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.pieces = inputs[0].shape[-1]
+    ctx.save_for_backward(output[1])
+
+
+_maxout_backward = operator(
+    "maxout_backward(Tensor dy, Tensor which, SymInt pieces) -> Tensor",
+    lambda dy, which, pieces: call(gpukit.maxout_backward, dy, which, pieces),
+    lambda dy, which, pieces: like(dy, (*dy.shape, pieces)),
+)
+_maxout = operator(
+    "maxout(Tensor x) -> (Tensor, Tensor)",
+    lambda x: tuple(call(gpukit.maxout, x)),
+    lambda x: (like(x, x.shape[:-1]), like(x, x.shape[:-1], dtype=torch.int32)),
+    _keep_which,
+    lambda ctx, dy, _: _maxout_backward(dy, *ctx.saved_tensors, ctx.pieces),
+)
 
 
 def maxout(input: Any) -> tuple[Any, Any]:
     """The maximum over the last axis, and its int32 index."""
-    return Differentiable.apply(_maxout, input)
-
-
-def lstm(
-    x: Any,
-    w_ih: Any,
-    w_hh: Any,
-    bias: Any,
-    h0: Any = None,
-    c0: Any = None,
-    *,
-    lengths: Any = None,
-    reverse: bool = False,
-) -> tuple[Any, Any, Any]:
-    """As ``gpukit.lstm``, giving ``y``, ``h`` and ``c``. ``bias`` is PyTorch's two added up."""
-    ends = None if lengths is None else as_int32(lengths, x)
-    return Differentiable.apply(
-        functools.partial(_lstm, ends, reverse), x, w_ih, w_hh, bias, h0, c0
-    )
+    return _maxout(input)

@@ -247,8 +247,22 @@ def test_bad_arguments_are_named():
         gpukit.crf_backward(gpukit.crf_loss(*arguments).state, np.ones(3, "float32"))
 
 
+@pytest.mark.paths
+@pytest.mark.parametrize("dtype", ["int64", "uint64", "int8"])
+def test_any_integers_on_the_device(dtype):
+    emissions, transitions = gpukit.random((3, 4, 5)), gpukit.random((5, 5))
+    tags, lengths = np.ones((3, 4), dtype), np.array([3, 2, 3, 3], dtype)
+    expected = reference.crf_loss(
+        emissions.get(), np.int32(tags), transitions.get(), lengths=lengths
+    )
+    tags[0, 2] = lengths[3] = min(2**32 + 1, np.iinfo(dtype).max)  # which would wrap round to 1
+    on_device = gpukit.to_device(tags.T).transpose(), gpukit.to_device(lengths)
+    loss = gpukit.crf_loss(emissions, on_device[0], transitions, lengths=on_device[1]).loss.get()
+    np.testing.assert_allclose(loss, [*expected.loss[:2], np.nan, np.nan], rtol=1e-5)
+
+
 def launch_every_kernel():
     for dtype, count in [("float32", 46), ("float64", 1024)]:
         scores, matrix = gpukit.empty((2, 3, count), dtype), gpukit.empty((count, count), dtype)
-        path = gpukit.crf_decode(scores, matrix).tags
-        gpukit.crf_backward(gpukit.crf_loss(scores, path, matrix).state)
+        gpukit.crf_decode(scores, matrix)
+        gpukit.crf_backward(gpukit.crf_loss(scores, gpukit.empty((2, 3), "int64"), matrix).state)

@@ -4,6 +4,7 @@
 device arrays to the CPU and works there; ``host_double_copy`` makes every copy twice.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +55,7 @@ def crf_loss(
     range is a ``ValueError`` on the host, and gives that sequence NaN on the device.
     """
     copies = choose(VARIANTS, variant)
-    scores = _checked(emissions, transitions, start, end, lengths)
+    scores = checked(emissions, transitions, start, end, lengths)
     (time, batch, count), dtype = scores.emissions.shape, scores.emissions.dtype
     gold = indices(tags, "tags", (time, batch))
     if gold.on_host and (scores.lengths is None or scores.lengths.on_host):
@@ -67,7 +68,8 @@ def crf_loss(
         losses, backward = host.loss(_chain(scores, copies), _fetch(gold, copies))
         state = CrfState(backward, variant, batch, dtype, there)
         return CrfLoss(_deliver(losses.astype(dtype), there, copies), state)
-    result, gradients = device.loss(scores, gold, variant == "per_step")
+    result, kept = device.loss(scores, gold, variant == "per_step")
+    gradients = functools.partial(device.backward, kept, variant == "per_step")
     return CrfLoss(returned(result, there), CrfState(gradients, variant, batch, dtype, there))
 
 
@@ -104,7 +106,7 @@ def crf_decode(
     Tags are -1 past a sequence's end, and throughout one for which every path is forbidden.
     """
     copies = choose(VARIANTS, variant)
-    scores = _checked(emissions, transitions, start, end, lengths)
+    scores = checked(emissions, transitions, start, end, lengths)
     there = _on_device(*scores)
     if copies:
         tags, best = host.decode(_chain(scores, copies))
@@ -115,7 +117,7 @@ def crf_decode(
     )
 
 
-def _checked(emissions: Any, transitions: Any, start: Any, end: Any, lengths: Any) -> Scores:
+def checked(emissions: Any, transitions: Any, start: Any, end: Any, lengths: Any) -> Scores:
     given = view_of(emissions, "emissions")
     if given.dtype not in (np.float32, np.float64):
         raise TypeError(f"emissions must be float32 or float64, not {given.dtype}")

@@ -23,6 +23,18 @@ class Scores(NamedTuple):
     lengths: View | None
 
 
+class Kept(NamedTuple):
+    """From the loss, for its gradients. The last two are inputs."""
+
+    alphas: View
+    peaks: View
+    inverses: View
+    final: View
+    usable: View
+    tags: View
+    transitions: View
+
+
 class Plan(NamedTuple):
     split: int
     threads: int
@@ -68,8 +80,7 @@ def _dense(scores: Scores) -> Scores:
     return Scores(emissions, transitions, *(view and transfer.dense(view) for view in scores[2:]))
 
 
-def loss(given: Scores, gold: View, per_step: bool) -> tuple[View, Callable[..., list[View]]]:
-    """The losses, and a function from their gradient to those of the scores."""
+def loss(given: Scores, gold: View, per_step: bool) -> tuple[View, Kept]:
     scores, tags = _dense(given), transfer.dense(gold)
     shape, dtype = scores.emissions.shape, scores.emissions.dtype
     time, batch, count = shape
@@ -80,27 +91,29 @@ def loss(given: Scores, gold: View, per_step: bool) -> tuple[View, Callable[...,
         *(scores.emissions, tags, *scores[1:]),
         *(alphas, peaks, inverses, levels, usable, final, losses, time, batch),
     )
-    transitions = scores.transitions
+    return losses, Kept(alphas, peaks, inverses, final, usable, tags, scores.transitions)
 
-    def backward(dloss: View | None) -> list[View]:
-        weights = dloss and transfer.dense(dloss)
-        chosen = plan(count, batch, dtype.itemsize, current().limits)
-        # A matrix for each sequence must take no more memory than twice the emissions do.
-        fused = chosen.holds_pairs and not per_step and count <= 2 * time
-        flows = allocate((batch, count, count) if fused else shape, dtype)
-        demissions = allocate(shape, dtype)
-        matrix: tuple[View, int, int] = (transitions, count, 1)
-        if not chosen.on_chip:
-            matrix = (transfer.dense(transitions.transposed((1, 0))), 1, count)  # so reads coalesce
-        carried = allocate(final.shape, dtype) if per_step else None
-        _recurrence("marginals", alphas, per_step, PAIRS=fused)(
-            *(alphas, peaks, inverses, final, tags, usable, *matrix, weights),
-            *(carried, flows, demissions, batch),
-        )
-        inputs = [alphas, peaks, flows, tags, usable, transitions, weights]
-        return [demissions, *_totals(flows if fused else _pairs(inputs, flows), demissions, usable)]
 
-    return losses, backward
+def backward(kept: Kept, per_step: bool, dloss: View | None) -> list[View]:
+    """The gradients of the scores."""
+    alphas, peaks, inverses, final, usable, tags, transitions = map(transfer.dense, kept)
+    (time, batch, count), shape, dtype = alphas.shape, alphas.shape, alphas.dtype
+    weights = dloss and transfer.dense(dloss)
+    chosen = plan(count, batch, dtype.itemsize, current().limits)
+    # A matrix for each sequence must take no more memory than twice the emissions do.
+    fused = chosen.holds_pairs and not per_step and count <= 2 * time
+    flows = allocate((batch, count, count) if fused else shape, dtype)
+    demissions = allocate(shape, dtype)
+    matrix: tuple[View, int, int] = (transitions, count, 1)
+    if not chosen.on_chip:
+        matrix = (transfer.dense(transitions.transposed((1, 0))), 1, count)  # so reads coalesce
+    carried = allocate(final.shape, dtype) if per_step else None
+    _recurrence("marginals", alphas, per_step, PAIRS=fused)(
+        *(alphas, peaks, inverses, final, tags, usable, *matrix, weights),
+        *(carried, flows, demissions, batch),
+    )
+    inputs = [alphas, peaks, flows, tags, usable, transitions, weights]
+    return [demissions, *_totals(flows if fused else _pairs(inputs, flows), demissions, usable)]
 
 
 def _pairs(inputs: list[View | None], flows: View) -> View:

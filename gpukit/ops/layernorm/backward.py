@@ -55,7 +55,7 @@ def layernorm_backward(
 
 
 @functools.lru_cache(maxsize=4096)
-def _tuned(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, weighted: bool) -> Launch:
+def prepared(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, weighted: bool) -> Launch:
     """Takes the addresses of dy, x, weight, dx, dweight and dbias, and eps."""
     job, file = Summing(rows, dtype.itemsize, aligned, 2, limits), "layernorm/tuned_backward.cu"
     kernel = SliceKernel(file, "layernorm_backward", 6, dtype, {"WEIGHT": weighted}, weighted)
@@ -88,4 +88,4 @@ def _summer(shape: tuple[int, ...], dtype: np.dtype, limits: Limits) -> Callable
     return lambda *pointers: kernel.launch(geometry, *pointers, rows, length)
 
 
-VARIANTS = {"tuned": _tuned}
+VARIANTS = {"tuned": prepared}

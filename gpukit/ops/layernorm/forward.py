@@ -72,7 +72,7 @@ def layernorm(
                 _with_block_size, BLOCK_SIZES, rows, y.dtype, variant, tuple(affine)
             )
         aligned = alignment(*pointers, y.ptr)
-        launch = _prepared(variant, rows, y.dtype, aligned, current().limits, size, **flags)
+        launch = prepared(variant, rows, y.dtype, aligned, current().limits, size, **flags)
         launch(*pointers, y.ptr, eps)
 
     in_place = given.shape != trailing  # or else `out` might be the weight, which is read-only
@@ -106,7 +106,7 @@ def _checked_block_size(block_size: Any) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepared(
+def prepared(
     variant: str,
     rows: Slices,
     dtype: np.dtype,

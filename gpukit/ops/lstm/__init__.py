@@ -155,6 +155,21 @@ def lstm_backward(
     return LstmGradients(*(returned(view, arrays) for view in results))
 
 
+def kept_by(state: LstmState) -> list[Any]:
+    """The arrays of a ``tuned`` state, for a library that wants to hold them itself."""
+    (run,) = state._runs
+    assert run.kept
+    return [view.owner for view in (run.kept.gates, run.kept.hs, run.kept.cs)]
+
+
+def state_from(reverse: bool, inputs: list[Any], kept: list[View]) -> LstmState:
+    """That state again, given x, w_ih, w_hh, bias and lengths."""
+    problem = Problem(reverse, *(view and transfer.dense(view) for view in inputs))
+    gates, hs, cs = map(transfer.dense, kept)
+    run = _Run(range(problem.time), Segment(0, gates, hs, cs, reverse))
+    return LstmState(problem, "tuned", [run], False)
+
+
 def _states(named: dict[str, Any], dtype: Any, shape: tuple[int, int]) -> list[View | None]:
     return [None if a is None else like(a, name, dtype, shape) for name, a in named.items()]
 

@@ -51,10 +51,13 @@ def test_lstm():
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean", "token_mean"])
 @pytest.mark.parametrize("batch_first", [False, True])
-@pytest.mark.parametrize("device", sorted({"cpu", DEVICE}))
+@pytest.mark.parametrize("on_the_host", [False, True])
 def test_the_crf_takes_pytorch_crfs_checkpoint_and_gives_its_results(
-    device, batch_first, reduction
+    monkeypatch, on_the_host, batch_first, reduction
 ):
+    if on_the_host:
+        monkeypatch.setenv("GPUKIT_DEVICE", "cuda")
+    device = "cpu" if on_the_host else DEVICE
     peer = pytest.importorskip("torchcrf").CRF(4, batch_first).to(device)
     crf = ours.CRF(4, batch_first=batch_first).to(device)
     crf.load_state_dict(peer.state_dict())

@@ -1,0 +1,182 @@
+"""The LSTM, as a function of one layer and as a module with PyTorch's interface."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+import gpukit
+from gpukit.ops.lstm import kept_by, state_from
+from gpukit.torch.bridge import as_int32, autocast, call, capturing, like, operator
+
+_INPUTS = "Tensor x, Tensor w_ih, Tensor w_hh, Tensor bias, Tensor? h0, Tensor? c0, Tensor? lengths"
+_SIX = f"({', '.join(['Tensor'] * 6)})"
+
+
+def _forward(*arguments: Any) -> Any:
+    *arrays, lengths, reverse = arguments
+    *results, state = gpukit.lstm(*arrays, lengths=lengths, reverse=reverse)
+    return *results, *kept_by(state)
+
+
+def _described(x: Any, w_ih: Any, w_hh: Any, *_: Any) -> Any:
+    (time, batch, _), hidden = x.shape, w_hh.shape[1]
+    shapes = [(time, batch, hidden), (batch, hidden), (batch, hidden), (time, batch, 4 * hidden)]
+    steps, real = (time + 1, batch, hidden), torch.promote_types(x.dtype, torch.float32)
+    return *(like(x, shape) for shape in shapes), like(x, steps), like(x, steps, dtype=real)
+
+
+def _gradients(dy: Any, dh: Any, dc: Any, *arguments: Any) -> Any:
+    """h0 and c0 are given only so that autograd knows that the gradients depend on them."""
+    x, w_ih, w_hh, bias, _, _, lengths, *kept, reverse = arguments
+    state = state_from(reverse, [x, w_ih, w_hh, bias, lengths], kept)
+    return tuple(gpukit.lstm_backward(dy, state, dh, dc))
+
+
+def _keep(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.reverse = inputs[-1]
+    ctx.save_for_backward(*inputs[:-1], *output[3:])
+    ctx.mark_non_differentiable(*output[3:])
+    ctx.set_materialize_grads(False)  # or the state would get gradients of zeros
+
+
+def _backward(ctx: Any, dy: Any, dh: Any, dc: Any, *_: Any) -> Any:
+    saved = ctx.saved_tensors
+    dy = torch.zeros_like(saved[-2][1:]) if dy is None else dy
+    found = _lstm_backward(dy, dh, dc, *saved, ctx.reverse)
+    pairs = zip(found, ctx.needs_input_grad, strict=False)
+    return *(gradient if needed else None for gradient, needed in pairs), None, None
+
+
+_lstm_backward = operator(
+    f"lstm_backward(Tensor dy, Tensor? dh, Tensor? dc, {_INPUTS},"
+    f" Tensor gates, Tensor hs, Tensor cs, bool reverse) -> {_SIX}",
+    functools.partial(call, _gradients),
+    lambda dy, dh, dc, *given: (*map(like, given[:4]), *(like(dy, dy.shape[1:]) for _ in "hc")),
+)
+_lstm = operator(
+    f"lstm({_INPUTS}, bool reverse) -> {_SIX}",
+    functools.partial(call, _forward),
+    _described,
+    _keep,
+    _backward,
+)
+
+
+def lstm(
+    x: Any,
+    w_ih: Any,
+    w_hh: Any,
+    bias: Any,
+    h0: Any = None,
+    c0: Any = None,
+    *,
+    lengths: Any = None,
+    reverse: bool = False,
+) -> tuple[Any, Any, Any]:
+    """As ``gpukit.lstm``, giving ``y``, ``h`` and ``c``. ``bias`` is PyTorch's two added up."""
+    tensors = [x.contiguous(), w_ih, w_hh, bias, h0, c0]
+    if torch.is_autocast_enabled(x.device.type):
+        tensors = autocast(torch.get_autocast_dtype(x.device.type), *tensors)
+    ends = None if lengths is None else as_int32(lengths, x)
+    return _lstm(*tensors, ends, bool(reverse))[:3]
+
+
+_in_graphs: list[Any] = []  # a graph reads these whenever it is replayed
+
+
+@functools.lru_cache(maxsize=64)
+def _unpacking(batch_sizes: tuple[int, ...], device: Any) -> tuple[Any, Any]:
+    """Where each packed row lies in the padded array, and each sequence's length."""
+    with torch.inference_mode(False):
+        inside = (
+            torch.arange(batch_sizes[0], device="cpu")
+            < torch.tensor(batch_sizes, device="cpu")[:, None]
+        )
+        return inside.flatten().nonzero()[:, 0].to(device), inside.sum(0, dtype=torch.int32).to(
+            device
+        )
+
+
+class LSTM(torch.nn.Module):
+    """Has the constructor, the results and the parameter names of ``torch.nn.LSTM``.
+
+    It is no subclass of that, which torch.compile refuses to enter.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        if proj_size:
+            raise NotImplementedError("gpukit's LSTM has no proj_size")
+        super().__init__()
+        options = num_layers, bias, batch_first, dropout, bidirectional
+        theirs = torch.nn.LSTM(input_size, hidden_size, *options, device=device, dtype=dtype)
+        for name in theirs.__constants__:
+            setattr(self, name, getattr(theirs, name))
+        for name, parameter in theirs.named_parameters():  # each in memory of its own
+            self.register_parameter(name, torch.nn.Parameter(parameter.detach().clone()))
+
+    extra_repr = torch.nn.RNNBase.extra_repr
+    reset_parameters = torch.nn.RNNBase.reset_parameters
+
+    def flatten_parameters(self) -> None:
+        """Only cuDNN needs that."""
+
+    def forward(self, input: Any, hx: Any = None) -> tuple[Any, tuple[Any, Any]]:
+        if isinstance(input, PackedSequence):
+            return self._packed(input, hx)
+        if input.dim() == 2:  # one sequence
+            y, final = self._layers(input[:, None], hx and [each[:, None] for each in hx], None)
+            return y[:, 0], (final[0][:, 0], final[1][:, 0])
+        y, final = self._layers(input.transpose(0, 1) if self.batch_first else input, hx, None)
+        return y.transpose(0, 1) if self.batch_first else y, final
+
+    def _packed(self, input: Any, hx: Any) -> tuple[Any, tuple[Any, Any]]:
+        data, sizes, order, back = input
+        rows, lengths = layout = _unpacking(tuple(sizes.tolist()), data.device)
+        _in_graphs.extend(layout * capturing(data))
+        padded = data.new_zeros(len(sizes) * len(lengths), data.shape[1]).index_copy(0, rows, data)
+        if hx and order is not None:
+            hx = [each.index_select(1, order) for each in hx]
+        y, (h, c) = self._layers(padded.view(len(sizes), len(lengths), -1), hx, lengths)
+        final = (h, c) if back is None else (h.index_select(1, back), c.index_select(1, back))
+        return PackedSequence(y.flatten(0, 1).index_select(0, rows), sizes, order, back), final
+
+    def _layers(self, x: Any, hx: Any, lengths: Any) -> tuple[Any, tuple[Any, Any]]:
+        suffixes = ["", "_reverse"][: 1 + self.bidirectional]
+        finals: list[Any] = []
+        if x.dim() != 3 or x.shape[2] != self.input_size:
+            raise ValueError(f"input must have 2 or 3 axes, the last of {self.input_size}")
+        shape = (self.num_layers * len(suffixes), x.shape[1], self.hidden_size)
+        if hx is not None and [each.shape for each in hx] != [shape, shape]:
+            raise ValueError(f"hx must be two tensors of shape {shape}")
+        for layer in range(self.num_layers):
+            if layer and self.dropout:
+                x = torch.nn.functional.dropout(x, self.dropout, self.training)
+            outputs = []
+            for suffix in suffixes:
+                start = [each[len(finals)] for each in hx or ()]
+                weights = self._weights(f"l{layer}{suffix}")
+                y, h, c = lstm(x, *weights, *start, lengths=lengths, reverse=bool(suffix))
+                outputs.append(y)
+                finals.append((h, c))
+            x = torch.cat(outputs, 2) if self.bidirectional else outputs[0]
+        return x, (torch.stack([h for h, _ in finals]), torch.stack([c for _, c in finals]))
+
+    def _weights(self, which: str) -> tuple[Any, Any, Any]:
+        w_ih, w_hh = getattr(self, f"weight_ih_{which}"), getattr(self, f"weight_hh_{which}")
+        if not self.bias:
+            return w_ih, w_hh, w_hh.new_zeros(len(w_hh))
+        return w_ih, w_hh, getattr(self, f"bias_ih_{which}") + getattr(self, f"bias_hh_{which}")
