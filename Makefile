@@ -14,7 +14,7 @@ lab: $(READY)
 	$(BIN)/gpukit lab $(ARGS)
 
 test: $(READY) .venv/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m 'not slow' $(ARGS)
 
 # Needs a GPU.
 sanitize: $(READY) .venv/.dev

@@ -36,6 +36,7 @@ def released(path, folder):
     return copy
 
 
+@pytest.mark.slow
 @pytest.mark.emulator
 @pytest.mark.parametrize("record", ["its own", "the published one"])
 @pytest.mark.parametrize("name", NOTEBOOKS)

@@ -173,6 +173,7 @@ __global__ void sums(const float* x, float* y) {
 """
 
 
+@pytest.mark.slow
 def test_cub_cooperative_groups_and_wgmma_build_without_a_gpu(tmp_path, nvcc):
     (tmp_path / "hopper.cu").write_text(HOPPER)
     assert gpukit.Module(tmp_path / "hopper.cu", flags=["-arch", "sm_90a"]).build().kernel("sums")

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from tests.pytorch.test_functions import DEVICE, leaves, ours, torch
+from tests.pytorch.helpers import DEVICE, leaves, ours, torch
 
 rnn = torch.nn.utils.rnn
 
