@@ -28,5 +28,6 @@ from .ops.matmul import matmul as matmul
 from .ops.maxout import maxout as maxout, maxout_backward as maxout_backward
 from .ops.softmax import softmax as softmax, softmax_backward as softmax_backward
 from .results.statistics import Estimate as Estimate
+from .results.stored import load as load
 from .results.timing import NotMeasured as NotMeasured
 from .revisions import revision as revision

@@ -96,7 +96,8 @@ def lab(options: list[str]) -> None:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     root = files.ROOT if files.in_checkout() else copy_notebooks(Path.cwd() / "notebooks").parent
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={root}"]
-    command += ["--LabApp.default_url=/lab/tree/notebooks", *options]
+    start = "" if any(root.glob("*.ipynb")) else "notebooks"  # the user's own come first
+    command += [f"--LabApp.default_url=/lab/tree/{start}", *options]
     os.execve(sys.executable, command, os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"})
 
 
@@ -156,6 +157,20 @@ def compare(old: Path, new: Path, threshold: str, format: str, out: Path, strict
     for doubt in (doubts := result.doubts() if strict else []):
         print(f"Not shown to be well: {doubt}.", file=sys.stderr)
     sys.exit(1 if result.failed or doubts else 0)
+
+
+@app.command()
+@click.argument("folders", nargs=-1, required=True, type=Path)
+@click.option("--out", type=Path, help="A folder for across.html. Default: reports/runs.")
+def across(folders: list[Path], out: Path | None) -> None:
+    """Write one page with every claim on each GPU, given a folder of reports from each."""
+    from gpukit.report.across import page
+
+    text, folder = page(folders), out or files.runs_folder()
+    files.require_writable(folder)
+    files.require_free(folder, "across", ".html")
+    files.write_atomically(folder / "across.html", text)
+    print(f"Open {folder / 'across.html'}")
 
 
 def _percent(text: str) -> float:

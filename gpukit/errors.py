@@ -4,6 +4,10 @@
 class GpukitError(Exception):
     """An expected failure whose message says what to do."""
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the frames, which would only bury the message."""
+        return f"{type(self).__name__}: {self}".splitlines()
+
 
 class NoGPUError(GpukitError, RuntimeError):
     """There is no GPU, or a part of the software that drives it is missing."""

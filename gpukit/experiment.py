@@ -18,8 +18,8 @@ from gpukit.measure.record_source import record_to_replay
 from gpukit.measure.session import Session
 from gpukit.measure.trial import Trial
 from gpukit.parameters import PATHS, injected, settle
-from gpukit.report import outputs
-from gpukit.results import claims
+from gpukit.report import explore, outputs
+from gpukit.results import claims, evidence
 from gpukit.results.record import Case, describe, load
 from gpukit.results.recorded_run import Replay
 from gpukit.results.standing import standing
@@ -74,6 +74,9 @@ class Experiment:
         self.measured_with = dict(self._run.record.parameters)  # this run's, or the record's
         self._races: dict[str, Case] = {}
         self._verdicts: dict[str, claims.Verdict] = {}
+        self._evidence: dict[str, evidence.Used] = {}  # of each claim
+        self._drawn_before: dict[str, int] = {}  # how many figures came before each claim
+        self._figures: dict[str, set[str]] = {}  # the cases of each, by its anchor
         self._targets: dict[str, claims.Target] = {}
         self._standings: dict[str, Standing] = {}
         outputs.begin(self._run.banner)
@@ -149,7 +152,9 @@ class Experiment:
         stated = {"about": about, "above": above, "below": below, "share": share}
         labels = {"quantity": quantity, "claimed_on": on, "measured_on": self.machine.gpu}
         races = list(self._races.values())
-        self._verdicts[text] = claims.judge(text, measure, races, **stated, **labels)
+        with evidence.collecting() as self._evidence[text]:
+            self._verdicts[text] = claims.judge(text, measure, races, **stated, **labels)
+        self._drawn_before[text] = len(self._figures)
         outputs.show_verdict(self._verdicts[text])
 
     def target(
@@ -166,7 +171,25 @@ class Experiment:
 
     def show(self, make: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         """Display the figure, table or sentence that ``make`` gives, or why it was not measured."""
-        outputs.show(functools.partial(make, *arguments, **options))
+        anchor = f"drawn-{len(self._figures) + 1}"
+        with evidence.collecting() as used:
+            drawn = outputs.show(functools.partial(make, *arguments, **options), anchor)
+        if drawn:
+            self._figures[anchor] = {race.key for race, _ in used if isinstance(race, Case)}
+
+    def _illustrate(self, verdict: claims.Verdict) -> None:
+        """Link it to the last figure before it that has its cases, or a later one, or draw one."""
+        used = [
+            (case, name) for case, name in self._evidence[verdict.claim] if isinstance(case, Case)
+        ]
+        if not (verdict.measured and (keys := {case.key for case, _ in used})):
+            return
+        if any(name for _, name in used) and not any(keys <= s for s in self._figures.values()):
+            self.show(explore.times_behind, verdict.claim, used)
+        before = self._drawn_before[verdict.claim]
+        anchors = list(self._figures)
+        nearest_first = [*reversed(anchors[:before]), *anchors[before:]]
+        verdict.figure = next((each for each in nearest_first if keys <= self._figures[each]), "")
 
     def rank(self, text: str, sweep: Sweep, peers: Sequence[str], name: str = "tuned") -> None:
         """Tell the report how the contender ``name`` stands against these peers and the limit."""
@@ -178,5 +201,7 @@ class Experiment:
         """Write the record, the CSV and the Markdown summary, and display the verdicts."""
         verdicts, targets = list(self._verdicts.values()), list(self._targets.values())
         verdicts.sort(key=lambda v: int(re.sub(r"(?s)\D.*", "", v.claim) or 0))  # if numbered
+        for verdict in verdicts:
+            self._illustrate(verdict)
         found = {"verdicts": verdicts, "targets": targets, "standings": [*self._standings.values()]}
         outputs.end(self._run.finish(), self._run.banner, self._parameters, found, self._folder)

@@ -1,7 +1,7 @@
 """The figures of gpukit's own notebooks, for yours. docs/first-experiment.md lists them."""
 
+from gpukit.report.explore import against
 from gpukit.report.figures import (
-    against,
     bars,
     canvas,
     heat,

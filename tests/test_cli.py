@@ -58,9 +58,13 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
     assert len(summary.verdicts) >= 3 and "not measured" not in {
         v.outcome for v in summary.verdicts
     }
-    assert len(re.findall(r'<img src="data:image/png[^"]+" alt="[^"]{20,}"', page)) >= 5
+    assert len(re.findall(r'<img src="data:image/svg[^"]+" alt="[^"]{20,}"', page)) >= 5
     assert not re.search(r"""(src|<link[^>]+href)=["']?(https?:)?//""", page)
-    assert str(tmp_path) not in page and str(files.ROOT) not in page and len(page) < 2**21
+    assert str(tmp_path) not in page and str(files.ROOT) not in page and len(page.encode()) < 2e6
+
+    assert page.count("<summary>Its numbers") >= page.count("<figcaption>") - 1  # but for a tree
+    assert "</details>\n<details><summary>Code" not in page
+    assert all(f'<figure id="{verdict.figure}">' in page for verdict in summary.verdicts)
 
     published = (files.PUBLISHED / f"{name}.html").read_text()
     for verdict in summary.verdicts:

@@ -1,5 +1,6 @@
 """A comparison of two runs for the terminal, for a pull request, and as a page."""
 
+import base64
 import re
 from collections.abc import Iterator
 
@@ -79,4 +80,4 @@ def _side_by_side(comparison: Comparison, rows: list[Row]) -> tuple[str, str]:
         axes.set(xlabel=f"{old} (µs)", ylabel=f"{new} (µs)")
         figures.log_scale(axes, "x")
         figures.log_scale(axes, "y")
-    return style.as_png(figure), title
+    return base64.b64encode(style.as_svg(figure).encode()).decode(), title

@@ -1,22 +1,34 @@
 """An executed notebook as one HTML file that needs no network, and the index of such files."""
 
+import base64
+import itertools
 import json
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from markupsafe import Markup
-from nbconvert.filters import markdown2html_mistune, strip_ansi
+from nbconvert.filters import strip_ansi
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
 from gpukit import files
+from gpukit.report.prose import as_html
 from gpukit.report.templating import render
 from gpukit.results.record import source_path
 from gpukit.results.summary import MIME, Summary
 
 _EMBEDDED = re.compile(r'<script type="application/json" id="summary">(.*?)</script>')
+_IMAGES = ("image/svg+xml", "image/png", "image/jpeg")
+
+
+class Block(NamedTuple):
+    kind: str  # prose, code, text, figure or output
+    content: str
+    details: Mapping[str, Any] = {}  # of a figure
+    number: int = 0
 
 
 def summary_of(notebook: Any) -> Summary | None:
@@ -27,45 +39,97 @@ def summary_of(notebook: Any) -> Summary | None:
     return None
 
 
-def page(notebook: Any, path: Path, command: str, index: str) -> str:
-    """The opening Markdown cell is the question. The verdicts follow it, and then the rest."""
-    cells, question, title = list(notebook.cells), Markup(), path.stem
-    if cells and cells[0].cell_type == "markdown":
-        opening = cells.pop(0).source
-        heading = re.match(r"#\s+(.+)", opening)
-        question, title = _markdown(opening), heading[1] if heading else title
-    summary, sources = summary_of(notebook), {}
+def page(notebook: Any, path: Path, command: str, index: Path) -> str:
+    """The opening Markdown cell is the question. The answer follows it, and then the rest."""
+    blocks = [block for cell in notebook.cells for block in _blocks(cell, path.parent)]
+    question = Markup(blocks.pop(0).content) if blocks and blocks[0].kind == "prose" else Markup()
+    heading, first = (re.search(rf"(?s)<{tag}>(.*?)</{tag}>", question) for tag in ("h1", "p"))
+    title = Markup(heading[1]).striptags() if heading else path.stem
+    summary, sources, times = summary_of(notebook), {}, b""
     if summary:
-        summary.title = title
-        labels = [each for each in summary.sources if not each.startswith("kernels/measure/")]
-        if all(
-            each.startswith("kernels/common/") for each in labels if each.startswith("kernels/")
-        ):
-            labels = [each for each in labels if not each.startswith("kernels/")]  # the referee's
-        paths = {label: source_path(label, path.parent) for label in labels}
-        sources = {label: p.read_text("utf-8", "replace") for label, p in paths.items() if p}
-    return render(
+        summary.title, summary.question = title, Markup(first[1] if first else "").striptags()
+        sources, table = (
+            _sources(summary.sources, path.parent),
+            index.parent / f"{summary.name}.csv",
+        )
+        times = table.read_bytes() if table.is_file() else b""
+    blocks = list(_numbered(blocks, first=1 + bool(summary and summary.verdicts)))
+    text = render(
         "report.html",
         title=title,
         question=question,
         summary=summary,
-        cells=cells,
-        markdown=_markdown,
+        blocks=blocks,
+        numbers={block.details.get("anchor"): block.number for block in blocks},
         code=_code,
-        plain=strip_ansi,
         sources=sources,
+        times=base64.b64encode(times).decode(),
         command=command,
-        index=index,
+        index=index.name,
         code_style=Markup(HtmlFormatter().get_style_defs(".highlight")),
     )
+    return _with_contents(text)
 
 
-def _markdown(text: str) -> Markup:
-    return Markup(markdown2html_mistune(text).replace("&#182;", ""))
+def _sources(labels: list[str], folder: Path) -> dict[str, str]:
+    """The referee's own kernels, and the common files that only they need, are no part of a run."""
+    shown = [each for each in labels if not each.startswith("kernels/measure/")]
+    if all(each.startswith("kernels/common/") for each in shown if each.startswith("kernels/")):
+        shown = [each for each in shown if not each.startswith("kernels/")]
+    paths = {label: source_path(label, folder) for label in shown}
+    return {label: path.read_text("utf-8", "replace") for label, path in paths.items() if path}
 
 
 def _code(text: str, language: str) -> Markup:
     return Markup(highlight(text, get_lexer_by_name(language), HtmlFormatter()))
+
+
+def _blocks(cell: Any, folder: Path) -> Iterator[Block]:
+    if cell.cell_type == "markdown":
+        yield Block("prose", as_html(cell.source, folder, cell.get("attachments")))
+    # Injected parameters may hold paths. The command at the foot of the page has the others.
+    if cell.cell_type != "code" or "injected-parameters" in cell.metadata.get("tags", []):
+        return
+    yield Block("code", cell.source)
+    for output in cell.outputs:
+        data, metadata = output.get("data", {}), output.get("metadata", {})
+        if metadata.get("gpukit") == "notebook only":
+            continue
+        if output.get("name") == "stdout":  # stderr is progress and warnings
+            yield Block("text", strip_ansi(output.text))
+        elif kind := next((each for each in _IMAGES if each in data), None):
+            image = base64.b64encode(data[kind].encode()).decode() if "svg" in kind else data[kind]
+            yield Block("figure", f"{kind};base64,{image.strip()}", metadata.get(kind, {}))
+        elif "text/html" in data:
+            yield Block("output", data["text/html"])
+        elif text := data.get("text/markdown") or data.get("text/latex"):
+            yield Block("prose", as_html(text, folder))
+        elif "text/plain" in data:
+            yield Block("text", strip_ansi(data["text/plain"]))
+
+
+def _numbered(blocks: list[Block], first: int) -> Iterator[Block]:
+    """Figures get their numbers, and code with nothing between becomes one fold."""
+    numbers = itertools.count(first)
+    for kind, run in itertools.groupby(blocks, lambda block: block.kind):
+        if kind == "code":
+            yield Block(kind, "\n\n".join(block.content for block in run))
+        else:
+            yield from (b._replace(number=next(numbers)) if kind == "figure" else b for b in run)
+
+
+def _with_contents(text: str) -> str:
+    entries: list[str] = []
+
+    def anchored(heading: re.Match[str]) -> str:
+        name = f"section-{len(entries) + 1}"
+        entries.append(
+            Markup('<li><a href="#{}">{}</a></li>').format(name, Markup(heading[1]).striptags())
+        )
+        return f'<h2 id="{name}">{heading[1]}</h2>'
+
+    text = re.sub(r"<h2>(.*?)</h2>", anchored, text)
+    return text.replace("<ol>@CONTENTS@</ol>", f"<ol>{''.join(entries)}</ol>", 1)
 
 
 def summary_in(page: Path) -> Summary | None:
@@ -77,9 +141,14 @@ def summary_in(page: Path) -> Summary | None:
         return None
 
 
+def reports_in(folder: Path) -> dict[str, Summary]:
+    pages = sorted(folder.glob("*.html"))
+    return {page.name: summary for page in pages if (summary := summary_in(page))}
+
+
 def write_index(folder: Path) -> None:
     """List every report in the folder, those of earlier runs too."""
-    pages = sorted(folder.glob("*.html"))
-    reports = {page.name: summary for page in pages if (summary := summary_in(page))}
-    index = render("index.html", title="gpukit reports", reports=reports)
+    index = render(
+        "index.html", title="What was claimed, and what held", reports=reports_in(folder)
+    )
     files.write_atomically(files.index_in(folder), index)

@@ -1,6 +1,7 @@
 """The figures that notebooks share. Each takes a table and a title that was computed from it."""
 
 import textwrap
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
-from matplotlib.colors import CenteredNorm, LogNorm, Normalize
+from matplotlib.collections import PathCollection, QuadMesh
+from matplotlib.colors import LogNorm
+from matplotlib.container import BarContainer
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
@@ -18,21 +21,26 @@ from gpukit.results.standing import OURS
 from gpukit.results.sweep import Sweep
 from gpukit.results.timing import EMPTY, LIMIT
 
-_LABELS = {
+LABELS = {
     "us": "time (µs)",
     "gb_per_s": "bandwidth (GB/s)",
     "of_limit": "speed (% of the copy limit)",
     "speedup": "speed-up (×)",
 }
 _MARKERS = "osD^vP*X"
+_numbers = weakref.WeakKeyDictionary[Figure, pd.DataFrame]()
 
 
 def canvas(title: str, panels: int = 1, height: float = 3.8, **options: Any) -> tuple[Figure, Any]:
     """A titled figure, and a list of its side-by-side panels."""
     size = (style.WIDTH, height)
     figure, axes = plt.subplots(1, panels, figsize=size, squeeze=False, **options)
+    return titled(figure, title), list(axes[0])
+
+
+def titled(figure: Figure, title: str) -> Figure:
     figure.suptitle(textwrap.fill(title, 78), x=0.01, ha="left", fontsize=11, fontweight="bold")
-    return figure, list(axes[0])
+    return figure
 
 
 def legend(figure: Figure, show: bool = True) -> None:
@@ -44,9 +52,44 @@ def legend(figure: Figure, show: bool = True) -> None:
         if own := axes.get_legend():
             own.remove()
     if entries and show:
-        columns = min(len(entries), 90 // (max(map(len, entries)) + 6))
+        columns = max(min(len(entries), 90 // (max(map(len, entries)) + 6)), 1)
         place: Any = "outside lower center"
-        figure.legend(list(entries.values()), list(entries), loc=place, ncols=columns)
+        names = [textwrap.fill(name, 80) for name in entries]
+        figure.legend(list(entries.values()), names, loc=place, ncols=columns)
+
+
+def _visible(name: Any) -> str:
+    """matplotlib leaves a label that starts with an underscore out of legends."""
+    return f" {name}" if str(name).startswith("_") else str(name)
+
+
+def keep_numbers(figure: Any, table: pd.DataFrame) -> None:
+    """For the folded table under the figure."""
+    _numbers[figure] = pd.concat([*([_numbers[figure]] if figure in _numbers else []), table])
+
+
+def numbers_of(figure: Figure) -> pd.DataFrame:
+    """What was kept, or else whatever points and bars the figure has."""
+    if figure in _numbers:
+        return _numbers[figure]
+    rows = []
+    for axes in figure.axes:
+        x, y = axes.get_xlabel() or "x", axes.get_ylabel() or "y"
+        drawn: list[Any] = [line.get_xydata() for line in axes.lines]
+        drawn += [c.get_offsets() for c in axes.collections if isinstance(c, PathCollection)]
+        drawn += [
+            [
+                (bar.get_center()[0], bar.get_height())
+                if each.orientation == "vertical"
+                else (bar.get_width(), bar.get_center()[1])
+                for bar in each
+            ]
+            for each in axes.containers
+            if isinstance(each, BarContainer)
+        ]
+        for number, points in enumerate(filter(len, drawn), start=1):
+            rows += [{"panel": axes.get_title(), "series": number, x: a, y: b} for a, b in points]
+    return pd.DataFrame(rows)
 
 
 def log_scale(axes: Axes, which: str) -> None:
@@ -63,6 +106,21 @@ def _panels(table: pd.DataFrame, column: str | None) -> list[tuple[str, pd.DataF
     if column is None:
         return [("", table)]
     return [(str(value), rows) for value, rows in table.groupby(column, sort=False)]
+
+
+def draw(
+    axes: Axes, rows: Any, x: str, y: str, hue: str, colours: dict[str, str], joined: bool = True
+) -> None:
+    for number, (label, colour) in enumerate(colours.items()):
+        line, look = rows[rows[hue] == label].sort_values(x), dict[str, Any](color=colour)
+        if label in (LIMIT, EMPTY):
+            look |= {"ls": "--", "lw": 1} if joined else {"marker": "_", "ms": 14}
+        else:
+            look |= {"marker": _MARKERS[number % 8], "ms": 4 if joined else 6}
+        look |= {} if joined else {"ls": ""}
+        axes.plot(line[x], line[y], label=_visible(label), **look)
+        if y in ("us", "speedup") and joined:
+            axes.fill_between(line[x], line.low, line.high, color=colour, alpha=0.2, lw=0)
 
 
 def lines(
@@ -84,13 +142,7 @@ def lines(
     parts, colours = _panels(table, panels), style.palette(table[hue])
     figure, every = canvas(title, len(parts), sharey=True)
     for axes, (name, rows) in zip(every, parts, strict=True):
-        for number, (label, colour) in enumerate(colours.items()):
-            line = rows[rows[hue] == label].sort_values(x)
-            yardstick = label in (LIMIT, EMPTY)
-            look = {"ls": "--", "lw": 1} if yardstick else {"marker": _MARKERS[number % 8], "ms": 4}
-            axes.plot(line[x], line[y], color=colour, label=label, **look)
-            if y in ("us", "speedup"):
-                axes.fill_between(line[x], line.low, line.high, color=colour, alpha=0.2, lw=0)
+        draw(axes, rows, x, y, hue, colours)
         for position, text in (marks or {}).items():
             axes.axvline(position, color=style.GREY, ls=":", label=text)
         if level is not None:
@@ -101,7 +153,9 @@ def lines(
         log_scale(every[0], "y")
     else:
         every[0].set_ylim(bottom=0)
-    every[0].set_ylabel(ylabel or _LABELS.get(y, y))
+    every[0].set_ylabel(ylabel or LABELS.get(y, y))
+    interval = ["low", "high"] * (y in ("us", "speedup"))
+    keep_numbers(figure, table[[*dict.fromkeys(filter(None, [panels, hue, x, y, *interval]))]])
     legend(figure)
     return figure
 
@@ -121,7 +175,11 @@ def bars(
     if value == "of_limit":
         table, level = table[table[hue] != LIMIT].assign(of_limit=100 * table.of_limit), 100
     cases = [" · ".join(map(str, row)) for row in table[list(by)].itertuples(index=False)]
-    table, colours = table.assign(group=cases), style.palette(table[hue])
+    shown = table[[*dict.fromkeys([*by, hue, value])]]
+    colours = {_visible(name): colour for name, colour in style.palette(table[hue]).items()}
+    table = table.assign(
+        group=[textwrap.fill(c, 44) for c in cases], **{hue: table[hue].map(_visible)}
+    )
     side_by_side = table.groupby("group").size().max()
     height = 1.5 + table.group.nunique() * (0.14 + 0.125 * side_by_side)
     figure, (axes,) = canvas(title, height=height)
@@ -132,11 +190,12 @@ def bars(
     digits = "{:,.0f}" if most > 30 else "{:.1f}" if most > 5 else "{:.2f}"
     backing = {"color": "white", "pad": 0.2}
     for group in axes.containers:
-        axes.bar_label(group, fmt=digits, fontsize=7, padding=2, bbox=backing)
+        axes.bar_label(group, fmt=digits, fontsize=7.5, padding=2, bbox=backing)
     if level is not None:
         axes.axvline(level, color="black", ls="--", lw=1, zorder=0.9)
-    axes.set(xlabel=label or _LABELS.get(value, value), ylabel=" · ".join(by) * (len(by) > 1))
+    axes.set(xlabel=label or LABELS.get(value, value), ylabel=" · ".join(by) * (len(by) > 1))
     axes.margins(x=0.07)
+    keep_numbers(figure, shown)
     legend(figure, show=side_by_side > 1)
     return figure
 
@@ -150,6 +209,7 @@ def stacked(table: pd.DataFrame, title: str, label: str) -> Figure:
     axes.invert_yaxis()
     axes.grid(visible=False, axis="y")
     axes.set(xlabel=label, ylabel="")
+    keep_numbers(figure, table.reset_index(names=""))
     legend(figure)
     return figure
 
@@ -161,26 +221,39 @@ def heat(
     diverging: bool,
     top: float | None = None,
     written: str = "{:.2f}",
+    scale: str = "ratio (×)",
 ) -> None:
-    """A grid of ratios, each written in its cell. ``diverging`` puts 1 at the colours' middle."""
-    shades = np.log2(grid) if diverging else grid
-    most = top or float(grid.max(axis=None))
-    norm: Normalize = CenteredNorm() if diverging else LogNorm(1, max(most, 1.01), clip=True)
-    colours = (
-        sns.blend_palette([style.ORANGE, "white", style.GREEN], as_cmap=True)
-        if diverging
-        else "Blues"
-    )
+    """A grid of ratios, each written in its cell. ``diverging`` puts 1 at the colours' middle.
+
+    The grids of one figure share a colour bar, which ``scale`` names.
+    """
+    figure: Any = axes.figure
+    blend = sns.blend_palette([style.ORANGE, "white", style.GREEN], as_cmap=True)
     text = grid.map(lambda ratio: written.format(ratio) if ratio < 10 else f"{ratio:.0f}")
     sns.heatmap(
-        shades, annot=text, fmt="", cmap=colours, norm=norm, cbar=False, linewidths=0.5,
-        annot_kws={"fontsize": 7}, ax=axes, xticklabels=True, yticklabels=True,
+        grid, annot=text, fmt="", cmap=blend if diverging else "Blues", cbar=False, linewidths=0.5,
+        annot_kws={"fontsize": 7.5}, ax=axes, xticklabels=True, yticklabels=True,
     )  # fmt: skip
     axes.invert_yaxis()
     axes.tick_params(axis="y", rotation=0)
     axes.tick_params(axis="x", rotation=45)
     axes.grid(visible=False)
     axes.set_title(label)
+    keep_numbers(figure, grid.reset_index().assign(panel=label))
+
+    panels = [each for each in figure.axes if each.get_label() != "<colorbar>"]
+    meshes: list[Any] = [c for each in panels for c in each.collections if isinstance(c, QuadMesh)]
+    values = np.ma.concatenate([mesh.get_array().ravel() for mesh in meshes])
+    most = max(top or values.max(), 1 / values.min() if diverging else 0, 1.01)
+    norm = LogNorm(1 / most if diverging else 1, most)
+    for mesh in meshes:
+        if mesh.colorbar:
+            mesh.colorbar.remove()
+        mesh.set_norm(norm)
+        for cell, value in zip(mesh.axes.texts, mesh.get_array().compressed(), strict=False):
+            cell.set_color("white" if not diverging and norm(value) > 0.6 else "black")
+    bar = figure.colorbar(meshes[-1], ax=panels, label=scale, aspect=30, pad=0.02)
+    log_scale(bar.ax, "y")
 
 
 def ladder(sweep: Sweep, by: Sequence[str], what: str) -> Figure:
@@ -192,13 +265,3 @@ def ladder(sweep: Sweep, by: Sequence[str], what: str) -> Figure:
         f"and has the lowest time in {wins} of {len(sweep)} cases"
     )
     return bars(sweep.times(), by, title=title)
-
-
-def against(sweep: Sweep, x: str) -> Figure:
-    table = sweep.times()
-    case = max((case for case in sweep if case.fastest()), key=lambda case: case.parameters[x])
-    first, fastest = next(name for name in case.timings if case.timed(name)), case.fastest()
-    title = f"At {x} {case.parameters[x]:,}, {fastest} has the lowest time"
-    if fastest and fastest != first:
-        title += f": {case.speedup(fastest, first)} the speed of {first}"
-    return lines(table, x, title=title)

@@ -1,6 +1,8 @@
 """What an experiment displays in its notebook, and the CSV and Markdown that it leaves."""
 
+import os
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import takewhile
@@ -11,12 +13,12 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from IPython.core.getipython import get_ipython
 from IPython.display import display
-from markupsafe import escape
+from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatterMathtext
 
 from gpukit import files
-from gpukit.report import markdown, style
+from gpukit.report import figures, markdown, style
 from gpukit.report.templating import macro
 from gpukit.results.claims import Verdict
 from gpukit.results.record import Case, Record
@@ -25,6 +27,7 @@ from gpukit.results.summary import MIME, Summary, problems_in
 from gpukit.results.sweep import beside
 from gpukit.results.timing import NotMeasured
 
+MOST_NUMBERS = 500  # rows under a figure
 NOTEBOOK_ONLY = {"gpukit": "notebook only"}  # the report has these at its top
 
 
@@ -39,51 +42,68 @@ def _html(html: str, text: str, **options: Any) -> None:
     _display({"text/html": html, "text/plain": text}, **options)
 
 
+def _in_notebook(html: str) -> str:
+    """With the style that a page has for itself."""
+    return str(macro("styled")(Markup(html)))
+
+
 def begin(banner: str) -> None:
     style.apply()
-    _html(f"<p><b>{escape(banner)}</b></p>", banner, metadata=NOTEBOOK_ONLY)
+    _html(_in_notebook(f'<p class="banner">{escape(banner)}</p>'), banner, metadata=NOTEBOOK_ONLY)
 
 
 def show_verdict(verdict: Verdict) -> None:
-    _html(macro("verdict_line")(verdict), str(verdict))
+    _html(f'<div class="gpukit">{macro("verdict_line")(verdict)}</div>', str(verdict))
 
 
 def show_problems(cases: Iterable[Case]) -> None:
     if problems := problems_in(cases):
         text = "\n".join(map(str, problems))
-        _html(macro("problem_list")(problems), text, metadata=NOTEBOOK_ONLY)
+        _html(_in_notebook(macro("problem_list")(problems)), text, metadata=NOTEBOOK_ONLY)
 
 
-def show(make: Callable[[], Any]) -> None:
+def show(make: Callable[[], Any], anchor: str = "") -> bool:
+    """Whether it gave a figure, which ``anchor`` then names."""
     open_before = set(plt.get_fignums())
     try:
         thing = make()
         thing = getattr(thing, "figure", thing)  # an Axes, or one of seaborn's grids
         if isinstance(thing, Figure):
-            _show_figure(thing)
-        elif isinstance(thing, pd.DataFrame):
-            # A pivot names its columns, and the name would head an empty one.
-            thing = thing.rename_axis(columns=[None] * thing.columns.nlevels)
-            table = thing.to_html(index=False, border=0, na_rep="", float_format=readable)
-            _html(table, thing.to_string(index=False))
+            _show_figure(thing, anchor)
+            return True
+        if isinstance(thing, pd.DataFrame):
+            _html(_table(thing), thing.to_string(index=False))
         else:
-            _html(f"<p>{escape(thing)}</p>", str(thing))
+            _html(thing if isinstance(thing, Markup) else f"<p>{escape(thing)}</p>", str(thing))
     except NotMeasured as why:
         _html(f"<p><i>Not measured: {escape(why)}.</i></p>", f"Not measured: {why}.")
     finally:
         for number in set(plt.get_fignums()) - open_before:
             plt.close(number)
+    return False
 
 
-def _show_figure(figure: Figure) -> None:
+def _table(table: pd.DataFrame) -> str:
+    # A pivot names its columns, and the name would head an empty one.
+    table = table.rename_axis(columns=[None] * table.columns.nlevels)
+    return re.sub(
+        r"\n +", "\n", table.to_html(index=False, border=0, na_rep="", float_format=readable)
+    )
+
+
+def _show_figure(figure: Figure, anchor: str) -> None:
     title = figure.get_suptitle() or figure.axes[0].get_title("left") or figure.axes[0].get_title()
-    alt = " ".join(title.split()) or "A figure"
+    alt, numbers = " ".join(title.split()) or "A figure", figures.numbers_of(figure)
     for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
         if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
             style.plain_numbers(axis)
-    data = {"image/png": style.as_png(figure), "text/plain": alt}
-    size = {"alt": alt, "width": round(100 * figure.get_figwidth())}
-    _display(data, metadata={"image/png": size})
+    details = {"alt": alt, "width": round(100 * figure.get_figwidth()), "anchor": anchor}
+    if not numbers.empty:
+        thinned = numbers[:: -(-len(numbers) // MOST_NUMBERS)]
+        note = f"<p>{len(thinned):,} of {len(numbers):,} rows, evenly spaced.</p>"
+        details["numbers"] = note * (len(thinned) < len(numbers)) + _table(thinned)
+    data = {"image/svg+xml": style.as_svg(figure), "text/plain": alt}
+    _display(data, metadata={"image/svg+xml": details})
 
 
 def end(record: Record, banner: str, parameters: Any, found: dict[str, Any], folder: Path) -> None:
@@ -107,9 +127,14 @@ def end(record: Record, banner: str, parameters: Any, found: dict[str, Any], fol
         **found,
     )
     files.write_atomically(folder / f"{record.notebook}.md", markdown.of_run(summary, record))
-    html, text = str(macro("findings")(summary)), str(summary)
+    html, text = _in_notebook(macro("findings")(summary)), str(summary)
     data = {"text/html": html, "text/plain": text, MIME: {"json": summary.model_dump_json()}}
     _display(data, metadata=NOTEBOOK_ONLY)
+    stem = Path(os.path.relpath(folder / record.notebook))
+    written = [f"{stem}{end}" for end in (".json", ".csv", ".md") if Path(f"{stem}{end}").exists()]
+    where = f"Wrote {', '.join(written)}. For the HTML report, run this notebook with `gpukit run`"
+    where += f" and `-p record {shlex.quote(written[0])}`." if len(written) == 3 else "."
+    _html(f"<p>{escape(where)}</p>", where, metadata=NOTEBOOK_ONLY)
 
 
 def as_csv(record: Record) -> str:

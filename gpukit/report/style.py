@@ -1,17 +1,19 @@
 """One look for every figure, and one colour for each contender wherever it appears."""
 
-import base64
 import io
+import re
 import zlib
 from collections.abc import Iterable
 
 import matplotlib.pyplot as plt
+import numpy as np
 import seaborn as sns
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-DPI = 130
+DPI = 260  # of the few parts of a figure that are not drawn as vectors
+MOST_POINTS = 1000  # in a panel; more would make a page large, and are drawn as pixels
 WIDTH = 7.6  # inches
 
 # Okabe and Ito's palette, with three of Paul Tol's: both are safe for colour-blind readers.
@@ -69,12 +71,17 @@ def plain_numbers(axis: Axis) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def as_png(figure: Figure) -> str:
-    """In base64. The figure is closed."""
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=DPI, metadata={"Software": None})
+def as_svg(figure: Figure) -> str:
+    """The figure is closed."""
+    for axes in figure.axes:
+        points = [line.get_xydata() for line in axes.lines]
+        points += [each.get_offsets() for each in axes.collections]
+        if sum(np.shape(each)[0] for each in points) > MOST_POINTS:
+            plt.setp([*axes.lines, *axes.collections], rasterized=True)
+    image = io.StringIO()
+    figure.savefig(image, format="svg", dpi=DPI, metadata={"Date": None, "Creator": None})
     plt.close(figure)
-    return base64.b64encode(image.getvalue()).decode()
+    return re.sub(r"\s+", " ", image.getvalue())
 
 
 def apply() -> None:
@@ -84,6 +91,8 @@ def apply() -> None:
         "axes.titlesize": 10,
         "grid.color": "#e6e6e6",
         "legend.frameon": False,
+        "svg.fonttype": "none",  # text stays text, which is a third of the size
+        "svg.hashsalt": "gpukit",  # the same figure is the same text
         "text.parse_math": False,  # a label with two dollar signs is still text
     }
     sns.set_theme(

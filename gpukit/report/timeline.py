@@ -1,10 +1,10 @@
 """Profiles drawn against time: what the host was doing, and when the GPU had work."""
 
-import textwrap
 from collections.abc import Mapping
 from typing import Any
 
 import matplotlib.pyplot as plt
+import pandas as pd
 from matplotlib.figure import Figure
 
 from gpukit.report import figures, style
@@ -17,7 +17,7 @@ def timelines(profiles: Mapping[str, Profile], title: str, shared_time: bool = T
     """A panel for each profile. The host's lane shows the outermost spans."""
     size = (style.WIDTH, 1.3 + 1.05 * len(profiles))
     figure, panels = plt.subplots(len(profiles), figsize=size, sharex=shared_time, squeeze=False)
-    figure.suptitle(textwrap.fill(title, 78), x=0.01, ha="left", fontsize=11, fontweight="bold")
+    figures.titled(figure, title)
     outermost = {name: [s for s in p.spans if s.parent < 0] for name, p in profiles.items()}
     colours = style.palette(span.name for spans in outermost.values() for span in spans)
     for axes, (name, profile) in zip(panels[:, 0], profiles.items(), strict=True):
@@ -31,7 +31,7 @@ def timelines(profiles: Mapping[str, Profile], title: str, shared_time: bool = T
         for lane, intervals, colour, entry in bars:
             spans = [(start / 1000, (end - start) / 1000) for start, end in intervals]
             edge = 0.4 if lane == 0 else 0  # a copy may be far narrower than a pixel
-            look = {"color": colour, "label": entry, "lw": edge, "snap": False}
+            look = {"color": colour, "label": entry, "lw": edge, "snap": False, "rasterized": True}
             axes.broken_barh(spans, (lane - 0.4, 0.8), **look)
         axes.set_yticks(range(len(_LANES)), _LANES)
         axes.set_ylim(-0.5, 2.5)
@@ -40,4 +40,6 @@ def timelines(profiles: Mapping[str, Profile], title: str, shared_time: bool = T
             axes.set_title(f"{name}: GPU busy {profile.busy:.0%}", loc="left")
     panels[-1, 0].set_xlabel("time (ms)")
     figures.legend(figure)
+    totals = [(name, each.wall_us, 100 * each.busy) for name, each in profiles.items()]
+    figures.keep_numbers(figure, pd.DataFrame(totals, columns=["profile", "µs", "GPU busy, %"]))
     return figure

@@ -40,6 +40,8 @@ class Verdict(BaseModel):
     share: bool = False  # of a whole, and so shown as a percentage
     reason: str = ""  # why there is no measurement
     caveats: list[str] = []
+    bounds: dict[str, float] = {}  # about, above and below, as they were claimed
+    figure: str = ""  # the anchor of the one that shows its cases
 
     @property
     def found(self) -> str:
@@ -122,7 +124,7 @@ def judge(
         return f"{100 * value:.3g}%" if share else f"{value:.{4 if abs(value - 1) < 0.01 else 3}g}×"
 
     claimed = " and ".join(f"{word} {shown(value)}" for word, value in bounds.items())
-    verdict = Verdict(claim=claim, outcome="not measured", claimed=claimed, **stated)
+    verdict = Verdict(claim=claim, outcome="not measured", claimed=claimed, bounds=bounds, **stated)
     with evidence.collecting() as used:
         try:
             verdict.measured = measure()

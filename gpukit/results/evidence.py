@@ -27,3 +27,5 @@ def collecting() -> Iterator[Used]:
         yield used
     finally:
         _used.reset(token)
+        if (outer := _used.get()) is not None:
+            outer += used

@@ -1,6 +1,7 @@
 """What a finished notebook tells its report and the index page."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
@@ -60,6 +61,7 @@ def problems_in(cases: Iterable[Case]) -> list[Problem]:
 class Summary(BaseModel):
     name: str
     title: str = ""
+    question: str = ""  # its first paragraph
     banner: str  # where the times came from
     machine: Machine
     measured: datetime
@@ -74,6 +76,29 @@ class Summary(BaseModel):
     conditions: str
     nothing_ran: bool = False  # of the contenders that it has
     untimed: list[str]  # contenders that could not run here, and why
+
+    @property
+    def tally(self) -> str:
+        counts = Counter(verdict.outcome for verdict in self.verdicts).most_common()
+        return ", ".join(f"{count} {outcome}" for outcome, count in counts) or "no claims"
+
+    @property
+    def answer(self) -> str:
+        """How the claims fared, and the first of them in particular."""
+        if not self.verdicts:
+            return ""
+        first, count = self.verdicts[0], len(self.verdicts)
+        claim = re.sub(r"^\d+[a-z]?\. ", "", first.claim).removesuffix(".")
+        real = "the effect is real, but " * first.outcome.endswith("than claimed")
+        text = f"“{claim}”: {real}{first.outcome}"
+        if first.measured:
+            text += f", at {first.found.partition(' ')[0]} on {first.measured_on}"
+        return f"{text}." + f" Of all {count} claims: {self.tally}." * (count > 1)
+
+    @property
+    def standing_sentence(self) -> str:
+        ranked = [f"{s.over_peer:.2f}× ({s.text})" for s in self.standings if not s.reason]
+        return f"Over the fastest peer, ours runs at {', '.join(ranked)}." * bool(ranked)
 
     def __str__(self) -> str:
         lines = [f"{'Expected' if p.on_purpose else p.outcome.upper()}: {p}" for p in self.problems]

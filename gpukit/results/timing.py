@@ -196,6 +196,7 @@ class Race(BaseModel):
         names = [name for name in self.timings if name not in COPIES]
         rows = []
         for name in names + [LIMIT] * self.timed(LIMIT):
+            evidence.note(self, name if self.timed(name) else None)
             timing = self[name]
             us, low, high = timing.time if self.timed(name) else (float("nan"),) * 3
             row = {"contender": name, "status": timing.standing, "us": us, "low": low, "high": high}

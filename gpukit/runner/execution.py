@@ -115,7 +115,7 @@ def run(notebook: Notebook, values: dict[str, Any], folder: Path) -> Summary | N
     summary = export.summary_of(executed)
     if summary and values.get("record"):  # whose parameters were the defaults
         values = {k: v for k, v in summary.parameters.items() if k in notebook.parameters} | values
-    command, index = command_for(notebook, values), files.index_in(folder).name
+    command, index = command_for(notebook, values), files.index_in(folder)
     page = export.page(executed, notebook.path, command, index)
     files.write_atomically(folder / f"{notebook.name}.ipynb", nbformat.writes(executed))
     files.write_atomically(folder / f"{notebook.name}.html", page)

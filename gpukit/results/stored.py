@@ -1,0 +1,83 @@
+"""``gpukit.load``: a stored run, to be explored with no GPU."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from pathlib import Path
+
+import pandas as pd
+
+from gpukit import files
+from gpukit.errors import RecordError
+from gpukit.parameters import unknown
+from gpukit.results.compare import load_run
+from gpukit.results.record import Case, Record, listing
+from gpukit.results.sweep import Sweep
+
+
+class Run(Mapping[str, Sweep]):
+    """Its sweeps by name. With several records, a name is ``notebook/sweep``."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.machine, self._cases = records[0].machine, defaultdict[str, list[Case]](list)
+        for record in records:
+            for case in record.cases:
+                self._cases[f"{record.notebook}/" * (len(records) > 1) + case.sweep].append(case)
+        names, when = ", ".join(each.notebook for each in records), records[0].created
+        self._title = f"{names}, measured on {self.machine.gpu}, {when:%Y-%m-%d}"
+
+    @property
+    def sweeps(self) -> list[str]:
+        return list(self._cases)
+
+    def __getitem__(self, name: str) -> Sweep:
+        if name not in self._cases:
+            raise KeyError(str(unknown("sweep", str(name), self._cases)))
+        return Sweep(self._cases[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._cases)
+
+    def __len__(self) -> int:
+        return len(self._cases)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return self.sweeps
+
+    def table(self) -> pd.DataFrame:
+        """A row for each sweep, case and contender."""
+        tables = {name: sweep.table() for name, sweep in self.items()}
+        raced = {name: table for name, table in tables.items() if not table.empty}
+        if not raced:
+            return pd.DataFrame()
+        whole = pd.concat(raced, names=["sweep"]).rename(columns={"sweep": "parameter sweep"})
+        return whole.reset_index(0).reset_index(drop=True)
+
+    def _contents(self) -> pd.DataFrame:
+        rows = [
+            (
+                name,
+                len(cases),
+                ", ".join(dict.fromkeys(n for case in cases for n in case.contenders))
+                or "observed",
+                listing(cases, cases[0].sweep)[:200],
+            )
+            for name, cases in self._cases.items()
+        ]
+        return pd.DataFrame(rows, columns=["sweep", "cases", "contenders", "parameters"])
+
+    def __repr__(self) -> str:
+        return f"{self._title}\n{self._contents().to_string(index=False, max_colwidth=60)}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(self._title)}</p>{self._contents().to_html(index=False)}"
+
+
+def load(name: str | os.PathLike[str]) -> Run:
+    """A published notebook's name, a record's path, or a folder of records."""
+    published = {path.stem: path for path in sorted(files.PUBLISHED.glob("*.json"))}
+    path = published.get(name, Path(name)) if isinstance(name, str) else Path(name)
+    if not (path := path.expanduser()).exists():
+        raise RecordError(str(unknown("published run, record or folder", str(name), published)))
+    return Run(load_run(path))

@@ -1,0 +1,100 @@
+import itertools
+import xml.dom.minidom
+
+import pytest
+
+import gpukit
+from gpukit import figures, files
+from gpukit.errors import GpukitError, RecordError
+from gpukit.report import style
+from gpukit.results.record import Case
+from gpukit.results.sweep import Sweep
+from gpukit.results.timing import Timing
+
+LONG = "a name of ninety characters " * 3 + "really"
+
+
+def sweep_of(names=("_old", LONG), **axes):
+    def timings(number):
+        return {
+            n: Timing(status="timed", checked=True, samples=[number + len(n)] * 12) for n in names
+        }
+
+    every = enumerate(itertools.product(*axes.values()))
+    return Sweep(
+        [
+            Case(sweep="s", parameters=dict(zip(axes, v, strict=True)), timings=timings(n))
+            for n, v in every
+        ]
+    )
+
+
+def points(figure):
+    return [[len(line.get_xdata()) for line in axes.lines] for axes in figure.axes]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [0, 1, 2],
+        [-1, 1.5],
+        ["float16", "$x$"],
+        [[2, 3], [4, 5, 6]],
+        [True, False],
+        [None, 3],
+        [1, 1000],
+    ],
+    ids=str,
+)
+def test_any_parameter_can_be_plotted_and_no_case_is_lost(values):
+    figure = sweep_of(x=values).plot("x")
+    assert points(figure) == [[len(values)] * 2]
+    assert xml.dom.minidom.parseString(style.as_svg(figure))
+    low, high = figure.axes[0].get_xlim()
+    assert all(low <= x <= high for x in figure.axes[0].lines[0].get_xdata())
+    shown = [" ".join(text.get_text().split()) for text in figure.legends[0].texts]
+    assert shown == ["_old", LONG]
+
+
+def test_other_parameters_get_panels_or_else_no_lines():
+    figure = sweep_of(n=[1, 10, 100], axis=[0, 1], fixed=[5]).plot("n")
+    assert points(figure) == [[3, 3]] * 2
+    assert [axes.get_title() for axes in figure.axes] == ["axis 0", "axis 1"]
+    (axes,) = sweep_of(n=[1, 10], other=range(20)).plot("n").axes
+    assert [(len(line.get_xdata()), line.get_linestyle()) for line in axes.lines] == [
+        (40, "None")
+    ] * 2
+    with pytest.raises(ValueError, match="Did you mean axis"):
+        sweep_of(axis=[0]).plot("axes")
+
+
+def test_bars_keep_a_name_with_an_underscore():
+    figure = figures.bars(sweep_of(n=[1]).times(), ["n"], "us", title="Bars")
+    assert figure.legends[0].texts[0].get_text().strip() == "_old"
+    style.as_svg(figure)
+
+
+def test_a_stored_run_by_name_path_or_folder():
+    run = gpukit.load("softmax_dims")
+    assert "grid" in run.sweeps and run._ipython_key_completions_() == run.sweeps
+    assert "H100" in repr(run) and "cudnn" in run._repr_html_()
+    assert len(run["grid"].where(axis=0).plot("shape").axes) == 1
+    assert list(dict.fromkeys(run.table().sweep)) == run.sweeps
+    assert gpukit.load(files.PUBLISHED / "softmax_dims.json").sweeps == run.sweeps
+    every = gpukit.load(files.PUBLISHED)
+    assert len(every["softmax_dims/grid"]) == len(run["grid"]) and len(every.table()) > len(
+        run.table()
+    )
+    with pytest.raises(KeyError, match="Did you mean grid"):
+        run["gird"]
+    with pytest.raises(RecordError, match="Did you mean softmax_dims"):
+        gpukit.load("softmax")
+
+
+def test_an_error_in_jupyter_is_its_message(capsys):
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell = InteractiveShell()
+    result = shell.run_cell("import gpukit.errors as e; raise e.CompileError('one\\ntwo')")
+    assert isinstance(result.error_in_exec, GpukitError)
+    assert capsys.readouterr().out.split() == ["CompileError:", "one", "two"]
