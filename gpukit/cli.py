@@ -96,8 +96,8 @@ def lab(options: list[str]) -> None:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     root = files.ROOT if files.in_checkout() else copy_notebooks(Path.cwd() / "notebooks").parent
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={root}"]
-    start = "" if any(root.glob("*.ipynb")) else "notebooks"  # the user's own come first
-    command += [f"--LabApp.default_url=/lab/tree/{start}", *options]
+    start = "" if any(root.glob("*.ipynb")) else "/tree/notebooks"  # the user's own come first
+    command += [f"--LabApp.default_url=/lab{start}", *options]
     os.execve(sys.executable, command, os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"})
 
 

@@ -1,6 +1,7 @@
 """``gpukit.load``: a stored run, to be explored with no GPU."""
 
 import os
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
@@ -61,7 +62,7 @@ class Run(Mapping[str, Sweep]):
                 len(cases),
                 ", ".join(dict.fromkeys(n for case in cases for n in case.contenders))
                 or "observed",
-                listing(cases, cases[0].sweep)[:200],
+                textwrap.shorten(listing(cases, cases[0].sweep), 200),
             )
             for name, cases in self._cases.items()
         ]
