@@ -208,3 +208,14 @@ def test_list_and_doctor():
 def test_notebooks_are_stored_without_outputs(name):
     cells = nbformat.read(notebooks.find(name).path, 4).cells
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
+
+
+@pytest.mark.emulator
+def test_strict_fails_when_no_contender_could_run(tmp_path):
+    code = """import gpukit
+lab = gpukit.Experiment("mine", globals())
+lab.sweep("all", lambda: gpukit.Trial({"peer": lambda: gpukit.peers.library("absent")}))
+lab.finish()"""
+    mine = notebook(tmp_path / "mine.ipynb", "", code)
+    run = gpukit("run", mine, "--strict", "--out", tmp_path / "out")
+    assert run.returncode == 1 and "no contender could run" in run.stdout, run.stderr

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import os
+import re
 import time
 from collections.abc import Sequence
 from html import escape
@@ -19,6 +20,7 @@ from gpukit.device.tracing import state
 
 WARP = 32
 _NOT_DEFINES = ("options", "flags", "include", "include_dirs", "includes", "defines", "arch")
+_FLAG = re.compile(r"--[a-z][\w-]+(=|$| )|-O\d$|-(std|arch)=")
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = (1024, 1024, 64)
 
@@ -43,7 +45,9 @@ class Kernel:
             if not self._origin.is_file():
                 raise FileNotFoundError(f"no kernel file {os.fspath(path_or_source)!r}")
         for key, value in defines.items():
-            if key in _NOT_DEFINES and not isinstance(value, int | float):
+            words = value if isinstance(value, list | tuple) else [value]
+            flags = any(_FLAG.match(str(word)) for word in words)
+            if flags or (key in _NOT_DEFINES and not isinstance(value, int | float)):
                 raise TypeError(
                     f"A Kernel's keywords become #define lines. For {key}, use gpukit.Module."
                 )

@@ -98,7 +98,10 @@ def _value(name: str, argument: Any, parameter: Parameter) -> Any:
     if parameter.kind in _ELEMENTS and isinstance(argument, numbers.Real | tuple) and not raw_bits:
         values = np.array(argument).ravel()
         padded = [*values, 1, 1][: max(3, len(values))] if parameter.kind == "G" else values
-        argument = np.array(padded, parameter.dtype)
+        with np.errstate(over="ignore"):
+            argument = np.array(padded, parameter.dtype)
+        if np.isfinite(values.astype(float)).all() and not np.isfinite(argument).all():
+            raise TypeError(f"{name} must fit {parameter.dtype}, got {values}")
     raw = argument.tobytes() if hasattr(argument, "tobytes") else argument
     if not isinstance(raw, bytes) or len(raw) != parameter.size:
         raise TypeError(f"{name} is a struct: pass {parameter.size} bytes or a NumPy record")

@@ -74,7 +74,7 @@ def show(make: Callable[[], Any], anchor: str = "") -> bool:
         if isinstance(thing, pd.DataFrame):
             _html(_table(thing), thing.to_string(index=False))
         else:
-            _html(thing if isinstance(thing, Markup) else f"<p>{escape(thing)}</p>", str(thing))
+            _html(f"<p>{escape(thing)}</p>", str(thing))
     except NotMeasured as why:
         _html(f"<p><i>Not measured: {escape(why)}.</i></p>", f"Not measured: {why}.")
     finally:

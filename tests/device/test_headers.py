@@ -11,6 +11,8 @@ ORDINARY = """
 #include <math.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <inttypes.h>
+#include <algorithm>
 #include <cfloat>
 #include <climits>
 #include <cmath>
@@ -21,7 +23,7 @@ __global__ void k(float* y, uint32_t n, std::int64_t m) {
   static_assert(std::is_same_v<uint8_t, unsigned char>);
   assert(n < INT_MAX && n < UINT32_MAX);
   y[0] = -INFINITY, y[1] = FLT_MAX, y[2] = M_PI, y[3] = std::sqrt(4.f) + __expf(0) + isnan(NAN);
-  y[4] = std::numeric_limits<float>::lowest(), y[5] = fmaxf(n, m);
+  y[4] = std::numeric_limits<float>::lowest(), y[5] = std::max(1.f, fmaxf(n, m));
 }"""
 OWN = "typedef unsigned long long uint64_t; constexpr float INFINITY = 1; __global__ void k() {}"
 
@@ -71,9 +73,15 @@ def test_what_needs_nvcc_points_to_module(text):
         with_nvrtc(text)
 
 
-def test_options_are_not_taken_for_a_define():
-    with pytest.raises(TypeError, match=r"options, use gpukit\.Module"):
-        gpukit.Kernel(OWN, "k", options=["--use_fast_math"])
+@pytest.mark.parametrize(
+    "given",
+    [{"options": ["--use_fast_math"]}, {"extra_cflags": ["-O3"]}, {"nvcc": "--fmad=false"}],
+    ids=str,
+)
+def test_options_are_not_taken_for_a_define(given):
+    with pytest.raises(TypeError, match=rf"{next(iter(given))}, use gpukit\.Module"):
+        gpukit.Kernel(OWN, "k", **given)
+    assert gpukit.Kernel(OWN, "k", LOW=-1, STEP="-OFFSET").defines == {"LOW": -1, "STEP": "-OFFSET"}
 
 
 def test_vectors_and_halves_are_checked():
@@ -86,6 +94,8 @@ def test_vectors_and_halves_are_checked():
     for by in (2.0, 2, np.float32(2), np.float16(2), np.float16(2).tobytes()):
         kernel(x, y, by, x, grid=1, block=1)
         assert y.get().tolist() == [8]
+    with pytest.raises(TypeError, match="must fit float16"):
+        kernel(x, y, 1e9, x, grid=1, block=1)
     for arguments in [(gpukit.empty(4, "float64"), y), (x, x), (x, gpukit.empty(1, "bfloat16"))]:
         with pytest.raises(TypeError, match="points to float"):
             kernel(*arguments, 2.0, x, grid=1, block=1)

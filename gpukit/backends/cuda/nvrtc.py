@@ -30,7 +30,8 @@ _CUB = {
 _HEADERS = {
     "standard.h": _STANDARD,
     **{name: "" for each in _C for name in (f"{each}.h", f"c{each}")},
-    **dict.fromkeys(["limits", "type_traits", "utility"], ""),
+    **dict.fromkeys(["inttypes.h", "cinttypes", "limits", "type_traits", "utility"], ""),
+    "algorithm": "namespace std { using ::min, ::max; }",  # all of it that kernels commonly use
     # The real one refuses NVRTC, because it also has the algorithms that the host launches.
     "cub/cub.cuh": "".join(
         f"#include <cub/{scope}/{scope}_{name}.cuh>\n"
