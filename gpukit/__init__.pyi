@@ -3,7 +3,8 @@ from .device.arrays import empty as empty, to_device as to_device
 from .device.graph import Graph as Graph
 from .device.kernel import Kernel as Kernel
 from .device.module import Module as Module
-from .device.tracing import no_transfers as no_transfers, span as span, stream as stream
+from .device.ownership import stream as stream
+from .device.tracing import no_transfers as no_transfers, span as span
 from .errors import (
     CompileError as CompileError,
     DeviceError as DeviceError,

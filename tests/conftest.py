@@ -34,15 +34,18 @@ def _exact_allocations(request, monkeypatch):
     if request.config.getoption("--exact-allocations"):
         from gpukit.backends.cuda import cublas, memory
 
-        def exactly(_, nbytes):
-            return memory.context.ok(memory.driver.cuMemAlloc(nbytes))
+        def exactly(nbytes, pooled):
+            memory.attach()
+            block = memory.Block(int(memory.ok(memory.driver.cuMemAlloc(nbytes))), nbytes)
+            memory._in_foreign_graphs.append(block)
+            return memory.Lease(block, None)
 
         def gemm(shape, a, b, c):
             if not shape.add:  # initcheck does not see the bulk stores of cuBLAS's newer kernels
                 current.current().fill(c, 0xFF, shape.m * shape.n * shape.result.itemsize)
             cublas.gemm(shape, a, b, c)
 
-        monkeypatch.setattr(memory, "_take", exactly)
+        monkeypatch.setattr(memory, "lease", exactly)
         monkeypatch.setattr(current.current(), "gemm", gemm)
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,9 +12,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpukit.device import dlpack
+from gpukit.device import dlpack, ownership
 from gpukit.device.current import current
 from gpukit.device.interface import DeviceArray
+from gpukit.device.ownership import Lane, Usage, borrow, here
 from gpukit.device.tracing import permit_transfer, state
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -86,35 +88,73 @@ def _unusual(
     return None
 
 
-def view_of(array: Any, name: str) -> View:
-    """Describe ``array`` without copying it. ``name`` is for messages."""
+def view_of(array: Any, name: str, writes: bool = False) -> View:
+    """Describe ``array`` without copying it, and wait for it. ``name`` is for messages."""
     if isinstance(array, View):
         return array
-    if hasattr(array, "gpudata"):  # PyCUDA's and the emulator's; their dtype may be bfloat16
-        _follow(getattr(array, "stream", None))
+    if type(usage := getattr(array, "usage", None)) is Usage:
+        ownership.use(array, usage, writes)
         shape, dtype = array.shape, array.dtype
-        unusual = _unusual(shape, array.strides, dtype)
-        return View(int(array.gpudata or 0), shape, dtype, unusual, array)
-    if getattr(array, "is_cuda", False):  # PyTorch's own interfaces cost more than a launch
-        require_first_gpu(array.get_device(), name)
-        return tensor_view(array)
-    if hasattr(array, "__dlpack_device__") and dlpack.on_gpu(array):
-        require_first_gpu(array.__dlpack_device__()[1], name)
-        pointer, shape, dtype, strides, capsule = dlpack.read(array, state.stream)
-        return View(pointer, shape, dtype, _unusual(shape, strides, dtype), capsule)
-    if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
-        _follow(interface.get("stream"))
-        pointer, read_only = interface["data"]
-        shape, code = tuple(interface["shape"]), interface["typestr"]
-        dtype = BFLOAT16 if code[1:] == "V2" else np.dtype(code)
-        unusual = _unusual(shape, tuple(interface.get("strides") or ()) or None, dtype)
-        return View(pointer, shape, dtype, unusual, array, writable=not read_only)
+        return View(array.ptr, shape, dtype, _unusual(shape, array.strides, dtype), array)
+    if view := _borrowed(array, name, writes):
+        if here.capture:
+            ownership.use(view.owner, None, writes)
+        return view
     try:
         host = np.asarray(array)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} is not an array: {error}") from error
     writable = isinstance(array, np.ndarray) and host.flags.writeable
     return View(0, host.shape, host.dtype.newbyteorder("="), None, host, True, writable)
+
+
+def _borrowed(array: Any, name: str, writes: bool) -> View | None:
+    """Another library's device array."""
+    if getattr(array, "is_cuda", False):  # PyTorch's own interfaces cost more than a launch
+        require_first_gpu(array.get_device(), name)
+        if (handle := sys.modules["torch"]._C._cuda_getCurrentRawStream(0)) != here.stream:
+            borrow(Lane(handle))
+        return tensor_view(array)
+    if hasattr(array, "gpudata"):  # PyCUDA's, whose dtype may be bfloat16
+        base = array
+        while base is not None and not getattr(base, "usage", None):
+            base = getattr(base, "base", None)
+        if base is not None:  # a view that PyCUDA made of one of ours
+            ownership.use(base, base.usage, writes)
+        borrow(ownership.DEFAULT)
+        shape, dtype = array.shape, array.dtype
+        unusual = _unusual(shape, array.strides, dtype)
+        return View(int(array.gpudata or 0), shape, dtype, unusual, array)
+    if hasattr(array, "__dlpack_device__") and dlpack.on_gpu(array):
+        require_first_gpu(array.__dlpack_device__()[1], name)
+        lender = ownership.cupy_lane() if type(array).__module__.startswith("cupy") else None
+        pointer, shape, dtype, strides, capsule = dlpack.read(array, -1 if lender else here.stream)
+        borrow(lender, capsule)
+        return View(pointer, shape, dtype, _unusual(shape, strides, dtype), capsule)
+    if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
+        (pointer, read_only), handle = interface["data"], interface.get("stream")
+        require_first_gpu(current().index_of(pointer), name)
+        if interface.get("mask") is not None:
+            raise TypeError(f"{name} has a mask, which gpukit would not heed")
+        borrow(None if handle is None else Lane(handle, array), array)
+        shape, code = tuple(interface["shape"]), interface["typestr"]
+        dtype = BFLOAT16 if code[1:] == "V2" else np.dtype(code)
+        unusual = _unusual(shape, tuple(interface.get("strides") or ()) or None, dtype)
+        return View(pointer, shape, dtype, unusual, array, writable=not read_only)
+    return None
+
+
+def read_again(*kept: Any) -> None:
+    """Before a later call reads the views among these, perhaps on another stream."""
+    for each in kept:
+        if not isinstance(each, View):
+            read_again(*each if isinstance(each, tuple | list) else ())
+        elif usage := getattr(each.owner, "usage", None):
+            ownership.use(each.owner, usage, writes=False)
+        elif not each.on_host and state.allocator is None:
+            ownership.use(each.owner, None, writes=False)
+            for lane in ownership.library_lanes():
+                borrow(lane)
 
 
 def tensor_view(tensor: Any) -> View:
@@ -130,12 +170,6 @@ def _dtype_named(dtype: Any) -> np.dtype:
     return np.dtype(str(dtype).removeprefix("torch."))
 
 
-def _follow(producer: int | None) -> None:
-    # The array interface calls the default stream 1.
-    if producer is not None and (producer or 1) != (state.stream or 1):
-        current().wait_for(producer)
-
-
 def require_first_gpu(index: int, name: str) -> None:
     if index != 0:
         raise ValueError(
@@ -144,11 +178,11 @@ def require_first_gpu(index: int, name: str) -> None:
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype) -> View:
-    device = current()
     if state.allocator is not None:
         return view_of(state.allocator(shape, dtype), "a new array")
+    device = current()
     array = device.allocate(shape, dtype)
-    pointer = int(array.gpudata or 0)
+    pointer = array.ptr
     if state.watch is not None:
         state.watch.note(array.nbytes)
         weakref.finalize(array, state.watch.note, -array.nbytes)

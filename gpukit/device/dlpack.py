@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-CUDA, _MANAGED = 2, 13
+CPU, CUDA, _MANAGED = 1, 2, 13
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BFLOAT, _BOOL = 4, 6
 

@@ -1,21 +1,40 @@
 """``gpukit.Graph``: many launches for the price of one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from gpukit.device import ownership
 from gpukit.device.current import current
+from gpukit.device.ownership import Capture, Usage, here
 
 
 class Graph:
     """The launches of ``work``, captured once. Each call replays them and returns the same arrays.
 
-    Work done through gpukit, PyTorch and CuPy is captured. It must not copy to or from the host.
+    Work done through gpukit, PyTorch and CuPy is captured, and the graph keeps its arrays alive.
+    It must not copy to or from the host, or use the default stream, as GPUArray arithmetic does.
     ``warm_up``, by default ``work`` itself, is run once first, so that kernels are compiled.
-    The emulator has no graphs: there, each call runs ``work`` again.
     """
 
     def __init__(self, work: Callable[[], Any], warm_up: Callable[[], Any] | None = None) -> None:
-        self._replay = current().capture(work, warm_up or work)
+        self._work, self._owned = work, Capture(Usage())  # its closure may hold the only inputs
+        self._launch, self._result = current().capture(work, warm_up or work, self._owning)
+        self._owned.uses[self._owned.usage] = True
+
+    @contextmanager
+    def _owning(self) -> Iterator[None]:
+        here.capture = self._owned
+        try:
+            yield
+        finally:
+            here.capture = None
 
     def __call__(self) -> Any:
-        return self._replay()
+        with ownership.borrowing():
+            for lane in [] if current().emulated else ownership.library_lanes():
+                ownership.borrow(lane)
+            for usage, writes in self._owned.uses.items():
+                ownership.use(self, usage, writes)
+            self._launch()
+        return self._result

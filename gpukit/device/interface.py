@@ -100,7 +100,7 @@ class Timer(Protocol):
 
 
 class Device:
-    """The defaults are those of a device with no streams, graphs or clock, as the emulator is."""
+    """The defaults are those of a device with no streams or clock, as the emulator is."""
 
     name: str
     limits: Limits
@@ -118,8 +118,8 @@ class Device:
     def compiler(self) -> Any:
         """What builds a Module for this device: see module/compiler.py."""
 
-    def before_module(self, name: str, for_a_gpu: bool) -> None:
-        """A Module's code is about to run in this thread."""
+    def run_module(self, name: str, run: Callable[[], bytes], for_a_gpu: bool) -> bytes:
+        """Call a Module's code, which uses the device."""
 
     def cublas_handle(self) -> int:
         raise UnavailableError("cuBLAS needs a real GPU")
@@ -146,10 +146,13 @@ class Device:
     ) -> None:
         raise UnavailableError("cuDNN needs a real GPU")
 
-    def capture(self, work: Work, warm_up: Work) -> Work:
-        """A function that replays the launches of ``work``, whichever library made them."""
-        warm_up()
-        return work
+    def capture(
+        self, work: Work, warm_up: Work, owning: Callable[[], AbstractContextManager[None]]
+    ) -> tuple[Work, Any]:
+        """What replays the launches of ``work``, whichever library made them, and its result.
+
+        ``work`` is called inside ``owning()``.
+        """
 
     def timer(self) -> Timer:
         raise UnavailableError("the emulator cannot be timed: its speed says nothing of a GPU's")
@@ -165,8 +168,21 @@ class Device:
     def make_room(self) -> None:
         """If memory is short, empty every library's pool, so that none starves another."""
 
-    def wait_for(self, stream: int) -> None:
-        """Make the current stream wait for what is queued on another."""
+    def capture_id(self, stream: int) -> int:
+        """The graph that a stream is being captured into, or 0."""
+        return 0
+
+    def record(self, stream: int) -> Any:
+        """An event, after what is queued on a stream."""
+
+    def wait(self, stream: int, event: Any) -> None: ...
+
+    def reached(self, event: Any) -> bool:
+        return True
+
+    def index_of(self, pointer: int) -> int:
+        """The GPU that an address is on."""
+        return 0
 
     def synchronize(self) -> None:
         """Wait for every stream."""

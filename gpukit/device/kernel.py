@@ -14,6 +14,7 @@ from typing import Any
 from gpukit import files
 from gpukit.device.current import current
 from gpukit.device.interface import Device, Dim3, Function, Geometry
+from gpukit.device.ownership import borrowing
 from gpukit.device.signature import Signature, declared_in
 from gpukit.device.source import Source, assemble, changed
 from gpukit.device.tracing import state
@@ -68,7 +69,8 @@ class Kernel:
         cluster: int = 1,
     ) -> None:
         """Queue a launch. ``shared`` is in bytes, and ``cluster`` in blocks along x."""
-        self._launch(geometry_of(grid, block, shared, cluster), arguments, trusted=False)
+        with borrowing():
+            self._launch(geometry_of(grid, block, shared, cluster), arguments, trusted=False)
 
     def resources(self, block: int = 256, shared: int = 0) -> dict[str, Any]:
         """Registers, shared and spilled bytes, and occupancy. The emulator knows none of them."""

@@ -7,4 +7,9 @@ template <class V> struct Kind;
 GPUKIT_KIND(__half, 'H') GPUKIT_KIND(__half2, 'H') GPUKIT_KIND(__nv_bfloat16, 'B') GPUKIT_KIND(__nv_bfloat162, 'B')
 GPUKIT_KIND(float2, 'F') GPUKIT_KIND(float3, 'F') GPUKIT_KIND(float4, 'F')
 GPUKIT_KIND(double2, 'D') GPUKIT_KIND(double4, 'D') GPUKIT_KIND(dim3, 'G')
+// A pointer to const is marked, so that two streams may read one array at once.
+template <class V> struct Of;
+template <class V> struct Of<const V*> {
+  static constexpr decltype(Of<V*>::value) value = {2, Of<V*>::value.kind, Of<V*>::value.size, 8};
+};
 }  // namespace gpukit_signature

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpukit.device.arrays import BFLOAT16, View, view_of
 from gpukit.device.current import current
-from gpukit.device.tracing import handle_of, state
+from gpukit.device.ownership import handle_of, here
 
 _MARK = b"gpukit:params:1\0"
 _SCALARS = {
@@ -27,11 +27,12 @@ _ELEMENTS: dict[str, list[Any]] = {
     "D": ["float64", "complex128"],
     "G": ["uint32"],
 }
+READ_ONLY = 2
 STREAM, CUBLAS, OPAQUE, ERROR, VOID, UNSUPPORTED = "sLOEv?"  # only a Module's functions have these
 
 
 class Parameter(NamedTuple):
-    pointer: bool
+    pointer: int  # 0 for a value, and READ_ONLY for a pointer to const
     kind: str  # as NumPy's dtype.kind, "c" for a byte, "V" for a struct, or a letter above
     size: int  # of the value, or of what is pointed to
     alignment: int
@@ -51,7 +52,7 @@ class Parameter(NamedTuple):
 
 def parameters_in(table: bytes) -> list[Parameter]:
     return [
-        Parameter(p, kind.decode(), *rest) for p, kind, *rest in struct.iter_unpack("<?cHH", table)
+        Parameter(p, kind.decode(), *rest) for p, kind, *rest in struct.iter_unpack("<BcHH", table)
     ]
 
 
@@ -110,14 +111,14 @@ def _value(name: str, argument: Any, parameter: Parameter) -> Any:
 
 def _pointer(name: str, argument: Any, parameter: Parameter, places: Collection[str]) -> int:
     if parameter.kind == STREAM:
-        return state.stream if argument is None else handle_of(argument, name)
+        return here.stream if argument is None else handle_of(argument, name)
     if argument is None:
         return current().cublas_handle() if parameter.kind == CUBLAS else 0
     if parameter.kind in (OPAQUE, CUBLAS) and isinstance(argument, int):
         return argument
     if hasattr(argument, "data_as"):  # an array's .ctypes, which says that the host's is meant
         argument, places = argument._arr, ["host"]
-    view = view_of(argument, name)
+    view = view_of(argument, name, writes=parameter.pointer != READ_ONLY)
     if view.on_host and ("host" not in places or view.owner is not argument):
         wanted = "a device array: see gpukit.to_device" if "device" in places else "a NumPy array"
         raise TypeError(f"{name} must be {wanted}")

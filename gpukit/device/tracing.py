@@ -1,4 +1,4 @@
-"""Each thread's stream, and what it notes while it is watched, profiled or kept from copying."""
+"""What each thread notes while it is watched, profiled or kept from copying."""
 
 import functools
 import threading
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from gpukit.device.interface import Function, Geometry
+from gpukit.device.ownership import hand_back, here
 from gpukit.device.source import Source
 from gpukit.errors import TransferError
 
@@ -55,7 +56,6 @@ class Spans:
 
 
 class _ThreadState(threading.local):
-    stream: int = 0
     watch: Watch | None = None
     spans: Spans | None = None
     transfers_allowed = True
@@ -76,14 +76,20 @@ def span(name: str) -> AbstractContextManager[None]:
 
 
 def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Makes each call of a public operation a span."""
+    """Makes each call of a public operation a span, and ``borrowing``, spelled out for speed."""
 
     @functools.wraps(function)
     def spanned(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        if state.spans is None:
-            return function(*arguments, **options)
-        with state.spans.named(function.__name__, operation=True):
-            return function(*arguments, **options)
+        outer, here.borrowed = here.borrowed, []
+        try:
+            if state.spans is None:
+                return function(*arguments, **options)
+            with state.spans.named(function.__name__, operation=True):
+                return function(*arguments, **options)
+        finally:
+            borrowed, here.borrowed = here.borrowed, outer
+            if borrowed:
+                hand_back(borrowed)
 
     return spanned
 
@@ -110,18 +116,10 @@ def no_transfers() -> AbstractContextManager[Any]:
 
 
 def permit_transfer(nbytes: int, direction: str) -> None:
+    if here.capture or here.lane.capture:
+        raise TransferError(
+            f"a graph cannot copy {nbytes:,} bytes {direction} when it is replayed: "
+            "give it device arrays, also for lengths and tags, and read its results afterwards"
+        )
     if not state.transfers_allowed:
         raise TransferError(f"this would copy {nbytes:,} bytes {direction}, inside no_transfers()")
-
-
-def stream(chosen: Any) -> AbstractContextManager[Any]:
-    """Queue this thread's work on a PyCUDA, CuPy or PyTorch stream, or on a raw handle."""
-    return setting("stream", handle_of(chosen, "stream"))
-
-
-def handle_of(chosen: Any, what: str) -> int:
-    names = ("cuda_stream", "ptr", "handle")
-    handle = next((getattr(chosen, name) for name in names if hasattr(chosen, name)), chosen)
-    if not isinstance(handle, int) or handle < 0 or hasattr(chosen, "shape"):
-        raise TypeError(f"{what} must be a CUDA stream or its handle, not {chosen!r:.60}")
-    return handle

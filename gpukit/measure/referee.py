@@ -201,7 +201,7 @@ class Referee:
     def _poison_fresh(self, entry: Entry, result: Any, foreign_only: bool = False) -> None:
         """The next allocation may reuse this memory. gpukit's own are poisoned as they are made."""
         for buffer in outputs.handed_back(result):
-            ours = hasattr(buffer.view.owner, "gpudata")
+            ours = hasattr(buffer.view.owner, "usage")
             if not buffer.overlaps(entry.reach) and not (ours and foreign_only):
                 buffer.fill(POISON)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpukit.device.arrays import view_of
-from gpukit.device.current import current
+from gpukit.device.graph import Graph
 from gpukit.measure import timer as timing
 from gpukit.measure.buffers import arrays_near, is_jax
 from gpukit.measure.referee import Entry, Referee
@@ -46,7 +46,7 @@ class Runner:
             result.host_us, result.wall_us = (round(us, 2) for us in eager)
             self._patience = 0 if wall else 0.02 + 4e-6 * result.host_us
             if graph:
-                self.work = current().capture(entry.work, self._untimed)
+                self.work = Graph(entry.work, self._untimed)
                 self._untimed()
             result.method = "ungated" if wall else "graph" if graph else "gated"
             if "jax" in sys.modules and _jax_arrays(self._untimed()):

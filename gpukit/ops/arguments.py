@@ -26,7 +26,7 @@ def floating(array: Any, name: str) -> View:
 
 
 def like(array: Any, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> View:
-    view = view_of(array, name)
+    view = view_of(array, name, writes=name == "out")
     if view.dtype != dtype:
         raise TypeError(f"{name} must be {dtype}, not {view.dtype}")
     if view.shape != shape:

@@ -15,7 +15,7 @@ from gpukit.device.tracing import operation
 from gpukit.ops import composed
 from gpukit.ops.arguments import alignment, axis_set, choose, floating, like, produce
 from gpukit.ops.reduction.launches import Launch, SliceKernel, planned
-from gpukit.ops.reduction.plan import Job, Slices
+from gpukit.ops.reduction.plan import BRIEF, TINY, Job, Slices
 
 
 @operation
@@ -70,6 +70,21 @@ def fold(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Slices, tuple[i
     return Slices(math.prod(shape[axis] for axis in kept), length), (*kept, *axes)
 
 
+class Varying(Job):
+    """Softmax's rows are as long as a sentence is, and each new kernel takes 0.3 s to compile."""
+
+    @property
+    def rounded(self) -> bool:
+        return self.rows and self.slices.length <= 4096 and self.share < 2 * BRIEF
+
+    @property
+    def vector(self) -> int:
+        """Widths between the narrowest and the widest gain nothing in a small job."""
+        vector = super().vector
+        small = self.rounded and self.share < 4 * TINY
+        return 1 if small and (vector * self.itemsize < 16 or self.slices.length < 256) else vector
+
+
 def _tuned(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
     pointers = [view.ptr for view in (*inputs, result)]
     launch = _planned(
@@ -83,7 +98,7 @@ def _planned(
     inputs: int, slices: Slices, dtype: np.dtype, aligned: int, limits: Limits, log: bool
 ) -> Launch:
     return planned(
-        kernel_of(inputs, dtype, log), Job(slices, dtype.itemsize, aligned, inputs, limits)
+        kernel_of(inputs, dtype, log), Varying(slices, dtype.itemsize, aligned, inputs, limits)
     )
 
 

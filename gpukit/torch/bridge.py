@@ -9,6 +9,7 @@ import torch
 
 from gpukit.backends import emulator_requested
 from gpukit.device.arrays import View, require_first_gpu, tensor_view
+from gpukit.device.ownership import here
 from gpukit.device.tracing import state
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -25,6 +26,8 @@ def stream_for(first: Any, *others: Any) -> int:
         return int(torch._C._cuda_getCurrentRawStream(0))
     if not (first.is_cpu and emulator_requested()):
         raise ValueError(f"gpukit needs tensors on the GPU, not on {first.device}")
+    if here.capture:
+        raise ValueError("the emulator's graphs cannot hold PyTorch's work")
     return 0
 
 
@@ -53,12 +56,12 @@ def call(operation: Callable[..., Any], *arguments: Any, zeroed: bool = False) -
 
 def launch_on(stream: int, allocator: Any, work: Callable[..., Any], *arguments: Any) -> Any:
     """Spelled out, because two context managers would cost as much as a launch."""
-    outer = state.stream, state.allocator
-    state.stream, state.allocator = stream, allocator
+    outer = here.stream, here.workspace, state.allocator
+    here.stream, here.workspace, state.allocator = stream, None, allocator
     try:
         return work(*arguments)
     finally:
-        state.stream, state.allocator = outer
+        here.stream, here.workspace, state.allocator = outer
 
 
 def operator(

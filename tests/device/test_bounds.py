@@ -57,7 +57,8 @@ def test_ten_thousand_calls_of_mixed_shapes():
             gpukit.softmax_backward(x, gpukit.softmax(x))
             gpukit.layernorm_backward(x, x)
             gpukit.maxout(x)
-        held.append(sum(pool.managed_bytes for pool in memory._pools.values()))
+        reserved = memory.driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+        held.append(int(memory.driver.cuMemPoolGetAttribute(memory.pool()[0], reserved)[1]))
         loaded.append(functions.loaded.cache_info().misses)
-    assert held[1] <= 1.5 * held[0] and held[1] < memory._MOST_IDLE + 2**28
+    assert held[1] <= 1.5 * held[0] and held[1] < memory.MOST_IDLE + 2**28
     assert loaded[1] - loaded[0] <= 4

@@ -1,7 +1,10 @@
-"""The GPU's primary context, shared with PyTorch and CuPy, and usable from any thread."""
+"""The GPU's context, shared with PyCUDA, PyTorch and CuPy, and usable from any thread."""
 
 import atexit
+import ctypes
+import sys
 import threading
+import types
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +17,28 @@ from gpukit.errors import DeviceError
 
 pycuda.init()
 device = pycuda.Device(0)
-context = device.retain_primary_context()
 
+
+def primary_is_active() -> bool:
+    return bool(driver.cuDevicePrimaryCtxGetState(0)[2])
+
+
+# pycuda.autoinit makes a context of its own, whose kernels can run in no other. If it came first,
+# that one is used, unless another library is already on the primary one. If it comes later, it
+# finds this stand-in.
+adopted = "pycuda.autoinit" in sys.modules and not primary_is_active()
+context = sys.modules["pycuda.autoinit"].context if adopted else device.retain_primary_context()
+if "pycuda.autoinit" not in sys.modules:
+    _autoinit: Any = types.ModuleType("pycuda.autoinit")
+    _autoinit.context, _autoinit.device = context, device
+    sys.modules["pycuda.autoinit"] = vars(sys.modules["pycuda"])["autoinit"] = _autoinit
+TWO_CONTEXTS = (
+    "pycuda.autoinit has made a context apart from that of PyTorch, CuPy or JAX: "
+    "import pycuda.autoprimaryctx in its place"
+)
+
+# The bindings' own gives no way to pass the new mode in.
+_exchange_mode = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
 recent_kernels: deque[str] = deque(maxlen=3)
 # After one of these the context is lost, and every later call fails too.
 _FAULTS = {700, 710, 714, 715, 716, 717, 718, 719}
@@ -41,7 +64,19 @@ def ok(result: tuple[Any, ...], doing: str = "a CUDA call") -> Any:
             f"The GPU faulted: {reason}. Suspect the kernels launched last, latest first: "
             f"{suspects}. CUDA cannot recover: restart Python, or the notebook's kernel."
         )
-    raise DeviceError(f"{doing} failed: {reason}")
+    hint = f". {TWO_CONTEXTS}" if adopted and primary_is_active() else ""
+    raise DeviceError(f"{doing} failed: {reason}{hint}")
+
+
+@contextmanager
+def relaxed() -> Iterator[None]:
+    """Allows this thread to allocate and free while a graph is captured."""
+    mode = ctypes.c_int(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    _exchange_mode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _exchange_mode(ctypes.byref(mode))
 
 
 def attach() -> None:

@@ -1,25 +1,24 @@
-"""cuBLAS, through nvmath-python, with a handle and a workspace for each thread and stream."""
+"""cuBLAS, through nvmath-python, with a handle for each thread and a workspace for each stream."""
 
 import ctypes
 import functools
 import threading
 import weakref
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
-from cuda.bindings import driver
 
 from gpukit.backends import doctor
-from gpukit.backends.cuda import context
+from gpukit.backends.cuda import arrays, context
 from gpukit.device.interface import Gemm
+from gpukit.device.ownership import here
 from gpukit.device.tracing import state
 from gpukit.errors import DeviceError
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _DEFAULT_ALGORITHM = 68, 70, -1
 _FULL_PRECISION = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, and no TF32
-_WORKSPACE_BYTES = 32 * 2**20  # without one of our own, cuBLAS would allocate inside graphs
+_WORKSPACE = (32 * 2**20,), np.dtype("uint8")  # without one, cuBLAS would allocate inside graphs
 _library = functools.partial(doctor.load, "nvmath.bindings.cublas")
 _thread = threading.local()
 _SCALARS: dict[int, Any] = {4: (ctypes.c_float * 2)(0, 1), 8: (ctypes.c_double * 2)(0, 1)}
@@ -29,18 +28,30 @@ class _Handle:
     def __init__(self) -> None:
         context.attach()
         cublas = _library()
-        self.value: int = cublas.create()
-        workspace = int(context.ok(driver.cuMemAlloc(_WORKSPACE_BYTES), "allocating for cuBLAS"))
-        cublas.set_stream(self.value, state.stream)
-        cublas.set_workspace(self.value, workspace, _WORKSPACE_BYTES)
+        with context.relaxed():
+            self.value: int = cublas.create()
         cublas.set_math_mode(self.value, _FULL_PRECISION)
-        for release, held in ((cublas.destroy, self.value), (driver.cuMemFree, workspace)):
-            weakref.finalize(self, release, held).atexit = False  # when its thread ends
+        self.bound: tuple[int, int] | None = None  # its stream and its workspace
+        weakref.finalize(self, cublas.destroy, self.value).atexit = False  # when its thread ends
 
 
-def handle() -> int:
-    """For this thread's current stream."""
-    return vars(_thread).setdefault("handles", defaultdict(_Handle))[state.stream].value
+def workspace() -> int:
+    """One lasts as long as the block that chose the stream, and comes from the pool in use."""
+    if here.workspace is None:
+        here.workspace = (state.allocator or arrays.allocate)(*_WORKSPACE)
+    return int(here.workspace.ptr)
+
+
+def handle(ours: bool = False) -> int:
+    """On this thread's current stream. Unless the use is ``ours``, it may come back changed."""
+    if not hasattr(_thread, "handle"):
+        _thread.handle = _Handle()
+    own, wanted = _thread.handle, (here.stream, workspace())
+    if own.bound != wanted:
+        _library().set_stream(own.value, here.stream)
+        _library().set_workspace(own.value, wanted[1], _WORKSPACE[0][0])
+    own.bound = wanted if ours else None
+    return int(own.value)
 
 
 @functools.cache
@@ -57,7 +68,7 @@ def gemm(shape: Gemm, a: int, b: int, c: int) -> None:
     cublas = _library()
     try:
         cublas.gemm_ex(
-            *(handle(), int(transpose_b), int(transpose_a), n, m, k, one),
+            *(handle(ours=True), int(transpose_b), int(transpose_a), n, m, k, one),
             *(b, given, k if transpose_b else n),
             *(a, given, m if transpose_a else k),
             *(one if add else zero, c, wanted, n, compute, _DEFAULT_ALGORITHM),

@@ -1,24 +1,36 @@
 """The GPU's side of device/interface.py.
 
-PyCUDA owns the context, the memory pool and the arrays. Launches go through NVIDIA's bindings,
+PyCUDA owns the context and the arrays. Launches and allocations go through NVIDIA's bindings,
 because PyCUDA can neither launch a cluster nor use a stream that another library made.
 """
 
 import functools
 import gc
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
 from gpukit import files
-from gpukit.backends.cuda import context, cublas, cudnn, cupti, graph_cache, graphs, memory, monitor
+from gpukit.backends.cuda import (
+    arrays,
+    context,
+    cublas,
+    cudnn,
+    cupti,
+    graph_cache,
+    graphs,
+    memory,
+    monitor,
+    streams,
+)
 from gpukit.backends.cuda.context import attach, ok
 from gpukit.backends.cuda.functions import GpuFunction, configuration
 from gpukit.device.interface import Device, Geometry, Limits
+from gpukit.device.ownership import here, running_torch
 from gpukit.device.source import Source, assemble
-from gpukit.device.tracing import state
 
 
 class Gpu(Device):
@@ -56,13 +68,17 @@ class Gpu(Device):
             self._functions[source.digest] = function
         return function
 
-    allocate = staticmethod(memory.allocate)
-    wrap = staticmethod(memory.wrap)
+    allocate = staticmethod(arrays.allocate)
+    wrap = staticmethod(arrays.wrap)
     cublas_handle = staticmethod(cublas.handle)
     gemm = staticmethod(cublas.gemm)
     replay = staticmethod(graph_cache.replay)
     cudnn_softmax = staticmethod(cudnn.softmax)
-    capture = staticmethod(graphs.Recording)
+    capture = staticmethod(graphs.capture)
+    capture_id = staticmethod(streams.capture_id)
+    record = staticmethod(streams.Event)
+    wait = staticmethod(streams.wait)
+    reached = staticmethod(streams.reached)
     tracing = staticmethod(cupti.tracing)
 
     @functools.cache  # noqa: B019 - there is one device, for the life of the process
@@ -78,9 +94,10 @@ class Gpu(Device):
         # From Hopper on, the "a" adds the instructions that only this architecture has.
         return Nvcc("sm_{}{}".format(*self.capability) + "a" * (self.capability >= (9, 0)))
 
-    def before_module(self, name: str, for_a_gpu: bool) -> None:
+    def run_module(self, name: str, run: Callable[[], bytes], for_a_gpu: bool) -> bytes:
         attach()
         context.recent_kernels.append(name)
+        return run()
 
     def details(self) -> dict[str, Any]:
         return {
@@ -98,32 +115,35 @@ class Gpu(Device):
         if free < 0.85 * total:
             gc.collect()
             memory.release()
-            if torch := graphs.running_torch():
+            if torch := running_torch():
                 torch.cuda.empty_cache()
 
     def fill(self, pointer: int, byte: int, count: int) -> None:
         attach()
         if count:
-            ok(driver.cuMemsetD8Async(pointer, byte, count, state.stream))
+            ok(driver.cuMemsetD8Async(pointer, byte, count, here.stream))
 
     def copy(self, target: int, source: int, count: int) -> None:
         attach()
-        ok(driver.cuMemcpyDtoDAsync(target, source, count, state.stream))
+        ok(driver.cuMemcpyDtoDAsync(target, source, count, here.stream))
 
     def upload(self, pointer: int, host: np.ndarray) -> None:
         attach()
-        ok(driver.cuMemcpyHtoDAsync(pointer, host.ctypes.data, host.nbytes, state.stream))
+        ok(driver.cuMemcpyHtoDAsync(pointer, host.ctypes.data, host.nbytes, here.stream))
         # The driver has read ordinary memory by now. Pinned memory, which has flags, comes later.
         if not driver.cuMemHostGetFlags(host.ctypes.data)[0]:
-            ok(driver.cuStreamSynchronize(state.stream))
+            ok(driver.cuStreamSynchronize(here.stream))
 
     def download(self, host: np.ndarray, pointer: int) -> None:
         attach()
-        ok(driver.cuMemcpyDtoHAsync(host.ctypes.data, pointer, host.nbytes, state.stream))
-        ok(driver.cuStreamSynchronize(state.stream))
+        ok(driver.cuMemcpyDtoHAsync(host.ctypes.data, pointer, host.nbytes, here.stream))
+        ok(driver.cuStreamSynchronize(here.stream))
 
-    def wait_for(self, stream: int) -> None:
-        memory.order_streams(first=stream, then=state.stream)
+    def index_of(self, pointer: int) -> int:
+        attach()
+        ordinal = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        status, index = driver.cuPointerGetAttribute(ordinal, pointer)
+        return 0 if status else int(index)
 
     def synchronize(self) -> None:
         attach()

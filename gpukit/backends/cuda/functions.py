@@ -11,11 +11,11 @@ from cuda.bindings import driver
 
 from gpukit.backends.cuda import context
 from gpukit.backends.cuda.context import attach, ok
-from gpukit.backends.cuda.memory import capturing
 from gpukit.backends.cuda.nvrtc import compile_cubin
+from gpukit.backends.cuda.streams import capture_id
 from gpukit.device.interface import Geometry
+from gpukit.device.ownership import here
 from gpukit.device.source import Source
-from gpukit.device.tracing import state
 
 MOST_LOADED = 1024
 _ATTRIBUTE = driver.CUfunction_attribute
@@ -26,7 +26,7 @@ _dropped: deque[Any] = deque()
 class Module:
     def __init__(self, binary: bytes, symbol: str, name: str, clusters: bool) -> None:
         self._name, self._shared_allowed, self._handle = name, 0, None
-        if len(_dropped) >= MOST_LOADED // 8 and not capturing(state.stream):
+        if len(_dropped) >= MOST_LOADED // 8 and not capture_id(here.stream):
             ok(driver.cuCtxSynchronize())  # their last launches may still be queued
             while _dropped:
                 ok(driver.cuModuleUnload(_dropped.pop()))
@@ -103,11 +103,11 @@ class GpuFunction:
         return int(ok(clusters)) * geometry.cluster
 
     def launch(self, geometry: Geometry, arguments: bytes) -> None:
-        module, block = self.module(geometry.shared), _parameters
-        if state.stream and module not in _in_graphs and capturing(state.stream):
+        module, block, stream = self.module(geometry.shared), _parameters, here.stream
+        if stream and module not in _in_graphs and capture_id(stream):
             _in_graphs.add(module)
         block.bytes.raw, block.size.value = arguments, len(arguments)
-        config = configuration(geometry, state.stream)
+        config = configuration(geometry, stream)
         extra = block.address if arguments else 0
         result = driver.cuLaunchKernelEx(config, module.kernel, 0, extra)
         if result[0]:

@@ -5,22 +5,18 @@ Arrays come from a pool, so in a training loop it does.
 
 import threading
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from cuda.bindings import driver
 
-from gpukit.backends.cuda import cublas, memory
+from gpukit.backends.cuda import cublas, streams
 from gpukit.backends.cuda.context import attach, ok
-from gpukit.device.tracing import state, stream
+from gpukit.device.ownership import here, stream
+from gpukit.device.tracing import state
 
 MOST_REMEMBERED = 256
-
-
-def side_stream() -> int:
-    attach()
-    return int(ok(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
 
 class Captured:
@@ -28,11 +24,11 @@ class Captured:
     def capturing(self) -> Iterator[None]:
         """What is queued on the current stream goes into the graph, and does not run."""
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        ok(driver.cuStreamBeginCapture(state.stream, relaxed))
+        ok(driver.cuStreamBeginCapture(here.stream, relaxed))
         try:
             yield
         finally:
-            captured = driver.cuStreamEndCapture(state.stream)
+            captured = driver.cuStreamEndCapture(here.stream)
         graph = ok(captured, "capturing a graph")
         self.executable = ok(driver.cuGraphInstantiate(graph, 0))
         ok(driver.cuGraphDestroy(graph))
@@ -42,8 +38,7 @@ class Captured:
 class _Remembered(threading.local):
     def __init__(self) -> None:
         self.graphs: OrderedDict[Hashable, Captured | None] = OrderedDict()
-        # A graph uses its capture stream's cuBLAS workspace, so streams must not share one.
-        self.side_of: dict[int, int] = defaultdict(side_stream)
+        self.side = streams.create()
 
 
 _remembered = _Remembered()
@@ -51,9 +46,9 @@ _remembered = _Remembered()
 
 def replay(key: Hashable, launches: Callable[[], None]) -> None:
     attach()
-    if state.watch is not None or memory.capturing(state.stream):
+    if state.watch is not None or streams.capture_id(here.stream):
         return launches()
-    graphs, key = _remembered.graphs, (state.stream, key)
+    graphs, key = _remembered.graphs, (cublas.workspace(), key)
     if key not in graphs:  # capturing costs more than launching, so it waits for a second call
         graphs[key] = None
         if len(graphs) > MOST_REMEMBERED:
@@ -61,13 +56,12 @@ def replay(key: Hashable, launches: Callable[[], None]) -> None:
         return launches()
     graphs.move_to_end(key)
     graph = graphs[key] = graphs[key] or _capture(launches)
-    ok(driver.cuGraphLaunch(graph.executable, state.stream))
+    ok(driver.cuGraphLaunch(graph.executable, here.stream))
 
 
 def _capture(launches: Callable[[], None]) -> Captured:
-    graph = Captured()
-    with stream(_remembered.side_of[state.stream]):
-        cublas.handle()
-        with graph.capturing():
-            launches()
+    graph, workspace = Captured(), here.workspace
+    with stream(_remembered.side), graph.capturing():
+        here.workspace = workspace
+        launches()
     return graph

@@ -1,61 +1,97 @@
 """Capturing the work of gpukit, PyTorch and CuPy in one graph."""
 
-import functools
 import sys
+import threading
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from cuda.bindings import driver
 
-from gpukit.backends.cuda import memory
+from gpukit.backends.cuda import memory, streams
 from gpukit.backends.cuda.context import attach, ok
-from gpukit.backends.cuda.graph_cache import Captured, side_stream
-from gpukit.device.tracing import state, stream
+from gpukit.backends.cuda.graph_cache import Captured
+from gpukit.device.interface import Work
+from gpukit.device.ownership import here, running_torch, stream
+from gpukit.errors import DeviceError, GpukitError, UsageError
 
-_capture_stream = functools.cache(side_stream)
+_thread = threading.local()
+_REFUSED = (
+    "This work cannot be captured in a graph. It must not wait for the GPU or use the default "
+    "stream, as a GPUArray's arithmetic does, and autograd for a forward pass made outside"
+)
 
 
-class Recording:
-    """A graph of the work of several libraries, with the memory that it runs in."""
+def capture(work: Work, warm_up: Work, owning: Callable[[], Any]) -> tuple[Work, Any]:
+    attach()
+    if streams.capture_id(here.stream):
+        raise UsageError("a Graph cannot be made while another is captured")
+    if not hasattr(_thread, "side"):
+        # Since it blocks, work on the default stream fails the capture, and is not left out.
+        _thread.side = streams.create(blocking=True)
+    with _all_libraries_on(_thread.side):
+        warm_up()  # so that workspaces exist and libraries have met the stream
+    held: list[Any] = []  # the graph, and the other libraries' memory that it runs in
+    with _all_libraries_on(_thread.side), memory.nothing_freed(), ExitStack() as stack:
+        if cupy := sys.modules.get("cupy"):
+            held.append(cupy.cuda.MemoryPool())
+            stack.enter_context(cupy.cuda.using_allocator(held[0].malloc))
+        torch = running_torch()  # its allocator has to know of the capture
+        held.append(graph := _TorchCaptured(torch) if torch else Captured())
+        with _explained(), graph.capturing(), owning():
+            try:
+                result = work()
+            finally:
+                here.workspace = None  # which leaves it with the graph
 
-    def __init__(self, work: Callable[[], Any], warm_up: Callable[[], Any]) -> None:
+    def launch(held: Any = held) -> None:
         attach()
-        side = _capture_stream()
-        try:
-            with _all_libraries_on(side):
-                warm_up()  # so that workspaces exist and libraries have met the stream
-                ok(driver.cuCtxSynchronize())
-                with self._capturing():
-                    self._result = work()
-        finally:
-            # Blocks that were freed during capture are still the graph's: it keeps the pool.
-            self._pool = memory.detach_pool(side)
+        ok(driver.cuGraphLaunch(graph.executable, here.stream))
+
+    return launch, result
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """A spoilt capture fails twice: at the call that spoilt it, and at its end."""
+    try:
+        yield
+    except Exception as error:
+        first = error.__context__ or error
+        if "captur" not in f"{first} {error}".lower() or (
+            isinstance(first, GpukitError) and not isinstance(first, DeviceError)
+        ):
+            raise
+        raise DeviceError(f"{_REFUSED}. CUDA said: {str(first).splitlines()[0]}") from None
+
+
+class _TorchCaptured:
+    def __init__(self, torch: Any) -> None:
+        self._graph = torch.cuda.CUDAGraph()
 
     @contextmanager
-    def _capturing(self) -> Iterator[None]:
-        if torch := running_torch():  # its allocator has to know of the capture
-            self._torch_graph = torch.cuda.CUDAGraph()
-            self._torch_graph.capture_begin(capture_error_mode="relaxed")
-            try:
-                yield
-            finally:
-                self._torch_graph.capture_end()
-            self._executable = self._torch_graph.raw_cuda_graph_exec()
-            return
-        self._captured = Captured()
-        with self._captured.capturing():
+    def capturing(self) -> Iterator[None]:
+        self._graph.capture_begin(capture_error_mode="relaxed")
+        try:
             yield
-        self._executable = self._captured.executable
+        finally:
+            with warnings.catch_warnings(action="ignore"):  # that the graph is empty
+                self._end()
+        self.executable = self._graph.raw_cuda_graph_exec()
 
-    def __call__(self) -> Any:
-        ok(driver.cuGraphLaunch(self._executable, state.stream))
-        return self._result
-
-
-def running_torch() -> Any:
-    torch = sys.modules.get("torch")
-    return torch if torch and torch.cuda.is_initialized() else None
+    def _end(self) -> None:
+        try:
+            self._graph.capture_end()
+        except RuntimeError:
+            # PyTorch would go on thinking that it captures, so it is given an empty one to end.
+            mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            driver.cuStreamBeginCapture(here.stream, mode)
+            with suppress(RuntimeError):
+                self._graph.capture_end()
+            if streams.capture_id(here.stream):
+                driver.cuStreamEndCapture(here.stream)
+            raise
 
 
 @contextmanager

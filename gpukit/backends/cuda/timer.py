@@ -15,7 +15,8 @@ from gpukit.device.arrays import allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.tracing import state
+from gpukit.device.ownership import here
+from gpukit.errors import UsageError
 from gpukit.results.statistics import tick_of
 
 _ONE_THREAD = geometry_of(1, 1)
@@ -52,6 +53,8 @@ class EventTimer:
     ) -> float | None:
         with self._lock:
             device, ticket = current(), next(self._tickets)
+            if context.adopted and context.primary_is_active():
+                raise UsageError(f"{context.TWO_CONTEXTS}, or their work would not be timed")
             device.synchronize()
             if cold:
                 self.unpin_cache()
@@ -63,13 +66,13 @@ class EventTimer:
                     self._read(self._zeros.shape[0])
                 if not patience:
                     device.synchronize()
-                ok(driver.cuEventRecord(self._start, state.stream))
+                ok(driver.cuEventRecord(self._start, here.stream))
                 ok(driver.cuCtxWaitEvent(context.context.handle, self._start), _EVERY_STREAM)
                 work()
                 if every_stream:
                     ok(driver.cuCtxRecordEvent(context.context.handle, self._done), _EVERY_STREAM)
-                    ok(driver.cuStreamWaitEvent(state.stream, self._done, 0))
-                ok(driver.cuEventRecord(self._end, state.stream))
+                    ok(driver.cuStreamWaitEvent(here.stream, self._done, 0))
+                ok(driver.cuEventRecord(self._end, here.stream))
             finally:
                 self._signals[0] = ticket
             ok(driver.cuEventSynchronize(self._end))

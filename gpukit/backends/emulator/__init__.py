@@ -12,6 +12,7 @@ import os
 import subprocess
 import tempfile
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ import numpy as np
 
 from gpukit.backends.emulator.compiler import HostCompiler, headers, with_dynamic_shared
 from gpukit.device.arrays import upload, view_of
-from gpukit.device.interface import Device, Gemm, Geometry, Limits
+from gpukit.device.interface import Device, Gemm, Geometry, Limits, Work
+from gpukit.device.ownership import Usage, here
 from gpukit.device.source import Source, compile_error, compiled
 from gpukit.device.transfer import to_host
 from gpukit.errors import CompileError, DeviceError, OutOfMemoryError, UnavailableError
@@ -41,6 +43,17 @@ _MOST_SHARED = 227 * 1024
 # Arrays start on a boundary of 16 bytes, so a few bytes may lie between one's end and its guard
 # page. Each such mapping is here, under its address and the place of those bytes.
 _padded = weakref.WeakValueDictionary[tuple[int, int, int], np.ndarray]()
+
+
+def _queued(method: Callable[..., Any]) -> Callable[..., None]:
+    """A graph gets the call with its bare addresses, as on a GPU, and nothing runs yet."""
+
+    def queue(*arguments: Any) -> None:
+        if here.capture:
+            return here.capture.idle.setdefault("calls", []).append(lambda: method(*arguments))
+        method(*arguments)
+
+    return queue
 
 
 def _build(source: Source, text: str, flags: list[str], mode: int = 0) -> tuple[ctypes.CDLL, bytes]:
@@ -89,6 +102,7 @@ class EmulatedFunction:
         self._library, self.binary = built
         self._name, self._cluster = f"{source.name} ({source.label})", limits.cluster
 
+    @_queued
     def launch(self, geometry: Geometry, arguments: bytes) -> None:
         if geometry.cluster > self._cluster or geometry.shared > _MOST_SHARED:
             raise DeviceError(f"launching {self._name} with {geometry} failed: it is too large")
@@ -112,8 +126,8 @@ class EmulatedArray:
 
     gpudata = 0
 
-    def __init__(self, data: np.ndarray) -> None:
-        self._data = data
+    def __init__(self, data: np.ndarray, usage: Usage | None = None) -> None:
+        self._data, self.usage = data, usage or (here.capture.usage if here.capture else Usage())
         self.shape, self.dtype, self.strides = data.shape, data.dtype, data.strides
         self.size, self.nbytes, self.ndim = data.size, data.nbytes, data.ndim
         self.ptr = self.gpudata = data.ctypes.data
@@ -122,16 +136,16 @@ class EmulatedArray:
         return to_host(self)
 
     def set(self, host: np.ndarray) -> None:
-        upload(host, view_of(self, "array"))
+        upload(host, view_of(self, "array", writes=True))
 
     def __getitem__(self, index: Any) -> "EmulatedArray":
-        return EmulatedArray(self._data[index])
+        return EmulatedArray(self._data[index], self.usage)
 
     def reshape(self, *shape: Any) -> "EmulatedArray":
-        return EmulatedArray(self._data.reshape(*shape))
+        return EmulatedArray(self._data.reshape(*shape), self.usage)
 
     def transpose(self, axes: Any = None) -> "EmulatedArray":
-        return EmulatedArray(self._data.transpose(axes))
+        return EmulatedArray(self._data.transpose(axes), self.usage)
 
 
 class Emulator(Device):
@@ -162,6 +176,8 @@ class Emulator(Device):
         for guard in (pages[:page], pages[-page:]):
             _LIBC.mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0)
         start = page + (usable - nbytes) // 16 * 16
+        if here.capture:
+            here.capture.idle.setdefault("memory", []).append(pages)
         if nbytes % 16:
             _padded[pages.ctypes.data, start + nbytes, page + usable] = pages
         return EmulatedArray(pages[start : start + nbytes].view(dtype).reshape(shape))
@@ -175,13 +191,27 @@ class Emulator(Device):
         flags = [f for f in _KERNEL_FLAGS if f not in ("-fno-exceptions", "-fvisibility=hidden")]
         return HostCompiler([*_FLAGS, *flags], _runtime()._name)
 
-    def before_module(self, name: str, for_a_gpu: bool) -> None:
+    def run_module(self, name: str, run: Callable[[], bytes], for_a_gpu: bool) -> bytes:
         if for_a_gpu:
             raise DeviceError(f"{name} is built for a GPU: for the emulator, give no arch")
+        if not here.capture:
+            return run()
+        _queued(run)()
+        return bytes(4096)
 
+    def capture(self, work: Work, warm_up: Work, owning: Callable[[], Any]) -> tuple[Work, Any]:
+        warm_up()
+        with owning():
+            result, owned = work(), here.capture
+        assert owned
+        calls = owned.idle.get("calls", [])
+        return _queued(lambda: [call() for call in calls]), result
+
+    @_queued
     def fill(self, pointer: int, byte: int, count: int) -> None:
         ctypes.memset(pointer, byte, count)
 
+    @_queued
     def copy(self, target: int, source: int, count: int) -> None:
         ctypes.memmove(target, source, count)
 
@@ -191,6 +221,7 @@ class Emulator(Device):
     def download(self, host: np.ndarray, pointer: int) -> None:
         ctypes.memmove(host.ctypes.data, pointer, host.nbytes)
 
+    @_queued
     def gemm(self, shape: Gemm, a: int, b: int, c: int) -> None:
         def matrix(pointer: int, dtype: np.dtype, rows: int, columns: int, transposed: bool) -> Any:
             raw: Any = (ctypes.c_char * (rows * columns * dtype.itemsize)).from_address(pointer)

@@ -29,6 +29,7 @@ from gpukit.device.module.declarations import (
     candidates,
     reached_from,
 )
+from gpukit.device.ownership import borrowing, here
 from gpukit.device.source import changed
 from gpukit.device.tracing import state
 from gpukit.errors import CompileError, DeviceError
@@ -109,6 +110,7 @@ class Module:
         shape += [size // dtype.itemsize] * (size > dtype.itemsize)
         return current().wrap(address, tuple(shape) or (1,), dtype)
 
+    @borrowing()
     def _call(self, name: str, *arguments: Any) -> Any:
         found = self._find(name, FUNCTION)
         given = [_c_string(each) if isinstance(each, str) else each for each in arguments]
@@ -118,6 +120,7 @@ class Module:
         (value,) = struct.unpack_from(found.result.code, raw)
         return np.frombuffer(value, found.result.dtype) if isinstance(value, bytes) else value
 
+    @borrowing()
     def _launch(
         self, name: str, *arguments: Any, grid: Any, block: Any, shared: int = 0, cluster: int = 1
     ) -> None:
@@ -126,14 +129,16 @@ class Module:
         self._run(name, found, packed, [*sizes.grid, *sizes.block, shared, cluster])
 
     def _run(self, name: str, found: _Found, packed: bytes, sizes: Sequence[int] = ()) -> bytes:
-        if uses_cuda := "device" in found.places:
-            current().before_module(name, for_a_gpu=bool(self._arch))
+        def run() -> bytes:
+            result, complaint = found.library.run(name, packed, sizes, here.stream, uses_cuda)
+            if complaint:
+                raise DeviceError(f"{name} in {self._paths[0].name} failed: {complaint}")
+            return result
+
         if state.watch is not None:
             state.watch.modules.add(found.library.digest)
-        result, complaint = found.library.run(name, packed, sizes, state.stream, uses_cuda)
-        if complaint:
-            raise DeviceError(f"{name} in {self._paths[0].name} failed: {complaint}")
-        return result
+        uses_cuda = "device" in found.places
+        return current().run_module(name, run, bool(self._arch)) if uses_cuda else run()
 
     def _source(self) -> Unit:
         if self._unit is None or changed(self._unit.read):

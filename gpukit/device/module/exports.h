@@ -29,7 +29,7 @@ constexpr Parameter describe() {
   else if constexpr (std::is_same_v<V, cublasContext*>) return {1, 'L', 0, 8};
   else if constexpr (std::is_void_v<Target> || std::is_function_v<Target>) return {1, 'O', 0, 8};
   else if constexpr (!complete<Target>) return {1, std::is_pointer_v<V> ? 'O' : '?', 0, 8};
-  else if constexpr (std::is_pointer_v<V>) return {1, Kind<Target>::code, sizeof(Target) % 65536, 8};
+  else if constexpr (std::is_pointer_v<V>) return {1 + std::is_const_v<std::remove_pointer_t<V>>, Kind<Target>::code, sizeof(Target) % 65536, 8};
   else if constexpr (sizeof(V) > 4096 || (Kind<V>::code == 'V' && !std::is_trivially_copyable_v<V>)) return {0, '?', 0, 1};
   else return {0, Kind<V>::code, sizeof(V), alignof(V)};
 }

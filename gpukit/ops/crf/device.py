@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukit.device import transfer
-from gpukit.device.arrays import C_TYPES, View, address, allocate
+from gpukit.device.arrays import C_TYPES, View, address, allocate, read_again
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
 from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_two
@@ -96,6 +96,7 @@ def loss(given: Scores, gold: View, per_step: bool) -> tuple[View, Kept]:
 
 def backward(kept: Kept, per_step: bool, dloss: View | None) -> list[View]:
     """The gradients of the scores."""
+    read_again(kept)
     alphas, peaks, inverses, final, usable, tags, transitions = map(transfer.dense, kept)
     (time, batch, count), shape, dtype = alphas.shape, alphas.shape, alphas.dtype
     weights = dloss and transfer.dense(dloss)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpukit.device import transfer
-from gpukit.device.arrays import View, allocate
+from gpukit.device.arrays import View, allocate, read_again
 from gpukit.device.tracing import operation
 from gpukit.ops.arguments import choose, floating, integer, lengths_of, like, returned
 from gpukit.ops.lstm import passes
@@ -134,6 +134,7 @@ def lstm_backward(
     given = like(dy, "dy", dtype, (problem.time, *shape))
     final = _states({"dh": dh, "dc": dc}, dtype, shape)
 
+    read_again(state._runs, *vars(problem).values())
     gradient = transfer.dense(given)
     carried = Cell(
         *(convert(v and transfer.dense(v), allocate(shape, problem.real)) for v in final)

@@ -12,7 +12,7 @@ from gpukit.device.interface import Geometry
 from gpukit.device.kernel import Builtin, builtin, ceil_div, geometry_of
 from gpukit.ops.arguments import real_dtype
 from gpukit.ops.reduction import staging, windows
-from gpukit.ops.reduction.plan import Job, Plan, plan
+from gpukit.ops.reduction.plan import BRIEF, Job, Plan, plan
 from gpukit.ops.reduction.windows import Staging
 
 Launch = Callable[..., None]  # takes the kernel's own arguments, up to the shape
@@ -52,7 +52,10 @@ def direct(
 ) -> tuple[Launch, int]:
     """The launch, and its groups of blocks: one for each piece of work, unless ``groups`` says."""
     shortest = max(job.steps(chosen.vector) - (chosen.cluster - 1) * chosen.span, 0)
-    sizes = {"ITEMS": chosen.items, "SURE": shortest // chosen.team, "RESIDENT": chosen.resident}
+    sure = shortest // chosen.team
+    if job.rounded and (sure < chosen.items or job.share < BRIEF):
+        sure = min(sure, chosen.items // 2)
+    sizes = {"ITEMS": chosen.items, "SURE": sure, "RESIDENT": chosen.resident}
     compiled = kernel.built(job, chosen, STAGED=False, RAGGED=chosen.ragged, **sizes)
     one_group = geometry_of(chosen.cluster, chosen.threads, shared, chosen.cluster)
     count = groups(compiled, one_group, chosen.blocks // chosen.cluster)

@@ -82,6 +82,11 @@ class Job:
         return math.prod(self.slices) * self.itemsize / self.limits.multiprocessors
 
     @property
+    def rounded(self) -> bool:
+        """Whether its sizes are rounded up, so that lengths near its own can share its kernel."""
+        return False
+
+    @property
     def blocks(self) -> list[int]:
         """Threads in a small, a usual and a large one."""
         return [self.block_size or min(size, self.limits.threads) for size in (128, 256, 512)]
@@ -223,6 +228,7 @@ def arrange(job: Job, lanes: int, team: int, threads: int, parts: int) -> Plan:
     if parts > 1 and job.rows:
         span = ceil_div(span, 8) * 8  # parts begin on a cache line, if their row does
     items, ragged = ceil_div(span, team), job.rows and job.slices.length % vector != 0
+    items = power_of_two(items) if job.rounded else items
     blocks = ceil_div(_tiles(job, lanes), threads // (team * lanes)) * parts
     # Addresses and statistics, as the compiler was seen to need them. Each column has its own.
     working = (28 if job.rows else 28 + 2 * vector) * (2 if job.itemsize == 8 else 1)
