@@ -26,6 +26,8 @@ class Limits(NamedTuple):
     cluster: int = 1  # blocks in the largest cluster; 1 where there are no clusters
     l2_bytes: int = 0
     shared_bytes: int = 48 * 1024  # that one block may have
+    tensor_cores: bool = False  # that take both kinds of halves
+    cooperative: bool = False  # whether it can promise that a launch's blocks all run at once
 
 
 class Geometry(NamedTuple):
@@ -33,6 +35,7 @@ class Geometry(NamedTuple):
     block: Dim3
     shared: int = 0
     cluster: int = 1
+    cooperative: bool = False
 
 
 class Gemm(NamedTuple):

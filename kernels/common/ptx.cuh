@@ -105,6 +105,38 @@ template <int PENDING>
 __device__ void await_copies() {}
 #endif
 
+// 16 bytes that one block passes to another while both run: each moves whole, and through L2.
+__device__ inline void store_visibly(uint4* to, uint4 v) {
+  asm volatile("{ .reg .b64 low, high; .reg .b128 all; mov.b64 low, {%1, %2}; mov.b64 high, {%3, %4};"
+               "  mov.b128 all, {low, high}; st.relaxed.gpu.global.b128 [%0], all; }"
+               ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+__device__ inline uint4 load_afresh(const uint4* from) {
+  uint4 v;
+  asm volatile("{ .reg .b64 low, high; .reg .b128 all; ld.relaxed.gpu.global.b128 all, [%4];"
+               "  mov.b128 {low, high}, all; mov.b64 {%0, %1}, low; mov.b64 {%2, %3}, high; }"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  return v;
+}
+// Emits nothing. The emulator runs other threads until the word has changed.
+__device__ inline void idle_while(const uint4*, uint4) {}
+
+#if __CUDA_ARCH__ >= 800
+// The tensor cores: a warp adds a product of halves, 16 by 16 times 16 by 8, to `sums`. Lane 4g + t has
+// four columns of rows g (x, z) and g + 8 (y, w) of `a`, and those rows of column g of `b`.
+// It gets columns 2t and 2t + 1 of row g, and then of row g + 8.
+template <bool BFLOAT>
+__device__ void multiply_add(float (&sums)[4], uint4 a, uint2 b) {
+#define MMA(type)                                                                                             \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+      "{%0, %1, %2, %3};" : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                         \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  if constexpr (BFLOAT) MMA("bf16");
+  else MMA("f16");
+#undef MMA
+}
+#endif
+
 #if __CUDA_ARCH__ >= 900
 // A cluster's barrier, in two halves so that work can be done in between. It orders nothing
 // but the opening of counters.
@@ -140,6 +172,10 @@ __device__ inline void await_bytes(ByteCounter* counter, unsigned phase) {
 __device__ inline void send(unsigned* slot, unsigned word, ByteCounter* counter, int rank) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];"
                ::"r"(address_in_block(slot, rank)), "r"(word), "r"(address_in_block(counter, rank)) : "memory");
+}
+__device__ inline void send(uint2* slot, uint2 v, ByteCounter* counter, int rank) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.u32 [%0], {%1, %2}, [%3];"
+               ::"r"(address_in_block(slot, rank)), "r"(v.x), "r"(v.y), "r"(address_in_block(counter, rank)) : "memory");
 }
 __device__ inline void send(uint4* slot, uint4 v, ByteCounter* counter, int rank) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.u32 [%0], {%1, %2, %3, %4}, [%5];"

@@ -20,18 +20,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_decode(
   const Sequence sequence = {batch};
   const Transitions into(transitions, 1, TAGS);
   const int length = checked_length(lengths, longest), stop = min(last, length);
-  const Index slot = Index(blockIdx.x) * TAGS + own_tag();
-  double level = first ? levels[blockIdx.x] : 0;
+  const Index slot = Index(own_sequence()) * TAGS + own_tag();
+  double level = first ? levels[own_sequence()] : 0;
 
   best.pad(impossible());
-  if (leads() && length > 0) {
-    if (first) best[min(first, length) - 1][own_tag()] = carried[slot];
-    else best[0][own_tag()] = emissions[sequence.mine(0)] + (start ? start[own_tag()] : 0);
-  }
+  Meeting meeting;
+  const int known = first ? min(first, length) - 1 : 0;
+  if (leads() && length > 0)
+    best[known][own_tag()] = first ? carried[slot] : emissions[sequence.mine(0)] + (start ? start[own_tag()] : 0);
   int time = max(first, 1);
   for (int t = time; t < min(time + AHEAD, stop); ++t) prefetch(emissions + sequence.mine(t));
   Real next = time < stop ? emissions[sequence.mine(time)] : 0;
-  __syncthreads();
+  meeting.share(best[known]);
 
   for (; time < stop; ++time) {
     const Real emission = next, *before = best[time - 1];
@@ -46,14 +46,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_decode(
     choice = warp_reduce<SPLIT>(choice, Better{});
     level += taken;
     if (leads()) best[time][own_tag()] = choice.score - taken + emission, came_from[sequence.mine(time)] = choice.tag;
-    __syncthreads();
+    meeting.share(best[time]);
   }
   if (last < longest) {
     if (leads() && length > 0) carried[slot] = best[stop - 1][own_tag()];
-    if (threadIdx.x == 0) levels[blockIdx.x] = level;
+    if (concludes() && threadIdx.x == 0) levels[own_sequence()] = level;
     return;
   }
-  if (threadIdx.x >= WARP) return;
+  // The walk back reads the other blocks' notes. The vector that is sent only says that they are there.
+  if (CLUSTER > 1 && length > 0) __threadfence(), meeting.share(best[length]), __threadfence();
+  if (!concludes()) return;
 
   Choice choice = {length > 0 ? impossible() : length ? not_a_number() : 0, 0};
   for (int tag = threadIdx.x; tag < TAGS && length > 0; tag += WARP)
@@ -62,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_decode(
   const int decoded = choice.score > impossible() ? length : 0;  // none, if no path is allowed
   for (int t = decoded + threadIdx.x; t < longest; t += WARP) tags[sequence.row(t)] = -1;
   if (threadIdx.x) return;
-  scores[blockIdx.x] = level + choice.score;
+  scores[own_sequence()] = level + choice.score;
   for (int t = decoded - 1, tag = choice.tag; t >= 0; --t) {
     tags[sequence.row(t)] = tag;
     if (t) tag = came_from[sequence.row(t) * TAGS + tag];

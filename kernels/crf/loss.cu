@@ -24,11 +24,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_loss(
   const Sequence sequence = {batch};
   const Transitions into(transitions, 1, TAGS);
   const int length = checked_length(lengths, longest), stop = min(last, length);
-  double level = first ? levels[blockIdx.x] : 0;
+  double level = first ? levels[own_sequence()] : 0;
 
   alpha.pad(impossible());
+  Meeting meeting;
+  const int known = first ? min(first, length) - 1 : 0;
   if (leads() && length > 0) {
-    const int known = first ? min(first, length) - 1 : 0;
     Real& stored = alphas[sequence.mine(known)];
     if (first == 0) stored = emissions[sequence.mine(0)] + (start ? start[own_tag()] : 0);
     alpha[known][own_tag()] = stored;
@@ -36,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_loss(
   int time = max(first, 1);
   for (int t = time; t < min(time + AHEAD, stop); ++t) prefetch(emissions + sequence.mine(t));
   Real next = time < stop ? emissions[sequence.mine(time)] : 0;
-  __syncthreads();
+  meeting.share(alpha[known]);
 
   for (; time < stop; ++time) {
     const Real emission = next, *before = alpha[time - 1];
@@ -54,11 +55,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_loss(
       alphas[at] = alpha[time][own_tag()] = (peak - taken) + logarithm(sum) + emission;
       peaks[at] = peak, inverses[at] = sum == 0 ? 0 : 1 / sum;
     }
-    __syncthreads();
+    meeting.share(alpha[time]);
   }
-  if (threadIdx.x >= WARP) return;
+  if (!concludes()) return;
   if (last < longest) {
-    if (threadIdx.x == 0) levels[blockIdx.x] = level;
+    if (threadIdx.x == 0) levels[own_sequence()] = level;
     return;
   }
 
@@ -68,11 +69,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_loss(
     const auto closed = [&](int tag) { return alpha[length - 1][tag] + (end ? end[tag] : 0); };
     const Real peak = over_tags<Max>(closed), sum = over_tags<Sum>([&](int tag) { return exponential(closed(tag) - peak); });
     for (int tag = threadIdx.x; tag < TAGS; tag += WARP)  // the last tag's distribution, where backward begins
-      final[Index(blockIdx.x) * TAGS + tag] = sum == 0 ? 0 : exponential(closed(tag) - peak) / sum;
+      final[Index(own_sequence()) * TAGS + tag] = sum == 0 ? 0 : exponential(closed(tag) - peak) / sum;
     log_z = level + peak + log(double(sum));
     gold += double(start ? start[tags[sequence.row(0)]] : 0) + (end ? end[tags[sequence.row(length - 1)]] : 0);
   }
   if (threadIdx.x) return;
-  usable[blockIdx.x] = valid ? length : -1;
-  loss[blockIdx.x] = !valid ? not_a_number() : gold == impossible() ? -gold : log_z - gold;
+  usable[own_sequence()] = valid ? length : -1;
+  loss[own_sequence()] = !valid ? not_a_number() : gold == impossible() ? -gold : log_z - gold;
 }

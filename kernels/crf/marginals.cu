@@ -13,11 +13,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_marginals(
   __shared__ Vectors flow, peak;
   const Sequence sequence = {batch};
   const Transitions out_of(transitions, own_pitch, other_pitch);
-  const int length = usable[blockIdx.x], top = min(last, length) - 1;
-  const Real weight = dloss ? dloss[blockIdx.x] : 1;
+  const int length = usable[own_sequence()], top = min(last, length) - 1;
+  const Real weight = dloss ? dloss[own_sequence()] : 1;
   for (int time = max(first, length); time < last; ++time)
     if (leads()) demissions[sequence.mine(time)] = length < 0 ? not_a_number() : 0;
-  Real* const pairs = flows + Index(blockIdx.x) * TAGS * TAGS;
+  Real* const pairs = flows + Index(own_sequence()) * TAGS * TAGS;
   Real pair_sums[PAIRS ? TERMS : 1] = {};
   if (top < first) {
     for (int pair = threadIdx.x; PAIRS && pair < TAGS * TAGS; pair += THREADS) pairs[pair] = 0;
@@ -30,10 +30,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_marginals(
     const Index at = sequence.mine(time);
     return Saved{alphas[sequence.mine(time - 1)], peaks[at], inverses[at], tags[sequence.row(time)]};
   };
-  const Index slot = Index(blockIdx.x) * TAGS + min(own_tag(), TAGS - 1);
+  const Index slot = Index(own_sequence()) * TAGS + min(own_tag(), TAGS - 1);
   Real probability = (top == length - 1 ? final : carried)[slot];
   Saved next = fetch(top);
   flow.pad(0), peak.pad(0);
+  Meeting meeting;
 
   for (int time = top; time >= first; --time) {
     const Saved saved = next;
@@ -44,8 +45,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) crf_marginals(
       if (!PAIRS) flows[sequence.mine(time)] = probability * saved.inverse;
       peak[time][own_tag()] = saved.peak;
     }
-    __syncthreads();
     if (time == 0) break;
+    meeting.share(flow[time], peak[time]);
     probability = 0;
     out_of.each([&](int to, Real score, int term) {
       const Real share = exponential(saved.alpha_before + score - peak[time][to]);

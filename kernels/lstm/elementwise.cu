@@ -3,14 +3,25 @@
 
 __device__ inline Index element() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// Copies `from`, or zeros if it is null, into another type. With `lengths`, a row of `width`
-// whose length is out of range becomes NaN.
-template <class From, class To>
-__global__ void convert(const From* from, To* to, Index size, const int* lengths, int longest, int width) {
+// Copies a state's h and c, or zeros for one that is null. The bits of `wide` say which of the four
+// arrays hold Real, and not T. With `lengths`, a row of `width` whose length is out of range becomes NaN.
+extern "C" __global__ void convert(const void* h, const void* c, void* to_h, void* to_c, Index size, int wide,
+                                   const int* lengths, int longest, int width) {
   const Index i = element();
   if (i >= size) return;
   const bool spoiled = lengths && length_of(lengths, i / width) > longest;
-  to[i] = narrow<To>(spoiled ? __uint_as_float(0x7fffffff) : from ? widen(from[i]) : 0);
+  repeat<2>([&](int n) {
+    const void* const from = n ? c : h;
+    void* const to = n ? to_c : to_h;
+    Real value = !from ? 0 : wide >> n & 1 ? static_cast<const Real*>(from)[i] : widen(static_cast<const T*>(from)[i]);
+    if (spoiled) value = __uint_as_float(0x7fffffff);
+    if (wide >> 2 >> n & 1) static_cast<Real*>(to)[i] = value;
+    else static_cast<T*>(to)[i] = narrow(value);
+  });
+}
+
+extern "C" __global__ void narrow_all(const Real* from, T* to, Index size) {
+  if (element() < size) to[element()] = narrow(from[element()]);
 }
 
 // The padding's gradient is zero, but zero times a NaN left there would still spoil dw_ih.

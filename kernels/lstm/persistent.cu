@@ -1,66 +1,85 @@
 // Every step of the recurrence in one launch. The products with the input were made beforehand,
 // for all steps at once. A block multiplies its units' rows of w_hh by the whole of h, updates
-// those units, and sends their new h to every block of the cluster.
-#include "resident.cuh"
+// those units, and sends their new h to every block of its team.
+#include "team.cuh"
+
+// A cluster's blocks meet no barrier between one step and the next, so steps alternate between two.
+constexpr int COPIES = CLUSTERED ? 2 : 1;
 
 struct Shared {
-  Quad h[2][BATCH][DEPTH];
-  Quad sums[2][BATCH][UNITS];  // steps alternate, so that a barrier lies between a read and the next write
+  Vectors h[COPIES];
+  Quad sums[COPIES][PARTS][BATCH][UNITS + TENSOR];  // the odd width spreads a warp's stores over the banks
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) lstm_persistent(T* gates, const T* w_hh, const T* bias, T* hs,
-                                                                      Real* cs, T* y, Steps steps) {
+                                                                      Real* cs, T* y, uint4* boxes, Steps steps) {
   extern __shared__ Quad memory[];
-  __shared__ Mail mail;
+  __shared__ Inbox inbox;
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Owner me(steps);
   const int hidden = steps.hidden, start = steps.before(steps.time(0));
-  const Weights weights(reinterpret_cast<Quad*>(&shared + 1), [&](int local, int gate, int column) {
-    const int unit = me.rank * UNITS + local;
-    return local < UNITS && unit < hidden && column < hidden ? widen(w_hh[Index(gate * hidden + unit) * hidden + column]) : 0;
+  const Weights weights(&shared + 1, [&](int local_unit, int piece) {
+    return tabulate<4>([&](int gate) { return four_weights(w_hh, hidden, local_unit, gate, 4 * piece); });
   });
+  for (int i = threadIdx.x; i < COPIES * BATCH * PITCH; i += THREADS) shared.h[i / (BATCH * PITCH)].of[i / PITCH % BATCH][i % PITCH] = {};
+  inbox.open();
 
-  for (int i = threadIdx.x; i < BATCH * DEPTH * 4; i += THREADS) {
-    const int b = i / (DEPTH * 4), unit = i % (DEPTH * 4), sequence = blockIdx.x / CLUSTER * BATCH + b;
-    const bool real = unit < hidden && sequence < steps.batch;
-    shared.h[0][b][unit / 4][unit % 4] = real ? widen(hs[(Index(start) * steps.batch + sequence) * hidden + unit]) : 0;
-    if (unit >= CLUSTER * UNITS) shared.h[1][b][unit / 4][unit % 4] = 0;  // padding, which nobody sends
-  }
-  const unsigned length = me.exists ? length_of(steps.lengths, me.sequence) : 0;
-  const Gates biases = tabulate<4>([&](int k) { return me.exists ? widen(bias[k * hidden + me.unit]) : 0; });
-  Cell cell = me.exists ? Cell{widen(hs[me.state(steps, start)]), cs[me.state(steps, start)]} : Cell{};
-  const auto fetch = [&](int step) {
-    return tabulate<4>([&](int k) { return me.exists && step < steps.count ? gates[me.gate(steps, steps.time(step), k)] : T{}; });
-  };
-  auto next = fetch(0);
-  mail.open();
-
-  for (int step = 0; step < steps.count; ++step) {
-    const int time = steps.time(step);
-    const auto from_input = next;
-    next = fetch(step + 1);  // a step ahead, so that nobody waits for memory
-    weights.times(shared.h[step % 2], [&](int b, int local, const Quad& sums) { shared.sums[step % 2][b][local] = sums; });
+  int turn = 0;
+  for (int first = blockIdx.x / BLOCKS * steps.take; first < steps.batch; first += gridDim.x / BLOCKS * steps.take) {
+    const Owner me(steps, first);
+    for (int i = threadIdx.x; i < me.sequences * WHOLE; i += THREADS) {
+      const int unit = i % WHOLE * 4;
+      const T* const from = hs + (Index(start) * steps.batch + first + i / WHOLE) * hidden + unit;
+      shared.h[turn % COPIES].of[i / WHOLE][i % WHOLE] = piece_of({tabulate<4>([&](int e) { return unit + e < hidden ? widen(from[e]) : 0; })});
+    }
+    const unsigned length = me.exists ? length_of(steps.lengths, me.sequence) : 0;
+    const Gates biases = tabulate<4>([&](int k) { return me.exists ? widen(bias[k * hidden + me.unit]) : 0; });
+    Cell cell = me.exists ? Cell{widen(hs[me.state(steps, start)]), cs[me.state(steps, start)]} : Cell{};
+    const auto fetch = [&](int step) {
+      return tabulate<4>([&](int k) { return me.exists && step < steps.count ? gates[me.gate(steps, steps.time(step), k)] : T{}; });
+    };
+    auto next = fetch(0);
     __syncthreads();
 
-    const bool active = steps.first + time < length;
-    Gates open = {};
-    if (active) {
-      const Quad from_state = shared.sums[step % 2][me.local_sequence][me.local_unit];
-      open = activate(tabulate<4>([&](int k) { return from_state[k] + widen(from_input[k]) + biases[k]; }));
-      cell = advance(open, cell.c);
-    }
-    const T h = narrow(cell.h);
-    if (step + 1 < steps.count) {
+    for (int step = 0; step < steps.count; ++step) {
+      const int time = steps.time(step);
+      const auto from_input = next;
+      next = fetch(step + 1);  // a step ahead, so that nobody waits for memory
+      auto& sums = shared.sums[turn % COPIES];
+      weights.times(shared.h[turn % COPIES], me.sequences, [&](int b, int local_unit, const Quad& quad) {
+        sums[Weights::part()][b][local_unit] = quad;
+      });
+      __syncthreads();
+
+      const bool active = steps.first + time < length, last = step + 1 == steps.count;
+      Gates open = {};
+      if (active) {
+        Gates total = tabulate<4>([&](int k) { return widen(from_input[k]) + biases[k]; });
+        repeat<PARTS>([&](int part) { total = Elementwise<Sum>{}(total, Quad(sums[part][me.local_sequence][me.local_unit])); });
+        open = activate(total), cell = advance(open, cell.c);
+      }
+      const T h = narrow(cell.h);
+      Vectors& coming = shared.h[(turn + 1) % COPIES];
+      const Mailbox box(boxes, steps.take * WHOLE, turn);
       // Four neighbours pool their units into a quad, and share out the blocks to send it to.
       const Quad quad = {tabulate<4>([&](int e) { return __shfl_sync(0xffffffff, widen(h), e, 4); })};
-      for (int rank = threadIdx.x % 4; me.in_tile && rank < CLUSTER; rank += 4)
-        mail.post(step, rank, &shared.h[(step + 1) % 2][me.local_sequence][me.unit / 4], quad);
+      if (me.in_tile && !last) {
+        if (SPREAD && threadIdx.x % 4 == 0) box.post(me.local_sequence * WHOLE + me.unit / 4, quad);
+        for (int rank = threadIdx.x % 4; !SPREAD && rank < BLOCKS; rank += 4)
+          inbox.post(turn, rank, &coming.of[me.local_sequence][me.unit / 4], piece_of(quad));
+      }
+      if (me.exists) {
+        repeat<4>([&](int k) { gates[me.gate(steps, time, k)] = narrow(open[k]); });
+        hs[me.state(steps, steps.after(time))] = h, cs[me.state(steps, steps.after(time))] = cell.c;
+        if (y) y[me.state(steps, time)] = active ? h : T{};
+        if (step + AHEAD < steps.count) prefetch(gates + me.gate(steps, steps.time(step + AHEAD), threadIdx.x % 4));
+      }
+      if (last) break;
+      if constexpr (SPREAD) {
+        box.collect(threadIdx.x, THREADS, me.sequences * WHOLE, [&](int place, const Quad& arrived) {
+          coming.of[place / WHOLE][place % WHOLE] = piece_of(arrived);
+        });
+      }
+      inbox.await(turn++, me.sequences * WHOLE * sizeof(Piece));
     }
-    if (me.exists) {
-      repeat<4>([&](int k) { gates[me.gate(steps, time, k)] = narrow(open[k]); });
-      hs[me.state(steps, steps.after(time))] = h, cs[me.state(steps, steps.after(time))] = cell.c;
-      if (y) y[me.state(steps, time)] = active ? h : T{};
-    }
-    if (step + 1 < steps.count) mail.await(step);
   }
 }

@@ -16,7 +16,7 @@ nvrtc = pytest.importorskip("gpukit.backends.cuda.nvrtc")
 
 ARCHITECTURES = {
     "sm_75": Limits(multiprocessors=40, resident_threads=1024),
-    "sm_80": Limits(multiprocessors=108),
+    "sm_80": Limits(multiprocessors=108, shared_bytes=163 * 1024),
     "sm_90": Limits(multiprocessors=132, cluster=16, shared_bytes=227 * 1024),
     "sm_120": Limits(multiprocessors=170, resident_threads=1536, cluster=8, shared_bytes=99 * 1024),
 }
@@ -26,7 +26,9 @@ class Compiler(emulator.Emulator):
     """A device that compiles for a GPU and launches nothing."""
 
     def __init__(self, architecture):
-        self.architecture, self.limits, self.read = architecture, ARCHITECTURES[architecture], set()
+        self.architecture, self.read = architecture, set()
+        features = {"tensor_cores": architecture != "sm_75", "cooperative": True}
+        self.limits = ARCHITECTURES[architecture]._replace(**features)
 
     def load(self, text):
         self.read |= set(text.read)
@@ -44,6 +46,8 @@ class Compiler(emulator.Emulator):
 
     def copy(self, *arguments):
         pass
+
+    fill = copy
 
     def gemm(self, *arguments):
         pass

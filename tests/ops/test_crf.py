@@ -7,7 +7,8 @@ import gpukit
 from gpukit import reference
 from gpukit.device.current import current
 from gpukit.device.tracing import watching
-from gpukit.ops.crf.device import plan
+from gpukit.ops.crf import device
+from gpukit.ops.crf.plan import arrange, plan
 from tests.helpers import normal
 
 VARIANTS = ["tuned", "per_step", "host", "host_double_copy"]
@@ -105,7 +106,7 @@ def test_ragged_batches(variant, count, dtype):
 
 def test_both_places_for_the_transitions_are_reached_and_the_most_tags_work():
     limits = current().limits
-    assert plan(128, 4, 4, limits).on_chip and not plan(300, 4, 4, limits).on_chip
+    assert plan(128, 4, 4, limits).on_chip and not plan(1024, 4, 8, limits).on_chip
     arguments = problem(2, 1, 1024)[:3]
     if current().emulated:  # which takes most of a minute over the million pairs' gradients
         found, expected = (ops.crf_loss(*arguments).loss for ops in (gpukit, reference))
@@ -261,8 +262,32 @@ def test_any_integers_on_the_device(dtype):
     np.testing.assert_allclose(loss, [*expected.loss[:2], np.nan, np.nan], rtol=1e-5)
 
 
+@pytest.mark.parametrize("variant", ["tuned", "per_step"])
+@pytest.mark.parametrize(
+    ("cluster", "count", "dtype", "shared_bytes"),
+    [(2, 21, "float32", 0), (16, 50, "float64", 2**15), (4, 131, "float32", 2**15)],
+)
+@pytest.mark.paths
+def test_a_cluster_shares_the_transitions(
+    monkeypatch, variant, cluster, count, dtype, shared_bytes
+):
+    if cluster > current().limits.cluster:
+        pytest.skip("this GPU has no such cluster")
+    limits = current().limits._replace(threads=64, shared_bytes=shared_bytes)
+    chosen = arrange(count, 4, np.dtype(dtype).itemsize, cluster, limits)
+    assert (chosen.on_chip, chosen.shared_bytes > 0) == (count > 21, count == 131)
+    monkeypatch.setattr(device, "plan", lambda *_: chosen)
+    check(problem(5, 4, count, dtype), variant, lengths=[5, 0, 1, 4])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "count"), [(3, 150), (200, 250), (9, 611), (2, 1024)])
+def test_many_tags(batch, count):
+    check(problem(4, batch, count), slack=2)
+
+
 def launch_every_kernel():
-    for dtype, count in [("float32", 46), ("float64", 1024)]:
+    for dtype, count in [("float32", 46), ("float32", 1000), ("float64", 1024)]:
         scores, matrix = gpukit.empty((2, 3, count), dtype), gpukit.empty((count, count), dtype)
         gpukit.crf_decode(scores, matrix)
         gpukit.crf_backward(gpukit.crf_loss(scores, gpukit.empty((2, 3), "int64"), matrix).state)

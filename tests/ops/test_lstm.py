@@ -6,7 +6,8 @@ from gpukit import reference
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
 from gpukit.device.tracing import watching
-from gpukit.ops.lstm import persistent
+from gpukit.ops.lstm import passes
+from gpukit.ops.lstm.plan import Layer, arrange, plan
 from tests.helpers import DTYPES, normal
 
 VARIANTS = ["tuned", "checkpoint", "saved_state", "recompute"]
@@ -42,19 +43,27 @@ def check(sizes, dtype="float32", seed=0, variant="tuned", checkpoint_every=None
     assert_agree(found, both_ways(reference, arguments, gradients, **options), dtype)
 
 
-@pytest.fixture(params=["block", "cluster", "steps"])
+def force(monkeypatch, blocks, spread, threads, **limits):
+    """Two teams of this size. Gives their plans."""
+    own, made = current().limits, []
+    if blocks > own.cluster and not spread:
+        pytest.skip("this GPU has no such cluster")
+
+    def plan(layer, batch):
+        made.append(arrange(layer._replace(limits=own._replace(**limits)), blocks, spread, threads))
+        return made[-1]
+
+    monkeypatch.setattr(passes, "plan", plan)
+    monkeypatch.setattr(current(), "limits", own._replace(multiprocessors=2 * blocks))
+    return made
+
+
+@pytest.fixture(params=["block", "cluster", "spread", "steps"])
 def engine(request, monkeypatch):
-    """Forces one of the three ways in which `tuned` runs the recurrence."""
-    limits, cluster = current().limits, 4 if request.param == "cluster" else 1
-    if cluster > limits.cluster:
-        pytest.skip("this GPU has no clusters")
-
-    def plan(batch, hidden, itemsize, limits):
-        chosen = persistent.arrange(hidden, max(itemsize, 4), cluster, 2, limits)
-        assert chosen
-        return None if request.param == "steps" else chosen
-
-    monkeypatch.setattr(persistent, "plan", plan)
+    """Forces one of the ways in which `tuned` runs the recurrence."""
+    if request.param == "steps":
+        return monkeypatch.setattr(passes, "plan", lambda *_: None)
+    force(monkeypatch, 1 if request.param == "block" else 4, request.param == "spread", 64)
 
 
 def test_the_reference_gradients_match_finite_differences():
@@ -108,31 +117,63 @@ def test_every_engine(engine, dtype):
 
 
 @pytest.mark.parametrize(
-    ("cluster", "batch", "hidden", "threads", "dtype"),
-    [(1, 8, 3, 256, "float32"), (2, 1, 40, 256, "float16"), (4, 8, 30, 64, "float32"),
-     (16, 4, 70, 128, "float32"), (2, 2, 44, 64, "float64"), (4, 2, 100, 64, "float32")],
+    ("blocks", "spread", "threads", "batch", "hidden", "dtype"),
+    [(1, False, 256, 15, 3, "float32"), (2, False, 64, 9, 40, "float16"),
+     (4, False, 64, 37, 30, "float32"), (16, False, 128, 5, 70, "bfloat16"),
+     (2, False, 64, 3, 44, "float64"), (4, False, 64, 3, 100, "float32"),
+     (3, True, 128, 45, 20, "float16"), (7, True, 32, 5, 141, "bfloat16"),
+     (5, True, 64, 19, 36, "float32"), (3, True, 64, 3, 52, "float64")],
 )  # fmt: skip
 @pytest.mark.paths
-def test_arrangements_of_the_persistent_kernel(monkeypatch, cluster, batch, hidden, threads, dtype):
-    limits = current().limits._replace(threads=threads)
-    if cluster > limits.cluster:
-        pytest.skip("this GPU has no such cluster")
-    chosen = persistent.arrange(hidden, max(np.dtype(dtype).itemsize, 4), cluster, batch, limits)
-    assert (chosen.forward.quads > chosen.forward.held) == (hidden in (44, 100))  # in shared memory
-    monkeypatch.setattr(persistent, "plan", lambda *_: chosen)
-    check((4, batch + 1, 2, hidden), dtype)
+def test_teams_of_the_persistent_kernels(
+    monkeypatch, blocks, spread, threads, batch, hidden, dtype
+):
+    plans = force(monkeypatch, blocks, spread, threads)
+    check((4, batch, 2, hidden), dtype)
+    in_shared_memory = plans[0].rounds * plans[0].runs > plans[0].held
+    assert in_shared_memory == (hidden in (44, 100, 141, 52))
 
 
-def test_the_planner_keeps_weights_on_chip_where_they_fit():
-    h100 = Limits(multiprocessors=132, cluster=16, shared_bytes=227 * 1024)
-    assert persistent.plan(16, 128, 8, h100).cluster > 1 and persistent.plan(64, 512, 4, h100)
-    assert persistent.plan(256, 1024, 2, h100) is None
-    assert persistent.plan(16, 64, 4, Limits(multiprocessors=40)).cluster == 1
+@pytest.mark.parametrize("spread", [False, True])
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_team_takes_several_waves_of_sequences(monkeypatch, steps, spread):
+    force(monkeypatch, 4, spread, 64)
+    check((steps, 61, 2, 22), lengths=np.arange(61) % (steps + 1))
+
+
+def test_halves_without_tensor_cores(monkeypatch):
+    force(monkeypatch, 3, True, 64, tensor_cores=False)
+    check((4, 5, 2, 22), "float16")
+
+
+H100 = Limits(132, cluster=16, shared_bytes=227 * 1024, tensor_cores=True, cooperative=True)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_planner_keeps_weights_on_chip_where_they_fit(backward):
+    def chosen(batch, hidden, itemsize, limits=H100):
+        return plan(Layer(hidden, itemsize, backward, limits), batch)
+
+    assert chosen(16, 128, 8).blocks > 1 and chosen(64, 512, 4)
+    assert chosen(8, 1024, 2).spread and chosen(8, 1024, 2).tensor
+    assert chosen(1024, 2048, 2) is chosen(8, 1024, 2, H100._replace(cooperative=False)) is None
+    assert chosen(16, 64, 4, Limits(multiprocessors=40)).blocks == 1
+    for hidden in (64, 200, 640, 1500):
+        assert len({chosen(batch, hidden, 2) for batch in range(1, 1025)} - {None}) <= 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_sizes_that_fill_the_chip(seed):
+    rng = np.random.default_rng(seed)
+    batch, hidden = int(2 ** rng.uniform(0, 7)), int(2 ** rng.uniform(7, 11))
+    lengths = rng.integers(0, 7, batch) if seed % 3 else None
+    check((6, batch, 9, hidden), DTYPES[seed % 4], seed, lengths=lengths, reverse=seed % 2 == 0)
 
 
 @pytest.mark.paths
 def test_wide_steps(tiny, monkeypatch):
-    monkeypatch.setattr(persistent, "plan", lambda *_: None)
+    monkeypatch.setattr(passes, "plan", lambda *_: None)
     for dtype in ("float16", "float64"):
         check((3, 40, 2, 28), dtype, lengths=np.arange(40) % 4)
 
@@ -254,7 +295,7 @@ def test_bad_arguments_are_named():
 
 
 def launch_every_kernel():
-    for dtype, hidden in [("float16", 32), ("float64", 128), ("float32", 1024)]:
+    for dtype, hidden in [("float16", 32), ("bfloat16", 700), ("float64", 128), ("float32", 2048)]:
         x, weight = gpukit.empty((2, 16, hidden), dtype), gpukit.empty((4 * hidden, hidden), dtype)
         y, _, _, state = gpukit.lstm(x, weight, weight, gpukit.empty(4 * hidden, dtype))
         gpukit.lstm_backward(y, state)

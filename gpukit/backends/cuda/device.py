@@ -32,6 +32,8 @@ from gpukit.device.interface import Device, Geometry, Limits
 from gpukit.device.ownership import here, running_torch
 from gpukit.device.source import Source, assemble
 
+_COOPERATIVE = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH
+
 
 class Gpu(Device):
     emulated = False
@@ -50,6 +52,8 @@ class Gpu(Device):
             cluster=self._largest_cluster(),
             l2_bytes=device.l2_cache_size,
             shared_bytes=device.max_shared_memory_per_block_optin,
+            tensor_cores=self.capability >= (8, 0),
+            cooperative=bool(ok(driver.cuDeviceGetAttribute(_COOPERATIVE, 0))),
         )
 
     def _largest_cluster(self) -> int:

@@ -77,6 +77,11 @@ def configuration(geometry: Geometry, stream: int) -> Any:
         size = cluster.value.clusterDim
         size.x, size.y, size.z = geometry.cluster, 1, 1
         config.attrs, config.numAttrs = [cluster], 1
+    elif geometry.cooperative:
+        together = driver.CUlaunchAttribute()
+        together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        together.value.cooperative = 1
+        config.attrs, config.numAttrs = [together], 1
     return config
 
 

@@ -104,9 +104,10 @@ class EmulatedFunction:
 
     @_queued
     def launch(self, geometry: Geometry, arguments: bytes) -> None:
-        if geometry.cluster > self._cluster or geometry.shared > _MOST_SHARED:
+        together = math.prod(geometry.grid) if geometry.cooperative else geometry.cluster
+        if together > self._cluster or geometry.shared > _MOST_SHARED:
             raise DeviceError(f"launching {self._name} with {geometry} failed: it is too large")
-        sizes = (ctypes.c_uint * 8)(*geometry.grid, *geometry.block, *geometry[2:])
+        sizes = (ctypes.c_uint * 8)(*geometry.grid, *geometry.block, geometry.shared, together)
         if fault := _runtime().gpukit_launch(self._library.gpukit_entry, arguments, sizes):
             raise DeviceError(f"{self._name} stopped at {_FAULTS[fault]}")
         for (_, start, end), pages in list(_padded.items()):
@@ -154,7 +155,9 @@ class Emulator(Device):
     emulated = True
 
     def __init__(self) -> None:
-        self.limits = Limits(multiprocessors=2, cluster=16, shared_bytes=_MOST_SHARED)
+        self.limits = Limits(
+            2, cluster=16, shared_bytes=_MOST_SHARED, tensor_cores=True, cooperative=True
+        )
         self._functions: dict[str, EmulatedFunction] = {}
 
     def load(self, source: Source) -> EmulatedFunction:

@@ -25,7 +25,7 @@ const Thread& self();
 void wait_while(const unsigned& word, unsigned value);
 void sync_block();
 void sync_warp();
-unsigned long long exchange(unsigned long long mine, int source_lane);
+const unsigned long long* exchange(unsigned long long mine);
 unsigned ballot(bool mine);
 int lane();
 void* dynamic_shared();
@@ -96,7 +96,7 @@ template <class V>
 V __shfl_sync(unsigned, V value, int source, int width = 32) {
   unsigned long long bits = 0;
   memcpy(&bits, &value, sizeof value);
-  bits = emulator::exchange(bits, (emulator::lane() & -width) + (source & (width - 1)));
+  bits = emulator::exchange(bits)[(emulator::lane() & -width) + (source & (width - 1))];
   memcpy(&value, &bits, sizeof value);
   return value;
 }
@@ -151,6 +151,24 @@ inline void forget(unsigned&) {}
 template <class V> void store_whole(V* to, V value) { *to = value; }
 inline void copy_async(void* to, const void* from) { *(uint4*)to = *(const uint4*)from, emulator::start_copy(to, from); }
 template <int PENDING> void await_copies() { emulator::finish_copies(PENDING); }
+inline void store_visibly(uint4* to, uint4 value) { *to = value; }
+inline uint4 load_afresh(const uint4* from) { return *from; }
+inline void idle_while(const uint4* at, uint4 seen) { emulator::wait_while(at->x, seen.x); }
+template <bool BFLOAT>
+void multiply_add(float (&sums)[4], uint4 a, uint2 b) {
+  const unsigned words[6] = {a.x, a.z, a.y, a.w, b.x, b.y};
+  float mine[12];
+  for (int i = 0; i < 12; ++i) {
+    const unsigned short bits = words[i / 2] >> i % 2 * 16;
+    mine[i] = BFLOAT ? __uint_as_float(unsigned(bits) << 16) : half_to_float(bits);
+  }
+  const auto lanes = emulator::exchange((unsigned long long)mine);
+  const int lane = emulator::lane();
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 16; ++k)
+      sums[i] += ((float*)lanes[lane / 4 * 4 + k / 4])[i / 2 * 4 + k % 4] * ((float*)lanes[(lane % 4 * 2 + i % 2) * 4 + k / 4])[8 + k % 4];
+  emulator::sync_warp();
+}
 using emulator::commit_copies;
 using emulator::cluster_arrive;
 using emulator::cluster_wait;

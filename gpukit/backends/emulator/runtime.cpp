@@ -190,12 +190,12 @@ void sync_warp() {
 }
 
 // Slots alternate, so that a lane may start the next exchange while others still read this one.
-unsigned long long exchange(unsigned long long mine, int source_lane) {
+const unsigned long long* exchange(unsigned long long mine) {
   Warp& warp = block->warps[fiber->number / 32];
   auto& slots = warp.slots[warp.barrier.phase % 2];
   slots[lane()] = mine;
   sync_warp();
-  return slots[source_lane];
+  return slots;
 }
 
 unsigned ballot(bool mine) {

@@ -1,6 +1,5 @@
 """The CRF's launches: one for a whole recurrence, or one for each of its steps."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,8 +8,8 @@ import numpy as np
 from gpukit.device import transfer
 from gpukit.device.arrays import C_TYPES, View, address, allocate, read_again
 from gpukit.device.current import current
-from gpukit.device.interface import Limits
-from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_two
+from gpukit.device.kernel import builtin, ceil_div, geometry_of
+from gpukit.ops.crf.plan import plan
 
 _DOUBLE, _INT32, _INT16 = map(np.dtype, ("float64", "int32", "int16"))
 
@@ -35,42 +34,20 @@ class Kept(NamedTuple):
     transitions: View
 
 
-class Plan(NamedTuple):
-    split: int
-    threads: int
-    on_chip: bool
-    holds_pairs: bool = False  # whether the gradient of the transitions fits in registers too
-
-
-@functools.lru_cache(maxsize=1024)
-def plan(tags: int, batch: int, itemsize: int, limits: Limits) -> Plan:
-    """A step waits for its slowest thread, so few sequences get more threads than many do."""
-    terms = 16 if batch <= 2 * limits.multiprocessors else 32
-    split = min(power_of_two(ceil_div(tags, terms)), WARP)
-    threads = ceil_div(tags * split, WARP) * WARP
-    # Beside the transitions, a thread holds as many sums of them between two passes.
-    while split > 1 and threads > min(512, limits.threads):
-        split //= 2
-        threads = ceil_div(tags * split, WARP) * WARP
-    registers = ceil_div(tags, split) * itemsize // 4
-    room = min(limits.registers // threads, 192)  # registers, of which 48 are to work in
-    if threads <= limits.threads and registers <= min(room - 48, 96):
-        return Plan(split, threads, True, 2 * registers + 48 <= room)
-    return Plan(1, ceil_div(tags, WARP) * WARP, False)
-
-
 def _recurrence(name: str, emissions: View, per_step: bool, **defines: bool) -> Callable[..., None]:
     """Launches the kernel over all steps, giving it its range of steps as its last arguments."""
     (time, batch, tags), dtype = emissions.shape, emissions.dtype
-    split, threads, on_chip, _ = plan(tags, batch, dtype.itemsize, current().limits)
-    sizes = {"TAGS": tags, "SPLIT": split, "THREADS": threads, "ON_CHIP": on_chip}
+    chosen = plan(tags, batch, dtype.itemsize, current().limits)
+    sizes = {"TAGS": tags} | {key.upper(): size for key, size in chosen._asdict().items()}
+    blocks = max(batch, 1) * chosen.cluster
+    geometry = geometry_of(blocks, chosen.threads, chosen.shared_bytes, chosen.cluster)
     kernel = builtin(f"crf/{name}.cu", f"crf_{name}", T=C_TYPES[dtype], **sizes | defines)
     ranges = [(step, step + 1) for step in range(time)] if per_step and time else [(0, time)]
 
     def launch(*arguments: View | int | None) -> None:
         plain = [each if isinstance(each, int) else address(each) for each in arguments]
         for steps in (ranges[::-1] if name == "marginals" else ranges) if batch else ():
-            kernel.launch(geometry_of(batch, threads), *plain, *steps)
+            kernel.launch(geometry, *plain, *steps)
 
     return launch
 

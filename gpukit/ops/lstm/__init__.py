@@ -13,7 +13,7 @@ from gpukit.device.arrays import View, allocate, read_again
 from gpukit.device.tracing import operation
 from gpukit.ops.arguments import choose, floating, integer, lengths_of, like, returned
 from gpukit.ops.lstm import passes
-from gpukit.ops.lstm.problem import Cell, Problem, Segment, convert, converted
+from gpukit.ops.lstm.problem import Cell, Problem, Segment, convert, converted, narrowed
 from gpukit.reference.lstm import Lstm, LstmGradients
 
 
@@ -106,8 +106,7 @@ def lstm(
         segment = passes.forward(problem, times, h, c, y, discussed)
         runs.append(_Run(times, segment) if keeps_steps else _Run(times, None, (h, c)))
         last = len(runs) == len(firsts)
-        h = converted(segment.end.h, dtype)
-        c = converted(segment.end.c, dtype if last else problem.real)
+        h, c = converted(segment.end, dtype, dtype if last else problem.real)
         del segment  # or the next one would be allocated beside it
 
     assert h and c
@@ -136,9 +135,8 @@ def lstm_backward(
 
     read_again(state._runs, *vars(problem).values())
     gradient = transfer.dense(given)
-    carried = Cell(
-        *(convert(v and transfer.dense(v), allocate(shape, problem.real)) for v in final)
-    )
+    h, c = (view and transfer.dense(view) for view in final)
+    carried = convert(h, c, Cell(allocate(shape, problem.real), allocate(shape, problem.real)))
     # Halves are added up over several runs of steps in float32.
     sums = problem.real if len(state._runs) > 1 else dtype
     weights = (allocate(view.shape, sums) for view in (problem.w_ih, problem.w_hh, problem.bias))
@@ -149,9 +147,8 @@ def lstm_backward(
         passes.backward(problem, segment, gradient, carried, into, done > 0, discussed)
         del segment
 
-    results = [
-        view if view.dtype == dtype else converted(view, dtype) for view in (*into, *carried)
-    ]
+    initial = carried if dtype == problem.real else converted(carried, dtype, dtype)
+    results = [*(narrowed(view, dtype) for view in into), *initial]
     arrays = [given, *filter(None, final), *([] if state._on_host else [problem.x])]
     return LstmGradients(*(returned(view, arrays) for view in results))
 

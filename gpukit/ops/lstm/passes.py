@@ -6,6 +6,7 @@ from gpukit.device.arrays import View, address, allocate
 from gpukit.device.current import current
 from gpukit.device.tracing import span
 from gpukit.ops.lstm import persistent, stepwise
+from gpukit.ops.lstm.plan import Layer, Plan, plan
 from gpukit.ops.lstm.problem import Cell, Problem, Segment, chore
 from gpukit.ops.matmul import product
 
@@ -17,8 +18,9 @@ class Gradients(NamedTuple):
     dbias: View
 
 
-def _plan(problem: Problem) -> persistent.Plan | None:
-    return persistent.plan(problem.batch, problem.hidden, problem.dtype.itemsize, current().limits)
+def _plan(problem: Problem, backward: bool) -> Plan | None:
+    layer = Layer(problem.hidden, problem.dtype.itemsize, backward, current().limits)
+    return plan(layer, problem.batch)
 
 
 def forward(
@@ -33,7 +35,7 @@ def forward(
         return segment
     with span("whole-sequence products"):
         product(segment.part_of(problem.x), problem.w_ih, segment.gates, transpose_b=True)
-    if chosen := _plan(problem):
+    if chosen := _plan(problem, backward=False):
         with span("persistent recurrence"):
             persistent.forward(chosen, problem, segment, output)
     else:
@@ -56,7 +58,7 @@ def backward(
     step_by_step = discussed and dgates.size
     if step_by_step:
         stepwise.backward(problem, segment, dy, dgates, carried, dx)
-    elif dgates.size and (chosen := _plan(problem)):
+    elif dgates.size and (chosen := _plan(problem, backward=True)):
         with span("persistent recurrence"):
             persistent.backward(chosen, problem, segment, dy, dgates, carried)
     elif dgates.size:

@@ -1,5 +1,6 @@
 """An LSTM's arrays on the device, and the small operations that all its variants use."""
 
+import functools
 import struct
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukit.device.arrays import C_TYPES, View, address, allocate
-from gpukit.device.kernel import builtin, geometry_of
+from gpukit.device.interface import Geometry
+from gpukit.device.kernel import Builtin, builtin, geometry_of
 from gpukit.ops.arguments import real_dtype
 
 
@@ -52,8 +54,7 @@ class Segment(NamedTuple):
         gates = allocate((len(times), problem.batch, 4 * problem.hidden), problem.dtype)
         hs, cs = allocate(sizes, problem.dtype), allocate(sizes, problem.real)
         segment = cls(times.start, gates, hs, cs, problem.reverse)
-        for source, target in zip((h, c), segment.start, strict=True):
-            convert(source, target, problem)
+        convert(h, c, segment.start, problem)
         return segment
 
     @property
@@ -81,28 +82,41 @@ class Segment(NamedTuple):
     def part_of(self, array: View) -> View:
         return array.rows(self.first, len(self.times))
 
-    def steps(self, problem: Problem) -> bytes:
-        """``Steps`` of kernels/lstm/resident.cuh."""
+    def steps(self, problem: Problem, take: int = 0) -> bytes:
+        """``Steps`` of kernels/lstm/team.cuh."""
         sizes = (self.first, len(self.times), self.reverse, problem.batch, problem.hidden)
-        return struct.pack("Q5i4x", address(problem.lengths), *sizes)
+        return struct.pack("Q6i", address(problem.lengths), *sizes, take)
+
+
+@functools.lru_cache(maxsize=1024)
+def _elementwise(name: str, dtype: np.dtype, size: int) -> tuple[Builtin, Geometry]:
+    kernel = builtin("lstm/elementwise.cu", name, T=C_TYPES[dtype])
+    return kernel, geometry_of(-(-size // 256), 256)
 
 
 def chore(name: str, dtype: np.dtype, inputs: list[View | None], result: View, *sizes: int) -> View:
     """Run a kernel of elementwise.cu over every element of ``result``."""
     if size := result.size:
-        kernel = builtin("lstm/elementwise.cu", name, T=C_TYPES[dtype])
-        kernel.launch(
-            geometry_of(-(-size // 256), 256), *map(address, inputs), result.ptr, size, *sizes
-        )
+        kernel, geometry = _elementwise(name, dtype, size)
+        kernel.launch(geometry, *map(address, inputs), result.ptr, size, *sizes)
     return result
 
 
-def convert(source: View | None, target: View, spoiling: Problem | None = None) -> View:
+def convert(h: View | None, c: View | None, target: Cell, spoiling: Problem | None = None) -> Cell:
     """None stands for zeros. With ``spoiling``, sequences of a length out of range become NaN."""
-    name = f"convert<{C_TYPES[(source or target).dtype]}, {C_TYPES[target.dtype]}>"
+    arrays = [h, c, *target]
+    halves = [view.dtype for view in arrays if view and view.dtype.itemsize == 2]
+    wide = sum(1 << n for n, view in enumerate(arrays) if view and view.dtype.itemsize > 2)
     checks = (address(spoiling.lengths), spoiling.time, spoiling.hidden) if spoiling else (0, 0, 0)
-    return chore(name, target.dtype, [source], target, *checks)
+    chore("convert", halves[0] if halves else target.c.dtype, arrays[:3], target.c, wide, *checks)
+    return target
 
 
-def converted(source: View, dtype: np.dtype) -> View:
-    return convert(source, allocate(source.shape, dtype))
+def converted(cell: Cell, h_dtype: np.dtype, c_dtype: np.dtype) -> Cell:
+    return convert(*cell, Cell(allocate(cell.h.shape, h_dtype), allocate(cell.c.shape, c_dtype)))
+
+
+def narrowed(source: View, dtype: np.dtype) -> View:
+    if source.dtype == dtype:
+        return source
+    return chore("narrow_all", dtype, [source], allocate(source.shape, dtype))

@@ -59,7 +59,7 @@ def direct(
     compiled = kernel.built(job, chosen, STAGED=False, RAGGED=chosen.ragged, **sizes)
     one_group = geometry_of(chosen.cluster, chosen.threads, shared, chosen.cluster)
     count = groups(compiled, one_group, chosen.blocks // chosen.cluster)
-    geometry = geometry_of(count * chosen.cluster, *one_group[1:])
+    geometry = geometry_of(count * chosen.cluster, *one_group[1:4])
     rest = [struct.pack("3q", *job.slices), struct.pack("q", chosen.span)] + [0] * bool(
         kernel.stats
     )

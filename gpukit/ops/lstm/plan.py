@@ -1,0 +1,130 @@
+"""Choosing how the recurrence runs: by which team of blocks, or by a product for each step.
+
+The names are those of kernels/lstm/team.cuh and weights.cuh. Every way that fits is given an
+estimate in microseconds on an H100, fitted to races of benchmarks/recurrence.py. The estimates
+only rank the ways.
+"""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+from gpukit.device.interface import Limits
+from gpukit.device.kernel import WARP, ceil_div
+
+# Each plan is compiled, so a layer has only those that are best for these batches.
+TYPICAL_BATCHES = (8, 64, 512)
+
+
+class Layer(NamedTuple):
+    hidden: int
+    itemsize: int
+    backward: bool
+    limits: Limits
+
+
+class Plan(NamedTuple):
+    blocks: int
+    spread: bool
+    tensor: bool
+    threads: int
+    units: int
+    batch: int
+    at_once: int  # vectors that meet each weight when it is read
+    groups: int
+    split: int
+    rounds: int
+    runs: int
+    held: int
+    shared_bytes: int
+
+
+def arrange(layer: Layer, blocks: int, spread: bool, threads: int) -> Plan | None:
+    """The plan for a team of up to this many blocks, with as many sequences as have room."""
+    hidden, itemsize, backward, limits = layer
+    tensor, quad = limits.tensor_cores and itemsize == 2, 4 * max(itemsize, 4)
+    units = ceil_div(hidden, 4 * blocks) * 4
+    blocks = ceil_div(hidden, units) if spread else blocks
+    whole, clustered = blocks * units // 4, blocks > 1 and not spread
+    groups, pieces = (whole, units) if backward else (units, whole)
+
+    def shape(split: int) -> tuple[int, int]:
+        return ceil_div(groups * split, threads), ceil_div(pieces, split * (1 + tensor))
+
+    def effort(split: int) -> float:
+        """Each round ends with adding up among the threads that share a group."""
+        rounds, runs = shape(split)
+        return rounds * (runs + 0.3 + 0.2 * split.bit_length())
+
+    # Backward sends its sums straight on, so other warps cannot have parts of them.
+    most = WARP if not tensor else 4 if backward else threads // 8
+    split = min((n for n in (1, 2, 4, 8, 16, 32, 64) if 4 * tensor <= n <= most), key=effort)
+    rounds, runs = shape(split)
+    held = min(
+        rounds * runs, (48 if threads > 256 else 128) // quad
+    )  # a run takes `quad` registers
+    pitch = runs * split + 4 * (tensor and runs * split % 8 == 0)
+    fixed = 4 * (rounds * runs - held) * threads + threads * (spread and backward)
+    if backward:
+        each = pitch + (0 if spread else (1 + clustered) * whole)
+    else:
+        each = (1 + clustered) * (pitch + (split // 4 * (units + 1) if tensor else units))
+    batch = min(threads // units, ((limits.shared_bytes - 64) // quad - fixed) // each)
+    if batch < 1 or not held:
+        return None
+    at_once = (16 if batch > 8 else 8) if tensor else min(1 << batch.bit_length() - 1, 4)
+    sizes = (groups, split, rounds, runs, held, (fixed + batch * each) * quad)
+    return Plan(blocks, spread, tensor, threads, units, batch, at_once, *sizes)
+
+
+def every_plan(layer: Layer) -> list[Plan]:
+    limits = layer.limits
+    teams = [(size, False) for size in (1, 2, 4, 8, 16) if size <= limits.cluster]
+    if limits.cooperative:
+        sizes = (limits.multiprocessors // count for count in (1, 2, 3, 4, 6, 8, 12, 16))
+        teams += [(size, True) for size in sizes if size > 1]
+    threads = {min(size, limits.threads) for size in (256, 512)[: 1 + (layer.itemsize == 2)]}
+    found = (
+        arrange(layer, *team, size) for team, size in itertools.product(teams, sorted(threads))
+    )
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def share_out(batch: int, most: int, teams: int) -> tuple[int, int]:
+    """The sequences that a team takes at once, and how many times it does."""
+    waves = ceil_div(batch, most * teams)
+    return ceil_div(batch, waves * teams), waves
+
+
+def teams_that_fit(chosen: Plan, limits: Limits) -> int:
+    """Clusters cannot straddle the chip's sections, which leaves some multiprocessors out."""
+    usable = limits.multiprocessors * (1 if chosen.spread or chosen.blocks <= 2 else 0.92)
+    return max(int(usable // chosen.blocks), 1)
+
+
+def step_us(layer: Layer, chosen: Plan | None, batch: int) -> float:
+    if chosen is None:
+        rate = (2e6 if layer.itemsize == 2 else 0.25e6) * layer.limits.multiprocessors
+        return 7 + 8 * batch * layer.hidden**2 / rate
+    take, waves = share_out(batch, chosen.batch, teams_that_fit(chosen, layer.limits))
+    work = (
+        16
+        * chosen.rounds
+        * chosen.runs
+        * chosen.threads
+        * (take + 0.5)
+        / (8 if chosen.tensor else 1)
+    )
+    return waves * (0.4 + (1 if chosen.spread else 0.03 * chosen.blocks) + work / 150e3)
+
+
+@functools.lru_cache(maxsize=256)
+def _shortlist(layer: Layer) -> list[Plan | None]:
+    every = [None, *every_plan(layer)]
+    return [min(every, key=lambda each: step_us(layer, each, n)) for n in TYPICAL_BATCHES]
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(layer: Layer, batch: int) -> Plan | None:
+    """None where a product for each step is quickest."""
+    return min([*_shortlist(layer), None], key=lambda each: step_us(layer, each, batch))
