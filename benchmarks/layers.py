@@ -10,7 +10,7 @@ import copy
 import functools
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ import torch
 
 import gpukit
 import gpukit.torch
+from gpukit.device.tracing import watching
 
 Work = Callable[[], Any]
 Row = tuple[str, Work, Work, float]  # what, ours, the other, and the most that the ratio may be
@@ -89,6 +90,23 @@ def bilstms() -> Iterator[Row]:
             yield name, training(ours, given), training(stock, given), 1 / 1.5
 
 
+def compilations(sizes: Iterable[int], call: Callable[[int], Any]) -> int:
+    """The distinct kernels that these calls launch."""
+    with watching() as watch:
+        for size in sizes:
+            call(size)
+    return len({function for _, function, _ in watch.launches})
+
+
+def varying() -> Iterator[tuple[str, int, int]]:
+    lengths = np.random.default_rng(0).choice(np.arange(1, 4097), 200, replace=False).tolist()
+    x, layer = torch.randn(256 * 4096, device="cuda"), gpukit.torch.LSTM(128, 128).cuda()
+    made = compilations(lengths, lambda n: gpukit.softmax(x[: 256 * n].view(256, n)))
+    yield "200 softmax lengths", made, 20
+    made = compilations(range(1, 65), lambda n: training(layer, x[: 2560 * n].view(20, n, 128))())
+    yield "64 LSTM batch sizes", made, 8
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.device("cuda"):  # left before timing, since it slows every call of PyTorch's
@@ -99,4 +117,7 @@ if __name__ == "__main__":
         mine, theirs = microseconds([one, other])
         met &= mine <= most * theirs
         print(f"{what:<28}{mine:9.0f} µs /{theirs:9.0f} = {mine / theirs:.2f} (at most {most:.2f})")
+    for what, count, allowed in varying():
+        met &= count <= allowed
+        print(f"{what:<28}{count:9} compilations (at most {allowed})")
     sys.exit(0 if met else 1)

@@ -15,6 +15,7 @@ from .errors import (
     UnavailableError as UnavailableError,
 )
 from .experiment import Experiment as Experiment
+from .measure.counters import counters as counters
 from .measure.inputs import random as random
 from .measure.matching import matches as matches
 from .measure.profiler import profile as profile

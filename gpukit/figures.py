@@ -11,5 +11,6 @@ from gpukit.report.figures import (
     log_scale,
     stacked,
 )
+from gpukit.report.limits import embedded, roofline, utilisation
 from gpukit.report.style import palette
 from gpukit.report.timeline import timelines

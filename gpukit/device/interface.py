@@ -73,6 +73,7 @@ class Raw(NamedTuple):
     stream: int
     nbytes: int
     call: int  # the number of the API call that queued it
+    launch: tuple[int, ...] = ()  # a kernel's grid, block, registers, shared and local bytes
 
 
 @dataclass
@@ -94,6 +95,9 @@ class Timer(Protocol):
         The sample is None if the gate gave way, because it then includes the host's pace.
         Without ``every_stream``, the time ends with the work of the current stream.
         """
+
+    def flush(self) -> None:
+        """Empty the L2 cache, as before a cold sample."""
 
     def unpin_cache(self) -> None:
         """Make ordinary the cache lines that a kernel asked to be evicted last."""
@@ -160,8 +164,18 @@ class Device:
     def timer(self) -> Timer:
         raise UnavailableError("the emulator cannot be timed: its speed says nothing of a GPU's")
 
-    def tracing(self) -> AbstractContextManager[Trace]:
-        """Collects every kernel and copy. The trace is complete once the block has ended."""
+    def count(self, prepare: Work, work: Work, launches: int) -> list[dict[str, float]]:
+        """The hardware counters of each of the first launches of ``work``.
+
+        It is called several times, each after ``prepare``, since few counters can be read at once.
+        """
+        raise UnavailableError("the emulator has no hardware counters")
+
+    def tracing(self, calls: bool = True) -> AbstractContextManager[Trace]:
+        """Collects every kernel and copy, and with ``calls`` when each was queued.
+
+        The trace is complete once the block has ended.
+        """
         raise UnavailableError("the emulator cannot be profiled: its speed says nothing of a GPU's")
 
     def details(self) -> dict[str, Any]:

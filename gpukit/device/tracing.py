@@ -1,10 +1,13 @@
 """What each thread notes while it is watched, profiled or kept from copying."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -59,6 +62,7 @@ class _ThreadState(threading.local):
     watch: Watch | None = None
     spans: Spans | None = None
     transfers_allowed = True
+    counting = False  # hardware counters, which cannot see into a graph
     allocator: Callable[[tuple[int, ...], np.dtype], Any] | None = None  # another library's
 
 
@@ -66,13 +70,20 @@ state = _ThreadState()
 
 
 _NO_SPAN = nullcontext()
+_NSIGHT = "NVTX_INJECTION64_PATH" in os.environ and find_spec("nvtx")  # it sets that for its ranges
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
 def span(name: str) -> AbstractContextManager[None]:
-    """Name a range of host work, and the kernels queued in it, for ``gpukit.profile``."""
-    return _NO_SPAN if state.spans is None else state.spans.named(str(name), operation=False)
+    """Name a range of host work, and the kernels queued in it, for a profile or for Nsight."""
+    if state.spans is not None:
+        return state.spans.named(str(name), operation=False)
+    return for_nsight(name)
+
+
+def for_nsight(name: str) -> AbstractContextManager[None]:
+    return import_module("nvtx").annotate(str(name), domain="gpukit") if _NSIGHT else _NO_SPAN
 
 
 def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

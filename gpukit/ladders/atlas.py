@@ -1,4 +1,4 @@
-"""Cases that nobody picked: drawn from a seed, for softmax, layernorm and maxout, both ways."""
+"""Cases that nobody picked, drawn from a seed."""
 
 import functools
 import itertools
@@ -54,6 +54,32 @@ def draw(count: int, megabytes: float, seed: int) -> list[dict[str, Any]]:
                 "offset": int(rng.choice([0, 1, 3], p=[0.8, 0.1, 0.1])),
             }
         )
+    return cases
+
+
+def draw_lstms(count: int, seed: int) -> list[dict[str, Any]]:
+    """Sizes are drawn again until a training step takes no more than some tens of milliseconds."""
+    rng, cases = np.random.default_rng([seed, 1]), list[dict[str, Any]]()
+    while len(cases) < count:
+        steps, batch = (round(_log_uniform(rng, *ends)) for ends in [(20, 512), (0.6, 1024)])
+        hidden, other = (max(_shaped(rng, _log_uniform(rng, 64, 2300)), 64) for _ in range(2))
+        width, ragged = other // 2 if rng.random() < 0.5 else hidden, rng.random() < 0.25
+        if hidden <= 2048 and steps * batch * (hidden + width) <= min(3e7, 3e10 / hidden):
+            dtype = ("float16", "float32", "bfloat16", "float32", "float64")[len(cases) % 5]
+            sizes = {"steps": steps, "batch": batch, "hidden": hidden, "width": width}
+            cases.append({"dtype": dtype, **sizes, "ragged": ragged})
+    return cases
+
+
+def draw_crfs(count: int, seed: int) -> list[dict[str, Any]]:
+    """The first have 2 and 1,024 tags. PyTorch keeps every pair of tags, which limits the size."""
+    rng, cases = np.random.default_rng([seed, 2]), list[dict[str, Any]]()
+    while len(cases) < count:
+        ranges = [(16, 256), (0.6, 512), (2, 1024)]
+        steps, batch, tags = (round(_log_uniform(rng, *ends)) for ends in ranges)
+        tags = (2, 1024)[len(cases)] if len(cases) < 2 else tags
+        if steps * max(batch, 8) * tags**2 <= 2e8:
+            cases.append({"steps": steps, "batch": batch, "tags": tags})
     return cases
 
 

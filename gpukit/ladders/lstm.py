@@ -1,5 +1,6 @@
 """An LSTM's training step, forward and then backward, against cuDNN through PyTorch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,57 +19,91 @@ from gpukit.peers import library
 
 # Rounding builds up over the steps, so halves get more room than in a single operation.
 _RTOL = {"float16": 1e-2, "bfloat16": 6e-2}
-_MOST_CHECKED = 2e9  # steps * batch * hidden^2, past which the reference takes many seconds
+_MOST_FOR_NUMPY = 5e8  # steps * batch * hidden^2, past which the reference takes seconds
 
 
-def inputs(steps: int, batch: int, hidden: int, dtype: str, seed: int = 0) -> list[Any]:
-    """dy, x, w_ih, w_hh and bias, with as many inputs as hidden units and PyTorch's scale."""
-    rng, bound = np.random.default_rng(seed), hidden**-0.5
-    shapes = [(4 * hidden, hidden), (4 * hidden, hidden), (4 * hidden,)]
+def inputs(
+    steps: int, batch: int, hidden: int, dtype: str, seed: int = 0, width: int | None = None
+) -> list[Any]:
+    """dy, x, w_ih, w_hh and bias, at PyTorch's scale. ``width`` is x's, by default ``hidden``."""
+    rng, bound, width = np.random.default_rng(seed), hidden**-0.5, width or hidden
+    shapes = [(4 * hidden, width), (4 * hidden, hidden), (4 * hidden,)]
     weights = [to_device(rng.uniform(-bound, bound, shape).astype(dtype)) for shape in shapes]
-    return [*(random((steps, batch, hidden), dtype, seed + n) for n in (0, 1)), *weights]
+    sizes = enumerate((hidden, width))
+    return [*(random((steps, batch, size), dtype, seed + n) for n, size in sizes), *weights]
 
 
-def training_step(arrays: Sequence[Any]) -> Callable[..., tuple[Any, ...]]:
+def training_step(arrays: Sequence[Any], lengths: Any = None) -> Callable[..., tuple[Any, ...]]:
     def step(variant: str) -> tuple[Any, ...]:
-        y, _, _, state = lstm(*arrays[1:], variant=variant)
+        y, _, _, state = lstm(*arrays[1:], lengths=lengths, variant=variant)
         return y, *lstm_backward(arrays[0], state)[:4]
 
     return step
 
 
 def trial(
-    contenders: Sequence[str], steps: int, batch: int, hidden: int, dtype: str, seed: int = 0
+    contenders: Sequence[str],
+    steps: int,
+    batch: int,
+    hidden: int,
+    dtype: str,
+    seed: int = 0,
+    width: int | None = None,
+    ragged: bool = False,
 ) -> Trial:
-    """All are replayed from a graph. A timing's ``wall_us`` is that of an eager call."""
-    arrays = inputs(steps, batch, hidden, dtype, seed)
-    works = line_up(contenders, VARIANTS, training_step(arrays), {"cudnn": _cudnn}, arrays)
-    return Trial(works, _check(arrays, steps * batch * hidden**2 <= _MOST_CHECKED), graph=True)
+    """All are replayed from a graph. A timing's ``wall_us`` is that of an eager call.
+
+    If ``ragged``, lengths fall evenly from ``steps`` to a quarter of that. Ours then take padded
+    sequences, and cuDNN gets them already packed.
+    """
+    arrays = inputs(steps, batch, hidden, dtype, seed, width)
+    lengths = np.ceil(np.linspace(steps, steps / 4, batch)).astype(np.int32) if ragged else None
+    ours = training_step(arrays, None if lengths is None else to_device(lengths))
+    works = line_up(
+        contenders, VARIANTS, ours, {"cudnn": functools.partial(_cudnn, lengths)}, arrays
+    )
+    return Trial(works, _check(arrays, lengths), graph=True)
 
 
-def _check(arrays: list[Any], whole: bool) -> Check:
-    """If not ``whole``, only y and dx of the first and last sequence: the rest needs them all."""
-    dy, x, *weights = map(to_host, arrays)
-    picked = slice(None) if whole else [0, -1]
-    y, _, _, state = reference.lstm(x[:, picked], *weights)
-    dx, *dweights = reference.lstm_backward(dy[:, picked], state)[:4]
-    count = 3 * whole
-    check = matches((y, dx, *dweights[:count]), rtol=_RTOL.get(x.dtype.name))
-    return lambda got: check((*(to_host(a)[:, picked] for a in got[:2]), *got[2 : 2 + count]))
+def _expected(arrays: list[Any], lengths: Any) -> tuple[Any, ...]:
+    """For a large case, by the variant that has cuBLAS make every product, in float64."""
+    dy, *rest = wide = [to_host(array).astype(float) for array in arrays]
+    if dy.size * dy.shape[2] > _MOST_FOR_NUMPY:
+        return training_step(wide, lengths)("saved_state")
+    y, _, _, state = reference.lstm(*rest, lengths=lengths)
+    return y, *reference.lstm_backward(dy, state)[:4]
 
 
-def _cudnn(dy: Any, x: Any, w_ih: Any, w_hh: Any, bias: Any) -> Work:
+def _check(arrays: list[Any], lengths: Any) -> Check:
+    """Of large results, a few thousand rows spread over the whole."""
+    steps, batch, _ = arrays[0].shape
+    valid = np.arange(steps)[:, None] < (np.full(batch, steps) if lengths is None else lengths)
+
+    def sampled(results: Sequence[Any]) -> tuple[Any, ...]:
+        packed = (a[valid] if a.ndim == 3 else a for a in map(to_host, results))
+        return tuple(a[:: a.size // 2**18 | 1] for a in packed)
+
+    check = matches(sampled(_expected(arrays, lengths)), rtol=_RTOL.get(arrays[0].dtype.name))
+    return lambda got: check(sampled(got))
+
+
+def _cudnn(lengths: Any, dy: Any, x: Any, w_ih: Any, w_hh: Any, bias: Any) -> Work:
     torch = library("torch")
     module = torch.nn.LSTM(x.shape[2], w_hh.shape[1], device=x.device, dtype=x.dtype)
     weights = list(module.parameters())
     with torch.no_grad():
         for weight, value in zip(weights, (w_ih, w_hh, bias, 0 * bias), strict=True):
             weight.copy_(value)
-    x = x.detach().requires_grad_()
+    given = leaf = x.detach()
+    if lengths is not None:
+        given, dy = (torch.nn.utils.rnn.pack_padded_sequence(a, lengths.tolist()) for a in (x, dy))
+        leaf, dy = given.data, dy.data
+    leaf.requires_grad_()
 
     def step() -> tuple[Any, ...]:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            y, _ = module(x)
-            return y.detach(), *torch.autograd.grad(y, [x, *weights[:3]], dy)
+            y, _ = module(given)
+            y = y if lengths is None else y.data
+            return y.detach(), *torch.autograd.grad(y, [leaf, *weights[:3]], dy)
 
     return step

@@ -10,6 +10,7 @@ from gpukit.device import tracing
 from gpukit.device.arrays import allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Trace
+from gpukit.errors import UnavailableError
 from gpukit.measure.timer import empty_launch
 from gpukit.results.profile import Activity, Profile, Span
 
@@ -30,6 +31,8 @@ def profile() -> Iterator[Profile]:
             yield result
             current().synchronize()
             ended = trace.now()
+    if not trace.activities:  # not even the launch above
+        raise UnavailableError("CUPTI recorded nothing: another profiler may have taken it over")
     fill(result, trace, spans.finished, began, ended)
 
 

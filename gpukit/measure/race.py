@@ -10,8 +10,10 @@ from gpukit.device.tracing import Watch
 from gpukit.errors import OutOfMemoryError
 from gpukit.measure import timer as timing
 from gpukit.measure.buffers import Buffer
+from gpukit.measure.counters import look_inside
 from gpukit.measure.inputs import random
 from gpukit.measure.matching import Check
+from gpukit.measure.peak import peak_for
 from gpukit.measure.referee import Entry, Referee
 from gpukit.measure.sampling import Runner, sample_rounds
 from gpukit.measure.trial import Trial
@@ -42,11 +44,13 @@ def race(
     inputs: Sequence[Any] = (),
     reset: Callable[[], Any] | None = None,
     nbytes: int | None = None,
+    flops: float | None = None,
     cold: bool = True,
     graph: bool | Collection[str] = False,
     wall: bool | Collection[str] = False,
     budget: float = 1.0,
     seed: int | None = None,
+    counters: bool = True,
 ) -> Race:
     """Time functions that each queue the same work on the GPU and return its output.
 
@@ -55,14 +59,16 @@ def race(
     inputs: arrays that contenders change. Every call starts from the values that they hold now.
     reset: runs before every call, for instance to clear a sum. Neither it nor ``inputs`` is timed.
     nbytes: what the work must read and write. A copy of as many bytes then joins the race.
+    flops: the arithmetic that it must do. The limit is then whichever of the two binds.
     cold: empty the L2 cache before each sample.
     graph: the contenders to replay from a CUDA graph, or True for all.
     wall: likewise, those whose time should include the host's, as a caller would feel it.
     budget: seconds of sampling after which to stop, even if the intervals are still wide.
     seed: for the order within rounds.
+    counters: read each contender's hardware counters afterwards, which ``explain`` needs.
     """
-    trial = Trial(contenders, check, nbytes, graph, wall, inputs, reset)
-    return measure(trial, cold, budget, seed)[0]
+    trial = Trial(contenders, check, nbytes, graph, wall, inputs, reset, flops)
+    return measure(trial, cold, budget, seed, counters)[0]
 
 
 def verify(trial: Trial) -> tuple[Race, list[Watch]]:
@@ -75,14 +81,21 @@ def verify(trial: Trial) -> tuple[Race, list[Watch]]:
     return Race(timings=timings, nbytes=trial.nbytes), [entry.watch for entry in referee.entries]
 
 
-def measure(trial: Trial, cold: bool, budget: float, seed: int | None) -> tuple[Race, list[Watch]]:
+def measure(
+    trial: Trial, cold: bool, budget: float, seed: int | None, counters: bool = False
+) -> tuple[Race, list[Watch]]:
     timing.timer()  # refuse the emulator before any work is done
     referee = Referee(trial)
     with referee.kept():
         yardsticks, conditions = _time(referee, trial, cold, budget, seed)
+        look_inside(referee, referee.standing, cold, counters)
     referee.finish(referee.standing)
     timings = {entry.name: entry.timing for entry in (*referee.entries, *yardsticks)}
     result = Race(timings=timings, nbytes=trial.nbytes, cold=cold, conditions=conditions)
+    if trial.flops:
+        arrays = (b.view for entry in referee.entries for b in entry.reach if not b.view.on_host)
+        dtypes = [*(view.dtype for view in arrays), *(entry.dtype for entry in referee.entries)]
+        result.flops, result.peak = float(trial.flops), peak_for(dtypes)
     return result, [entry.watch for entry in referee.entries]
 
 

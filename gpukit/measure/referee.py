@@ -14,7 +14,7 @@ from typing import Any
 from gpukit.device.arrays import POISON
 from gpukit.device.current import current
 from gpukit.device.interface import Work
-from gpukit.device.tracing import Watch, watching
+from gpukit.device.tracing import Watch, for_nsight, watching
 from gpukit.errors import GpukitError, OutOfMemoryError, UnavailableError, UsageError
 from gpukit.measure import outputs
 from gpukit.measure.buffers import Buffer, within_reach
@@ -141,7 +141,7 @@ class Referee:
 
     def _examine(self, entry: Entry, is_reference: bool) -> None:
         def watched() -> Any:
-            with watching() as entry.watch:
+            with watching() as entry.watch, for_nsight(entry.name):
                 return entry.work()
 
         timing, first = entry.timing, self._call(entry.work)

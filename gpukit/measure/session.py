@@ -13,6 +13,7 @@ from gpukit.backends import doctor
 from gpukit.device.current import current
 from gpukit.device.kernel import files_used
 from gpukit.errors import OutOfMemoryError, UnavailableError
+from gpukit.measure.counters import add_counters
 from gpukit.measure.race import measure, verify
 from gpukit.measure.timer import on_gpu
 from gpukit.measure.trial import Trial
@@ -70,7 +71,13 @@ class Session:
             files_used.update(p for w in watches for source, *_ in w.launches for p in source.read)
             return dict(race)
 
-        return self._case(sweep, parameters, run)
+        def count(names: list[str]) -> None:
+            current().make_room()
+            add_counters(case, setup(), names)
+
+        case = self._case(sweep, parameters, run)
+        case._count = count
+        return case
 
     def observe(self, name: str, parameters: dict[str, Any], look: Callable[[], Any]) -> Case:
         def run() -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from gpukit.device.interface import Work
 from gpukit.measure.buffers import is_array
 from gpukit.measure.matching import Check
-from gpukit.results.timing import COPIES, EMPTY, LIMIT
+from gpukit.results.timing import ARITHMETIC, COPIES, EMPTY, LIMIT
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Trial:
     wall: bool | Collection[str] = False
     inputs: Sequence[Any] = ()
     reset: Callable[[], Any] | None = None
+    flops: float | None = None
 
     def named(self, option: str) -> set[str]:
         """The contenders that ``graph`` or ``wall`` applies to."""
@@ -38,12 +39,14 @@ class Trial:
                 raise TypeError(
                     f"contender {name!r} must be a name with a function of no arguments"
                 )
-            if name in (*COPIES, LIMIT, EMPTY):
+            if name in (*COPIES, LIMIT, EMPTY, *[ARITHMETIC] * bool(self.flops)):
                 raise ValueError(f"the name {name!r} is kept for the limit: choose another")
         for option in ("graph", "wall"):
             self.named(option)
         if self.nbytes is not None and self.nbytes <= 0:
             raise ValueError(f"nbytes must be positive, got {self.nbytes}")
+        if self.flops is not None and not 0 < self.flops < float("inf"):
+            raise ValueError(f"flops must be positive, got {self.flops}")
         if isinstance(self.check, str):
             if self.check not in self.contenders:
                 raise ValueError(f"check names no contender: {self.check!r}")

@@ -173,6 +173,7 @@ def bars(
     """A group of horizontal bars for each case, named by the columns ``by``."""
     table = table.dropna(subset=value)
     if value == "of_limit":
+        label = label or ("speed (% of the limit)" if "tflop_per_s" in table else None)
         table, level = table[table[hue] != LIMIT].assign(of_limit=100 * table.of_limit), 100
     cases = [" · ".join(map(str, row)) for row in table[list(by)].itertuples(index=False)]
     shown = table[[*dict.fromkeys([*by, hue, value])]]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from gpukit.report.templating import render
 from gpukit.results.record import Record
 from gpukit.results.summary import Summary
+from gpukit.results.timing import ARITHMETIC
 
 MOST_ROWS = 24  # of times, past which a summary is no longer short
 
@@ -24,6 +25,7 @@ def of_run(summary: Summary, record: Record) -> str:
         (case.label, row["contender"], str(case[row["contender"]]))
         for case in record.cases
         for row in case.rows()
+        if row["contender"] != ARITHMETIC
     ]
     shown = times if len(times) <= MOST_ROWS else []
     return render("summary.md", summary=summary, times=shown, text=as_text, table=table)

@@ -21,6 +21,7 @@ from gpukit import files
 from gpukit.report import figures, markdown, style
 from gpukit.report.templating import macro
 from gpukit.results.claims import Verdict
+from gpukit.results.explanation import Explanation
 from gpukit.results.record import Case, Record
 from gpukit.results.statistics import readable
 from gpukit.results.summary import MIME, Summary, problems_in
@@ -67,6 +68,11 @@ def show(make: Callable[[], Any], anchor: str = "") -> bool:
     open_before = set(plt.get_fignums())
     try:
         thing = make()
+        if isinstance(thing, Explanation):
+            if drawn := thing.figure:
+                _show_figure(drawn, anchor)
+            _html(f"<p>{escape(' '.join(thing.sentences) if drawn else thing)}</p>", str(thing))
+            return bool(drawn)
         thing = getattr(thing, "figure", thing)  # an Axes, or one of seaborn's grids
         if isinstance(thing, Figure):
             _show_figure(thing, anchor)

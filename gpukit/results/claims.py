@@ -1,5 +1,6 @@
 """From a measured ratio and what was claimed of it, to a verdict. docs/method.md has the rules."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -40,6 +41,7 @@ class Verdict(BaseModel):
     share: bool = False  # of a whole, and so shown as a percentage
     reason: str = ""  # why there is no measurement
     caveats: list[str] = []
+    kernels_alone: float | None = None  # the ratio by kernel durations, if launches weigh in it
     bounds: dict[str, float] = {}  # about, above and below, as they were claimed
     figure: str = ""  # the anchor of the one that shows its cases
 
@@ -48,7 +50,8 @@ class Verdict(BaseModel):
         """What was measured, in the claim's own units, or why nothing was."""
         if self.measured is None:
             return self.reason
-        return self.measured.percent() if self.share else str(self.measured)
+        alone = f" ({self.kernels_alone:.2f}× by the kernels alone)" if self.kernels_alone else ""
+        return self.measured.percent() if self.share else f"{self.measured}{alone}"
 
     def __str__(self) -> str:
         return f"{self.outcome:<20}  {self.claim}" + "".join(f" ({each})" for each in self.caveats)
@@ -138,7 +141,19 @@ def judge(
         rule = _of_share if share else outcome_of
         verdict.outcome = rule(verdict.measured, about, above, below)
         verdict.caveats = _caveats(used or [(r, name) for r in races for name in r.contenders])
+        verdict.kernels_alone = _kernels_alone(verdict.measured, used)
     return verdict
+
+
+def _kernels_alone(measured: Estimate, used: evidence.Used) -> float | None:
+    """Only where the claim is one speed-up, which shows by its value."""
+    timed = {(id(race), name): (race, name) for race, name in used if race.timed(name)}
+    for (race, name), (same, over) in (
+        itertools.permutations(timed.values(), 2) if len(timed) == 2 else ()
+    ):
+        if race is same and name and over and race.speedup(name, over).value == measured.value:
+            return race.kernel_speedup(name, over)  # type: ignore[no-any-return]
+    return None
 
 
 def _caveats(used: evidence.Used) -> list[str]:

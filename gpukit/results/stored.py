@@ -48,7 +48,16 @@ class Run(Mapping[str, Sweep]):
 
     def table(self) -> pd.DataFrame:
         """A row for each sweep, case and contender."""
-        tables = {name: sweep.table() for name, sweep in self.items()}
+        return self._joined({name: sweep.table() for name, sweep in self.items()})
+
+    def counters(self) -> pd.DataFrame:
+        """A row for each kernel whose hardware counters were read, with its sweep and case."""
+        table = self._joined({name: sweep.counters() for name, sweep in self.items()})
+        read = table[table.instructions.notna()] if "instructions" in table else table[:0]
+        return read.dropna(axis=1, how="all").reset_index(drop=True)
+
+    @staticmethod
+    def _joined(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
         raced = {name: table for name, table in tables.items() if not table.empty}
         if not raced:
             return pd.DataFrame()

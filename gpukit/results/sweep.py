@@ -8,6 +8,7 @@ import pandas as pd
 
 from gpukit.results import evidence
 from gpukit.results.drawing import figure
+from gpukit.results.explanation import Explanation
 from gpukit.results.record import Case, describe
 from gpukit.results.statistics import Estimate, readable
 from gpukit.results.timing import NotMeasured, warnings_of
@@ -98,6 +99,21 @@ class Sweep:
         if not (timed := table.status == "timed").any():
             raise NotMeasured("nothing was timed")
         return table[timed]
+
+    def explain(self, name: str, over: str, **wanted: Any) -> Explanation:
+        """In the case with these parameters, or of several, that in which the two differ most."""
+        cases = self.where(**wanted)._both(name, over)
+        widest = max(cases, key=lambda case: abs(np.log(case.speedup(name, over).value)))
+        return widest.explain(name, over)
+
+    def counters(self, *contenders: str) -> pd.DataFrame:
+        """A row for each case, contender and kernel. On a GPU, this reads what is not yet known."""
+        tables = [(case, case.counters(*contenders)) for case in self.timed(*contenders).some()]
+        return pd.DataFrame([beside(c, row) for c, t in tables for row in t.to_dict("records")])
+
+    def roofline(self) -> Any:
+        """A figure that places the contenders under the limits of memory and of arithmetic."""
+        return figure("roofline", self.some())
 
     def plot(self, x: str) -> Any:
         """A figure of every contender's time against the parameter ``x``."""

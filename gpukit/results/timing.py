@@ -1,16 +1,20 @@
 """What one race yields: a timing for each contender."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from html import escape
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, PrivateAttr, model_validator
 
-from gpukit.results import evidence
+from gpukit.results import evidence, explanation
+from gpukit.results.drawing import figure
+from gpukit.results.kernels import KernelRun
 from gpukit.results.statistics import Estimate, median, paired_ratio, readable
 
 COPIES = ("copy kernel", "memcpy")
 LIMIT = "copy limit"  # whichever of the copies was faster
+ARITHMETIC = "arithmetic limit"
 EMPTY = "empty launch"
 WHOLE_CASE = "whole case"  # stands for every contender of a case that was skipped
 
@@ -18,6 +22,8 @@ WHOLE_CASE = "whole case"  # stands for every contender of a case that was skipp
 LEAST_OF_EMPTY = 0.6
 # Work that only reads reaches 1.1 times the copy limit. In a warm cache it can do better.
 MOST_OF_LIMIT = {"cold": 2, "warm": 4}
+
+LAUNCH_SHARE = 0.2  # of a time, from which the kernels' own durations are given beside it
 
 Status = Literal["timed", "checked", "unchecked", "wrong", "failed", "unavailable", "skipped"]
 Microseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -44,6 +50,13 @@ class Conditions(BaseModel):
     dropped_rounds: int = 0  # because the GPU throttled
 
 
+class Peak(BaseModel):
+    """What a large product by cuBLAS reached on this GPU."""
+
+    dtype: str
+    tflop_per_s: float = Field(gt=0)
+
+
 class Timing(BaseModel):
     """One contender's result. Only a ``timed`` one has samples."""
 
@@ -60,6 +73,17 @@ class Timing(BaseModel):
     host_us: float | None = None  # an eager call, until it returns
     extra_bytes: int | None = None  # the most that gpukit held at once, beyond the results
     launches: list[Launch] = []  # the distinct ones made through gpukit
+    kernels: list[KernelRun] | None = None  # whoever launched them
+    uncounted: str | None = None  # why those, or their counters, could not be had
+
+    @property
+    def kernel_us(self) -> float | None:
+        """The kernels' own durations, added up: the time without launches, copies and gaps."""
+        return sum(each.us for each in self.kernels) if self.kernels else None
+
+    @property
+    def counted(self) -> bool:
+        return any(each.counters for each in self.kernels or ())
 
     @model_validator(mode="after")
     def _samples_match_status(self) -> Self:
@@ -118,6 +142,9 @@ class Race(BaseModel):
     nbytes: int | None = None  # that the work has to read and write
     cold: bool = True
     conditions: Conditions | None = None
+    flops: float | None = Field(default=None, gt=0)  # that it has to do
+    peak: Peak | None = None
+    _count: Callable[[list[str]], None] | None = PrivateAttr(None)  # reads counters when asked
 
     @model_validator(mode="after")
     def _rounds_agree(self) -> Self:
@@ -186,6 +213,51 @@ class Race(BaseModel):
             raise NotMeasured(f"{name} was not timed ({why})")
         return self[name]
 
+    def kernel_speedup(self, name: str, over: str) -> float | None:
+        """By the kernels' own durations, where much of either time is not in a kernel."""
+        this, other = self[name].kernel_us, self[over].kernel_us
+        if not (this and other and self.timed(name) and self.timed(over)):
+            return None
+        least = min(this / self[name].time.value, other / self[over].time.value)
+        return other / this if least < 1 - LAUNCH_SHARE else None
+
+    @property
+    def arithmetic_us(self) -> float:
+        """The time that ``flops`` takes at the peak, or 0 if that is not known."""
+        return self.flops / self.peak.tflop_per_s / 1e6 if self.flops and self.peak else 0
+
+    def _with_counters(self, names: Iterable[str]) -> None:
+        lacking = [n for n in names if self.timed(n) and not (self[n].counted or self[n].uncounted)]
+        if lacking and self._count:
+            self._count(lacking)
+
+    def counters(self, *contenders: str) -> Any:
+        """A pandas row for each kernel of these contenders, or of all, with its counters."""
+        import pandas as pd
+
+        self._with_counters(names := contenders or self.contenders)
+        rows = [{"contender": n} | each.row() for n in names for each in self[n].kernels or ()]
+        return pd.DataFrame(rows)
+
+    def explain(self, name: str, over: str) -> explanation.Explanation:
+        """What bounds each of the two, and what the counters show of the difference."""
+        speedup, names = self.speedup(name, over), list(dict.fromkeys([name, over]))
+        self._with_counters(names)
+        lacking = [self[n].uncounted or "none were recorded" for n in names if not self[n].counted]
+        both = {
+            n: explanation.counts(self[n].kernels or [], self[n].time.value, self.nbytes)
+            for n in ([] if lacking else names)
+        }
+        where = f"At {label}, " if (label := getattr(self, "label", "")) else ""
+        found = explanation.explain(name, over, speedup, both, "".join(lacking[:1]), where)
+        if name != over and (alone := self.kernel_speedup(name, over)):
+            found.sentences.append(f"By their kernels alone, {name} is {alone:.2f}× as fast.")
+        return found
+
+    def roofline(self) -> Any:
+        """A figure that places the contenders under the limits of memory and of arithmetic."""
+        return figure("roofline", [self])
+
     def table(self) -> Any:
         """A pandas row for each contender."""
         import pandas as pd
@@ -204,9 +276,26 @@ class Race(BaseModel):
             row["gb_per_s"] = (self.nbytes or 0) / us / 1e3 if moves else float("nan")
             compared = moves and self.timed(LIMIT) and self.timed(name)
             row["of_limit"] = self.speedup(name, LIMIT).value if compared else float("nan")
+            if self.flops:
+                row["tflop_per_s"] = self.flops / us / 1e6 if name in self.contenders else math.nan
+                if self.arithmetic_us > (self[LIMIT].time.value if self.timed(LIMIT) else 0):
+                    row["of_limit"] = (
+                        self.arithmetic_us / us if name in self.contenders else math.nan
+                    )
             row |= timing.model_dump(include={"wall_us", "method", "error", "note"})
             row["note"] = timing.doubt or timing.note
-            rows.append(row | {"result": timing.result * (name in self.contenders)})
+            row["result"] = timing.result * (name in self.contenders)
+            rows.append(row | ({"kernel_us": timing.kernel_us} if timing.kernels else {}))
+        if self.peak and (us := self.arithmetic_us):
+            note = f"at the rate of a large {self.peak.dtype} product by cuBLAS"
+            row = {
+                "contender": ARITHMETIC,
+                "status": "derived",
+                "us": us,
+                "note": note,
+                "result": "",
+            }
+            rows.append(row | {"tflop_per_s": self.peak.tflop_per_s})
         return rows
 
     def __str__(self) -> str:

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import operator
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,10 +15,13 @@ from gpukit.device.current import current
 from gpukit.device.interface import Raw, Trace
 from gpukit.errors import UnavailableError
 
-_BUFFER_BYTES = 8 * 2**20
+_BUFFER_BYTES = 2**20
 _COPIES = {1: "host to device", 2: "device to host"}
 _TAKEN = "CUPTI is already in use, by another profile, PyTorch's profiler, Nsight or a sanitizer"
 _in_use = threading.Lock()
+_sizes = operator.attrgetter(
+    *(f"{n}_{a}" for n in ("grid", "block") for a in "xyz"), "registers_per_thread"
+)
 
 
 @functools.cache
@@ -30,19 +35,21 @@ def readable(symbol: str) -> str:
 
 
 @contextmanager
-def tracing() -> Iterator[Trace]:
+def tracing(calls: bool = True) -> Iterator[Trace]:
     cupti, torch = doctor.load("cupti.cupti", "cupti"), sys.modules.get("torch")
     kinds = cupti.ActivityKind
     trace = Trace(cupti.get_timestamp)
 
     def collect(records: list[Any]) -> None:
         for record in records:
-            kind, nbytes = record.kind, 0
+            kind, nbytes, launch = record.kind, 0, tuple[int, ...]()
             if kind in (kinds.DRIVER, kinds.RUNTIME):
                 trace.called_at[record.correlation_id] = record.start
                 continue
             if kind == kinds.CONCURRENT_KERNEL:
                 what, name = "kernel", readable(record.name)
+                shared = record.static_shared_memory + record.dynamic_shared_memory
+                launch = (*_sizes(record), shared, record.local_memory_per_thread)
             elif kind in (kinds.MEMCPY, kinds.MEMSET):
                 copy = kind == kinds.MEMCPY
                 what = _COPIES.get(record.copy_kind, "device to device") if copy else "memset"
@@ -50,7 +57,7 @@ def tracing() -> Iterator[Trace]:
             else:
                 continue
             place = (record.start, record.end, record.stream_id, nbytes, record.correlation_id)
-            trace.activities.append(Raw(what, name, *place))
+            trace.activities.append(Raw(what, name, *place, launch))
 
     if (torch and torch.autograd._profiler_enabled()) or not _in_use.acquire(blocking=False):
         raise UnavailableError(_TAKEN)
@@ -58,11 +65,10 @@ def tracing() -> Iterator[Trace]:
         stack.callback(_in_use.release)
         current().synchronize()
         try:
-            # CUPTI allows one subscriber, so subscribing is how to find out about another.
-            stack.callback(cupti.unsubscribe, cupti.subscribe(lambda *_: None, 0))
+            _subscribe(cupti, stack, after_torch=bool(torch))
             cupti.activity_register_callbacks(lambda: (_BUFFER_BYTES, 0), collect)
             stack.callback(cupti.activity_flush_all, 1)
-            for name in ("CONCURRENT_KERNEL", "MEMCPY", "MEMSET", "DRIVER", "RUNTIME"):
+            for name in ("CONCURRENT_KERNEL", "MEMCPY", "MEMSET", *("DRIVER", "RUNTIME") * calls):
                 cupti.activity_enable(kinds[name])
                 stack.callback(cupti.activity_disable, kinds[name])
         except cupti.cuptiError as error:
@@ -71,3 +77,19 @@ def tracing() -> Iterator[Trace]:
         yield trace
         current().synchronize()
         cupti.activity_flush_all(1)
+        dropped = ctypes.c_size_t()
+        cupti.activity_get_num_dropped_records(0, 0, ctypes.addressof(dropped))
+        if lost := dropped.value + sum(not each.end for each in trace.activities):
+            raise UnavailableError(f"CUPTI lost {lost:,} records: profile a shorter stretch")
+
+
+def _subscribe(cupti: Any, stack: ExitStack, after_torch: bool) -> None:
+    """CUPTI allows one subscriber, so subscribing is how to find out about another."""
+    try:
+        stack.callback(cupti.unsubscribe, cupti.subscribe(lambda *_: None, 0))
+    except cupti.cuptiError:
+        if not after_torch or any("INJECTION" in name for name in os.environ):
+            raise
+        # PyTorch's profiler stays subscribed when it has finished, and leaves its own clock set.
+        now = ctypes.CDLL("libstdc++.so.6")["_ZNSt6chrono3_V212system_clock3nowEv"]
+        ctypes.CDLL(doctor.load(library="cupti")).cuptiActivityRegisterTimestampCallback(now)

@@ -17,6 +17,7 @@ from gpukit import files
 from gpukit.backends.cuda import (
     arrays,
     context,
+    counters,
     cublas,
     cudnn,
     cupti,
@@ -83,6 +84,7 @@ class Gpu(Device):
     record = staticmethod(streams.Event)
     wait = staticmethod(streams.wait)
     reached = staticmethod(streams.reached)
+    count = staticmethod(counters.count)
     tracing = staticmethod(cupti.tracing)
 
     @functools.cache  # noqa: B019 - there is one device, for the life of the process

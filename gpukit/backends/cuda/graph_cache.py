@@ -46,7 +46,7 @@ _remembered = _Remembered()
 
 def replay(key: Hashable, launches: Callable[[], None]) -> None:
     attach()
-    if state.watch is not None or streams.capture_id(here.stream):
+    if state.watch is not None or state.counting or streams.capture_id(here.stream):
         return launches()
     graphs, key = _remembered.graphs, (cublas.workspace(), key)
     if key not in graphs:  # capturing costs more than launching, so it waits for a second call

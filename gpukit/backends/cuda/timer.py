@@ -48,6 +48,11 @@ class EventTimer:
         any flush until this makes them ordinary. A GPU without that policy refuses, harmlessly."""
         driver.cuCtxResetPersistingL2Cache()
 
+    def flush(self) -> None:
+        current().synchronize()
+        self.unpin_cache()
+        self._read(self._zeros.shape[0])
+
     def sample(
         self, work: Work, patience: float, cold: bool, every_stream: bool = True
     ) -> float | None:

@@ -1,0 +1,33 @@
+"""The arithmetic limit: how fast cuBLAS multiplies two large matrices on this GPU."""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from gpukit.device.arrays import C_TYPES, allocate
+from gpukit.device.current import current
+from gpukit.device.interface import Gemm
+from gpukit.measure import timer as timing
+from gpukit.measure.inputs import random
+from gpukit.results.timing import Peak
+
+SIDE = 4096  # large enough for the full rate, and too brief for the GPU to throttle
+
+
+def peak_for(dtypes: Iterable[np.dtype]) -> Peak:
+    """For the narrowest float among these, since sums are often wider than what is multiplied."""
+    floats = [dtype for dtype in dtypes if dtype in C_TYPES]
+    return _measured(min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype("float32")))
+
+
+@functools.cache
+def _measured(dtype: np.dtype) -> Peak:
+    a, b = (random((SIDE, SIDE), dtype, seed) for seed in (0, 1))
+    c, shape = (
+        allocate((SIDE, SIDE), dtype),
+        Gemm(SIDE, SIDE, SIDE, False, True, False, dtype, dtype),
+    )
+    (product := functools.partial(current().gemm, shape, a.ptr, b.ptr, c.ptr))()
+    us = np.median([timing.timer().sample(product, 0.05, cold=False) or np.inf for _ in range(7)])
+    return Peak(dtype=dtype.name, tflop_per_s=round(2 * SIDE**3 / float(us) / 1e6, 2))
