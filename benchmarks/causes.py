@@ -26,9 +26,9 @@ from gpukit.results.kernels import SECTOR_BYTES, combined
 from gpukit.results.timing import Race
 
 Pair = dict[str, Callable[[], Any]]
-N, ROW, SIDE, TILE = 2**26, 16384, 2048, 64
+N, ROW, SIDE, TILE = 2**26, 16384, 4096, 128
 COMPARED = ("dram_read_bytes", "dram_write_bytes", "l2_sectors", "load_sectors", "store_sectors")
-NOISE_BYTES = 2**23  # what is moved besides, and writes that stay in L2, matter in smaller counts
+LEAST_BYTES = 2**25  # of a count that is compared: fewer writes may or may not leave L2 in time
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def softmax(x: tl.tensor, y: tl.tensor, length: tl.constexpr) -> None:
 
 
 @triton.jit
-def square(
+def times_transpose(
     x: tl.tensor, y: tl.tensor, side: tl.constexpr, tile: tl.constexpr, how: tl.constexpr
 ) -> None:
     rows = tl.program_id(0) * tile + tl.arange(0, tile)[:, None]
@@ -48,10 +48,8 @@ def square(
     total = tl.zeros((tile, tile), tl.float32)
     for first in range(0, side, 32):
         inner = first + tl.arange(0, 32)
-        a, b = (
-            tl.load(x + rows * side + inner[None, :]),
-            tl.load(x + inner[:, None] * side + columns),
-        )
+        a = tl.load(x + rows * side + inner[None, :])
+        b = tl.load(x + columns * side + inner[:, None])
         total = tl.dot(a, b, total, input_precision=how)
     tl.store(y + rows * side + columns, total)
 
@@ -71,7 +69,7 @@ def pairs() -> dict[str, Pair]:
         softmax[N // ROW,](x, y, ROW, num_warps=8, maxnreg=registers)
 
     def product(how: str) -> None:
-        square[SIDE // TILE, SIDE // TILE](x, y, SIDE, TILE, how)
+        times_transpose[SIDE // TILE, SIDE // TILE](x, y, SIDE, TILE, how, num_warps=8)
 
     return {
         "uncoalesced loads": cuda("uncoalesced", N // 8192),
@@ -109,7 +107,7 @@ def disagreement(races: dict[str, Race]) -> float:
         counted = combined(timing.kernels or [])
         for counter in COMPARED:
             mine, theirs = counted[counter], float(row[METRICS[counter]].replace(",", ""))
-            if max(mine, theirs) * (1 if "bytes" in counter else SECTOR_BYTES) > NOISE_BYTES:
+            if max(mine, theirs) * (1 if "bytes" in counter else SECTOR_BYTES) > LEAST_BYTES:
                 worst = max(worst, off := abs(mine / theirs - 1))
                 if off > 0.03:
                     print(f"  {fault}, {name}, {counter}: {mine:,.0f} against {theirs:,.0f}")

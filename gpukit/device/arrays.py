@@ -65,6 +65,9 @@ class View(NamedTuple):
         return self._replace(shape=shape, strides=_unusual(shape, steps, self.dtype), owner=owner)
 
 
+_view = functools.partial(tuple.__new__, View)  # a third of the time that View(...) takes
+
+
 def address(view: View | None) -> int:
     return view.ptr if view else 0
 
@@ -111,7 +114,8 @@ def view_of(array: Any, name: str, writes: bool = False) -> View:
 def _borrowed(array: Any, name: str, writes: bool) -> View | None:
     """Another library's device array."""
     if getattr(array, "is_cuda", False):  # PyTorch's own interfaces cost more than a launch
-        require_first_gpu(array.get_device(), name)
+        if index := array.get_device():
+            require_first_gpu(index, name)
         if (handle := sys.modules["torch"]._C._cuda_getCurrentRawStream(0)) != here.stream:
             borrow(Lane(handle))
         return tensor_view(array)
@@ -162,7 +166,7 @@ def tensor_view(tensor: Any) -> View:
     shape, dtype, strides = tuple(tensor.shape), _dtype_named(tensor.dtype), None
     if not tensor.is_contiguous():
         strides = _unusual(shape, tuple(step * dtype.itemsize for step in tensor.stride()), dtype)
-    return View(tensor.data_ptr(), shape, dtype, strides, tensor)
+    return _view((tensor.data_ptr(), shape, dtype, strides, tensor, False, True))
 
 
 @functools.cache
@@ -180,14 +184,13 @@ def require_first_gpu(index: int, name: str) -> None:
 def allocate(shape: tuple[int, ...], dtype: np.dtype) -> View:
     if state.allocator is not None:
         return view_of(state.allocator(shape, dtype), "a new array")
-    device = current()
-    array = device.allocate(shape, dtype)
+    array = (device := current()).allocate(shape, dtype)
     pointer = array.ptr
     if state.watch is not None:
         state.watch.note(array.nbytes)
         weakref.finalize(array, state.watch.note, -array.nbytes)
         device.fill(pointer, POISON, array.nbytes)
-    return View(pointer, shape, dtype, None, array)
+    return _view((pointer, shape, dtype, None, array, False, True))
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> DeviceArray:

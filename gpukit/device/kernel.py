@@ -70,7 +70,12 @@ class Kernel:
     ) -> None:
         """Queue a launch. ``shared`` is in bytes, and ``cluster`` in blocks along x."""
         with borrowing():
-            self._launch(geometry_of(grid, block, shared, cluster), arguments, trusted=False)
+            geometry = geometry_of(grid, block, shared, cluster)
+            _, source, function, signature = self._load()
+            packed = signature.convert(arguments)
+            if state.watch is not None:
+                state.watch.launches.append((source, function, geometry))
+            function.launch(geometry, packed)
 
     def resources(self, block: int = 256, shared: int = 0) -> dict[str, Any]:
         """Registers, shared and spilled bytes, and occupancy. The emulator knows none of them."""
@@ -97,13 +102,6 @@ class Kernel:
         files_used.update(loaded[1].read)
         return loaded
 
-    def _launch(self, geometry: Geometry, arguments: Sequence[Any], trusted: bool) -> None:
-        _, source, function, signature = self._load()
-        packed = signature.pack(*arguments) if trusted else signature.convert(arguments)
-        if state.watch is not None:
-            state.watch.launches.append((source, function, geometry))
-        function.launch(geometry, packed)
-
 
 class Builtin(Kernel):
     """One of gpukit's kernels. Its operation has checked the arguments and passes addresses."""
@@ -116,7 +114,10 @@ class Builtin(Kernel):
         return self._load()[2]
 
     def launch(self, geometry: Geometry, *arguments: Any) -> None:
-        self._launch(geometry, arguments, trusted=True)
+        _, source, function, signature = self._load()
+        if state.watch is not None:
+            state.watch.launches.append((source, function, geometry))
+        function.launch(geometry, signature.pack(*arguments))
 
 
 @functools.lru_cache(maxsize=1024)

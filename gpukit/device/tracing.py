@@ -62,11 +62,11 @@ class _ThreadState(threading.local):
     watch: Watch | None = None
     spans: Spans | None = None
     transfers_allowed = True
-    counting = False  # hardware counters, which cannot see into a graph
     allocator: Callable[[tuple[int, ...], np.dtype], Any] | None = None  # another library's
 
 
 state = _ThreadState()
+counting = threading.Event()  # hardware counters see every thread, but not into a graph
 
 
 _NO_SPAN = nullcontext()

@@ -15,7 +15,7 @@ import numpy as np
 from gpukit.device.current import current
 from gpukit.device.interface import Raw, Work
 from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.tracing import setting
+from gpukit.device.tracing import counting
 from gpukit.errors import UnavailableError
 from gpukit.measure import timer as timing
 from gpukit.results.kernels import KernelRun
@@ -44,8 +44,11 @@ class Subject:
         current().synchronize()
 
     def run(self) -> None:
-        with setting("counting", True):
+        counting.set()
+        try:
             self._work()
+        finally:
+            counting.clear()
         current().synchronize()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device.arrays import View
+from gpukit.device.arrays import View, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
 from gpukit.device.tracing import operation
@@ -26,7 +26,13 @@ def softmax(
 
     A slice that holds NaN or +inf, or nothing but -inf, comes out as NaN.
     """
-    return _run([floating(x, "x")], axis, log, variant, out)
+    ptr, shape, dtype, strides, _, on_host, _ = view = floating(x, "x")
+    usual = out is None and variant == "tuned" and type(axis) is int
+    if usual and not (strides or on_host or ptr % 16 or 0 in shape):  # spared the general way
+        launch, y = _usual(shape, dtype, axis, current().limits, bool(log)), allocate(shape, dtype)
+        launch(ptr, y.ptr)
+        return y.owner
+    return _run([view], axis, log, variant, out)
 
 
 @operation
@@ -100,6 +106,11 @@ def _planned(
     return planned(
         kernel_of(inputs, dtype, log), Varying(slices, dtype.itemsize, aligned, inputs, limits)
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def _usual(shape: tuple[int, ...], dtype: np.dtype, axis: int, limits: Limits, log: bool) -> Launch:
+    return _planned(1, fold(shape, axis_set(axis, len(shape)))[0], dtype, 16, limits, log)
 
 
 def kernel_of(inputs: int, dtype: np.dtype, log: bool) -> SliceKernel:

@@ -64,7 +64,7 @@ def explain(
         headline = f"{where}{name} and {over} take about as long: {speedup}"
     if not both:
         return Explanation(
-            headline, [f"Without counters there is no telling why: {why_not}."], [], {}
+            headline, [f"Without counters there is no telling why: {why_not.rstrip('.?')}."], [], {}
         )
     sentences = [f"{each} {causes.bound(c)}." for each, c in both.items()]
     found = [] if level else causes.causes(both[slower], both[faster])

@@ -22,8 +22,9 @@ def stream_for(first: Any, *others: Any) -> int:
         if each is not None and each.get_device() != index:
             raise ValueError("all tensors must be on one device")
     if first.is_cuda:
-        require_first_gpu(index, "a tensor")
-        return int(torch._C._cuda_getCurrentRawStream(0))
+        if index:
+            require_first_gpu(index, "a tensor")
+        return torch._C._cuda_getCurrentRawStream(0)  # type: ignore[no-any-return]
     if not (first.is_cpu and emulator_requested()):
         raise ValueError(f"gpukit needs tensors on the GPU, not on {first.device}")
     if here.capture:
@@ -36,14 +37,14 @@ def _torch_dtype(dtype: np.dtype) -> Any:
     return getattr(torch, dtype.name)
 
 
+def _allocate(new: Callable[..., Any], shape: tuple[int, ...], dtype: np.dtype) -> View:
+    tensor = new(shape, dtype=_torch_dtype(dtype))
+    return View(tensor.data_ptr(), shape, dtype, None, tensor)
+
+
 def allocating(new: Callable[..., Any]) -> Callable[[tuple[int, ...], np.dtype], View]:
     """``new`` is a tensor's ``new_empty`` or ``new_zeros``."""
-
-    def allocate(shape: tuple[int, ...], dtype: np.dtype) -> View:
-        tensor = new(shape, dtype=_torch_dtype(dtype))
-        return View(tensor.data_ptr(), shape, dtype, None, tensor)
-
-    return allocate
+    return functools.partial(_allocate, new)
 
 
 def call(operation: Callable[..., Any], *arguments: Any, zeroed: bool = False) -> Any:
@@ -92,11 +93,14 @@ def operator(
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
     eager: Any = type(f"gpukit_{name}", (torch.autograd.Function,), methods)
+    apply = super(torch.autograd.Function, eager).apply  # without the checks for torch.func
 
     def dispatch(*inputs: Any) -> Any:
         if torch.compiler.is_compiling() or type(inputs[0]) not in _PLAIN:
             return registered(*inputs)
-        return eager.apply(*inputs) if backward or torch.is_grad_enabled() else run(*inputs)
+        if not (backward or torch.is_grad_enabled()):
+            return run(*inputs)
+        return (eager.apply if torch._C._are_functorch_transforms_active() else apply)(*inputs)
 
     return dispatch
 

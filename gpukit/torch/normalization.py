@@ -19,51 +19,56 @@ from gpukit.torch.bridge import allocating, autocast, launch_on, like, operator,
 def _planned(shape: Any, dims: int, dtype: Any, eps: float, aligned: int, *rest: Any) -> Any:
     """The launches both ways, each made when it is first used, and eps as they take it."""
     limits, weight, bias = rest
+    for name, each in (("weight", weight), ("bias", bias)):
+        if each and each[0] != dtype:
+            raise TypeError(f"{name} must be {dtype}, not {each[0]}")
+        if each and each[1] != shape[-dims:]:
+            raise ValueError(f"{name} must have shape {tuple(shape[-dims:])}, not {tuple(each[1])}")
     ours = floating(tensor_view(torch.empty(0, dtype=dtype, device="cpu")), "input").dtype
     sizes = Slices(math.prod(shape[:-dims]), math.prod(shape[-dims:])), ours, aligned, limits
-    ahead = functools.partial(forward.prepared, "tuned", *sizes, None, WEIGHT=weight, BIAS=bias)
-    back = functools.partial(backward.prepared, *sizes, weight)
+    flags = {"WEIGHT": bool(weight), "BIAS": bool(bias)}
+    ahead = functools.partial(forward.prepared, "tuned", *sizes, None, **flags)
+    back = functools.partial(backward.prepared, *sizes, bool(weight))
     return functools.cache(ahead), functools.cache(back), forward.checked_eps(eps, ours)
 
 
-def _dense(*tensors: Any) -> tuple[list[Any], list[int]]:
-    kept = [each if each is None else each.contiguous() for each in tensors]
-    return kept, [0 if each is None else each.data_ptr() for each in kept]
+def _dense(tensor: Any) -> tuple[Any, int, Any]:
+    """It made contiguous, its address, and its dtype and shape."""
+    if tensor is None:
+        return None, 0, None
+    return (kept := tensor.contiguous()), kept.data_ptr(), (kept.dtype, kept.shape)
 
 
 def _forward(x: Any, weight: Any, bias: Any, dims: int, eps: float) -> Any:
-    stream, shape = stream_for(x, weight, bias), x.shape
-    for name, each in (("weight", weight), ("bias", bias)):
-        if each is not None and each.dtype != x.dtype:
-            raise TypeError(f"{name} must be {x.dtype}, not {each.dtype}")
-        if each is not None and each.shape != shape[-dims:]:
-            raise ValueError(
-                f"{name} must have shape {tuple(shape[-dims:])}, not {tuple(each.shape)}"
-            )
-    kept, pointers = _dense(x, weight, bias)
-    y, flags = torch.empty_like(kept[0]), (current().limits, weight is not None, bias is not None)
-    launch, _, eps = _planned(shape, dims, x.dtype, eps, alignment(*pointers), *flags)
-    if y.numel():
-        launch_on(stream, allocating(x.new_empty), launch(), *pointers, y.data_ptr(), eps)
+    stream, (x, at, (dtype, shape)) = stream_for(x, weight, bias), _dense(x)
+    (weight, weight_at, weighted), (bias, bias_at, biased) = _dense(weight), _dense(bias)
+    y, aligned = torch.empty_like(x), alignment(at | weight_at | bias_at)
+    launch, _, eps = _planned(shape, dims, dtype, eps, aligned, current().limits, weighted, biased)
+    if 0 not in shape:
+        launch_on(
+            stream, allocating(x.new_empty), launch(), at, weight_at, bias_at, y.data_ptr(), eps
+        )
     return y
 
 
 def _gradients(dy: Any, x: Any, weight: Any, dims: int, eps: float) -> Any:
-    stream, (kept, pointers) = stream_for(x, dy, weight), _dense(dy, x, weight)
-    if dy.shape != x.shape or dy.dtype != x.dtype:
+    stream, (weight, weight_at, weighted) = stream_for(x, dy, weight), _dense(weight)
+    (dy, dy_at, given), (x, at, (dtype, shape)) = _dense(dy), _dense(x)
+    if given != (dtype, shape):
         raise ValueError("dy must have the shape and the dtype of x")
-    new = x.new_empty if x.numel() else x.new_zeros
-    found = torch.empty_like(kept[1]), new(x.shape[-dims:]), new(x.shape[-dims:])
-    flags = current().limits, weight is not None, False
-    _, launch, eps = _planned(x.shape, dims, x.dtype, eps, alignment(*pointers), *flags)
-    if x.numel():
-        results = [each.data_ptr() for each in found]
-        launch_on(stream, allocating(new), launch(), *pointers, *results, eps)
-    return found
+    aligned = alignment(at | dy_at | weight_at)
+    _, launch, eps = _planned(shape, dims, dtype, eps, aligned, current().limits, weighted, None)
+    dweight = x.new_empty(shape[-dims:]) if weight is None else torch.empty_like(weight)
+    dx, dbias = torch.empty_like(x), torch.empty_like(dweight)
+    if 0 in shape:
+        return dx, dweight.zero_(), dbias.zero_()
+    results = dx.data_ptr(), dweight.data_ptr(), dbias.data_ptr()
+    launch_on(stream, allocating(x.new_empty), launch(), dy_at, at, weight_at, *results, eps)
+    return dx, dweight, dbias
 
 
 def _keep(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:2])
+    ctx.save_for_backward(inputs[0], inputs[1])
     ctx.options = inputs[3:]
 
 

@@ -8,7 +8,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 import gpukit
 from gpukit.ops.lstm import kept_by, state_from
-from gpukit.torch.bridge import as_int32, autocast, call, capturing, like, operator
+from gpukit.torch import replay
+from gpukit.torch.bridge import as_int32, autocast, capturing, like, operator
 
 _INPUTS = "Tensor x, Tensor w_ih, Tensor w_hh, Tensor bias, Tensor? h0, Tensor? c0, Tensor? lengths"
 _SIX = f"({', '.join(['Tensor'] * 6)})"
@@ -52,12 +53,12 @@ def _backward(ctx: Any, dy: Any, dh: Any, dc: Any, *_: Any) -> Any:
 _lstm_backward = operator(
     f"lstm_backward(Tensor dy, Tensor? dh, Tensor? dc, {_INPUTS},"
     f" Tensor gates, Tensor hs, Tensor cs, bool reverse) -> {_SIX}",
-    functools.partial(call, _gradients),
+    functools.partial(replay.call, _gradients),
     lambda dy, dh, dc, *given: (*map(like, given[:4]), *(like(dy, dy.shape[1:]) for _ in "hc")),
 )
 _lstm = operator(
     f"lstm({_INPUTS}, bool reverse) -> {_SIX}",
-    functools.partial(call, _forward),
+    functools.partial(replay.call, _forward),
     _described,
     _keep,
     _backward,
@@ -77,8 +78,8 @@ def lstm(
 ) -> tuple[Any, Any, Any]:
     """As ``gpukit.lstm``, giving ``y``, ``h`` and ``c``. ``bias`` is PyTorch's two added up."""
     tensors = [x.contiguous(), w_ih, w_hh, bias, h0, c0]
-    if torch.is_autocast_enabled(x.device.type):
-        tensors = autocast(torch.get_autocast_dtype(x.device.type), *tensors)
+    if torch.is_autocast_enabled(place := "cuda" if x.is_cuda else "cpu"):
+        tensors = autocast(torch.get_autocast_dtype(place), *tensors)
     ends = None if lengths is None else as_int32(lengths, x)
     return _lstm(*tensors, ends, bool(reverse))[:3]
 
@@ -90,13 +91,10 @@ _in_graphs: list[Any] = []  # a graph reads these whenever it is replayed
 def _unpacking(batch_sizes: tuple[int, ...], device: Any) -> tuple[Any, Any]:
     """Where each packed row lies in the padded array, and each sequence's length."""
     with torch.inference_mode(False):
-        inside = (
-            torch.arange(batch_sizes[0], device="cpu")
-            < torch.tensor(batch_sizes, device="cpu")[:, None]
-        )
-        return inside.flatten().nonzero()[:, 0].to(device), inside.sum(0, dtype=torch.int32).to(
-            device
-        )
+        sizes = torch.tensor(batch_sizes, device="cpu")
+        inside = torch.arange(batch_sizes[0], device="cpu") < sizes[:, None]
+        rows, lengths = inside.flatten().nonzero()[:, 0], inside.sum(0, dtype=torch.int32)
+        return rows.to(device), lengths.to(device)
 
 
 class LSTM(torch.nn.Module):

@@ -9,6 +9,7 @@ import pytest
 
 import gpukit
 from gpukit import reference
+from gpukit.device.current import current
 from tests.helpers import assert_close, normal
 
 pytestmark = pytest.mark.gpu
@@ -177,6 +178,16 @@ def test_memory_that_we_dropped_can_be_had_by_other_libraries(torch, cupy):
         gpukit.empty(most, "uint8")
         assert take().shape == (most,)
         torch.cuda.empty_cache(), cupy.get_default_memory_pool().free_all_blocks()
+
+
+def test_the_memory_of_arrays_that_died_in_a_cycle_is_sound_when_reused():
+    cycle = [gpukit.empty(X.shape) for _ in range(8)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    current().synchronize()
+    arrays = [gpukit.to_device(X + n) for n in range(32)]
+    assert all((array.get() == X + n).all() for n, array in enumerate(arrays))
 
 
 SCRIPT = """

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -159,7 +161,9 @@ def test_the_planner_keeps_weights_on_chip_where_they_fit(backward):
     assert chosen(1024, 2048, 2) is chosen(8, 1024, 2, H100._replace(cooperative=False)) is None
     assert chosen(16, 64, 4, Limits(multiprocessors=40)).blocks == 1
     for hidden in (64, 200, 640, 1500):
-        assert len({chosen(batch, hidden, 2) for batch in range(1, 1025)} - {None}) <= 3
+        assert len({chosen(batch, hidden, 2) for batch in range(1, 1025)} - {None}) <= 4
+    for hidden, itemsize in itertools.product(range(32, 2049, 37), (2, 4, 8)):
+        assert len({chosen(batch, hidden, itemsize) for batch in range(1, 65)}) <= 3
 
 
 @pytest.mark.gpu

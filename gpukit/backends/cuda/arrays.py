@@ -34,7 +34,7 @@ class Array(GPUArray):  # type: ignore[misc]
 
     @property
     def ptr(self) -> int:
-        return int(vars(self)["gpudata"] or 0)
+        return int(self.__dict__["gpudata"] or 0)
 
     def _lend(self, lanes: list[Lane]) -> None:
         ownership.use(self, self.usage, writes=True)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_size_t, c_uint8, c_uint16, c_uint32, c_void_p
@@ -13,7 +14,7 @@ from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
 
-_BUSY = "pct_of_peak_sustained_elapsed"
+_OF_PEAK = "pct_of_peak_sustained_elapsed"
 # Ours, which results/kernels.py explains, and NVIDIA's names for them.
 METRICS = {
     "dram_read_bytes": "dram__bytes_read.sum",
@@ -30,16 +31,16 @@ METRICS = {
     "instructions": "smsp__inst_executed.sum",
     "thread_instructions": "smsp__thread_inst_executed_pred_on.sum",
     "occupancy_pct": "sm__warps_active.avg.pct_of_peak_sustained_active",
-    "multiprocessors_pct": f"sm__cycles_active.avg.{_BUSY}",
-    "dram_pct": f"dram__throughput.avg.{_BUSY}",
-    "l2_pct": f"lts__t_sectors.avg.{_BUSY}",
-    "l1_pct": f"l1tex__data_pipe_lsu_wavefronts.avg.{_BUSY}",
-    "atomics_pct": f"lts__d_atomic_input_cycles_active.max.{_BUSY}",
-    "issue_pct": f"smsp__issue_active.avg.{_BUSY}",
-    "float32_pct": f"sm__pipe_fma_cycles_active.avg.{_BUSY}",
-    "float64_pct": f"sm__pipe_fp64_cycles_active.avg.{_BUSY}",
-    "tensor_pct": f"sm__pipe_tensor_cycles_active.avg.{_BUSY}",
-    "special_pct": f"sm__inst_executed_pipe_xu.avg.{_BUSY}",
+    "multiprocessors_pct": f"sm__cycles_active.avg.{_OF_PEAK}",
+    "dram_pct": f"dram__throughput.avg.{_OF_PEAK}",
+    "l2_pct": f"lts__t_sectors.avg.{_OF_PEAK}",
+    "l1_pct": f"l1tex__data_pipe_lsu_wavefronts.avg.{_OF_PEAK}",
+    "atomics_pct": f"lts__d_atomic_input_cycles_active.max.{_OF_PEAK}",
+    "issue_pct": f"smsp__issue_active.avg.{_OF_PEAK}",
+    "float32_pct": f"sm__pipe_fma_cycles_active.avg.{_OF_PEAK}",
+    "float64_pct": f"sm__pipe_fp64_cycles_active.avg.{_OF_PEAK}",
+    "tensor_pct": f"sm__pipe_tensor_cycles_active.avg.{_OF_PEAK}",
+    "special_pct": f"sm__inst_executed_pipe_xu.avg.{_OF_PEAK}",
 } | {
     f"stall_{ours}_pct": f"smsp__warp_issue_stalled_{theirs}_per_warp_active.pct"
     for ours, theirs in {
@@ -52,7 +53,10 @@ METRICS = {
         "dependency": "wait",
     }.items()
 }
-_AUTO_RANGE, _USER_REPLAY, _NOT_ALLOWED = 1, 3, 35
+_AUTO_RANGE, _USER_REPLAY, _BUSY, _NOT_ALLOWED = 1, 3, 26, 35
+_waits = [
+    0.02
+] * 250  # one process counts at a time, and this is all that ours will wait for others
 _HOW_TO_ALLOW = (
     "the driver keeps them from this user. Run as root, give a container CAP_SYS_ADMIN, or load "
     "the nvidia module with NVreg_RestrictProfilingToAdminUsers=0"
@@ -80,9 +84,11 @@ def _call(name: str, *values: Any) -> list[Any]:
     filled = structure(last.offset + last.size, None, *values)
     if not hasattr(_library(), f"cupti{name}"):
         raise UnavailableError("they need the CUPTI of CUDA 12.6 or newer")
-    if status := getattr(_library(), f"cupti{name}")(ctypes.byref(filled)):
+    while (status := getattr(_library(), f"cupti{name}")(ctypes.byref(filled))) == _BUSY and _waits:
+        time.sleep(_waits.pop())
+    if status:
         _library().cuptiGetResultString(status, ctypes.byref(text := c_char_p()))
-        said = f"CUPTI's {name} gave {(text.value or b'').decode()}: is another profiler running?"
+        said = f"CUPTI's {name} gave {(text.value or b'').decode()}, as under another profiler"
         raise UnavailableError(_HOW_TO_ALLOW if status == _NOT_ALLOWED else said)
     return [getattr(filled, f"f{n + 2}") for n in range(len(values))]
 

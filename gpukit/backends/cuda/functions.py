@@ -56,10 +56,9 @@ class _ParameterBlock(threading.local):
     """cuLaunchKernel's ``extra`` argument: where the packed parameters are, and their size."""
 
     def __init__(self) -> None:
-        self.bytes, self.size = ctypes.create_string_buffer(32768), ctypes.c_size_t()
-        where, size = ctypes.addressof(self.bytes), ctypes.addressof(self.size)
-        self.extra = (ctypes.c_size_t * 5)(1, where, 2, size, 0)
-        self.address = ctypes.addressof(self.extra)
+        block, size = ctypes.create_string_buffer(32768), ctypes.c_size_t()
+        self.extra = (ctypes.c_size_t * 5)(1, ctypes.addressof(block), 2, ctypes.addressof(size), 0)
+        self.parts = block, size, ctypes.addressof(self.extra)
 
 
 _parameters = _ParameterBlock()
@@ -108,13 +107,15 @@ class GpuFunction:
         return int(ok(clusters)) * geometry.cluster
 
     def launch(self, geometry: Geometry, arguments: bytes) -> None:
-        module, block, stream = self.module(geometry.shared), _parameters, here.stream
+        attach()
+        module, stream, (block, size, extra) = loaded(*self._image), here.stream, _parameters.parts
+        if geometry.shared:
+            module.allow(geometry.shared)
         if stream and module not in _in_graphs and capture_id(stream):
             _in_graphs.add(module)
-        block.bytes.raw, block.size.value = arguments, len(arguments)
+        block.raw, size.value = arguments, len(arguments)
         config = configuration(geometry, stream)
-        extra = block.address if arguments else 0
-        result = driver.cuLaunchKernelEx(config, module.kernel, 0, extra)
+        result = driver.cuLaunchKernelEx(config, module.kernel, 0, extra if arguments else 0)
         if result[0]:
             ok(result, f"launching {self._name} with {geometry}")
         context.recent_kernels.append(self._name)

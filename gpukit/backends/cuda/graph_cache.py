@@ -14,7 +14,7 @@ from cuda.bindings import driver
 from gpukit.backends.cuda import cublas, streams
 from gpukit.backends.cuda.context import attach, ok
 from gpukit.device.ownership import here, stream
-from gpukit.device.tracing import state
+from gpukit.device.tracing import counting, state
 
 MOST_REMEMBERED = 256
 
@@ -46,9 +46,9 @@ _remembered = _Remembered()
 
 def replay(key: Hashable, launches: Callable[[], None]) -> None:
     attach()
-    if state.watch is not None or state.counting or streams.capture_id(here.stream):
-        return launches()
     graphs, key = _remembered.graphs, (cublas.workspace(), key)
+    if state.watch is not None or counting.is_set() or streams.capture_id(here.stream):
+        return launches()
     if key not in graphs:  # capturing costs more than launching, so it waits for a second call
         graphs[key] = None
         if len(graphs) > MOST_REMEMBERED:

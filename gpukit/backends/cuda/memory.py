@@ -6,6 +6,8 @@ addresses each time round.
 
 import functools
 import sys
+import time
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +27,10 @@ _SMALLEST = 2**18  # what a kept block counts as, which bounds their number
 
 _idle: dict[Any, list["Block"]] = {}  # by the stream that wrote them last, and their size
 _kept_bytes = 0
-_to_free: deque[tuple[int, Usage]] = deque()
+# The garbage collector finalises a whole cycle: it would free a block that its lease then kept.
+_leased: set["Block"] = set()
+_to_free: deque[tuple[int, int, Usage]] = deque()
+_unsettled_bytes = 0
 _pauses: list[None] = []
 _in_foreign_graphs: list["Block"] = []  # nothing says when such a graph is gone
 
@@ -44,16 +49,12 @@ def pool() -> tuple[Any, Lane]:
 
 
 class Block:
-    __slots__ = ("pointer", "size", "usage")
+    __slots__ = ("__weakref__", "pointer", "size", "usage")
 
     def __init__(self, pointer: int, size: int) -> None:
         self.pointer, self.size = pointer, size
         self.usage = here.capture.usage if here.capture else Usage()
-
-    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
-        if not exiting():
-            _to_free.append((self.pointer, self.usage))
-            _free()
+        weakref.finalize(self, _free, (pointer, size, self.usage)).atexit = False
 
 
 class Lease:
@@ -63,10 +64,12 @@ class Lease:
 
     def __init__(self, block: Block, home: dict[Any, list[Block]] | None) -> None:
         self.block, self._home = block, home
+        _leased.add(block)
 
-    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
+    def __del__(self, exiting: Any = sys.is_finalizing, leased: set[Block] = _leased) -> None:
         global _kept_bytes
         block, home = self.block, self._home
+        leased.discard(block)
         if home is None or exiting() or (home is _idle and block.size > MOST_KEPT):
             return
         if home is _idle:
@@ -112,16 +115,33 @@ def take(size: int, captured: bool) -> int:
     raise OutOfMemoryError(f"too large for the GPU: {size:,} bytes needed, {free:,} free")
 
 
-def _free() -> None:
+def _free(*blocks: tuple[int, int, Usage]) -> None:
     """Garbage is collected in any thread at any time, so nothing here may raise."""
+    global _unsettled_bytes
+    _to_free.extend(blocks)
     while _to_free and not _pauses:
         try:
-            pointer, usage = _to_free.popleft()
+            pointer, size, usage = _to_free.popleft()
             with relaxed():
                 usage.finish_before(own := pool()[1])
                 give(pointer, own.handle)
+                _unsettled_bytes += size
+                if _unsettled_bytes > MOST_KEPT and _settled(own.handle):
+                    _unsettled_bytes = 0
         except (IndexError, RuntimeError):  # another thread was quicker, or the GPU has faulted
             return
+
+
+def _settled(stream: int) -> bool:
+    """Other libraries can have freed memory only once the host has waited for its stream.
+
+    A GPU that is at work is not waited for: the next call that waits for all of it will do.
+    """
+    end = time.perf_counter() + 0.002
+    while not driver.cuStreamQuery(0)[0] and time.perf_counter() < end:
+        if not driver.cuStreamQuery(stream)[0]:
+            return not driver.cuStreamSynchronize(stream)[0]
+    return False
 
 
 def give(pointer: int, stream: int) -> None:

@@ -7,13 +7,23 @@ only rank the ways.
 
 import functools
 import itertools
+import operator
 from typing import NamedTuple
 
 from gpukit.device.interface import Limits
 from gpukit.device.kernel import WARP, ceil_div
 
 # Each plan is compiled, so a layer has only those that are best for these batches.
-TYPICAL_BATCHES = (8, 64, 512)
+TYPICAL_BATCHES = (4, 32, 128, 512)
+# By the bytes of a number, the cost of: a step, a run's arithmetic, a round's adding up, a run that
+# comes from shared memory, and a thousand numbers of mail.
+_ON_CHIP_US = {
+    2: (0.58, 0.022, 0.107, 0.046, 0.1),
+    4: (0.63, 0.015, 0.026, 0.049, 0.23),
+    8: (0.98, 0.037, 0.047, 0.26, 0.53),
+}
+# Likewise: two launches, the wait for a product's depth, its arithmetic, and the pointwise work.
+_PRODUCT_US = {2: (3.4, 1.8, 1.2, 0.9), 4: (3.7, 7.9, 17, 3.2), 8: (4.6, 4.5, 15, 2.9)}
 
 
 class Layer(NamedTuple):
@@ -60,9 +70,7 @@ def arrange(layer: Layer, blocks: int, spread: bool, threads: int) -> Plan | Non
     most = WARP if not tensor else 4 if backward else threads // 8
     split = min((n for n in (1, 2, 4, 8, 16, 32, 64) if 4 * tensor <= n <= most), key=effort)
     rounds, runs = shape(split)
-    held = min(
-        rounds * runs, (48 if threads > 256 else 128) // quad
-    )  # a run takes `quad` registers
+    held = min(rounds * runs, (48 if threads > 256 else 128) // quad)  # a run is `quad` registers
     pitch = runs * split + 4 * (tensor and runs * split % 8 == 0)
     fixed = 4 * (rounds * runs - held) * threads + threads * (spread and backward)
     if backward:
@@ -104,18 +112,31 @@ def teams_that_fit(chosen: Plan, limits: Limits) -> int:
 
 def step_us(layer: Layer, chosen: Plan | None, batch: int) -> float:
     if chosen is None:
-        rate = (2e6 if layer.itemsize == 2 else 0.25e6) * layer.limits.multiprocessors
-        return 7 + 8 * batch * layer.hidden**2 / rate
+        return _product_us(layer, batch)
     take, waves = share_out(batch, chosen.batch, teams_that_fit(chosen, layer.limits))
-    work = (
-        16
-        * chosen.rounds
-        * chosen.runs
-        * chosen.threads
-        * (take + 0.5)
-        / (8 if chosen.tensor else 1)
+    vectors, passes = ceil_div(take, 8 if chosen.tensor else 1), ceil_div(take, chosen.at_once)
+    runs, size = chosen.rounds * chosen.runs, chosen.threads / 256
+    # Backward, each block sends its own sums, which are twice as wide as halves.
+    mail = take * layer.hidden / 1000 * (1 + (chosen.spread and chosen.tensor and layer.backward))
+    counts = (
+        1,
+        runs * size * vectors,
+        chosen.rounds * vectors,
+        (runs - chosen.held) * size * passes,
+        mail,
     )
-    return waves * (0.4 + (1 if chosen.spread else 0.03 * chosen.blocks) + work / 150e3)
+    costs = _ON_CHIP_US[2 if chosen.tensor else max(layer.itemsize, 4)]
+    waits = 0.75 * chosen.spread + 0.16 * (size > 1)  # for L2, and for the slowest of more warps
+    return waves * (waits + sum(map(operator.mul, counts, costs)))
+
+
+def _product_us(layer: Layer, batch: int) -> float:
+    """cuBLAS has only slow kernels for halves whose rows do not start on 16 bytes."""
+    hidden, itemsize, backward, limits = layer
+    odd, share = itemsize == 2 and hidden % 8 > 0, batch * 132 / limits.multiprocessors
+    depth = (3 if odd else 1) if itemsize == 2 else min(batch / 16, 1) ** 0.5
+    counts = 1, depth * (1 + backward) * hidden / 1e3, (1 + 4 * odd) * share * hidden**2 / 1e8
+    return sum(map(operator.mul, (*counts, share * hidden / 1e5), _PRODUCT_US[itemsize]))
 
 
 @functools.lru_cache(maxsize=256)
