@@ -20,7 +20,7 @@ from gpukit.device.current import current
 from gpukit.device.kernel import power_of_two
 from gpukit.ops.layernorm.jobs import Weighted
 from gpukit.ops.reduction import launches, staging
-from gpukit.ops.reduction.plan import Job, Plan, Slices, arrange
+from gpukit.ops.reduction.plan import Job, Plan, Slices, arrange, spread
 from gpukit.ops.reduction.windows import Staging, resident_of
 from gpukit.ops.softmax import kernel_of
 
@@ -37,6 +37,12 @@ def direct_plans(job: Job) -> Iterator[Plan]:
         useful = team * parts < 2 * job.steps(vector) and found.items * job.inputs <= 32
         if useful and (not found.ragged or team >= 2 * vector):
             yield found
+
+
+def spread_plans(job: Job) -> Iterator[Plan]:
+    widths, most = (8, 16, 32) if job.slices.inner > 1 else (1,), job.items()[1]
+    every = itertools.product(widths, (128, 256, 512), (most, 2 * most // 3, 2 * most // 5))
+    return filter(None, (spread(job, *each) for each in every))
 
 
 def staged_plans(job: Job) -> Iterator[Staging]:
@@ -65,6 +71,9 @@ def contenders(name: str, shape: Slices, dtype: np.dtype) -> tuple[dict[str, Any
     planned = {"chosen": launches.planned(kernel, job)}
     for plan in direct_plans(job):
         planned[str(plan)] = launches.direct(kernel, plan, job)[0]
+    for plan in spread_plans(job):
+        if launch := launches.spread(kernel, plan, job):
+            planned[str(plan)] = launch
     for each in staged_plans(job):
         planned[str(each)] = launches.staged(kernel, [each], job)[0]
     works = {label: functools.partial(run, launch) for label, launch in planned.items()}
@@ -76,6 +85,8 @@ if __name__ == "__main__":
         written, _, kind = text.partition(":")
         sizes = Slices(*map(int, written.split(",")))
         works, nbytes = contenders(sys.argv[1], sizes, np.dtype(kind or "float32"))
-        table = gpukit.race(works, nbytes=nbytes, budget=0).table().sort_values("us")
+        table = (
+            gpukit.race(works, nbytes=nbytes, budget=0, counters=False).table().sort_values("us")
+        )
         best = table[(table.us <= table.us.iloc[:8].max()) | (table.index == "chosen")]
         print(f"{text}\n{best[['us', 'of_limit']].round(3).to_string()}\n")

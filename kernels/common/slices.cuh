@@ -7,7 +7,8 @@
 //   rescale(tile, held, stats)               the output, given the Stats of the whole slice
 //
 // Where wide loads line up with the slices, these go straight into the registers of a block, or
-// of a CLUSTER of blocks. Other arrays are STAGED in shared memory on the way.
+// of a CLUSTER of blocks, or of blocks SPREAD over the chip. Other arrays are STAGED in shared
+// memory on the way.
 #pragma once
 #include "cluster.cuh"
 
@@ -20,6 +21,8 @@ struct Arrays {
 
 #if STAGED
 #include "staged.cuh"
+#elif SPREAD
+#include "spread.cuh"
 #else
 struct Cut { Index span; };  // steps in each block's part of a slice
 

@@ -40,7 +40,7 @@ struct Softmax : Arrays<1> {
   __device__ void rescale(const Tile& tile, const Part& part, PerSlice<Stats> whole) const {
     const auto scale = tabulate<SLICES>([&](int s) {
       if (LOG) return logarithm(whole[s].sum);
-      return inverse(whole[s].sum) * (part.exponentiated && CLUSTER > 1 ? exponential(part.peak[s] - whole[s].peak) : 1);
+      return inverse(whole[s].sum) * (part.exponentiated && (CLUSTER > 1 || SPREAD) ? exponential(part.peak[s] - whole[s].peak) : 1);
     });
     tile.store(output, [&](At at) {
       const Real shifted = part.x[at] - whole[at.slice()].peak;

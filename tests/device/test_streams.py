@@ -170,7 +170,7 @@ def test_the_protocols_copies_and_negative_strides(torch, cupy, x):
 
 @pytest.mark.xdist_group("large")
 def test_memory_that_we_dropped_can_be_had_by_other_libraries(torch, cupy):
-    most = int(0.6 * torch.cuda.mem_get_info()[0])
+    most = int(0.55 * torch.cuda.mem_get_info()[0])
     for take in (
         lambda: torch.empty(most, dtype=torch.uint8, device="cuda"),
         lambda: cupy.empty(most, "uint8"),

@@ -12,7 +12,7 @@ from gpukit.device.interface import Geometry
 from gpukit.device.kernel import Builtin, builtin, ceil_div, geometry_of
 from gpukit.ops.arguments import real_dtype
 from gpukit.ops.reduction import staging, windows
-from gpukit.ops.reduction.plan import BRIEF, Job, Plan, plan
+from gpukit.ops.reduction.plan import BRIEF, TILE_BYTES, Job, Plan, plan
 from gpukit.ops.reduction.windows import Staging
 
 Launch = Callable[..., None]  # takes the kernel's own arguments, up to the shape
@@ -32,7 +32,12 @@ class SliceKernel(NamedTuple):
         Where there are few, one would be missed more than a little spilling costs.
         """
         shared = ("vector", "lanes", "team", "threads", "cluster")
-        defines = self.defines | sizes | {name.upper(): getattr(chosen, name) for name in shared}
+        defines = (
+            {"SPREAD": False}
+            | self.defines
+            | sizes
+            | {name.upper(): getattr(chosen, name) for name in shared}
+        )
         kernel = builtin(
             self.path, self.name, T=C_TYPES[self.dtype], COLUMNS=not job.rows, **defines
         )
@@ -60,10 +65,35 @@ def direct(
     one_group = geometry_of(chosen.cluster, chosen.threads, shared, chosen.cluster)
     count = groups(compiled, one_group, chosen.blocks // chosen.cluster)
     geometry = geometry_of(count * chosen.cluster, *one_group[1:4])
-    rest = [struct.pack("3q", *job.slices), struct.pack("q", chosen.span)] + [0] * bool(
-        kernel.stats
-    )
+    workspace = [0] * bool(kernel.stats)
+    rest = [struct.pack("3q", *job.slices), struct.pack("q", chosen.span), *workspace]
     return (lambda *arguments: compiled.launch(geometry, *arguments, *rest)), count
+
+
+def spread(kernel: SliceKernel, chosen: Plan, job: Job) -> Launch | None:
+    """None if the compiled kernel leaves the chip no room for a group."""
+    parts, (outer, _, inner) = chosen.spread, job.slices
+    sure = (job.steps(chosen.vector) - (parts - 1) * chosen.span) // chosen.team
+    sizes = {"ITEMS": chosen.items, "SURE": sure, "RESIDENT": chosen.resident}
+    compiled = kernel.built(job, chosen, STAGED=False, SPREAD=True, RAGGED=chosen.ragged, **sizes)
+    width = 1 if job.rows else chosen.lanes * chosen.vector
+    tiles, room = (
+        outer * ceil_div(inner, width),
+        compiled.function.capacity(geometry_of(1, chosen.threads)),
+    )
+    if not (groups := min(room // parts, tiles)):
+        return None
+    geometry = geometry_of(groups * parts, chosen.threads)._replace(cooperative=True)
+    sizes_and_cut = struct.pack("3q", *job.slices), struct.pack("3i", chosen.span, parts, tiles)
+    real, counts = real_dtype(kernel.dtype), groups * TILE_BYTES
+    numbers = counts // real.itemsize + 2 * groups * parts * width * kernel.stats
+
+    def launch(*arguments: Any) -> None:
+        workspace = allocate((numbers,), real)
+        current().fill(workspace.ptr, 0, counts)
+        compiled.launch(geometry, *arguments, *sizes_and_cut, workspace.ptr)
+
+    return launch
 
 
 def resident_groups(compiled: Builtin, one_group: Geometry, pieces: int) -> int:

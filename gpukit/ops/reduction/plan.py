@@ -59,6 +59,7 @@ class Plan(NamedTuple):
     cluster: int  # blocks that share a slice
     span: int  # steps in each one's part
     blocks: int
+    spread: int = 0  # blocks that share a slice, where they are no cluster
 
 
 @dataclass(frozen=True)
@@ -234,6 +235,20 @@ def arrange(job: Job, lanes: int, team: int, threads: int, parts: int) -> Plan:
     working = (28 if job.rows else 28 + 2 * vector) * (2 if job.itemsize == 8 else 1)
     resident = blocks_that_fit(job.limits, threads, job.registers(items, blocks, parts) + working)
     return Plan(vector, ragged, lanes, team, items, threads, max(resident, 1), parts, span, blocks)
+
+
+def spread(job: Job, lanes: int, threads: int, items: int) -> Plan | None:
+    """Groups of blocks that share out the chip, each thread with up to this many items."""
+    team, steps, tiles = threads // lanes, job.steps(job.vector), _tiles(job, lanes)
+    fullest = arrange(job, lanes, team, threads, fewest := ceil_div(steps, team * items))
+    room = fullest.resident * job.limits.multiprocessors
+    if fewest > room:
+        return None
+    groups = ceil_div(tiles, ceil_div(tiles, room // fewest))
+    chosen = arrange(job, lanes, team, threads, min(room // groups, 2 * fewest))
+    return chosen._replace(
+        cluster=1, resident=fullest.resident, spread=ceil_div(steps, chosen.span)
+    )
 
 
 def widest_vector(itemsize: int, alignment: int, length: int) -> int:
