@@ -26,9 +26,10 @@ from gpukit.results.kernels import SECTOR_BYTES, combined
 from gpukit.results.timing import Race
 
 Pair = dict[str, Callable[[], Any]]
-N, ROW, SIDE, TILE = 2**26, 16384, 4096, 128
+N, ROW, SIDE = 2**26, 16384, 128
 COMPARED = ("dram_read_bytes", "dram_write_bytes", "l2_sectors", "load_sectors", "store_sectors")
-LEAST_BYTES = 2**25  # of a count that is compared: fewer writes may or may not leave L2 in time
+# Smaller counts are not compared. A profiler writes a few MB itself, and L2 holds some writes back.
+LEAST_BYTES, LEAST_WRITTEN = 2**23, 2**27
 
 
 @triton.jit
@@ -40,17 +41,14 @@ def softmax(x: tl.tensor, y: tl.tensor, length: tl.constexpr) -> None:
 
 
 @triton.jit
-def times_transpose(
-    x: tl.tensor, y: tl.tensor, side: tl.constexpr, tile: tl.constexpr, how: tl.constexpr
-) -> None:
-    rows = tl.program_id(0) * tile + tl.arange(0, tile)[:, None]
-    columns = tl.program_id(1) * tile + tl.arange(0, tile)[None, :]
-    total = tl.zeros((tile, tile), tl.float32)
+def project(x: tl.tensor, y: tl.tensor, side: tl.constexpr, how: tl.constexpr) -> None:
+    """The rows of x times its first ``side`` of them, transposed."""
+    rows = tl.program_id(0) * side + tl.arange(0, side)[:, None]
+    columns, total = tl.arange(0, side)[None, :], tl.zeros((side, side), tl.float32)
     for first in range(0, side, 32):
         inner = first + tl.arange(0, 32)
         a = tl.load(x + rows * side + inner[None, :])
-        b = tl.load(x + columns * side + inner[:, None])
-        total = tl.dot(a, b, total, input_precision=how)
+        total = tl.dot(a, tl.load(x + columns * side + inner[:, None]), total, input_precision=how)
     tl.store(y + rows * side + columns, total)
 
 
@@ -69,7 +67,7 @@ def pairs() -> dict[str, Pair]:
         softmax[N // ROW,](x, y, ROW, num_warps=8, maxnreg=registers)
 
     def product(how: str) -> None:
-        times_transpose[SIDE // TILE, SIDE // TILE](x, y, SIDE, TILE, how, num_warps=8)
+        project[N // SIDE**2,](x, y, SIDE, how, num_warps=8)
 
     return {
         "uncoalesced loads": cuda("uncoalesced", N // 8192),
@@ -77,7 +75,7 @@ def pairs() -> dict[str, Pair]:
         "spills": {"clean": lambda: spilling(128), "planted": lambda: spilling(32)},
         "too few threads": cuda("few_blocks", 8192, 64),
         "extra traffic": cuda("second_read", N // 512, N // 256),
-        "divergence": cuda("divergent", N // 1024),
+        "divergence": cuda("divergent", N // 256),
         "contended atomics": cuda("atomics", N // 4096),
         "no tensor cores": {"clean": lambda: product("tf32"), "planted": lambda: product("ieee")},
     }
@@ -107,7 +105,8 @@ def disagreement(races: dict[str, Race]) -> float:
         counted = combined(timing.kernels or [])
         for counter in COMPARED:
             mine, theirs = counted[counter], float(row[METRICS[counter]].replace(",", ""))
-            if max(mine, theirs) * (1 if "bytes" in counter else SECTOR_BYTES) > LEAST_BYTES:
+            nbytes = max(mine, theirs) * (1 if "bytes" in counter else SECTOR_BYTES)
+            if nbytes > (LEAST_WRITTEN if counter == "dram_write_bytes" else LEAST_BYTES):
                 worst = max(worst, off := abs(mine / theirs - 1))
                 if off > 0.03:
                     print(f"  {fault}, {name}, {counter}: {mine:,.0f} against {theirs:,.0f}")

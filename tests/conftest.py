@@ -6,8 +6,9 @@ import os
 import pytest
 
 from gpukit.backends import doctor, emulator_requested
-from gpukit.backends.emulator import Emulator
+from gpukit.backends.emulator import EmulatedFunction, Emulator
 from gpukit.device import current
+from gpukit.ops.reduction import launches as reduction, plan
 
 if not doctor.gpu_present():
     os.environ["GPUKIT_DEVICE"] = "emulator"
@@ -54,10 +55,26 @@ def tiny(monkeypatch):
     """Limits so small that small arrays reach the cluster paths and those that read twice."""
     device = current.current()
     limits = device.limits._replace(
-        multiprocessors=1, threads=64, cluster=min(device.limits.cluster, 4)
+        multiprocessors=1, threads=64, cluster=min(device.limits.cluster, 4), cooperative=False
     )
     monkeypatch.setattr(device, "limits", limits)
     return limits
+
+
+@pytest.fixture
+def spreading(tiny, monkeypatch):
+    """Without clusters, so that a slice of a few thousand is spread over blocks."""
+    monkeypatch.setattr(current.current(), "limits", tiny._replace(cluster=1, cooperative=True))
+    monkeypatch.setattr(plan, "STEADY", 0)
+    monkeypatch.setattr(EmulatedFunction, "capacity", lambda _, geometry: 12)
+    launches, spread = [], reduction.spread
+
+    def noted(*arguments):
+        launches.append(spread(*arguments) or pytest.fail("the chip had no room"))
+        return launches[-1]
+
+    monkeypatch.setattr(reduction, "spread", noted)
+    return launches
 
 
 @pytest.fixture

@@ -67,8 +67,11 @@ class Signature:
     def __init__(self, name: str, parameters: list[Parameter], written: Sequence[str] = ()) -> None:
         """``written`` has each parameter as the source declares it, for messages."""
         self.name, self.parameters, self._written, layout = name, parameters, written, "<"
+        self.offsets = []
         for parameter in parameters:
-            layout += "x" * (-struct.calcsize(layout) % parameter.alignment) + parameter.code
+            layout += "x" * (-struct.calcsize(layout) % parameter.alignment)
+            self.offsets.append(struct.calcsize(layout))
+            layout += parameter.code
         # Takes addresses, numbers and bytes as they are: the fast way, for checked arguments.
         self.pack = struct.Struct(layout).pack
         self._labels = [f"argument {n + 1} of {name}" for n in range(len(parameters))]

@@ -19,6 +19,7 @@ from gpukit.peers import library
 
 # Rounding builds up over the steps, so halves get more room than in a single operation.
 _RTOL = {"float16": 1e-2, "bfloat16": 6e-2}
+_CUDNN_LSTM = 2
 _MOST_FOR_NUMPY = 5e8  # steps * batch * hidden^2, past which the reference takes seconds
 
 
@@ -94,6 +95,10 @@ def _cudnn(lengths: Any, dy: Any, x: Any, w_ih: Any, w_hh: Any, bias: Any) -> Wo
     with torch.no_grad():
         for weight, value in zip(weights, (w_ih, w_hh, bias, 0 * bias), strict=True):
             weight.copy_(value)
+    if x.dtype == torch.bfloat16:  # whose weights PyTorch would else copy together at every call
+        with torch.no_grad():
+            sizes = module.input_size, _CUDNN_LSTM, module.hidden_size
+            torch._cudnn_rnn_flatten_weight(weights, 4, *sizes, 0, 1, False, False)
     given = leaf = x.detach()
     if lengths is not None:
         given, dy = (torch.nn.utils.rnn.pack_padded_sequence(a, lengths.tolist()) for a in (x, dy))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpukit.results.kernels import SECTOR_BYTES
+from gpukit.results.statistics import readable
 
 Counts = defaultdict[str, float]  # the counters, with us, kernel_us, launches, blocks and nbytes
 Found = tuple[float, str] | None
@@ -75,7 +76,7 @@ def _spills(s: Counts, f: Counts) -> Found:
     share = _over(local, s["load_sectors"] + s["store_sectors"])
     if share < 0.25 or local < 2 * theirs:
         return None
-    moved = f"{local * SECTOR_BYTES / 1e6:,.3g} MB"
+    moved = f"{readable(local * SECTOR_BYTES / 1e6)} MB"
     return (
         1 + share,
         f"spills: it moves {moved} through local memory, {share:.1f}× its global traffic",

@@ -34,11 +34,13 @@ extern "C" __global__ void __launch_bounds__(256) crf_pairs(
 }
 
 // The start and end scores have the gradients of each sequence's first and last emissions.
+// A TEAM of threads shares each sum.
 extern "C" __global__ void __launch_bounds__(512) crf_totals(const Real* partials, const Real* demissions,
                                                              const int* usable, Real* dtransitions, Real* dstart,
                                                              Real* dend, int parts, int batch) {
-  constexpr int LANES = 16, TEAM = 512 / LANES;
-  const int entry = blockIdx.x * LANES + threadIdx.x % LANES, member = threadIdx.x / LANES;
+  constexpr int LANES = 16;
+  const int thread = blockIdx.x * 512 + threadIdx.x, member = thread / LANES % TEAM;
+  const int entry = thread / (TEAM * LANES) * LANES + thread % LANES;
   const int edge = entry / TAGS - TAGS, tag = entry % TAGS;  // edge 0 is the start, and 1 the end
   Real sum = 0;
   if (edge < 0) {

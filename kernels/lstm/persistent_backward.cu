@@ -10,14 +10,15 @@ struct Shared {
   Vectors dgates;
 };
 
-struct Saved { Array<T, 4> gates; T dy; Real c_before; };
+struct Saved { Array<Early, 4> gates; Early dy; Real c_before; };
 
 extern "C" __global__ void __launch_bounds__(THREADS) lstm_persistent_backward(
-    const T* dy, const T* gates, const Real* cs, const T* w_hh, T* dgates, Real* dhs, Real* dcs, uint4* boxes, Steps steps) {
+    const T* dy, const T* gates, const Real* cs, const T* w_hh, T* dgates, Real* dhs, Real* dcs, uint4* boxes,
+    Word* far, Steps steps) {
   extern __shared__ Quad memory[];
   __shared__ Inbox inbox;
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Weights weights(&shared + 1, [&](int group, int local_unit) {
+  const Weights weights(&shared + 1, far, [&](int group, int local_unit) {
     const Tile by_gate = tabulate<4>([&](int gate) { return four_weights(w_hh, steps.hidden, local_unit, gate, 4 * group); });
     return tabulate<4>([&](int row) { return Quad{tabulate<4>([&](int gate) { return by_gate[gate][row]; })}; });
   });
@@ -35,28 +36,31 @@ extern "C" __global__ void __launch_bounds__(THREADS) lstm_persistent_backward(
       dh = dhs[me.state(steps, 0)], dc = dcs[me.state(steps, 0)];
       c = cs[me.state(steps, steps.after(steps.time(steps.count - 1)))];
     }
-    const auto fetch = [&](int step) {
-      if (!me.exists || step < 0) return Saved{};
-      const int time = steps.time(step);
-      return Saved{tabulate<4>([&](int k) { return gates[me.gate(steps, time, k)]; }), dy[me.state(steps, time)],
-                   cs[me.state(steps, steps.before(time))]};
+    // As in forward, these move on from step to step, and a step's inputs are loaded during the one before.
+    Index gate = me.gate(steps, steps.time(steps.count - 1)), state = me.state(steps, steps.time(steps.count - 1));
+    const Index stride = -steps.stride();
+    const Real* const cs_before = cs + steps.before(0) * (steps.batch * steps.hidden);
+    const auto fetch = [&](Index ahead) {
+      const T* const open = gates + gate + 4 * ahead;
+      return Saved{tabulate<4>([&](int k) { return Early::load(open + k * steps.hidden); }),
+                   Early::load(dy + state + ahead), cs_before[state + ahead]};
     };
-    Saved next = fetch(steps.count - 1);
+    Saved saved = {};
+    if (me.exists) saved = fetch(0);
     const bool adds = threadIdx.x < adders * quads && threadIdx.x % quads < me.sequences * OWNED;
 
     for (int step = steps.count - 1; step >= 0; --step, ++turn) {
-      const int time = steps.time(step);
-      const Saved saved = next;
-      next = fetch(step - 1);  // a step ahead, so that nobody waits for memory
-
-      const bool active = steps.first + time < length;
+      const bool active = steps.first + steps.time(step) < length;
       Gates gradient = {};
       if (active) {
-        const Gates open = tabulate<4>([&](int k) { return widen(saved.gates[k]); });
-        gradient = retreat(open, saved.c_before, c, dh + widen(saved.dy), dc);
+        const Gates open = tabulate<4>([&](int k) { return Real(saved.gates[k]); });
+        gradient = retreat(open, saved.c_before, c, dh + saved.dy, dc);
       }
       c = saved.c_before;
-      if (me.exists) shared.dgates.of[me.local_sequence][me.local_unit] = piece_of({gradient});
+      if (me.exists) {
+        shared.dgates.of[me.local_sequence][me.local_unit] = piece_of({gradient});
+        saved = fetch(step ? stride : 0);
+      }
       __syncthreads();
 
       Quad* const shares = shared.shares[CLUSTERED ? turn % 2 : 0];
@@ -66,11 +70,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) lstm_persistent_backward(
         SPREAD ? box.post(rank * BLOCKS * quads + place, share) : inbox.post(turn, rank, shares + place, share);
       });
       if (me.exists) {
-        repeat<4>([&](int k) { dgates[me.gate(steps, time, k)] = narrow(gradient[k]); });
-        if (const int later = steps.time(step - AHEAD); step >= AHEAD) {
-          prefetch(gates + me.gate(steps, later, threadIdx.x % 4));
-          prefetch(threadIdx.x % 2 ? (const void*)(dy + me.state(steps, later)) : cs + me.state(steps, steps.before(later)));
+        repeat<4>([&](int k) { (dgates + gate)[k * steps.hidden] = narrow(gradient[k]); });
+        if (step >= AHEAD) {
+          prefetch(gates + gate + 4 * AHEAD * stride + me.local_unit % 4 * steps.hidden);
+          prefetch(me.local_unit % 2 ? (const void*)(dy + state + AHEAD * stride) : cs_before + state + AHEAD * stride);
         }
+        gate += 4 * stride, state += stride;
       }
       if (SPREAD && adds) {
         const int mine = own_rank() * BLOCKS * quads;

@@ -7,7 +7,7 @@
 #include "weights.cuh"
 
 constexpr int OWNED = UNITS / 4, WHOLE = BLOCKS * OWNED;  // quads of units in a block, and in a team
-constexpr int AHEAD = 4;                                  // steps by which memory is asked for
+constexpr int AHEAD = 5;                                  // steps by which memory is brought into L2
 
 // The steps from `first` to `first + count`, taken from the last to the first if `reverse`.
 // Arrays start at `first`. Those of states have count + 1 entries, in the order of time.
@@ -17,8 +17,23 @@ struct Steps {
   int take;  // sequences that a team has at once
 
   __device__ int time(int step) const { return reverse ? count - 1 - step : step; }
+  __device__ int stride() const { return reverse ? -batch * hidden : batch * hidden; }  // of states, to the next step
   __device__ int before(int time) const { return time + reverse; }
   __device__ int after(int time) const { return time + 1 - reverse; }
+};
+
+// A number that is loaded long before its use. The compiler would pack two halves into a register
+// at once, and so wait for them.
+struct Early {
+  typename Access<sizeof(Real)>::Bits bits;
+
+  __device__ static Early load(const T* from) {
+    Early early = {Vector<1>::load(from).bits};
+    if constexpr (sizeof(T) == 2) hide(early.bits);
+    return early;
+  }
+  __device__ operator Real() const { return Vector<1>{typename Vector<1>::Bits(bits)}[0]; }
+  template <class Bits> __device__ static void hide(Bits& bits) { forget(bits); }
 };
 
 __device__ inline int own_rank() { return blockIdx.x % BLOCKS; }
@@ -37,9 +52,7 @@ struct Owner {
   }
   // One step's gates number under 2^31.
   __device__ Index state(Steps s, int entry) const { return Index(entry) * (s.batch * s.hidden) + (sequence * s.hidden + unit); }
-  __device__ Index gate(Steps s, int time, int k) const {
-    return Index(time) * (4 * s.batch * s.hidden) + ((4 * sequence + k) * s.hidden + unit);
-  }
+  __device__ Index gate(Steps s, int time) const { return Index(time) * (4 * s.batch * s.hidden) + (4 * sequence * s.hidden + unit); }
 };
 
 // Four adjacent weights of one of the block's units, with zeros past the matrix's edges.

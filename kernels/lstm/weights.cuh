@@ -2,7 +2,7 @@
 //
 // The matrix has GROUPS groups of four rows. SPLIT threads share a group, and each has RUNS runs of
 // its columns. The block takes its groups in ROUNDS rounds. A thread's first HELD runs are in
-// registers, and the rest in shared memory.
+// registers, and the rest in shared memory. If that is too small, the last FAR come from L2 each time.
 //
 // With TENSOR, halves go through the tensor cores. A warp then has eight groups, four threads to each,
 // and a group's further threads are in other warps, which deliver PARTS sums to be added up.
@@ -33,17 +33,21 @@ struct alignas(16) Vectors { Piece of[BATCH][PITCH]; };  // padded with zeros
 struct Weights {
   using Run = Array<Word, 4>;
   Run held[HELD];
-  Word* spilled;
+  Word *spilled, *far;
 
   __device__ static int group(int round) { return round * (THREADS / SPLIT) + threadIdx.x / LANES % (THREADS / SPLIT); }
   __device__ static int part() { return PARTS > 1 ? threadIdx.x / (THREADS / PARTS) : 0; }
   __device__ static int first_piece(int run) { return (run * SPLIT + part() * LANES + threadIdx.x % LANES) * PIECES; }
-  __device__ Word& in_shared(int n, int word) const { return spilled[((n - HELD) * 4 + word) * THREADS + threadIdx.x]; }
-  __device__ Run get(int n) const { return n < HELD ? held[n] : tabulate<4>([&](int word) { return in_shared(n, word); }); }
+  __device__ Word& stored(int n, int word) const {
+    constexpr int NEAR = ROUNDS * RUNS - FAR;
+    return FAR && n >= NEAR ? far[((n - NEAR) * 4 + word) * THREADS] : spilled[((n - HELD) * 4 + word) * THREADS + threadIdx.x];
+  }
+  __device__ Run get(int n) const { return n < HELD ? held[n] : tabulate<4>([&](int word) { return stored(n, word); }); }
 
   // `tile(group, piece)` gives a group's rows at the columns of one piece.
   template <class F>
-  __device__ Weights(void* shared, F tile) : spilled(static_cast<Word*>(shared)) {
+  __device__ Weights(void* shared, Word* global, F tile)
+      : spilled(static_cast<Word*>(shared)), far(global + blockIdx.x * (FAR * 4 * THREADS) + threadIdx.x) {
     const auto load = [&](int n) {
       return arranged(tabulate<PIECES>([&](int i) { return tile(group(n / RUNS), first_piece(n % RUNS) + i); }));
     };
@@ -51,7 +55,7 @@ struct Weights {
 #pragma unroll 2
     for (int n = HELD; n < ROUNDS * RUNS; ++n) {
       const Run run = load(n);
-      repeat<4>([&](int word) { in_shared(n, word) = run[word]; });
+      repeat<4>([&](int word) { stored(n, word) = run[word]; });
     }
   }
 

@@ -41,6 +41,13 @@ def test_every_path(tiny, path, dtype):
     check_backward(x, weight)
 
 
+@pytest.mark.paths
+def test_rows_spread_over_the_chip(spreading):
+    x, weight = normal((23, 6001)) + np.linspace(-3, 3, 6001, dtype="float32"), normal(6001, seed=1)
+    assert_close(gpukit.layernorm(x, weight, weight), reference.layernorm(x, weight, weight))
+    assert len(spreading) == 1
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [

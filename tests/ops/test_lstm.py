@@ -136,6 +136,14 @@ def test_teams_of_the_persistent_kernels(
     assert in_shared_memory == (hidden in (44, 100, 141, 52))
 
 
+@pytest.mark.parametrize(("hidden", "dtype"), [(100, "float32"), (141, "float16"), (70, "float64")])
+@pytest.mark.paths
+def test_weights_that_overflow_the_chip(monkeypatch, hidden, dtype):
+    plans = force(monkeypatch, 7, True, 32, multiprocessors=7, shared_bytes=8000)
+    check((4, 5, 2, hidden), dtype)
+    assert all(each.far for each in plans)
+
+
 @pytest.mark.parametrize("spread", [False, True])
 @pytest.mark.parametrize("steps", [1, 2, 3])
 def test_a_team_takes_several_waves_of_sequences(monkeypatch, steps, spread):
@@ -173,6 +181,14 @@ def test_sizes_that_fill_the_chip(seed):
     batch, hidden = int(2 ** rng.uniform(0, 7)), int(2 ** rng.uniform(7, 11))
     lengths = rng.integers(0, 7, batch) if seed % 3 else None
     check((6, batch, 9, hidden), DTYPES[seed % 4], seed, lengths=lengths, reverse=seed % 2 == 0)
+
+
+@pytest.mark.gpu
+def test_a_team_that_is_spread_can_be_captured():
+    arrays = [gpukit.random(s, "float16") for s in [(5, 4, 8), (4096, 8), (4096, 1024), (4096,)]]
+    graph = gpukit.Graph(lambda: gpukit.lstm(*arrays).y)
+    for _ in range(2):
+        np.testing.assert_array_equal(graph().get(), gpukit.lstm(*arrays).y.get())
 
 
 @pytest.mark.paths

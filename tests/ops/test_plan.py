@@ -9,8 +9,8 @@ from gpukit.ops.reduction import staging, windows
 from gpukit.ops.reduction.plan import Job, Slices, plan
 from tests.helpers import PATHS
 
-H100 = Limits(multiprocessors=132, cluster=16, shared_bytes=227 * 1024)
-T4 = Limits(multiprocessors=40, resident_threads=1024, shared_bytes=64 * 1024)
+H100 = Limits(multiprocessors=132, cluster=16, shared_bytes=227 * 1024, cooperative=True)
+T4 = Limits(multiprocessors=40, resident_threads=1024, shared_bytes=64 * 1024, cooperative=True)
 
 
 def path_of(job):
@@ -27,7 +27,7 @@ def path_of(job):
 @pytest.mark.parametrize("inputs", [1, 2])
 @pytest.mark.parametrize("path", PATHS)
 def test_the_shapes_that_other_tests_use_reach_the_paths_they_are_named_for(path, inputs):
-    tiny = H100._replace(multiprocessors=1, threads=64, cluster=4)
+    tiny = H100._replace(multiprocessors=1, threads=64, cluster=4, cooperative=False)
     assert ", ".join(path_of(Job(PATHS[path], 4, 16, inputs, tiny))) == path
 
 
@@ -57,7 +57,9 @@ def test_any_job_gets_a_plan_that_covers_it_and_fits_the_device(limits):
             assert chosen.cluster <= min(limits.cluster, chosen.team)
             assert chosen.cluster == 1 or chosen.threads == chosen.team * chosen.lanes
             if direct:
-                assert direct.cluster * direct.span >= job.steps(direct.vector)
+                assert (direct.spread or direct.cluster) * direct.span >= job.steps(direct.vector)
+                assert (direct.spread - 1) * direct.span < job.steps(direct.vector)
+                assert direct.spread <= direct.resident * limits.multiprocessors
                 assert direct.team * direct.items >= direct.span and direct.items * job.inputs <= 64
                 assert direct.blocks < 2**31
                 assert not direct.ragged or direct.team >= 2 * direct.vector

@@ -43,6 +43,19 @@ def test_every_path(tiny, path, dtype):
     check_both_ways(normal(PATHS[path], dtype, scale=2), axis=1)
 
 
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((9, 6001), "float32"), ((8, 12000), "float16"), ((3, 400, 96), "float32")],
+)
+@pytest.mark.paths
+def test_slices_spread_over_the_chip(spreading, shape, dtype, log):
+    x = normal(shape, dtype, scale=2)
+    x[1, : shape[1] // 2] = -np.inf
+    check_both_ways(x, 1, log)
+    assert len(spreading) == 2
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_log_on_every_path(tiny, path):
     check_both_ways(normal(PATHS[path], scale=30), axis=1, log=True)
@@ -142,6 +155,7 @@ def test_cudnn_is_never_imitated():
 
 def launch_every_kernel():
     shapes = [(9, 50_257, 1), (9, 1000, 1000), (2, 10**7, 1), (9, 10**5, 64), (9999, 1000, 1)]
+    shapes += [(99, 800_001, 1), (1, 1, 1), (3, 16_384, 1024)]
     for dtype, shape in zip(DTYPES * 2, shapes, strict=False):
         x = gpukit.empty(shape, dtype)
         gpukit.softmax_backward(x, gpukit.softmax(x, 1), 1)

@@ -15,6 +15,7 @@ from gpukit.backends.cuda.nvrtc import compile_cubin
 from gpukit.backends.cuda.streams import capture_id
 from gpukit.device.interface import Geometry
 from gpukit.device.ownership import here
+from gpukit.device.signature import Signature, declared_in
 from gpukit.device.source import Source
 
 MOST_LOADED = 1024
@@ -91,6 +92,10 @@ class GpuFunction:
         self._image = (self.binary, symbol, self._name, clusters)
         self.module()
 
+    @functools.cached_property
+    def _offsets(self) -> list[int]:
+        return Signature(self._name, declared_in(self.binary)).offsets
+
     def module(self, shared: int = 0) -> Module:
         attach()
         return loaded(*self._image).allow(shared)
@@ -115,7 +120,12 @@ class GpuFunction:
             _in_graphs.add(module)
         block.raw, size.value = arguments, len(arguments)
         config = configuration(geometry, stream)
-        result = driver.cuLaunchKernelEx(config, module.kernel, 0, extra if arguments else 0)
+        if geometry.cooperative:  # a graph takes its parameters only one by one
+            start = ctypes.addressof(block)
+            places = (ctypes.c_size_t * len(self._offsets))(*[start + n for n in self._offsets])
+            result = driver.cuLaunchKernelEx(config, module.kernel, ctypes.addressof(places), 0)
+        else:
+            result = driver.cuLaunchKernelEx(config, module.kernel, 0, extra if arguments else 0)
         if result[0]:
             ok(result, f"launching {self._name} with {geometry}")
         context.recent_kernels.append(self._name)

@@ -58,7 +58,9 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        first = error.__context__ or error
+        first: BaseException = error
+        while first.__context__ and "previous error" in str(first):
+            first = first.__context__
         if "captur" not in f"{first} {error}".lower() or (
             isinstance(first, GpukitError) and not isinstance(first, DeviceError)
         ):

@@ -39,6 +39,7 @@ _FAULTS = {
     3: "a barrier that some of its threads never reach",
 }
 _MOST_BYTES = 2**32
+_MOST_TOGETHER = 16  # blocks
 _MOST_SHARED = 227 * 1024
 # Arrays start on a boundary of 16 bytes, so a few bytes may lie between one's end and its guard
 # page. Each such mapping is here, under its address and the place of those bytes.
@@ -105,7 +106,8 @@ class EmulatedFunction:
     @_queued
     def launch(self, geometry: Geometry, arguments: bytes) -> None:
         together = math.prod(geometry.grid) if geometry.cooperative else geometry.cluster
-        if together > self._cluster or geometry.shared > _MOST_SHARED:
+        most = _MOST_TOGETHER if geometry.cooperative else self._cluster
+        if together > most or geometry.shared > _MOST_SHARED:
             raise DeviceError(f"launching {self._name} with {geometry} failed: it is too large")
         sizes = (ctypes.c_uint * 8)(*geometry.grid, *geometry.block, geometry.shared, together)
         if fault := _runtime().gpukit_launch(self._library.gpukit_entry, arguments, sizes):
@@ -156,7 +158,11 @@ class Emulator(Device):
 
     def __init__(self) -> None:
         self.limits = Limits(
-            2, cluster=16, shared_bytes=_MOST_SHARED, tensor_cores=True, cooperative=True
+            2,
+            cluster=_MOST_TOGETHER,
+            shared_bytes=_MOST_SHARED,
+            tensor_cores=True,
+            cooperative=True,
         )
         self._functions: dict[str, EmulatedFunction] = {}
 

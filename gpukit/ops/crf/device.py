@@ -8,7 +8,7 @@ import numpy as np
 from gpukit.device import transfer
 from gpukit.device.arrays import C_TYPES, View, address, allocate, read_again
 from gpukit.device.current import current
-from gpukit.device.kernel import builtin, ceil_div, geometry_of
+from gpukit.device.kernel import builtin, ceil_div, geometry_of, power_of_two
 from gpukit.ops.crf.plan import plan
 
 _DOUBLE, _INT32, _INT16 = map(np.dtype, ("float64", "int32", "int16"))
@@ -102,7 +102,7 @@ def _pairs(inputs: list[View | None], flows: View) -> View:
     to_fill_the_gpu = 4 * current().limits.multiprocessors // across**2
     parts = max(1, min(ceil_div((time - 1) * batch, 4), to_fill_the_gpu))
     partials = allocate((parts, tags, tags), dtype)
-    kernel = builtin("crf/pairs.cu", "crf_pairs", T=C_TYPES[dtype], TAGS=tags)
+    kernel = builtin("crf/pairs.cu", "crf_pairs", T=C_TYPES[dtype], TAGS=tags, TEAM=1)
     geometry = geometry_of((across, across, parts), (side, side))
     kernel.launch(geometry, *map(address, (*inputs, partials)), time, batch)
     return partials
@@ -111,11 +111,11 @@ def _pairs(inputs: list[View | None], flows: View) -> View:
 def _totals(partials: View, demissions: View, usable: View) -> list[View]:
     (_, batch, tags), dtype = demissions.shape, demissions.dtype
     results = [allocate(shape, dtype) for shape in [(tags, tags), (tags,), (tags,)]]
-    kernel = builtin("crf/pairs.cu", "crf_totals", T=C_TYPES[dtype], TAGS=tags)
+    team = min(power_of_two(2**19 // tags**2), 32)  # many tags make many sums, of few parts each
+    kernel = builtin("crf/pairs.cu", "crf_totals", T=C_TYPES[dtype], TAGS=tags, TEAM=team)
     arrays = map(address, (partials, demissions, usable, *results))
-    kernel.launch(
-        geometry_of(ceil_div(tags * (tags + 2), 16), 512), *arrays, partials.shape[0], batch
-    )
+    geometry = geometry_of(ceil_div(tags * (tags + 2), 512 // team), 512)
+    kernel.launch(geometry, *arrays, partials.shape[0], batch)
     return results
 
 

@@ -35,6 +35,10 @@ class Weighted(Job):
             return self.limits.registers
         return max(super().registers(items, blocks, cluster), 8 * min(items, 4) * self._packed)
 
+    def choices(self) -> list[Choice]:
+        """Blocks all over the chip wait for their weights as well, so any cluster comes first."""
+        return sorted(super().choices(), key=lambda choice: choice.spread)
+
     def window(self, step: str) -> tuple[int, int, int] | None:
         """Weights are as many bytes again to wait for, so for halves blocks fetch ahead."""
         if step == "SECOND" and self.itemsize == 2:

@@ -34,11 +34,13 @@ def _prepared(
     geometry = one_team._replace(grid=(teams * blocks, 1, 1), cooperative=chosen.spread)
     senders = blocks if file.endswith("backward") else 1
     box_bytes = 2 * teams * senders * take * blocks * chosen.units * max(dtype.itemsize, 4)
+    far_bytes = teams * blocks * chosen.threads * chosen.far * 16 * max(dtype.itemsize, 4)
 
     def launch(problem: Problem, segment: Segment, *arrays: View | None) -> None:
         if boxes := allocate((box_bytes,), _BYTE) if chosen.spread else None:
             current().fill(boxes.ptr, 0, box_bytes)
-        kernel.launch(geometry, *map(address, (*arrays, boxes)), segment.steps(problem, take))
+        far = allocate((far_bytes,), _BYTE) if far_bytes else None
+        kernel.launch(geometry, *map(address, (*arrays, boxes, far)), segment.steps(problem, take))
 
     return launch
 

@@ -15,6 +15,7 @@ from gpukit.device.kernel import WARP, ceil_div
 
 # Each plan is compiled, so a layer has only those that are best for these batches.
 TYPICAL_BATCHES = (4, 32, 128, 512)
+MOST_FAR = 32  # runs that a thread reads from L2 at each step, beyond which cuBLAS is as quick
 # By the bytes of a number, the cost of: a step, a run's arithmetic, a round's adding up, a run that
 # comes from shared memory, and a thousand numbers of mail.
 _ON_CHIP_US = {
@@ -46,6 +47,7 @@ class Plan(NamedTuple):
     rounds: int
     runs: int
     held: int
+    far: int
     shared_bytes: int
 
 
@@ -67,8 +69,8 @@ def arrange(layer: Layer, blocks: int, spread: bool, threads: int) -> Plan | Non
         return rounds * (runs + 0.3 + 0.2 * split.bit_length())
 
     # Backward sends its sums straight on, so other warps cannot have parts of them.
-    most = WARP if not tensor else 4 if backward else threads // 8
-    split = min((n for n in (1, 2, 4, 8, 16, 32, 64) if 4 * tensor <= n <= most), key=effort)
+    widest = WARP if not tensor else 4 if backward else threads // 8
+    split = min((n for n in (1, 2, 4, 8, 16, 32, 64) if 4 * tensor <= n <= widest), key=effort)
     rounds, runs = shape(split)
     held = min(rounds * runs, (48 if threads > 256 else 128) // quad)  # a run is `quad` registers
     pitch = runs * split + 4 * (tensor and runs * split % 8 == 0)
@@ -77,11 +79,14 @@ def arrange(layer: Layer, blocks: int, spread: bool, threads: int) -> Plan | Non
         each = pitch + (0 if spread else (1 + clustered) * whole)
     else:
         each = (1 + clustered) * (pitch + (split // 4 * (units + 1) if tensor else units))
-    batch = min(threads // units, ((limits.shared_bytes - 64) // quad - fixed) // each)
-    if batch < 1 or not held:
+    room, most, far = (limits.shared_bytes - 64) // quad - fixed, threads // units, 0
+    if spread and 2 * blocks > limits.multiprocessors:  # no larger team could hold more
+        far = max(ceil_div(min(most, 4) * each - room, 4 * threads), 0)
+    batch, fixed = min(most, (room + 4 * threads * far) // each), fixed - 4 * threads * far
+    if batch < 1 or not held or far > min(rounds * runs - held, MOST_FAR):
         return None
     at_once = (16 if batch > 8 else 8) if tensor else min(1 << batch.bit_length() - 1, 4)
-    sizes = (groups, split, rounds, runs, held, (fixed + batch * each) * quad)
+    sizes = (groups, split, rounds, runs, held, far, (fixed + batch * each) * quad)
     return Plan(blocks, spread, tensor, threads, units, batch, at_once, *sizes)
 
 
@@ -127,6 +132,7 @@ def step_us(layer: Layer, chosen: Plan | None, batch: int) -> float:
     )
     costs = _ON_CHIP_US[2 if chosen.tensor else max(layer.itemsize, 4)]
     waits = 0.75 * chosen.spread + 0.16 * (size > 1)  # for L2, and for the slowest of more warps
+    waits += 0.8 * chosen.far * size * passes * max(layer.itemsize // 4, 1)
     return waves * (waits + sum(map(operator.mul, counts, costs)))
 
 
@@ -136,7 +142,11 @@ def _product_us(layer: Layer, batch: int) -> float:
     odd, share = itemsize == 2 and hidden % 8 > 0, batch * 132 / limits.multiprocessors
     depth = (3 if odd else 1) if itemsize == 2 else min(batch / 16, 1) ** 0.5
     counts = 1, depth * (1 + backward) * hidden / 1e3, (1 + 4 * odd) * share * hidden**2 / 1e8
-    return sum(map(operator.mul, (*counts, share * hidden / 1e5), _PRODUCT_US[itemsize]))
+    weights = 4 * hidden**2 * itemsize
+    from_dram = weights / 2.4e6 if itemsize > 2 and weights > 0.6 * limits.l2_bytes > 0 else 0
+    return from_dram + sum(
+        map(operator.mul, (*counts, share * hidden / 1e5), _PRODUCT_US[itemsize])
+    )
 
 
 @functools.lru_cache(maxsize=256)

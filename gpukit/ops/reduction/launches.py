@@ -146,4 +146,6 @@ def staged(kernel: SliceKernel, passes: Sequence[Staging], job: Job) -> tuple[La
 
 def planned(kernel: SliceKernel, job: Job) -> Launch:
     chosen = plan(job)
-    return (direct(kernel, chosen, job) if chosen else staged(kernel, staging.plan(job), job))[0]
+    if chosen and not chosen.spread:
+        return direct(kernel, chosen, job)[0]
+    return (chosen and spread(kernel, chosen, job)) or staged(kernel, staging.plan(job), job)[0]

@@ -5,8 +5,8 @@ its threshold is where the winner changed in races of benchmarks/plans.py on an 
 
     scattered   Direct loads would waste much of each cache line: see staging.py.
     short       A block holds one or more whole slices in its registers.
-    long        A larger block, or a cluster, holds one slice. `Job.choices` ranks the ways.
-    too long    Not even a cluster has the registers: see staging.py.
+    long        A larger block, a cluster or more holds one slice. `Job.choices` ranks the ways.
+    too long    Not even the whole chip has the registers: see staging.py.
 
 Take softmax over 4,096 float32 rows of 131,072 on an H100. A 16-byte vector has 4 elements, so a
 row is 32,768 steps. At the usual 8 items to a thread its team would be 4,096 threads, more than a
@@ -46,6 +46,7 @@ class Choice(NamedTuple):
     items: int  # the most to a thread
     cluster: int  # the most blocks to a slice
     applies: bool = True
+    spread: bool = False  # whether those blocks are anywhere on the chip, and no cluster
 
 
 class Plan(NamedTuple):
@@ -147,6 +148,11 @@ class Job:
         narrow_columns, tiny = not self.rows and self.width < 16, self.rows and share < TINY
         ragged = self.rows and self.slices.length % self.vector != 0 and self.itemsize < 8
         even = self.rows and share >= BRIEF and not ragged
+        # Blocks that meet through L2 wait longer, in which float64's exponentials would idle.
+        chip = self.limits.cooperative and self.width == 16 and not self.block_size
+        chip &= self.itemsize < 8 or self.inputs == 2
+        # Each block reads every other's statistics, and a tile of columns has many.
+        group = (2 * most // 3, 1024) if self.rows else (most, 66)
         return [
             Choice("spread thin", usual, items // 2, 16, tiny and not self.block_size),
             Choice("small block of halves", small, 2 * most // 3, 1, even and self.itemsize == 2),
@@ -157,7 +163,9 @@ class Job:
             Choice("small blocks", small, most, 8, even and share < STEADY),
             Choice("light cluster", usual, most // 2, 8, ragged or (self.rows and share < MODEST)),
             Choice("roomy cluster", usual, most, 16, not narrow_columns),
+            Choice("chip, in turns", usual, *group, chip and share >= STEADY, spread=True),
             Choice("largest cluster", large, most, 16),
+            Choice("chip", usual, *group, chip and self.rows, spread=True),
         ]
 
     def window(self, step: str) -> tuple[int, int, int] | None:
@@ -218,7 +226,11 @@ def _long(job: Job, lanes: int) -> Plan | None:
         for choice in job.choices():
             team = max(choice.threads // across, 1)
             parts = power_of_two(ceil_div(job.steps(job.vector), team * choice.items))
-            if choice.applies and parts <= min(choice.cluster, job.limits.cluster, team):
+            if choice.applies and choice.spread:
+                found = spread(job, across, choice.threads, choice.items)
+                if found and found.spread <= choice.cluster and (job.rows or across == lanes):
+                    return found
+            elif choice.applies and parts <= min(choice.cluster, job.limits.cluster, team):
                 return arrange(job, across, team, choice.threads, parts)
     return None
 
