@@ -12,5 +12,7 @@ from gpukit.report.figures import (
     stacked,
 )
 from gpukit.report.limits import embedded, roofline, utilisation
+from gpukit.report.listing import source
+from gpukit.report.panels import decision_tree, heat_maps, points
 from gpukit.report.style import palette
 from gpukit.report.timeline import timelines

@@ -14,7 +14,7 @@ from gpukit.results.record import load
 from gpukit.runner import execution, notebooks
 
 SMALL = {
-    "shape_atlas": "-p count 6 -p compiled 1 -p peers torch",
+    "shape_atlas": "-p count 6 -p compiled 1 -p peers torch -p large_cases 2 -p lstms 2 -p crfs 1",
     "crf_gpu_utilization": "-p tag_counts 8 -p step_counts 16 -p batch_sizes 10 -p shapes 64,10,64",
     "lstm_backward": "-p step_counts 10 -p widths 64 -p shapes 16,128 -p dtypes float32",
     "maxout_parallelism": "-p batch_sizes 64,1024,65536 -p output_counts 8 -p piece_counts 2 "
@@ -87,7 +87,7 @@ def test_a_few_cases_measured_on_a_gpu_or_else_taken_from_the_record(tmp_path, n
 
 
 TINY = {
-    "shape_atlas": "-p count 6 -p megabytes 0.04 -p compiled 0",
+    "shape_atlas": "-p count 6 -p megabytes 0.04 -p compiled 0 -p lstms 0 -p crfs 0",
     "maxout_parallelism": "-p batch_sizes 8 -p output_counts 2 -p piece_counts 3 -p shapes 4,5,3",
     "softmax_dims": "-p volume 3,4,8 -p classes 4,8 -p matrices [] -p images [] -p long_rows [] "
     "-p long_half_rows [] -p sizes 8 -p drawn 0 -p directions forward",

@@ -28,7 +28,7 @@ def test_python_examples(page, tmp_path, monkeypatch):
         monkeypatch.setattr(timer, "timer", FakeTimer)
     names = {}
     for block in blocks(page, "python"):
-        if not (emulated and "gpukit.profile" in block):
+        if not (emulated and re.search(r"gpukit\.profile|import pycuda", block)):
             exec(block, names)
     assert "gpukit" in names
 
@@ -56,3 +56,10 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())
     targets = re.findall(r"\]\((?!http)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("path", sorted(files.ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+def test_notebooks_import_only_what_is_documented(path):
+    manual = (files.ROOT / "docs" / "first-experiment.md").read_text()
+    used = set(re.findall(r"from (gpukit\.(?:results\.)?\w+)", path.read_text()))
+    assert used and [module for module in used if f"`{module}" not in manual] == []

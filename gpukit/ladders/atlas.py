@@ -32,8 +32,7 @@ def draw(count: int, megabytes: float, seed: int) -> list[dict[str, Any]]:
         turn, kind = divmod(number, len(KINDS))
         operation, direction = KINDS[kind]
         dtype = str(rng.choice(DTYPES))
-        arrays = 1.5 if operation == "maxout" else 2 if direction == "forward" else 3
-        each = arrays * np.dtype(dtype).itemsize
+        each = _bytes_for_each(operation, direction, dtype)
         size = _log_uniform(rng, LEAST_BYTES, most) / each
         if turn < len(LANDMARKS) and LANDMARKS[turn] * 2 <= most:
             length, inner = LANDMARKS[turn], 1
@@ -55,6 +54,18 @@ def draw(count: int, megabytes: float, seed: int) -> list[dict[str, Any]]:
             }
         )
     return cases
+
+
+def _bytes_for_each(operation: str, direction: str, dtype: str, **_: Any) -> float:
+    arrays = 1.5 if operation == "maxout" else 2 if direction == "forward" else 3
+    return arrays * np.dtype(dtype).itemsize
+
+
+def draw_large(count: int, least: float, megabytes: float, seed: int) -> list[dict[str, Any]]:
+    """The first cases of ``draw`` that move ``least`` megabytes or more."""
+    cases = draw(6 * count, megabytes, seed)
+    sizes = (_bytes_for_each(**c) * c["outer"] * c["length"] * c["inner"] / 1e6 for c in cases)
+    return [case for case, size in zip(cases, sizes, strict=True) if size >= least][:count]
 
 
 def draw_lstms(count: int, seed: int) -> list[dict[str, Any]]:
@@ -125,7 +136,7 @@ def trial(
 
     works = dict(made.contenders)
     if NO_CLUSTERS in contenders:
-        works[NO_CLUSTERS] = functools.partial(_without_clusters, works["tuned"])
+        works[NO_CLUSTERS] = functools.partial(without_clusters, works["tuned"])
     for name in set(contenders) & set(absent):
         works[name] = functools.partial(_lacks, name, operation)
     for name in {"cudnn", "liger"} & set(names):
@@ -137,7 +148,7 @@ def _lacks(name: str, operation: str) -> None:
     raise UnavailableError(f"gpukit has no {name} contender for {operation}")
 
 
-def _without_clusters(work: Work) -> Any:
+def without_clusters(work: Work) -> Any:
     device = current()
     limits, device.limits = device.limits, device.limits._replace(cluster=1)
     try:

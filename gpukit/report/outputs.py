@@ -12,7 +12,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import pandas as pd
 from IPython.core.getipython import get_ipython
-from IPython.display import display
+from IPython.display import Markdown, display
 from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatterMathtext
@@ -79,6 +79,8 @@ def show(make: Callable[[], Any], anchor: str = "") -> bool:
             return True
         if isinstance(thing, pd.DataFrame):
             _html(_table(thing), thing.to_string(index=False))
+        elif isinstance(thing, Markdown):
+            _display({"text/markdown": thing.data, "text/plain": thing.data})
         else:
             _html(f"<p>{escape(thing)}</p>", str(thing))
     except NotMeasured as why:

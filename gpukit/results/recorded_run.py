@@ -5,8 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from gpukit.errors import RecordError
-from gpukit.results.record import Case, Record, case_key, describe, listing, load, replace_record
-from gpukit.results.timing import COPIES, EMPTY, WHOLE_CASE
+from gpukit.results.record import (
+    Case,
+    Record,
+    case_key,
+    describe,
+    listing,
+    load,
+    replace_record,
+)
+from gpukit.results.timing import COPIES, EMPTY, WHOLE_CASE, Timing
 
 
 class Replay:
@@ -32,6 +40,10 @@ class Replay:
         self, sweep: str, parameters: dict[str, Any], contenders: Sequence[str] | None
     ) -> Case:
         case = self._recorded.get(case_key(sweep, parameters))
+        if case is None and all(each.sweep != sweep for each in self.record.cases):
+            # The notebook has gained a sweep since, and the record must still open.
+            absent = Timing(status="unavailable", note=f"the record has no sweep called {sweep!r}")
+            return Case(sweep=sweep, parameters=parameters, timings={WHOLE_CASE: absent})
         if case is None:
             raise RecordError(
                 f"The record has no case with {describe(parameters)}, and only a GPU can measure "

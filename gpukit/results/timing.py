@@ -85,6 +85,14 @@ class Timing(BaseModel):
     def counted(self) -> bool:
         return any(each.counters for each in self.kernels or ())
 
+    @property
+    def unexplained(self) -> str:
+        """Why its counters cannot speak for the whole call, if they cannot."""
+        if not self.counted:
+            return self.uncounted or "none were recorded"
+        left = sum(each.us for each in self.kernels or () if not each.counters)
+        return "it makes too many launches to count" * (left > 0.05 * (self.kernel_us or 0))
+
     @model_validator(mode="after")
     def _samples_match_status(self) -> Self:
         if (self.status == "timed") != bool(self.samples):
@@ -243,7 +251,7 @@ class Race(BaseModel):
         """What bounds each of the two, and what the counters show of the difference."""
         speedup, names = self.speedup(name, over), list(dict.fromkeys([name, over]))
         self._with_counters(names)
-        lacking = [self[n].uncounted or "none were recorded" for n in names if not self[n].counted]
+        lacking = [why for n in names if (why := self[n].unexplained)]
         both = {
             n: explanation.counts(self[n].kernels or [], self[n].time.value, self.nbytes)
             for n in ([] if lacking else names)

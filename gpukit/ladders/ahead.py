@@ -1,0 +1,57 @@
+"""Compiling the atlas's kernels on all cores at once. One by one, that is half of its run."""
+
+import contextlib
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from gpukit.device.arrays import empty
+from gpukit.errors import OutOfMemoryError
+from gpukit.ladders.atlas import without_clusters
+from gpukit.ops.crf import crf_backward, crf_loss
+from gpukit.ops.layernorm.backward import layernorm_backward
+from gpukit.ops.layernorm.forward import layernorm
+from gpukit.ops.lstm import lstm, lstm_backward
+from gpukit.ops.softmax import softmax, softmax_backward
+
+Case = dict[str, Any]
+
+
+def compile_ahead(cases: Sequence[Case], no_clusters: Sequence[Case] = ()) -> int:
+    """Calls each case's operation once, on whatever its memory holds. Gives the number of calls."""
+
+    def call_all(some: Sequence[Case]) -> int:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 12)) as threads:
+            return len(list(threads.map(_call, some)))
+
+    return call_all(cases) + int(without_clusters(lambda: call_all(no_clusters)))
+
+
+def _call(case: Case) -> None:
+    with contextlib.suppress(OutOfMemoryError):  # it will be compiled when its turn comes
+        (_lstm if "hidden" in case else _crf if "tags" in case else _slices)(**case)
+
+
+def _lstm(batch: int, hidden: int, dtype: str, **_: Any) -> None:
+    shapes = [(1, batch, 1), (4 * hidden, 1), (4 * hidden, hidden), (4 * hidden,)]
+    y, *_rest, state = lstm(*(empty(shape, dtype) for shape in shapes))
+    lstm_backward(y, state)
+
+
+def _crf(steps: int, batch: int, tags: int) -> None:
+    gold = np.zeros((steps, batch), np.int32)
+    crf_backward(crf_loss(empty((steps, batch, tags)), gold, empty((tags, tags))).state)
+
+
+def _slices(operation: str, direction: str, dtype: str, offset: int, **sizes: int) -> None:
+    shape, forward = (sizes["outer"], sizes["length"], sizes["inner"]), direction == "forward"
+    x = empty(math.prod(shape) + offset, dtype)[offset:].reshape(*shape[: 2 + (shape[2] > 1)])
+    if operation == "softmax":
+        softmax(x, 1) if forward else softmax_backward(x, x, 1)
+    elif operation == "layernorm":
+        weight = empty(shape[1], dtype)
+        layernorm(x, weight, weight) if forward else layernorm_backward(x, x, weight)

@@ -1,0 +1,77 @@
+"""The rules, on what benchmarks/causes.py recorded on an H100."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from gpukit.results.causes import RULES
+from gpukit.results.timing import NotMeasured, Peak, Race
+
+RECORDED = json.loads(Path(__file__).with_name("planted.json").read_text())["races"]
+
+
+def race_of(fault):
+    return Race.model_validate(RECORDED[fault])
+
+
+@pytest.mark.parametrize("fault", RECORDED)
+def test_a_planted_fault_is_named_first_whichever_way_it_is_asked(fault):
+    race = race_of(fault)
+    one, other = race.explain("clean", over="planted"), race.explain("planted", over="clean")
+    assert fault in RULES and one.causes[0] == fault and one.causes == other.causes
+    assert one.headline.startswith("planted takes") and "e+" not in str(one)
+    assert fault in " ".join(one.figure.get_suptitle().split())
+
+
+@pytest.mark.parametrize("fault", RECORDED)
+def test_a_kernel_against_itself_has_no_cause(fault):
+    for other in ("again", "clean"):
+        found = race_of(fault).explain("clean", over=other)
+        assert found.causes == [] and "about as long" in found.headline
+
+
+@pytest.mark.parametrize("fault", RECORDED)
+def test_a_difference_that_the_counters_do_not_show_gets_no_cause(fault):
+    race = race_of(fault)
+    race["again"].samples = [1.3 * us for us in race["again"].samples]
+    race["again"].kernels[0].us *= 1.3
+    found = race.explain("clean", over="again")
+    assert found.causes == [] and "No counter differs enough" in str(found)
+
+
+def test_counters_of_only_a_part_of_a_call_explain_nothing():
+    race = race_of("spills")
+    kernel = race["planted"].kernels[0]
+    race["planted"].kernels.append(kernel.model_copy(update={"name": "later", "counters": None}))
+    found = race.explain("clean", over="planted")
+    assert found.causes == [] and "too many launches" in str(found) and found.figure is None
+
+
+def test_a_contenders_name_stays_text():
+    race = race_of("divergence")
+    race.timings["<b>$x$"] = race.timings.pop("planted")
+    assert "<b>" not in race.explain("clean", over="<b>$x$")._repr_html_()
+
+
+def test_the_ratio_of_kernels_is_given_only_where_launches_weigh():
+    race = race_of("divergence")
+    assert race.kernel_speedup("clean", "planted") is None
+    race["clean"].kernels[0].us /= 2
+    alone = race.kernel_speedup("clean", "planted")
+    assert alone == pytest.approx(2 * race.speedup("clean", "planted").value, rel=0.05)
+    assert f"{alone:.2f}×" in str(race.explain("clean", over="planted"))
+
+
+@pytest.mark.parametrize(("copy_us", "binding"), [(10, 50), (80, 80)])
+def test_the_limit_is_whichever_binds(copy_us, binding):
+    race = race_of("no tensor cores")
+    with pytest.raises(NotMeasured, match="both nbytes and flops"):
+        race.roofline()
+    count = len(race["clean"].samples)
+    race.timings["memcpy"] = race["clean"].model_copy(update={"samples": [copy_us] * count})
+    race.nbytes, race.flops, race.peak = 10**6, 5e9, Peak(dtype="float32", tflop_per_s=100)
+    row = race.table().loc["clean"]
+    assert row.of_limit == pytest.approx(binding / row.us, rel=0.01)
+    assert row.tflop_per_s == pytest.approx(5e3 / row.us)
+    assert "TFLOP/s" in race.roofline().get_suptitle()
