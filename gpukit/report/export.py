@@ -90,7 +90,10 @@ def _blocks(cell: Any, folder: Path) -> Iterator[Block]:
     # Injected parameters may hold paths. The command at the foot of the page has the others.
     if cell.cell_type != "code" or "injected-parameters" in cell.metadata.get("tags", []):
         return
-    yield Block("code", cell.source)
+    if "unfolded" in cell.metadata.get("tags", []):
+        yield Block("output", _code(cell.source, "python"))
+    else:
+        yield Block("code", cell.source)
     for output in cell.outputs:
         data, metadata = output.get("data", {}), output.get("metadata", {})
         if metadata.get("gpukit") == "notebook only":

@@ -260,9 +260,10 @@ def heat(
 def ladder(sweep: Sweep, by: Sequence[str], what: str) -> Figure:
     """Every contender's share of the copy limit, in each case."""
     shares = [ratio.value for ratio in sweep.each_speedup(OURS, LIMIT)]
+    span = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (min(shares), max(shares))))
     wins = sum(case.fastest() == OURS for case in sweep)
     title = (
-        f"{what}: tuned reaches {min(shares):.0%} to {max(shares):.0%} of the copy limit, "
+        f"{what}: tuned reaches {span} of the copy limit, "
         f"and has the lowest time in {wins} of {len(sweep)} cases"
     )
     return bars(sweep.times(), by, title=title)

@@ -13,7 +13,7 @@ from gpukit.report import figures, style
 from gpukit.results.causes import UNITS
 from gpukit.results.timing import LIMIT, NotMeasured, Race
 
-_SHOWN = UNITS | {"occupancy_pct": "room for threads (occupancy)"}
+_SHOWN = UNITS | {"threads_pct": "the GPU's room for threads"}
 
 
 def utilisation(counters: dict[str, dict[str, float]], title: str) -> Figure:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -142,7 +143,9 @@ def end(record: Record, banner: str, parameters: Any, found: dict[str, Any], fol
     written = [f"{stem}{end}" for end in (".json", ".csv", ".md") if Path(f"{stem}{end}").exists()]
     where = f"Wrote {', '.join(written)}. For the HTML report, run this notebook with `gpukit run`"
     where += f" and `-p record {shlex.quote(written[0])}`." if len(written) == 3 else "."
-    _html(f"<p>{escape(where)}</p>", where, metadata=NOTEBOOK_ONLY)
+    link = f' <a href="{quote(stem.as_posix())}.html">Open the last one</a>.'
+    link *= Path(f"{stem}.html").is_file()
+    _html(f"<p>{escape(where)}{link}</p>", where, metadata=NOTEBOOK_ONLY)
 
 
 def as_csv(record: Record) -> str:

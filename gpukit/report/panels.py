@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from matplotlib.ticker import LogLocator
 
 from gpukit.report import figures, style
 
@@ -59,6 +60,8 @@ def points(
     every[0].set_ylabel(y if ylabel is None else ylabel)
     for which in log:
         figures.log_scale(every[0], which)
+    if "x" in log and len(parts) > 2:  # narrow panels have room for few long numbers
+        every[0].xaxis.set_major_locator(LogLocator(numticks=4))
     if named:
         every[0].set_yticks(range(len(names)), list(names))
         every[0].set_ylim(len(names) - 0.5, -0.5)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpukit.results.kernels import SECTOR_BYTES
 from gpukit.results.statistics import readable
 
-Counts = defaultdict[str, float]  # the counters, with us, kernel_us, launches, blocks and nbytes
+Counts = defaultdict[str, float]  # the counters, and what explanation.counts adds
 Found = tuple[float, str] | None
 
 UNITS = {
@@ -60,15 +60,13 @@ def _over(a: float, b: float) -> float:
 
 
 def _launches(s: Counts, f: Counts) -> Found:
-    extra = (s["us"] - s["kernel_us"]) - (f["us"] - f["kernel_us"])
-    if extra < (s["us"] - f["us"]) / 2 and not (
-        s["launches"] >= 4 * f["launches"] and s["kernel_us"] < 5 * s["launches"]
-    ):
-        return None
-    return math.inf, (
-        f"makes {s['launches']:,.0f} launches against {f['launches']:,.0f}, and has no kernel "
-        f"running for {max(s['us'] - s['kernel_us'], 0):,.0f} of its {s['us']:,.0f} µs"
-    )
+    launches = f"makes {s['launches']:,.0f} launches against {f['launches']:,.0f}"
+    idle, each = s["us"] - s["kernel_us"], s["kernel_us"] / s["launches"]
+    if idle - (f["us"] - f["kernel_us"]) >= (s["us"] - f["us"]) / 2:
+        return math.inf, f"{launches}, and runs no kernel for {idle:,.0f} of its {s['us']:,.0f} µs"
+    if s["launches"] >= max(1.2 * f["launches"], 8) and each < 5:
+        return math.inf, f"{launches}, too short at {each:.1f} µs each to keep the GPU busy"
+    return None
 
 
 def _spills(s: Counts, f: Counts) -> Found:
@@ -99,12 +97,12 @@ def _tensor_cores(s: Counts, f: Counts) -> Found:
 
 
 def _parallelism(s: Counts, f: Counts) -> Found:
-    mine, theirs = (c["occupancy_pct"] * c["multiprocessors_pct"] / 100 for c in (s, f))
+    mine, theirs = s["threads_pct"], f["threads_pct"]
     if mine > min(theirs / 1.5, 35) or max(s[unit] for unit in UNITS) >= BUSY:
         return None
     return _over(theirs, mine), (
-        f"runs too few threads at once: its {s['blocks']:,.0f} blocks fill {mine:.2g}% of the "
-        f"GPU's room for them, against {theirs:.2g}%"
+        f"runs too few threads at once: in {s['blocks']:,.0f} blocks, they fill {mine:.2g}% of "
+        f"the GPU's room for threads, against {theirs:.2g}%"
     )
 
 
@@ -199,5 +197,7 @@ class Cause(NamedTuple):
 def causes(slower: Counts, faster: Counts) -> list[Cause]:
     """The weightiest first. A factor within a fifth of the difference accounts for it."""
     found = [Cause(name, *hit) for name, rule in RULES.items() if (hit := rule(slower, faster))]
+    if found and found[0].name == "launches":  # kernels so unlike cannot be compared
+        return found[:1]
     enough = (slower["us"] / faster["us"]) ** 0.8
     return sorted(found, key=lambda cause: -min(cause.factor, enough))[:3]

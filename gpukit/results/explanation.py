@@ -44,7 +44,9 @@ def counts(kernels: list[KernelRun], us: float, nbytes: int | None) -> causes.Co
         "blocks": math.prod(longest.grid),
         "nbytes": nbytes or 0,
     }
-    return defaultdict(float, combined(kernels) | others)
+    found = defaultdict(float, combined(kernels) | others)
+    found["threads_pct"] = found["occupancy_pct"] * found["multiprocessors_pct"] / 100
+    return found
 
 
 def explain(
@@ -59,12 +61,15 @@ def explain(
     slower, faster = (over, name) if speedup.value > 1 else (name, over)
     differ = speedup.low > 1 if speedup.value > 1 else speedup.high < 1
     ratio = max(speedup.value, 1 / speedup.value)
-    headline = f"{where}{slower} takes {ratio:.2f}× as long as {faster}"
+    headline = f"{slower} takes {ratio:.2f}× as long as {faster}"
     if level := not differ or ratio < LEVEL:
-        headline = f"{where}{name} and {over} take about as long: {speedup}"
+        headline = f"{name} and {over} take about as long: {speedup}"
     if not both:
         return Explanation(
-            headline, [f"Without counters there is no telling why: {why_not.rstrip('.?')}."], [], {}
+            headline + where,
+            [f"Without counters there is no telling why: {why_not.rstrip('.?')}."],
+            [],
+            {},
         )
     sentences = [f"{each} {causes.bound(c)}." for each, c in both.items()]
     found = [] if level else causes.causes(both[slower], both[faster])
@@ -74,4 +79,4 @@ def explain(
     elif not level:
         sentences.append("No counter differs enough to tell why one is slower.")
     shown = {each: dict(c) for each, c in both.items()}
-    return Explanation(headline, sentences, [cause.name for cause in found], shown)
+    return Explanation(headline + where, sentences, [cause.name for cause in found], shown)

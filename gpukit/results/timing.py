@@ -256,7 +256,7 @@ class Race(BaseModel):
             n: explanation.counts(self[n].kernels or [], self[n].time.value, self.nbytes)
             for n in ([] if lacking else names)
         }
-        where = f"At {label}, " if (label := getattr(self, "label", "")) else ""
+        where = f", at {label}" if (label := getattr(self, "label", "")) else ""
         found = explanation.explain(name, over, speedup, both, "".join(lacking[:1]), where)
         if name != over and (alone := self.kernel_speedup(name, over)):
             found.sentences.append(f"By their kernels alone, {name} is {alone:.2f}× as fast.")

@@ -24,7 +24,7 @@ struct Inbox {
     repeat<sizeof(Value) / sizeof(Bits)>([&](int i) { send(reinterpret_cast<Bits*>(slot) + i, words[i], &counter[turn % 2], rank); });
   }
   __device__ void await(int turn, int bytes) {
-    if (threadIdx.x == 0) expect_bytes(&counter[turn % 2], bytes);
+    if (threadIdx.x == THREADS - 1) expect_bytes(&counter[turn % 2], bytes);  // which has least else to do
     await_bytes(&counter[turn % 2], turn / 2);
   }
 #else

@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -188,6 +189,12 @@ def test_the_memory_of_arrays_that_died_in_a_cycle_is_sound_when_reused():
     current().synchronize()
     arrays = [gpukit.to_device(X + n) for n in range(32)]
     assert all((array.get() == X + n).all() for n, array in enumerate(arrays))
+
+
+def test_a_new_thread_can_begin_with_an_array_or_a_view(x):
+    for first in (lambda: gpukit.empty((3, 1237)), lambda: x[5:18].reshape(-1)):
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(first).result().size in (3711, 3900)
 
 
 SCRIPT = """

@@ -136,7 +136,7 @@ def test_teams_of_the_persistent_kernels(
     assert in_shared_memory == (hidden in (44, 100, 141, 52))
 
 
-@pytest.mark.parametrize(("hidden", "dtype"), [(100, "float32"), (141, "float16"), (70, "float64")])
+@pytest.mark.parametrize(("hidden", "dtype"), [(100, "float32"), (141, "float16")])
 @pytest.mark.paths
 def test_weights_that_overflow_the_chip(monkeypatch, hidden, dtype):
     plans = force(monkeypatch, 7, True, 32, multiprocessors=7, shared_bytes=8000)

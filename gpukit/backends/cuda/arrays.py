@@ -90,6 +90,7 @@ class Array(GPUArray):  # type: ignore[misc]
 
     def _viewed(self, method: Any, *arguments: Any, **options: Any) -> "Array":
         """Through a plain twin, since taking a view is no use of the memory."""
+        context.attach()
         twin = GPUArray.__new__(GPUArray)
         vars(twin).update(vars(self), base=self)
         view = method(twin, *arguments, **options)
@@ -117,6 +118,7 @@ class Array(GPUArray):  # type: ignore[misc]
 @functools.lru_cache(maxsize=4096)
 def _attributes(shape: tuple[int, ...], dtype: np.dtype) -> tuple[dict[str, Any], int]:
     """GPUArray's constructor costs more than a launch, so its work is done once per shape."""
+    context.attach()
     return dict(vars(GPUArray(shape, dtype, gpudata=0))), math.prod(shape) * dtype.itemsize
 
 
@@ -130,4 +132,5 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True) -> Ar
 
 
 def wrap(pointer: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    context.attach()
     return Array(shape, dtype, gpudata=pointer)

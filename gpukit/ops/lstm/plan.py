@@ -19,12 +19,12 @@ MOST_FAR = 32  # runs that a thread reads from L2 at each step, beyond which cuB
 # By the bytes of a number, the cost of: a step, a run's arithmetic, a round's adding up, a run that
 # comes from shared memory, and a thousand numbers of mail.
 _ON_CHIP_US = {
-    2: (0.58, 0.022, 0.107, 0.046, 0.1),
-    4: (0.63, 0.015, 0.026, 0.049, 0.23),
-    8: (0.98, 0.037, 0.047, 0.26, 0.53),
+    2: (0.42, 0.03, 0.087, 0.038, 0.1),
+    4: (0.52, 0.015, 0.026, 0.049, 0.23),
+    8: (0.9, 0.042, 0.047, 0.23, 0.49),
 }
 # Likewise: two launches, the wait for a product's depth, its arithmetic, and the pointwise work.
-_PRODUCT_US = {2: (3.4, 1.8, 1.2, 0.9), 4: (3.7, 7.9, 17, 3.2), 8: (4.6, 4.5, 15, 2.9)}
+_PRODUCT_US = {2: (3.4, 1.8, 1.2, 0.9), 4: (3.8, 7.3, 15, 3.9), 8: (4.6, 4.5, 15, 2.9)}
 
 
 class Layer(NamedTuple):
@@ -80,7 +80,8 @@ def arrange(layer: Layer, blocks: int, spread: bool, threads: int) -> Plan | Non
     else:
         each = (1 + clustered) * (pitch + (split // 4 * (units + 1) if tensor else units))
     room, most, far = (limits.shared_bytes - 64) // quad - fixed, threads // units, 0
-    if spread and 2 * blocks > limits.multiprocessors:  # no larger team could hold more
+    # No larger team could hold more. float64 has no registers for loads that take so long.
+    if spread and 2 * blocks > limits.multiprocessors and itemsize < 8:
         far = max(ceil_div(min(most, 4) * each - room, 4 * threads), 0)
     batch, fixed = min(most, (room + 4 * threads * far) // each), fixed - 4 * threads * far
     if batch < 1 or not held or far > min(rounds * runs - held, MOST_FAR):
@@ -131,8 +132,10 @@ def step_us(layer: Layer, chosen: Plan | None, batch: int) -> float:
         mail,
     )
     costs = _ON_CHIP_US[2 if chosen.tensor else max(layer.itemsize, 4)]
-    waits = 0.75 * chosen.spread + 0.16 * (size > 1)  # for L2, and for the slowest of more warps
-    waits += 0.8 * chosen.far * size * passes * max(layer.itemsize // 4, 1)
+    # Mail goes through L2 or to each block of a cluster, and a larger block waits for more warps.
+    to_each = 0.02 if chosen.tensor and layer.backward else 0.007
+    waits = 0.7 + 0.38 * layer.backward if chosen.spread else chosen.blocks * to_each
+    waits += 0.11 * (size > 1) + (1.5 if layer.backward else 0.2) * chosen.far * size * passes
     return waves * (waits + sum(map(operator.mul, counts, costs)))
 
 
@@ -143,7 +146,7 @@ def _product_us(layer: Layer, batch: int) -> float:
     depth = (3 if odd else 1) if itemsize == 2 else min(batch / 16, 1) ** 0.5
     counts = 1, depth * (1 + backward) * hidden / 1e3, (1 + 4 * odd) * share * hidden**2 / 1e8
     weights = 4 * hidden**2 * itemsize
-    from_dram = weights / 2.4e6 if itemsize > 2 and weights > 0.6 * limits.l2_bytes > 0 else 0
+    from_dram = weights / 4e6 if itemsize > 2 and weights > 0.6 * limits.l2_bytes > 0 else 0
     return from_dram + sum(
         map(operator.mul, (*counts, share * hidden / 1e5), _PRODUCT_US[itemsize])
     )
