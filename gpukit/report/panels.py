@@ -61,7 +61,7 @@ def points(
     for which in log:
         figures.log_scale(every[0], which)
     if "x" in log and len(parts) > 2:  # narrow panels have room for few long numbers
-        every[0].xaxis.set_major_locator(LogLocator(numticks=4))
+        every[0].xaxis.set_major_locator(LogLocator(numticks=3))
     if named:
         every[0].set_yticks(range(len(names)), list(names))
         every[0].set_ylim(len(names) - 0.5, -0.5)
