@@ -37,7 +37,7 @@ lab.finish()
         ("-p axis 0 --strict", 1, "after is wrong"),
         ("-p axis 9 --strict", 1, "after failed"),
         ("-p check false --strict", 1, "before is unchecked"),
-        ("-p axis 0 -p excused true --strict", 0, "after is wrong on purpose"),
+        ("-p axis 0 -p excused true --strict", 0, "Expected: after is wrong"),
     ],
 )
 def test_what_is_not_right_is_said_first(tmp_path, options, status, said):

@@ -15,7 +15,7 @@ from gpukit.device.tracing import operation
 from gpukit.ops import composed
 from gpukit.ops.arguments import alignment, axis_set, choose, floating, like, produce
 from gpukit.ops.reduction.launches import Launch, SliceKernel, planned
-from gpukit.ops.reduction.plan import BRIEF, TINY, Job, Slices
+from gpukit.ops.reduction.plan import BRIEF, MODEST, TINY, Choice, Job, Slices
 
 
 @operation
@@ -89,6 +89,12 @@ class Varying(Job):
         vector = super().vector
         small = self.rounded and self.share < 4 * TINY
         return 1 if small and (vector * self.itemsize < 16 or self.slices.length < 256) else vector
+
+    def choices(self) -> list[Choice]:
+        """Blocks all over the chip wait too long to keep up with forward's exponentials, which
+        are the most work for each byte in halves and in float64."""
+        costly = self.inputs == 1 and self.itemsize != 4 and self.share >= MODEST
+        return [each for each in super().choices() if not (each.spread and costly)]
 
 
 def _tuned(inputs: list[View], result: View, slices: Slices, log: bool) -> None:

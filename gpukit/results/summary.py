@@ -49,7 +49,7 @@ def problems_in(cases: Iterable[Case]) -> list[Problem]:
     order, found = ["wrong", "failed", "unchecked", "in doubt"], []
     for on_purpose, kind, name in sorted(groups, key=lambda key: (key[0], order.index(key[1]))):
         (case, timing), *others = groups[on_purpose, kind, name]
-        what = ("" if kind == "failed" else "is ") + kind + " on purpose" * on_purpose
+        what = ("" if kind == "failed" else "is ") + kind
         where = f"in {len(others) + 1} cases, first in" if others else "in"
         place = ", ".join(filter(None, [case.sweep, case.label]))
         why = timing.doubt if kind == "in doubt" else timing.note or "no check is recorded"
@@ -109,6 +109,6 @@ class Summary(BaseModel):
 
     @property
     def sound(self) -> bool:
-        """Whether every contender that ran is right, but for those that are wrong on purpose."""
+        """Whether every contender that ran is right, but for those known to be wrong."""
         excused = (each.on_purpose or each.outcome == "in doubt" for each in self.problems)
         return all(excused) and not self.nothing_ran

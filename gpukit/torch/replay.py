@@ -19,22 +19,24 @@ from gpukit.device.tracing import state
 from gpukit.torch.bridge import allocating, launch_on, stream_for
 
 _ALIGNMENT = 512
+Shape = tuple[int, ...]
+Allocator = Callable[[Shape, np.dtype], View]
 
 
 class _Needs:
-    """The results are tensors of their own. All scratch space is cut from one more."""
+    """The results are tensors of their own. One more has cuBLAS's workspace and all scratch."""
 
-    def __init__(self, made: list[View], results: Any) -> None:
+    def __init__(self, workspace: list[View], made: list[View], results: Any) -> None:
         self.tensors = [(tuple(each.shape), each.dtype) for each in results]
         numbers = {id(each): n for n, each in enumerate(results)}
-        self._parts, scratch = [], 0
+        self._parts, scratch = [], sum(view.nbytes for view in workspace)
         for view in made:
             number = numbers.get(id(view.owner), -1)
             self._parts.append((view.shape, view.dtype, number, scratch * (number < 0)))
             scratch += -(-view.nbytes // _ALIGNMENT) * _ALIGNMENT * (number < 0)
         self.tensors.append(((scratch,), torch.uint8))
 
-    def allocator(self, tensors: list[Any]) -> Callable[[tuple[int, ...], np.dtype], View]:
+    def allocator(self, tensors: list[Any]) -> Allocator:
         left = defaultdict(list)
         for shape, dtype, n, offset in reversed(self._parts):
             view = View(tensors[n].data_ptr() + offset, shape, dtype, None, tensors[n])
@@ -47,31 +49,37 @@ def _known(*signature: Any) -> list[_Needs]:
     return []
 
 
+def _noting(made: list[View], new: Any) -> Allocator:
+    def allocate(shape: Shape, dtype: np.dtype) -> View:
+        made.append(allocating(new)(shape, dtype))
+        return made[-1]
+
+    return allocate
+
+
 def call(operation: Callable[..., Any], *arguments: Any) -> Any:
     """All but the last argument are tensors or None, and the first is a tensor."""
     *arrays, option = arguments
     stream, new, device = stream_for(*arrays), arrays[0].new_empty, current()
     described = [a if a is None else (a.shape, a.stride(), a.dtype) for a in arrays]
-    known, allocate = _known(operation, option, device.limits, *described), allocating(new)
+    known = _known(operation, option, device.limits, *described)
 
-    def run(key: Any, allocator: Callable[[], Any]) -> None:
-        def launches() -> None:
-            state.allocator = allocator()
-            results[:] = operation(*(a if a is None else tensor_view(a) for a in arrays), option)
+    def launches() -> None:
+        state.allocator = needs.allocator(tensors) if needs else _noting(made, new)
+        results[:] = operation(*(a if a is None else tensor_view(a) for a in arrays), option)
 
-        launch_on(stream, allocate, device.replay, key, launches)
-
-    if known:
-        *results, _ = tensors = [new(shape, dtype=dtype) for shape, dtype in known[0].tensors]
-        addresses = [a if a is None else a.data_ptr() for a in (*arrays, *tensors)]
-        run((known[0], *addresses), lambda: known[0].allocator(tensors))
-        return tuple(results)
-
-    def noting(shape: tuple[int, ...], dtype: np.dtype) -> View:
-        made.append(allocate(shape, dtype))
-        return made[-1]
-
-    results, made = [], list[View]()
-    run(object(), lambda: noting)
-    known.append(_Needs(made, results))
+    if needs := known[0] if known else None:
+        *results, scratch = tensors = [new(shape, dtype=dtype) for shape, dtype in needs.tensors]
+        key = needs, *[a if a is None else a.data_ptr() for a in (*arrays, *tensors)]
+        launch_on(
+            stream,
+            lambda shape, dtype: View(scratch.data_ptr(), shape, dtype, None, scratch),
+            device.replay,
+            key,
+            launches,
+        )
+    else:
+        results, workspace, made = [], list[View](), list[View]()
+        launch_on(stream, _noting(workspace, new), device.replay, object(), launches)
+        known.append(_Needs(workspace, made, results))
     return tuple(results)

@@ -30,6 +30,19 @@ def test_leading_axes_are_rows_and_add_adds_to_any_out():
     assert not gpukit.matmul(a[..., :0], b[:0]).any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("transpose_b", [False, True])
+@pytest.mark.parametrize("transpose_a", [False, True])
+def test_a_deep_product_of_halves_keeps_its_last_terms(transpose_a, transpose_b):
+    """At the first depth, cuBLAS 13.1 by itself drops six terms on an H100."""
+    for depth in (41_990, 41_992, 8_200, 16_392, 5_761):
+        a, b = np.zeros((512, depth), "float16"), normal((depth, 128), "float16").round()
+        a[:, [0, -129, -3, -1]] = normal((512, 4)).round()
+        given = a.T if transpose_a else a, b.T if transpose_b else b
+        found = gpukit.matmul(*given, transpose_a=transpose_a, transpose_b=transpose_b)
+        np.testing.assert_array_equal(found, a.astype("float32") @ b.astype("float32"))
+
+
 def test_bad_arguments_are_named():
     a = normal((3, 4))
     for arguments, options, name in [

@@ -74,6 +74,20 @@ def test_lstm(given, options):
     assert_same(layers, calls[given], [x] if given in ("batch", "sorted") else [x, h, c])
 
 
+@pytest.mark.parametrize(
+    ("batch", "hidden"),
+    [(2, 4), *(pytest.param(*sizes, marks=pytest.mark.gpu) for sizes in [(3, 520), (300, 520)])],
+)
+def test_a_loop_that_comes_round_to_the_same_addresses_sees_its_new_values(batch, hidden):
+    layers = pair("LSTM", 3, hidden, bidirectional=True)
+    (x,) = leaves((3, batch, 3))
+    for _ in range(6):
+        assert_same(layers, lambda layer: layer(x), [x])
+        with torch.no_grad():
+            for each in (x, *layers[0].parameters(), *layers[1].parameters()):
+                each.mul_(-0.9)
+
+
 def test_the_lstm_starts_as_pytorchs_and_refuses_what_it_lacks():
     made = []
     for kind in (torch.nn.LSTM, ours.LSTM):

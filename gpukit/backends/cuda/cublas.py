@@ -61,14 +61,38 @@ def _types(inputs: np.dtype, result: np.dtype) -> tuple[int, int, int, int, int]
     return _TYPES[inputs.name], _TYPES[result.name], compute, zero, zero + size
 
 
+@functools.lru_cache(maxsize=4096)
+def _may_lose_its_tail(m: int, n: int, k: int) -> bool:
+    """cuBLAS 12 and 13 cut a deep product of halves into splits, of whole blocks of k. If those
+    divide evenly and outnumber the terms that are left over, it leaves these out of the sum.
+
+    Splits are there to fill the GPU, so there are at most enough for two waves of large tiles.
+    """
+    most = min(2 * context.device.multiprocessor_count * 128 * 256 // (m * n), 512)
+    return any(
+        tail and any(blocks % splits == 0 for splits in range(tail + 1, min(blocks, most) + 1))
+        for blocks, tail in (divmod(k, 64), divmod(k, 128))
+    )
+
+
 def gemm(shape: Gemm, a: int, b: int, c: int) -> None:
+    m, n, k, transpose_a, transpose_b, add, inputs, _ = shape
+    if inputs.itemsize > 2 or k < 128 or not _may_lose_its_tail(m, n, k):
+        return _gemm(shape, a, b, c, k, add)
+    body = k - k % 128  # comes second, so that the large sum is rounded only once
+    skip_a, skip_b = 2 * body * (m if transpose_a else 1), 2 * body * (1 if transpose_b else n)
+    _gemm(shape, a + skip_a, b + skip_b, c, k - body, add)
+    _gemm(shape, a, b, c, body, True)
+
+
+def _gemm(shape: Gemm, a: int, b: int, c: int, terms: int, add: bool) -> None:
     """cuBLAS is column-major, so it is asked for the transpose: b' a' = c'."""
-    m, n, k, transpose_a, transpose_b, add, inputs, result = shape
+    m, n, k, transpose_a, transpose_b, _, inputs, result = shape
     given, wanted, compute, zero, one = _types(inputs, result)
     cublas = _library()
     try:
         cublas.gemm_ex(
-            *(handle(ours=True), int(transpose_b), int(transpose_a), n, m, k, one),
+            *(handle(ours=True), int(transpose_b), int(transpose_a), n, m, terms, one),
             *(b, given, k if transpose_b else n),
             *(a, given, m if transpose_a else k),
             *(one if add else zero, c, wanted, n, compute, _DEFAULT_ALGORITHM),

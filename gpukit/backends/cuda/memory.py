@@ -22,7 +22,6 @@ from gpukit.errors import OutOfMemoryError
 
 _TOTAL = context.device.total_memory()
 MOST_KEPT = _TOTAL // 64  # bytes of idle blocks that are kept here
-MOST_IDLE = _TOTAL // 8  # and that the driver's pool keeps from other processes
 _SMALLEST = 2**18  # what a kept block counts as, which bounds their number
 
 _idle: dict[Any, list["Block"]] = {}  # by the stream that wrote them last, and their size
@@ -43,8 +42,9 @@ def pool() -> tuple[Any, Lane]:
     properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     made = ok(driver.cuMemPoolCreate(properties), "making a memory pool")
+    # Memory in use counts towards it, so under a lower one large arrays are mapped anew each time.
     threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-    ok(driver.cuMemPoolSetAttribute(made, threshold, driver.cuuint64_t(MOST_IDLE)))
+    ok(driver.cuMemPoolSetAttribute(made, threshold, driver.cuuint64_t(_TOTAL)))
     return made, Lane(streams.create())
 
 

@@ -14,7 +14,7 @@ from gpukit.device.interface import Limits
 from gpukit.device.kernel import WARP, ceil_div
 
 # Each plan is compiled, so a layer has only those that are best for these batches.
-TYPICAL_BATCHES = (4, 32, 128, 512)
+TYPICAL_BATCHES = (8, 32, 128, 512)
 MOST_FAR = 32  # runs that a thread reads from L2 at each step, beyond which cuBLAS is as quick
 # By the bytes of a number, the cost of: a step, a run's arithmetic, a round's adding up, a run that
 # comes from shared memory, and a thousand numbers of mail.
@@ -133,8 +133,7 @@ def step_us(layer: Layer, chosen: Plan | None, batch: int) -> float:
     )
     costs = _ON_CHIP_US[2 if chosen.tensor else max(layer.itemsize, 4)]
     # Mail goes through L2 or to each block of a cluster, and a larger block waits for more warps.
-    to_each = 0.02 if chosen.tensor and layer.backward else 0.007
-    waits = 0.7 + 0.38 * layer.backward if chosen.spread else chosen.blocks * to_each
+    waits = 0.7 + 0.38 * layer.backward if chosen.spread else 0.02 * chosen.blocks
     waits += 0.11 * (size > 1) + (1.5 if layer.backward else 0.2) * chosen.far * size * passes
     return waves * (waits + sum(map(operator.mul, counts, costs)))
 

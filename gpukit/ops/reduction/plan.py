@@ -148,9 +148,7 @@ class Job:
         narrow_columns, tiny = not self.rows and self.width < 16, self.rows and share < TINY
         ragged = self.rows and self.slices.length % self.vector != 0 and self.itemsize < 8
         even = self.rows and share >= BRIEF and not ragged
-        # Blocks that meet through L2 wait longer, in which float64's exponentials would idle.
         chip = self.limits.cooperative and self.width == 16 and not self.block_size
-        chip &= self.itemsize < 8 or self.inputs == 2
         # Each block reads every other's statistics, and a tile of columns has many.
         group = (2 * most // 3, 1024) if self.rows else (most, 66)
         return [
