@@ -1,7 +1,7 @@
 """What the rest of gpukit may ask of a device. A GPU and the emulator both answer it."""
 
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -163,6 +163,10 @@ class Device:
 
     def timer(self) -> Timer:
         raise UnavailableError("the emulator cannot be timed: its speed says nothing of a GPU's")
+
+    def keeping_memory(self) -> AbstractContextManager[None]:
+        """Round work that allocates the same large arrays again and again."""
+        return nullcontext()
 
     def count(self, prepare: Work, work: Work, launches: int) -> list[dict[str, float]]:
         """The hardware counters of each of the first launches of ``work``.

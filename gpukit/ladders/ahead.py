@@ -1,4 +1,4 @@
-"""Compiling the atlas's kernels on all cores at once. One by one, that is half of its run."""
+"""Compiling many cases' kernels on all cores at once, where one by one would take minutes."""
 
 import contextlib
 import math
@@ -16,6 +16,7 @@ from gpukit.ops.crf import crf_backward, crf_loss
 from gpukit.ops.layernorm.backward import layernorm_backward
 from gpukit.ops.layernorm.forward import layernorm
 from gpukit.ops.lstm import lstm, lstm_backward
+from gpukit.ops.maxout import maxout, maxout_backward
 from gpukit.ops.softmax import softmax, softmax_backward
 
 Case = dict[str, Any]
@@ -38,8 +39,8 @@ def _call(case: Case) -> None:
 
 def _lstm(batch: int, hidden: int, dtype: str, **_: Any) -> None:
     shapes = [(1, batch, 1), (4 * hidden, 1), (4 * hidden, hidden), (4 * hidden,)]
-    y, *_rest, state = lstm(*(empty(shape, dtype) for shape in shapes))
-    lstm_backward(y, state)
+    found = lstm(*(empty(shape, dtype) for shape in shapes))
+    lstm_backward(found.y, found.state)
 
 
 def _crf(steps: int, batch: int, tags: int) -> None:
@@ -51,7 +52,11 @@ def _slices(operation: str, direction: str, dtype: str, offset: int, **sizes: in
     shape, forward = (sizes["outer"], sizes["length"], sizes["inner"]), direction == "forward"
     x = empty(math.prod(shape) + offset, dtype)[offset:].reshape(*shape[: 2 + (shape[2] > 1)])
     if operation == "softmax":
-        softmax(x, 1) if forward else softmax_backward(x, x, 1)
+        softmax(x, 1) if forward else softmax_backward(x, softmax(x, 1, out=x), 1)
     elif operation == "layernorm":
         weight = empty(shape[1], dtype)
         layernorm(x, weight, weight) if forward else layernorm_backward(x, x, weight)
+    else:
+        best, which = maxout(x)
+        if not forward:
+            maxout_backward(empty(best.size + offset, dtype)[offset:], which, shape[1])

@@ -85,11 +85,12 @@ def measure(
     trial: Trial, cold: bool, budget: float, seed: int | None, counters: bool = False
 ) -> tuple[Race, list[Watch]]:
     timing.timer()  # refuse the emulator before any work is done
-    referee = Referee(trial)
-    with referee.kept():
-        yardsticks, conditions = _time(referee, trial, cold, budget, seed)
-        look_inside(referee, referee.standing, cold, counters)
-    referee.finish(referee.standing)
+    with current().keeping_memory():
+        referee = Referee(trial)
+        with referee.kept():
+            yardsticks, conditions = _time(referee, trial, cold, budget, seed)
+            look_inside(referee, referee.standing, cold, counters)
+        referee.finish(referee.standing)
     timings = {entry.name: entry.timing for entry in (*referee.entries, *yardsticks)}
     result = Race(timings=timings, nbytes=trial.nbytes, cold=cold, conditions=conditions)
     if trial.flops:

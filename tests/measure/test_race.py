@@ -6,7 +6,7 @@ import pytest
 import gpukit
 from gpukit import reference
 from gpukit.device.current import current
-from gpukit.ladders import crf, layernorm, lstm, maxout, softmax
+from gpukit.ladders import ahead, atlas, crf, layernorm, lstm, maxout, softmax
 from gpukit.measure.inputs import Sample
 from gpukit.measure.race import verify
 from gpukit.measure.sampling import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS
@@ -153,3 +153,31 @@ def test_a_graph_replays_on_new_input(request, with_torch):
     graph = gpukit.Graph(lambda: gpukit.softmax(tensor + 1 if wrap else x, variant="composed"))
     x.set(normal((4, 8), seed=1))
     np.testing.assert_allclose(graph().get(), reference.softmax(x.get()), atol=1e-6)
+
+
+def test_drawn_layers_cover_the_stated_ranges_and_fewer_are_the_first_of_more():
+    layers, chains = atlas.draw_lstms(400, 0), atlas.draw_crfs(100, 0)
+    assert atlas.draw_lstms(5, 0) == layers[:5] and atlas.draw_crfs(5, 0) == chains[:5]
+    for name, (low, high) in {"steps": (20, 512), "batch": (1, 1024), "hidden": (64, 2048)}.items():
+        sizes = [each[name] for each in layers]
+        assert low <= min(sizes) < 1.2 * low and 0.8 * high < max(sizes) <= high
+    assert any(each["hidden"] % 2 for each in layers) and len({e["dtype"] for e in layers}) == 4
+    assert [each["tags"] for each in chains[:2]] == [2, 1024]
+
+
+@pytest.mark.parametrize("by_numpy", [True, False])
+def test_a_ragged_lstm_of_another_width_is_checked(monkeypatch, by_numpy):
+    monkeypatch.setattr(lstm, "_MOST_FOR_NUMPY", 1e9 * by_numpy)
+    made = lstm.trial(["tuned"], 5, 3, 8, "float32", width=5, ragged=True)
+    unragged = lstm.trial(["tuned"], 5, 3, 8, "float32", width=5).contenders["tuned"]
+    race, _ = verify(gpukit.Trial({**made.contenders, "unragged": unragged}, made.check))
+    assert (race["tuned"].result, race["unragged"].result) == ("right", "wrong")
+
+
+@pytest.mark.parametrize("kind", range(len(atlas.KINDS)))
+def test_compiling_ahead_leaves_a_case_nothing_of_its_own_to_compile(kind, monkeypatch):
+    case, loaded, load = atlas.draw(24, 0.04, 3)[18 + kind], [], current().load
+    assert ahead.compile_ahead([case]) == 1
+    monkeypatch.setattr(current(), "load", lambda text: loaded.append(text.label) or load(text))
+    atlas.trial(["tuned"], **case).contenders["tuned"]()
+    assert [label for label in loaded if "tuned" in label] == []

@@ -98,3 +98,13 @@ def test_an_error_in_jupyter_is_its_message(capsys):
     result = shell.run_cell("import gpukit.errors as e; raise e.CompileError('one\\ntwo')")
     assert isinstance(result.error_in_exec, GpukitError)
     assert capsys.readouterr().out.split() == ["CompileError:", "one", "two"]
+
+
+def test_a_listing_takes_the_lines_between_its_marks_and_cannot_close_its_fence(tmp_path):
+    (path := tmp_path / "k.cu").write_bytes(
+        b"\xef\xbb\xbfone\r\ntwo // ```\r\n<b>three\r\nfour\r\n"
+    )
+    shown = gpukit.figures.source(path, "two", "four").data
+    assert shown.splitlines()[2:] == ["two // ```", "<b>three", "````"]
+    with pytest.raises(ValueError, match="no line with 'five'"):
+        gpukit.figures.source(path, end="five")

@@ -84,6 +84,7 @@ class Gpu(Device):
     record = staticmethod(streams.Event)
     wait = staticmethod(streams.wait)
     reached = staticmethod(streams.reached)
+    keeping_memory = staticmethod(memory.keeping_all)
     count = staticmethod(counters.count)
     tracing = staticmethod(cupti.tracing)
 

@@ -10,7 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cuda.bindings import driver
@@ -18,10 +18,11 @@ from cuda.bindings import driver
 from gpukit.backends.cuda import context, streams
 from gpukit.backends.cuda.context import attach, ok, relaxed
 from gpukit.device.ownership import Lane, Usage, here
-from gpukit.errors import OutOfMemoryError
+from gpukit.errors import DeviceError, OutOfMemoryError
 
 _TOTAL = context.device.total_memory()
 MOST_KEPT = _TOTAL // 64  # bytes of idle blocks that are kept here
+MOST_IDLE = _TOTAL // 8  # and that the driver's pool keeps from other processes
 _SMALLEST = 2**18  # what a kept block counts as, which bounds their number
 
 _idle: dict[Any, list["Block"]] = {}  # by the stream that wrote them last, and their size
@@ -42,10 +43,24 @@ def pool() -> tuple[Any, Lane]:
     properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     made = ok(driver.cuMemPoolCreate(properties), "making a memory pool")
-    # Memory in use counts towards it, so under a lower one large arrays are mapped anew each time.
-    threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-    ok(driver.cuMemPoolSetAttribute(made, threshold, driver.cuuint64_t(_TOTAL)))
+    _keep_up_to(MOST_IDLE, made)
     return made, Lane(streams.create())
+
+
+def _keep_up_to(nbytes: int, handle: Any) -> None:
+    threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    ok(driver.cuMemPoolSetAttribute(handle, threshold, driver.cuuint64_t(nbytes)))
+
+
+@contextmanager
+def keeping_all() -> Iterator[None]:
+    """Memory in use counts towards the bound, so large results would be mapped anew each time."""
+    _keep_up_to(_TOTAL, pool()[0])
+    try:
+        yield
+    finally:
+        with suppress(DeviceError):  # after a fault, whose own error says more
+            _keep_up_to(MOST_IDLE, pool()[0])
 
 
 class Block:
