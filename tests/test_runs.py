@@ -37,7 +37,7 @@ lab.finish()
         ("-p axis 0 --strict", 1, "after is wrong"),
         ("-p axis 9 --strict", 1, "after failed"),
         ("-p check false --strict", 1, "before is unchecked"),
-        ("-p axis 0 -p excused true --strict", 0, "Expected: after is wrong"),
+        ("-p axis 0 -p excused true --strict", 0, "after is wrong"),
     ],
 )
 def test_what_is_not_right_is_said_first(tmp_path, options, status, said):
@@ -48,7 +48,8 @@ def test_what_is_not_right_is_said_first(tmp_path, options, status, said):
     run = gpukit("run", mine, "--out", out, *options.split())
     assert run.returncode == status and said in run.stdout.splitlines()[1], run.stderr
     assert (out / "index.html").read_text() == "my own" and "gpukit-index.html" in run.stdout
-    for name in ["mine.md"] if "purpose" in said else ["mine.md", "mine.html", "gpukit-index.html"]:
+    assert ("Expected" in run.stdout) == (excused := "excused" in options)
+    for name in ["mine.md"] if excused else ["mine.md", "mine.html", "gpukit-index.html"]:
         text = (out / name).read_text()
         assert text.index(said) < text.index("Checked under the CPU emulator")
     (verdict,) = summary_of(nbformat.read(out / "mine.ipynb", 4)).verdicts
