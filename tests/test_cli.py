@@ -38,7 +38,13 @@ def notebook(path, *cells, tags=("parameters",)):
     return path
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in files.PUBLISHED.glob("*.json")))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(path.stem, marks=[pytest.mark.slow] * ("maxout" not in path.stem))
+        for path in sorted(files.PUBLISHED.glob("*.json"))
+    ],
+)
 def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name):
     out = tmp_path / "mes résultats $HOME"
     run = gpukit("run", name, "--strict", "--out", out, GPUKIT_DEVICE="", CUDA_VISIBLE_DEVICES="")
@@ -74,6 +80,7 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
 
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.slow
 def test_a_few_cases_measured_on_a_gpu_or_else_taken_from_the_record(tmp_path, name):
     on_gpu = os.environ.get("GPUKIT_DEVICE") != "emulator"
     run = gpukit("run", name, "--strict", *SMALL[name].split(), "--out", tmp_path)
@@ -96,6 +103,7 @@ TINY = {
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.slow
 def test_under_the_emulator_a_notebook_checks_and_claims_nothing(tmp_path, name):
     run = gpukit("run", name, "--strict", "--source", "gpu", *TINY[name].split(), "--out", tmp_path)
     assert run.returncode == 0, run.stderr

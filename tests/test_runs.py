@@ -73,6 +73,7 @@ lab.finish()"""
     assert run.returncode == 0 and "the seed is 8" in (tmp_path / "out" / "mine.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_records_own_parameters_are_the_defaults(tmp_path):
     text = (files.PUBLISHED / "maxout_parallelism.json").read_text()
     mine = text.replace('"seed": 0', '"seed": 5').replace('"outputs": 96', '"outputs": 97')
@@ -95,6 +96,7 @@ def test_a_records_own_parameters_are_the_defaults(tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_claim_is_judged_on_its_own_case_or_not_at_all(tmp_path, arguments, unmeasured):
     name, *options = arguments.split()
     run = gpukit("run", name, *options, "--source", "recorded", "--out", tmp_path)
