@@ -48,7 +48,8 @@ def test_what_is_not_right_is_said_first(tmp_path, options, status, said):
     run = gpukit("run", mine, "--out", out, *options.split())
     assert run.returncode == status and said in run.stdout.splitlines()[1], run.stderr
     assert (out / "index.html").read_text() == "my own" and "gpukit-index.html" in run.stdout
-    assert ("Expected" in run.stdout) == (excused := "excused" in options)
+    excused = "excused" in options
+    assert ("Expected" in run.stdout) == excused
     for name in ["mine.md"] if excused else ["mine.md", "mine.html", "gpukit-index.html"]:
         text = (out / name).read_text()
         assert text.index(said) < text.index("Checked under the CPU emulator")
