@@ -15,7 +15,7 @@ from gpukit.device.kernel import WARP, ceil_div
 
 # Each plan is compiled, so a layer has only those that are best for these batches.
 TYPICAL_BATCHES = (8, 32, 128, 512)
-MOST_FAR = 32  # runs that a thread reads from L2 at each step, beyond which cuBLAS is as quick
+MOST_FAR = 32  # runs that a thread reads from L2 at each step; all are unrolled in its code
 # By the bytes of a number, the cost of: a step, a run's arithmetic, a round's adding up, a run that
 # comes from shared memory, and a thousand numbers of mail.
 _ON_CHIP_US = {
