@@ -81,7 +81,9 @@ def _sources(labels: list[str], folder: Path) -> dict[str, str]:
 
 
 def _code(text: str, language: str) -> Markup:
-    return Markup(highlight(text, get_lexer_by_name(language), HtmlFormatter()))
+    """Spaces, names and punctuation have no colour, and their tags would be most of the page."""
+    marked = highlight(text, get_lexer_by_name(language), HtmlFormatter())
+    return Markup(re.sub(r'<span class="[wnp]">([^<]*)</span>', r"\1", marked))
 
 
 def _blocks(cell: Any, folder: Path) -> Iterator[Block]:

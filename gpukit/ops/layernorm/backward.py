@@ -81,6 +81,9 @@ def _summer(shape: tuple[int, ...], dtype: np.dtype, limits: Limits) -> Callable
     rows, _, length = shape
     lanes = min(power_of_two(2 * length), WARP)
     threads = min(max(lanes * power_of_two(rows // 8), 128), limits.threads)
+    # Blocks that add so little take longer to start than to run, so each thread takes a column.
+    if rows <= 16 and 2 * length >= 256 * limits.multiprocessors:
+        lanes = threads = min(256, limits.threads)
     kernel = builtin(
         "layernorm/sum_partials.cu", "sum_partials", T=C_TYPES[dtype], LANES=lanes, THREADS=threads
     )
