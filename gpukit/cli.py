@@ -97,6 +97,7 @@ def lab(options: list[str]) -> None:
     root = files.ROOT if files.in_checkout() else copy_notebooks(Path.cwd() / "notebooks").parent
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={root}"]
     start = "" if any(root.glob("*.ipynb")) else "/tree/notebooks"  # the user's own come first
+    command += ["--ContentsManager.files_handler_class=gpukit.runner.lab.Files"]
     command += [f"--LabApp.default_url=/lab{start}", *options]
     os.execve(sys.executable, command, os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"})
 

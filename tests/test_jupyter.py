@@ -96,3 +96,30 @@ def test_the_doctor_notices_libraries_that_are_newer_than_the_driver(monkeypatch
     monkeypatch.setattr(doctor, "_driver", lambda: Driver(12080))
     monkeypatch.setattr(doctor, "_installed", lambda _: "13.0.3")
     assert "cuda12" in next(finding for finding in doctor.required() if not finding.ok).remedy
+
+
+def test_the_lab_serves_a_link_from_its_own_pages_and_from_no_other(tmp_path):
+    pytest.importorskip("jupyterlab")
+    import requests
+
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--IdentityProvider.token=t"]
+    env = os.environ | {"JUPYTER_RUNTIME_DIR": str(tmp_path), "JUPYTER_DATA_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "gpukit", "lab", *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as server:
+        try:
+            address = next(m[0] for s in server.stderr if (m := re.search(r"http://[\d.]+:\d+", s)))
+            user, stranger = requests.Session(), requests.Session()
+            user.trust_env = stranger.trust_env = False
+            patient = requests.adapters.Retry(connect=8, backoff_factor=0.1)  # until it listens
+            user.mount(address, requests.adapters.HTTPAdapter(max_retries=patient))
+            user.get(f"{address}/api/status?token=t")
+
+            def status(who, site):
+                page = f"{address}/files/reports/h100/index.html"
+                return who.get(page, headers={"Sec-Fetch-Site": site}, allow_redirects=False)
+
+            assert status(user, "same-origin").status_code == 200
+            assert {status(user, site).status_code for site in ("same-site", "cross-site")} == {403}
+            assert "/login" in status(stranger, "same-origin").headers["Location"]
+        finally:
+            server.kill()
