@@ -6,6 +6,7 @@ import operator
 import os
 import sys
 import threading
+from collections import namedtuple
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -34,6 +35,17 @@ def readable(symbol: str) -> str:
     return str((demangle(symbol.encode(), None, None, None) or symbol.encode()).decode())
 
 
+@functools.cache
+def _row(names: tuple[str, ...]) -> Any:
+    return namedtuple("Row", names, rename=True)
+
+
+def numbers_of(record: Any) -> Any:
+    """Read all at once where a record wraps a NumPy array, whose fields cost 10 µs each."""
+    data = getattr(record, "_data", None)
+    return record if data is None else _row(data.dtype.names)._make(data.item())
+
+
 @contextmanager
 def tracing(calls: bool = True) -> Iterator[Trace]:
     cupti, torch = doctor.load("cupti.cupti", "cupti"), sys.modules.get("torch")
@@ -41,13 +53,14 @@ def tracing(calls: bool = True) -> Iterator[Trace]:
     trace = Trace(cupti.get_timestamp)
 
     def collect(records: list[Any]) -> None:
-        for record in records:
+        for whole in records:
+            record = numbers_of(whole)
             kind, nbytes, launch = record.kind, 0, tuple[int, ...]()
             if kind in (kinds.DRIVER, kinds.RUNTIME):
                 trace.called_at[record.correlation_id] = record.start
                 continue
             if kind == kinds.CONCURRENT_KERNEL:
-                what, name = "kernel", readable(record.name)
+                what, name = "kernel", readable(whole.name)
                 shared = record.static_shared_memory + record.dynamic_shared_memory
                 launch = (*_sizes(record), shared, record.local_memory_per_thread)
             elif kind in (kinds.MEMCPY, kinds.MEMSET):
