@@ -28,11 +28,15 @@ def page(folders: Sequence[Path]) -> str:
         for summary in summaries:
             for verdict in summary.verdicts:
                 claims[summary.title or summary.name][verdict.claim].append((name, verdict))
-    differing = {
-        (title, claim)
+    decided = {
+        (title, claim): [v.outcome for _, v in each if v.outcome not in UNDECIDED]
         for title, found in claims.items()
         for claim, each in found.items()
-        if len({verdict.outcome for _, verdict in each} - {*UNDECIDED}) > 1
     }
-    values = {"gpus": list(gpus.values()), "claims": claims, "differing": differing}
+    values = {
+        "gpus": list(gpus.values()),
+        "claims": claims,
+        "compared": sum(len(outcomes) > 1 for outcomes in decided.values()),
+        "differing": {key for key, outcomes in decided.items() if len(set(outcomes)) > 1},
+    }
     return render("across.html", title="Do the claims hold on other GPUs?", **values)

@@ -1,5 +1,6 @@
 import base64
 import re
+import shutil
 
 import nbformat
 import pytest
@@ -71,5 +72,13 @@ def test_claims_across_gpus(tmp_path, capsys):
         re.search(r"differs</b> 1\. A thread per output", text)
         and text.count("&lt;b&gt;Other") == 4
     )
+    assert "cannot be compared" not in text
+
+    (tmp_path / "two" / "maxout_parallelism.html").write_text(
+        other.replace("contradicted", "inconclusive")
+    )
+    shutil.copy(files.PUBLISHED / "lstm_backward.html", tmp_path / "one")
+    assert across(capsys, tmp_path, tmp_path / "one", tmp_path / "two")[0] == 0
+    assert re.search(r"1 of\s+2 claims. Another 7 cannot", (tmp_path / "across.html").read_text())
     status, message = across(capsys, tmp_path, tmp_path / "one", tmp_path / "none")
     assert status == 2 and "holds no report" in message
