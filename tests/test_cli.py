@@ -24,6 +24,7 @@ SMALL = {
     "layernorm_block_size": "-p lengths 512,2096 -p repeats 2 -p shapes 64,1024 -p long_shapes [] "
     "-p half_shapes [] -p backward_shapes [] -p peers torch",
 }
+UNDRAWN = {"PYTHONSTARTUP": str(files.ROOT / "tests" / "undrawn.py")}
 
 
 def gpukit(*arguments, **environment):
@@ -83,7 +84,7 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
 @pytest.mark.slow
 def test_a_few_cases_measured_on_a_gpu_or_else_taken_from_the_record(tmp_path, name):
     on_gpu = os.environ.get("GPUKIT_DEVICE") != "emulator"
-    run = gpukit("run", name, "--strict", *SMALL[name].split(), "--out", tmp_path)
+    run = gpukit("run", name, "--strict", *SMALL[name].split(), "--out", tmp_path, **UNDRAWN)
     assert run.returncode == 0, run.stderr
     assert ("Measured on" in run.stdout) == on_gpu
     assert f"gpukit run {name} -p" in (tmp_path / f"{name}.html").read_text()

@@ -12,7 +12,7 @@ import gpukit as package
 from gpukit import files
 from gpukit.report.export import summary_of
 from gpukit.results.record import FIRST_TIMER, load
-from tests.test_cli import gpukit
+from tests.test_cli import UNDRAWN, gpukit
 
 RELEASE = "bace42e"
 NOTEBOOKS = [
@@ -44,7 +44,7 @@ def test_a_released_notebook_still_runs(tmp_path, name, record):
     copy, options = released(f"notebooks/{name}.ipynb", tmp_path), ["--out", tmp_path / "out"]
     if record == "its own":
         options += ["-p", "record", released(f"reports/h100/{name}.json", tmp_path)]
-    run = gpukit("run", copy, *options)
+    run = gpukit("run", copy, *options, **UNDRAWN)
     assert run.returncode == 0, run.stderr
     verdicts = summary_of(nbformat.read(tmp_path / "out" / copy.name, 4)).verdicts
     assert verdicts and all(verdict.measured for verdict in verdicts)

@@ -97,7 +97,8 @@ class EmulatedFunction:
         _runtime()
         text = with_dynamic_shared(source.whole)
         try:  # the standard headers are slow, and may clash with a kernel's own definitions
-            built = _build(source, f'#include "cuda.h"\n{text}', _KERNEL_FLAGS)
+            lean = [*_KERNEL_FLAGS, "-nodefaultlibs"]  # the runtime has loaded them
+            built = _build(source, f'#include "cuda.h"\n{text}', lean)
         except CompileError:
             built = _build(source, f'#include "standard.h"\n{text}', _KERNEL_FLAGS)
         self._library, self.binary = built
