@@ -2,27 +2,28 @@
 
 import ctypes
 import functools
-import operator
 import os
+import re
 import sys
 import threading
-from collections import namedtuple
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
+
 from gpukit.backends import doctor
+from gpukit.backends.cuda import cupti_buffers
 from gpukit.device.current import current
 from gpukit.device.interface import Raw, Trace
 from gpukit.errors import UnavailableError
 
-_BUFFER_BYTES = 2**20
 _COPIES = {1: "host to device", 2: "device to host"}
 _TAKEN = "CUPTI is already in use, by another profile, PyTorch's profiler, Nsight or a sanitizer"
 _in_use = threading.Lock()
-_sizes = operator.attrgetter(
-    *(f"{n}_{a}" for n in ("grid", "block") for a in "xyz"), "registers_per_thread"
-)
+_PLACE = "start end stream_id correlation_id"
+_LAUNCH = """grid_x grid_y grid_z block_x block_y block_z registers_per_thread
+    static_shared_memory dynamic_shared_memory local_memory_per_thread"""
 
 
 @functools.cache
@@ -35,51 +36,55 @@ def readable(symbol: str) -> str:
     return str((demangle(symbol.encode(), None, None, None) or symbol.encode()).decode())
 
 
-@functools.cache
-def _row(names: tuple[str, ...]) -> Any:
-    return namedtuple("Row", names, rename=True)
+def _reader(cupti: Any, struct: str, fields: str) -> Callable[[int], Any]:
+    """From a record's address to some of its fields. A struct's name ends in its version."""
+    name = next(n for n in dir(cupti) if re.fullmatch(rf"activity_{struct}\d*_dtype", n))
+    names, layout = fields.split(), getattr(cupti, name).fields
+    formats, offsets = zip(*(layout[field] for field in names), strict=True)
+    part = np.dtype({"names": names, "formats": formats, "offsets": offsets})
+    return lambda address: np.frombuffer(ctypes.string_at(address, part.itemsize), part).item()
 
 
-def numbers_of(record: Any) -> Any:
-    """Read all at once where a record wraps a NumPy array, whose fields cost 10 µs each."""
-    data = getattr(record, "_data", None)
-    return record if data is None else _row(data.dtype.names)._make(data.item())
+def _collect(cupti: Any, records: Iterator[tuple[int, int]], trace: Trace) -> None:
+    kinds, call = cupti.ActivityKind, _reader(cupti, "api", "correlation_id start")
+    kernel = _reader(cupti, "kernel", f"{_PLACE} name {_LAUNCH}")
+    copy = _reader(cupti, "memcpy", f"{_PLACE} bytes copy_kind")
+    memset = _reader(cupti, "memset", f"{_PLACE} bytes")
+    for kind, address in records:
+        nbytes, launch = 0, tuple[int, ...]()
+        if kind in (kinds.DRIVER, kinds.RUNTIME):
+            caller, start = call(address)
+            trace.called_at[caller] = start
+            continue
+        if kind == kinds.CONCURRENT_KERNEL:
+            start, end, stream, caller, symbol, *sizes, static, dynamic, local = kernel(address)
+            what, name = "kernel", readable(ctypes.string_at(symbol).decode() if symbol else "")
+            launch = (*sizes, static + dynamic, local)
+        elif kind == kinds.MEMCPY:
+            start, end, stream, caller, nbytes, direction = copy(address)
+            what = _COPIES.get(direction, "device to device")
+            name = f"[copy {what}]"
+        elif kind == kinds.MEMSET:
+            start, end, stream, caller, nbytes = memset(address)
+            what, name = "memset", "[memset]"
+        else:
+            continue
+        trace.activities.append(Raw(what, name, start, end, stream, nbytes, caller, launch))
 
 
 @contextmanager
 def tracing(calls: bool = True) -> Iterator[Trace]:
     cupti, torch = doctor.load("cupti.cupti", "cupti"), sys.modules.get("torch")
-    kinds = cupti.ActivityKind
+    library, kinds = ctypes.CDLL(doctor.load(library="cupti")), cupti.ActivityKind
     trace = Trace(cupti.get_timestamp)
-
-    def collect(records: list[Any]) -> None:
-        for whole in records:
-            record = numbers_of(whole)
-            kind, nbytes, launch = record.kind, 0, tuple[int, ...]()
-            if kind in (kinds.DRIVER, kinds.RUNTIME):
-                trace.called_at[record.correlation_id] = record.start
-                continue
-            if kind == kinds.CONCURRENT_KERNEL:
-                what, name = "kernel", readable(whole.name)
-                shared = record.static_shared_memory + record.dynamic_shared_memory
-                launch = (*_sizes(record), shared, record.local_memory_per_thread)
-            elif kind in (kinds.MEMCPY, kinds.MEMSET):
-                copy = kind == kinds.MEMCPY
-                what = _COPIES.get(record.copy_kind, "device to device") if copy else "memset"
-                name, nbytes = f"[copy {what}]" if copy else "[memset]", record.bytes
-            else:
-                continue
-            place = (record.start, record.end, record.stream_id, nbytes, record.correlation_id)
-            trace.activities.append(Raw(what, name, *place, launch))
-
     if (torch and torch.autograd._profiler_enabled()) or not _in_use.acquire(blocking=False):
         raise UnavailableError(_TAKEN)
     with ExitStack() as stack:
         stack.callback(_in_use.release)
         current().synchronize()
         try:
-            _subscribe(cupti, stack, after_torch=bool(torch))
-            cupti.activity_register_callbacks(lambda: (_BUFFER_BYTES, 0), collect)
+            _subscribe(cupti, library, stack, after_torch=bool(torch))
+            stack.enter_context(cupti_buffers.lending(library))
             stack.callback(cupti.activity_flush_all, 1)
             for name in ("CONCURRENT_KERNEL", "MEMCPY", "MEMSET", *("DRIVER", "RUNTIME") * calls):
                 cupti.activity_enable(kinds[name])
@@ -90,13 +95,14 @@ def tracing(calls: bool = True) -> Iterator[Trace]:
         yield trace
         current().synchronize()
         cupti.activity_flush_all(1)
+        _collect(cupti, cupti_buffers.records(library), trace)
         dropped = ctypes.c_size_t()
         cupti.activity_get_num_dropped_records(0, 0, ctypes.addressof(dropped))
         if lost := dropped.value + sum(not each.end for each in trace.activities):
             raise UnavailableError(f"CUPTI lost {lost:,} records: profile a shorter stretch")
 
 
-def _subscribe(cupti: Any, stack: ExitStack, after_torch: bool) -> None:
+def _subscribe(cupti: Any, library: ctypes.CDLL, stack: ExitStack, after_torch: bool) -> None:
     """CUPTI allows one subscriber, so subscribing is how to find out about another."""
     try:
         stack.callback(cupti.unsubscribe, cupti.subscribe(lambda *_: None, 0))
@@ -105,4 +111,4 @@ def _subscribe(cupti: Any, stack: ExitStack, after_torch: bool) -> None:
             raise
         # PyTorch's profiler stays subscribed when it has finished, and leaves its own clock set.
         now = ctypes.CDLL("libstdc++.so.6")["_ZNSt6chrono3_V212system_clock3nowEv"]
-        ctypes.CDLL(doctor.load(library="cupti")).cuptiActivityRegisterTimestampCallback(now)
+        library.cuptiActivityRegisterTimestampCallback(now)
