@@ -36,6 +36,7 @@ def sweep(tmp_path, capsys):
 
 
 @pytest.mark.emulator
+@pytest.mark.slow
 def test_a_crash_costs_only_itself_and_a_rerun_skips_what_finished(sweep, tmp_path, monkeypatch):
     monkeypatch.setattr(doctor, "visible_gpus", lambda: ["5", "7"])
     text = "notebooks: mine.ipynb\nout: runs\ngrid:\n  fate: [<b>, crash, longer]\n"

@@ -115,6 +115,7 @@ def test_under_the_emulator_a_notebook_checks_and_claims_nothing(tmp_path, name)
     assert not (tmp_path / f"{name}.json").exists()
 
 
+@pytest.mark.slow
 def test_a_case_that_was_not_recorded_is_refused_with_those_that_were(tmp_path):
     options = ["--source", "recorded", "-p", "batch_sizes", "7", "--out", tmp_path]
     run = gpukit("run", "maxout_parallelism", *options)

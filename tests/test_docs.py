@@ -33,6 +33,7 @@ def test_python_examples(page, tmp_path, monkeypatch):
     assert "gpukit" in names
 
 
+@pytest.mark.slow
 def test_the_tutorials_commands(tmp_path):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     for commands in blocks(files.ROOT / "docs" / "first-experiment.md", "sh"):

@@ -47,6 +47,7 @@ def test_papermill_documents_each_parameter(name):
     assert list(found) == list(notebook.parameters) and all(each["help"] for each in found.values())
 
 
+@pytest.mark.slow
 def test_a_new_experiment_is_short_and_runs_under_plain_papermill(tmp_path):
     path, _ = scaffold.new_experiment(str(tmp_path / "mine"))
     code = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
@@ -98,6 +99,7 @@ def test_the_doctor_notices_libraries_that_are_newer_than_the_driver(monkeypatch
     assert "cuda12" in next(finding for finding in doctor.required() if not finding.ok).remedy
 
 
+@pytest.mark.slow
 def test_the_lab_serves_a_link_from_its_own_pages_and_from_no_other(tmp_path):
     pytest.importorskip("jupyterlab")
     import requests

@@ -40,6 +40,7 @@ lab.finish()
         ("-p axis 0 -p excused true --strict", 0, "after is wrong"),
     ],
 )
+@pytest.mark.slow
 def test_what_is_not_right_is_said_first(tmp_path, options, status, said):
     mine = notebook(tmp_path / "mine.ipynb", "axis = 1; check = True; excused = False", RACE)
     out = tmp_path / "out"
@@ -59,6 +60,7 @@ def test_what_is_not_right_is_said_first(tmp_path, options, status, said):
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("namespace", [", globals()", ""])
+@pytest.mark.slow
 def test_parameters_without_annotations_are_used(tmp_path, namespace):
     work = f"""
 import gpukit
@@ -108,6 +110,7 @@ def test_a_claim_is_judged_on_its_own_case_or_not_at_all(tmp_path, arguments, un
 
 
 @pytest.mark.emulator
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_gets_one_line(tmp_path):
     mine = notebook(tmp_path / "mine.ipynb", "axis = 1; check = True; excused = False", RACE)
     run = gpukit("run", mine, "--out", tmp_path / "out", GPUKIT_CACHE=str(mine / "below"))
@@ -121,6 +124,7 @@ def alive(pid):
 
 
 @pytest.mark.parametrize(("command", "sent"), [("run", signal.SIGINT), ("sweep", signal.SIGTERM)])
+@pytest.mark.slow
 def test_a_signal_ends_the_work_with_one_line(tmp_path, command, sent):
     work = "import os, time\nopen(f'{os.getpid()}.pid', 'w')\ntime.sleep(100)"
     for name in "ab":

@@ -58,10 +58,8 @@ class Compiler(emulator.Emulator):
         return array
 
 
-@pytest.mark.parametrize(
-    "architecture",
-    [pytest.param(each, marks=[pytest.mark.slow] * (each != "sm_90")) for each in ARCHITECTURES],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles(architecture, monkeypatch):
     monkeypatch.setattr(current, "_device", device := Compiler(architecture))
     for path in (files.ROOT / "tests" / "ops").glob("test_*.py"):

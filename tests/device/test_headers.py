@@ -56,6 +56,7 @@ def test_the_standard_headers_and_constants():
     ],
     ids=range(6),
 )
+@pytest.mark.slow
 def test_nvrtc_takes_them(text):
     assert with_nvrtc(text).startswith(b"\x7fELF")
 

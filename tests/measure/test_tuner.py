@@ -68,6 +68,7 @@ def test_constraints(tune):
         tune(constraints=[lambda style: style == 2])
 
 
+@pytest.mark.slow
 def test_luck_is_not_reported_as_gain(clock):
     clock.noise = 0.1
     results = [

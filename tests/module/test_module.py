@@ -29,7 +29,7 @@ def module(project):
     return module_of(project)
 
 
-@pytest.fixture(params=["this device", "nvcc"])
+@pytest.fixture(params=["this device", pytest.param("nvcc", marks=pytest.mark.slow)])
 def either(request, project):
     """Host code runs without a GPU, whichever compiler built it."""
     if request.param == "nvcc":
@@ -209,6 +209,7 @@ def timed(monkeypatch):
         monkeypatch.setattr(timer, "timer", FakeTimer)
 
 
+@pytest.mark.slow
 def test_a_tuned_winner_is_forgotten_with_its_source(project, timed, tmp_path, monkeypatch):
     monkeypatch.setenv("GPUKIT_CACHE", str(tmp_path))
     x, y = gpukit.random(64), gpukit.empty(64)

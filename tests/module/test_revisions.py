@@ -74,6 +74,7 @@ def code_of(path):
     return [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
 
 
+@pytest.mark.slow
 def test_a_pull_request_is_judged_with_no_edit(git):
     commit = git.commit(FILES)
     Path("src/square.cu").write_text(SQUARE.replace("<<<1, 32", "<<<1, 256") + "// </pre><b>\n")
@@ -94,6 +95,7 @@ def test_a_pull_request_is_judged_with_no_edit(git):
     assert run.returncode == 1 and "WRONG: after" in run.stdout
 
 
+@pytest.mark.slow
 def test_a_colleague_needs_only_the_notebook_and_the_record(git, tmp_path, monkeypatch, nvcc):
     commits = git.commit(FILES), git.commit({"src/square.cu": SQUARE + "// faster\n"})
     (notebook,) = scaffold.new_experiment("change", "src/square.cu:square")
