@@ -62,6 +62,7 @@ def test_a_crash_costs_only_itself_and_a_rerun_skips_what_finished(sweep, tmp_pa
 
 
 @pytest.mark.emulator
+@pytest.mark.slow
 def test_a_job_that_overruns_is_stopped(sweep):
     status, output = sweep(
         "notebooks: [mine.ipynb]\ntimeout_minutes: 0.05\nparameters: {fate: hang}"

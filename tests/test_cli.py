@@ -39,13 +39,8 @@ def notebook(path, *cells, tags=("parameters",)):
     return path
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(path.stem, marks=[pytest.mark.slow] * ("maxout" not in path.stem))
-        for path in sorted(files.PUBLISHED.glob("*.json"))
-    ],
-)
+@pytest.mark.parametrize("name", sorted(path.stem for path in files.PUBLISHED.glob("*.json")))
+@pytest.mark.slow
 def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name):
     out = tmp_path / "mes résultats $HOME"
     run = gpukit("run", name, "--strict", "--out", out, GPUKIT_DEVICE="", CUDA_VISIBLE_DEVICES="")
@@ -221,6 +216,7 @@ def test_notebooks_are_stored_without_outputs(name):
 
 
 @pytest.mark.emulator
+@pytest.mark.slow
 def test_strict_fails_when_no_contender_could_run(tmp_path):
     code = """import gpukit
 lab = gpukit.Experiment("mine", globals())
