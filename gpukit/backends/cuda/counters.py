@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_size_t, c_uint8, c_uint16, c_uint32, c_void_p
 from typing import Any
 
-from gpukit.backends import doctor
 from gpukit.backends.cuda import context
+from gpukit.backends.cuda.cupti import library
 from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
@@ -64,11 +64,6 @@ _HOW_TO_ALLOW = (
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(doctor.load(library="cupti"))
-
-
-@functools.cache
 def _structure(kinds: tuple[Any, ...]) -> Any:
     fields = [(f"f{n}", kind) for n, kind in enumerate((c_size_t, c_void_p, *kinds))]
     return type("Parameters", (ctypes.Structure,), {"_fields_": fields})
@@ -82,12 +77,12 @@ def _call(name: str, *values: Any) -> list[Any]:
     structure = _structure(tuple(map(type, values)))
     last = getattr(structure, f"f{len(values) + 1}")
     filled = structure(last.offset + last.size, None, *values)
-    if not hasattr(_library(), f"cupti{name}"):
+    if not hasattr(library(), f"cupti{name}"):
         raise UnavailableError("they need the CUPTI of CUDA 12.6 or newer")
-    while (status := getattr(_library(), f"cupti{name}")(ctypes.byref(filled))) == _BUSY and _waits:
+    while (status := getattr(library(), f"cupti{name}")(ctypes.byref(filled))) == _BUSY and _waits:
         time.sleep(_waits.pop())
     if status:
-        _library().cuptiGetResultString(status, ctypes.byref(text := c_char_p()))
+        library().cuptiGetResultString(status, ctypes.byref(text := c_char_p()))
         said = f"CUPTI's {name} gave {(text.value or b'').decode()}, as under another profiler"
         raise UnavailableError(_HOW_TO_ALLOW if status == _NOT_ALLOWED else said)
     return [getattr(filled, f"f{n + 2}") for n in range(len(values))]

@@ -27,6 +27,11 @@ _LAUNCH = """grid_x grid_y grid_z block_x block_y block_z registers_per_thread
 
 
 @functools.cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL(doctor.load(library="cupti"))
+
+
+@functools.cache
 def readable(symbol: str) -> str:
     """A C++ symbol as it was written, where the C++ library is there to ask."""
     if not symbol.startswith("_Z") or sys.platform != "linux":
@@ -75,16 +80,15 @@ def _collect(cupti: Any, records: Iterator[tuple[int, int]], trace: Trace) -> No
 @contextmanager
 def tracing(calls: bool = True) -> Iterator[Trace]:
     cupti, torch = doctor.load("cupti.cupti", "cupti"), sys.modules.get("torch")
-    library, kinds = ctypes.CDLL(doctor.load(library="cupti")), cupti.ActivityKind
-    trace = Trace(cupti.get_timestamp)
+    kinds, trace = cupti.ActivityKind, Trace(cupti.get_timestamp)
     if (torch and torch.autograd._profiler_enabled()) or not _in_use.acquire(blocking=False):
         raise UnavailableError(_TAKEN)
     with ExitStack() as stack:
         stack.callback(_in_use.release)
         current().synchronize()
         try:
-            _subscribe(cupti, library, stack, after_torch=bool(torch))
-            stack.enter_context(cupti_buffers.lending(library))
+            _subscribe(cupti, stack, after_torch=bool(torch))
+            stack.enter_context(cupti_buffers.lending(library()))
             stack.callback(cupti.activity_flush_all, 1)
             for name in ("CONCURRENT_KERNEL", "MEMCPY", "MEMSET", *("DRIVER", "RUNTIME") * calls):
                 cupti.activity_enable(kinds[name])
@@ -95,14 +99,14 @@ def tracing(calls: bool = True) -> Iterator[Trace]:
         yield trace
         current().synchronize()
         cupti.activity_flush_all(1)
-        _collect(cupti, cupti_buffers.records(library), trace)
+        _collect(cupti, cupti_buffers.records(library()), trace)
         dropped = ctypes.c_size_t()
         cupti.activity_get_num_dropped_records(0, 0, ctypes.addressof(dropped))
         if lost := dropped.value + sum(not each.end for each in trace.activities):
             raise UnavailableError(f"CUPTI lost {lost:,} records: profile a shorter stretch")
 
 
-def _subscribe(cupti: Any, library: ctypes.CDLL, stack: ExitStack, after_torch: bool) -> None:
+def _subscribe(cupti: Any, stack: ExitStack, after_torch: bool) -> None:
     """CUPTI allows one subscriber, so subscribing is how to find out about another."""
     try:
         stack.callback(cupti.unsubscribe, cupti.subscribe(lambda *_: None, 0))
@@ -111,4 +115,4 @@ def _subscribe(cupti: Any, library: ctypes.CDLL, stack: ExitStack, after_torch: 
             raise
         # PyTorch's profiler stays subscribed when it has finished, and leaves its own clock set.
         now = ctypes.CDLL("libstdc++.so.6")["_ZNSt6chrono3_V212system_clock3nowEv"]
-        library.cuptiActivityRegisterTimestampCallback(now)
+        library().cuptiActivityRegisterTimestampCallback(now)
