@@ -118,6 +118,26 @@ def test_a_cache_that_cannot_be_written_gets_one_line(tmp_path):
     assert "raceback" not in run.stderr
 
 
+LOSES_THE_RACE = """
+import atexit, pathlib, sys, threading
+
+def flush():
+    if threading.current_thread().name == "Control":
+        raise OSError("Socket operation on non-socket")
+
+sys.stdout.flush = flush
+atexit.register(pathlib.Path("ended").touch)
+"""
+
+
+@pytest.mark.slow
+def test_a_kernel_that_trips_as_it_shuts_down_shows_no_traceback(tmp_path):
+    mine = notebook(tmp_path / "mine.ipynb", "", LOSES_THE_RACE)
+    run = gpukit("run", mine, "--out", tmp_path / "out")
+    assert run.returncode == 0 and "raceback" not in run.stderr, run.stderr
+    assert (tmp_path / "ended").exists()
+
+
 def alive(pid):
     status = Path(f"/proc/{pid}/status")
     return status.exists() and "zombie" not in status.read_text()

@@ -27,6 +27,9 @@ from gpukit.report import export
 from gpukit.results.summary import Summary
 from gpukit.runner.notebooks import Notebook
 
+# As it shuts down, ipykernel sometimes writes to a socket that it has closed, and logs a traceback.
+_QUIET = "--IPKernelApp.code_to_run=__import__('logging').getLogger('tornado.general').setLevel(50)"
+
 
 class RunError(GpukitError):
     """A notebook stopped at an error."""
@@ -93,6 +96,7 @@ def run(notebook: Notebook, values: dict[str, Any], folder: Path) -> Summary | N
                     request_save_on_cell_execute=False,
                     stderr_file=sys.stderr,
                     km=manager,
+                    extra_arguments=[_QUIET],
                 )
             finally:
                 if manager.has_kernel:
