@@ -64,7 +64,7 @@ def against(sweep: Sweep, x: str) -> Figure:
             log_scale(axes, "x")
         else:
             step = -(-len(order) * across // 24)
-            labels = [textwrap.shorten(each, 30) for each in order[::step]]
+            labels = [textwrap.fill(each, 30, max_lines=3) for each in order[::step]]
             turned = {"rotation": 40, "ha": "right"} if len("".join(labels)) * across > 50 else {}
             axes.set_xticks(range(0, len(order), step), labels, **turned)
             axes.set_xlim(-0.5, len(order) - 0.5)

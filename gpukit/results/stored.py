@@ -10,11 +10,15 @@ from pathlib import Path
 import pandas as pd
 
 from gpukit import files
-from gpukit.errors import RecordError
+from gpukit.errors import GpukitError, RecordError
 from gpukit.parameters import unknown
 from gpukit.results.compare import load_run
 from gpukit.results.record import Case, Record, listing
 from gpukit.results.sweep import Sweep
+
+
+class _NoSweep(GpukitError, KeyError):
+    """A mapping must raise ``KeyError``, and IPython should show only the message."""
 
 
 class Run(Mapping[str, Sweep]):
@@ -34,7 +38,7 @@ class Run(Mapping[str, Sweep]):
 
     def __getitem__(self, name: str) -> Sweep:
         if name not in self._cases:
-            raise KeyError(str(unknown("sweep", str(name), self._cases)))
+            raise _NoSweep(str(unknown("sweep", str(name), self._cases)))
         return Sweep(self._cases[name])
 
     def __iter__(self) -> Iterator[str]:

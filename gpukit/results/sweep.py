@@ -96,7 +96,7 @@ class Sweep:
     def times(self) -> pd.DataFrame:
         """The rows of ``table`` that have a time."""
         table = self.table()
-        if not (timed := table.status == "timed").any():
+        if table.empty or not (timed := table.status == "timed").any():
             raise NotMeasured("nothing was timed")
         return table[timed]
 

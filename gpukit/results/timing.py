@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, PrivateAttr, model_validator
 
+from gpukit.errors import GpukitError
 from gpukit.results import evidence, explanation
 from gpukit.results.drawing import figure
 from gpukit.results.kernels import KernelRun
@@ -321,5 +322,5 @@ def warnings_of(races: Iterable[Race]) -> str:
     return "".join(f"<p><b>{escape(f'{name} is {t}'.strip())}</b></p>" for name, t in found.items())
 
 
-class NotMeasured(LookupError):
+class NotMeasured(GpukitError, LookupError):
     """A time that was asked for is not there. The message says why."""

@@ -9,7 +9,7 @@ from gpukit.errors import GpukitError, RecordError
 from gpukit.report import style
 from gpukit.results.record import Case
 from gpukit.results.sweep import Sweep
-from gpukit.results.timing import Timing
+from gpukit.results.timing import NotMeasured, Timing
 
 LONG = "a name of ninety characters " * 3 + "really"
 
@@ -68,6 +68,17 @@ def test_other_parameters_get_panels_or_else_no_lines():
         sweep_of(axis=[0]).plot("axes")
 
 
+def test_long_values_without_spaces_are_told_apart():
+    values = ["x" * 50 + "1", "x" * 50 + "2"]
+    (axes,) = sweep_of(path=values).plot("path").axes
+    assert [label.get_text().replace("\n", "") for label in axes.get_xticklabels()] == values
+
+
+def test_a_sweep_that_only_observed_says_that_it_has_no_times():
+    with pytest.raises(NotMeasured, match="nothing was timed"):
+        gpukit.load("lstm_backward")["state"].plot("steps")
+
+
 def test_bars_keep_a_name_with_an_underscore():
     figure = figures.bars(sweep_of(n=[1]).times(), ["n"], "us", title="Bars")
     assert figure.legends[0].texts[0].get_text().strip() == "_old"
@@ -98,6 +109,18 @@ def test_an_error_in_jupyter_is_its_message(capsys):
     result = shell.run_cell("import gpukit.errors as e; raise e.CompileError('one\\ntwo')")
     assert isinstance(result.error_in_exec, GpukitError)
     assert capsys.readouterr().out.split() == ["CompileError:", "one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [("['grid'].where(axis=7).plot('shape')", "no such case"), ("['gird']", "Did you mean grid")],
+)
+def test_what_a_run_lacks_is_one_line_in_jupyter(capsys, asked, message):
+    from IPython.core.interactiveshell import InteractiveShell
+
+    InteractiveShell().run_cell(f"import gpukit; gpukit.load('softmax_dims'){asked}")
+    (line,) = capsys.readouterr().out.splitlines()
+    assert message in line
 
 
 def test_a_listing_takes_the_lines_between_its_marks_and_cannot_close_its_fence(tmp_path):
