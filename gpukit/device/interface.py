@@ -149,7 +149,13 @@ class Device:
         launches()
 
     def cudnn_softmax(
-        self, inputs: tuple[int, ...], output: int, shape: Dim3, dtype: np.dtype, log: bool
+        self,
+        inputs: tuple[int, ...],
+        output: int,
+        shape: Dim3,
+        dtype: np.dtype,
+        log: bool,
+        fast: bool,
     ) -> None:
         raise UnavailableError("cuDNN needs a real GPU")
 

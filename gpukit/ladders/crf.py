@@ -18,7 +18,8 @@ from gpukit.ops.crf import VARIANTS, crf_backward, crf_decode, crf_loss
 from gpukit.peers import Recipe, library
 
 GRAPHED = {"per_step", "torch graph"}
-ON_THE_HOST = {"host", "host_double_copy", "pytorch-crf"}  # these wait for the GPU as they go
+# These wait for the GPU as they go.
+ON_THE_HOST = {"pytorch-crf", *(name for name, on_host in VARIANTS.items() if on_host)}
 _PICKED = [0, -1]  # the sequences that the reference is run on
 
 

@@ -42,7 +42,7 @@ def trial(
         line_up(contenders, VARIANTS, ours, _recipes(axis, direction), arrays),
         check=lambda result: check(sample(result)),
         nbytes=(len(arrays) + 1) * x.nbytes,
-        graph={"composed"} & set(contenders),
+        graph={"composed", "composed_julia"} & set(contenders),
     )
 
 

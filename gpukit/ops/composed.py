@@ -1,5 +1,7 @@
 """The ``composed`` softmax: reductions and broadcasts, one after another."""
 
+from collections.abc import Callable
+
 from gpukit.device.arrays import C_TYPES, View, allocate
 from gpukit.device.current import current
 from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_two
@@ -19,18 +21,38 @@ def softmax(inputs: list[View], result: View, slices: Slices, log: bool) -> None
             *(result.size, slices.length * slices.inner, slices.inner),
         )
 
+    run_steps(inputs, result, log, lambda step, x: _reduce(step, x, slices), broadcast)
+
+
+def run_steps(
+    inputs: list[View],
+    result: View,
+    log: bool,
+    reduce: Callable[[str, View], View],
+    broadcast: Callable[[str, View, View | None, View | None], None],
+) -> None:
+    """Forward from ``[x]``, or backward from ``[dy, y]``, by the formulas of steps.cuh.
+
+    ``reduce`` returns each slice's total. ``broadcast`` takes two inputs and totals, and writes
+    ``result``.
+    """
     match inputs, log:
         case [x], False:
-            broadcast("SubtractExp", x, None, _reduce("Largest", x, slices))
-            broadcast("Divide", result, None, _reduce("Total", result, slices))
+            broadcast("SubtractExp", x, None, reduce("Largest", x))
+            broadcast("Divide", result, None, reduce("Total", result))
         case [x], True:
-            broadcast("Subtract", x, None, _reduce("Largest", x, slices))
-            broadcast("SubtractLog", result, None, _reduce("TotalExp", result, slices))
+            broadcast("Subtract", x, None, reduce("Largest", x))
+            broadcast("SubtractLog", result, None, reduce("TotalExp", result))
         case [dy, y], False:
             broadcast("Multiply", dy, y, None)
-            broadcast("Gradient", dy, y, _reduce("Total", result, slices))
+            broadcast("Gradient", dy, y, reduce("Total", result))
         case [dy, y], True:
-            broadcast("LogGradient", dy, y, _reduce("Total", dy, slices))
+            broadcast("LogGradient", dy, y, reduce("Total", dy))
+
+
+def joining(step: str) -> str:
+    """The reduction that joins the totals of a slice's parts."""
+    return "Largest" if step == "Largest" else "Total"
 
 
 def _reduce(step: str, x: View, slices: Slices, may_split: bool = True) -> View:
@@ -49,5 +71,4 @@ def _reduce(step: str, x: View, slices: Slices, may_split: bool = True) -> View:
     )
     if parts == 1:
         return totals
-    rest = "Largest" if step == "Largest" else "Total"
-    return _reduce(rest, totals, Slices(outer, parts, inner), may_split=False)
+    return _reduce(joining(step), totals, Slices(outer, parts, inner), may_split=False)

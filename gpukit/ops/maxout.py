@@ -71,10 +71,18 @@ def maxout_backward(
 
 
 def _discussed(file: str, name: str, shape: tuple[int, ...], dtype: np.dtype, *_: Any) -> Launch:
-    rows = shape[0] if len(shape) > 1 else 1
+    rows, size = shape[0] if len(shape) > 1 else 1, math.prod(shape)
     sizes = (rows, math.prod(shape[:-1]) // rows, shape[-1])
-    kernel = builtin(f"maxout/{file}.cu", name, T=C_TYPES[dtype])
-    return lambda *pointers: kernel.launch(DISCUSSED_LAUNCH, *pointers, *sizes)
+    # The loops step past the end by as many as the launch has threads.
+    counter = "int" if size + 128 * 128 < 2**31 else "Index"
+    kernel = builtin(f"maxout/{file}.cu", name, T=C_TYPES[dtype], COUNTER=counter)
+
+    def launch(*pointers: int) -> None:
+        if name == "maxout_backward":  # It writes only the chosen pieces.
+            current().fill(pointers[-1], 0, size * dtype.itemsize)
+        kernel.launch(DISCUSSED_LAUNCH, *pointers, *sizes)
+
+    return launch
 
 
 @functools.lru_cache(maxsize=4096)

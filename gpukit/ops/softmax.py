@@ -12,7 +12,7 @@ from gpukit.device.arrays import View, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
 from gpukit.device.tracing import operation
-from gpukit.ops import composed
+from gpukit.ops import composed, composed_julia
 from gpukit.ops.arguments import alignment, axis_set, choose, floating, like, produce
 from gpukit.ops.reduction.launches import Launch, SliceKernel, planned
 from gpukit.ops.reduction.plan import BRIEF, MODEST, TINY, Choice, Job, Slices
@@ -125,15 +125,16 @@ def kernel_of(inputs: int, dtype: np.dtype, log: bool) -> SliceKernel:
     return SliceKernel("softmax/tuned_backward.cu", "softmax_backward", 1, dtype, {"LOG": log})
 
 
-def _cudnn(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
-    current().cudnn_softmax(
-        tuple(view.ptr for view in inputs), result.ptr, slices, result.dtype, log
-    )
+def _cudnn(inputs: list[View], result: View, slices: Slices, log: bool, fast: bool = False) -> None:
+    pointers = tuple(view.ptr for view in inputs)
+    current().cudnn_softmax(pointers, result.ptr, slices, result.dtype, log, fast)
 
 
 VARIANTS: dict[str, Callable[[list[View], View, Slices, bool], None]] = {
     "ignores_axis": _tuned,
     "composed": composed.softmax,
+    "composed_julia": composed_julia.softmax,
     "cudnn": _cudnn,
+    "cudnn_fast": functools.partial(_cudnn, fast=True),
     "tuned": _tuned,
 }

@@ -32,7 +32,7 @@ class Trainer:
     ) -> None:
         self.vocabulary, self._way = vocabulary, way
         self._steps, self._rate, self._taken = steps, rate, 0
-        self._variant = {CPU_ONLY: "host", GRAPH: "tuned"}.get(way, way)
+        self._variant = {CPU_ONLY: "per_sequence", GRAPH: "tuned"}.get(way, way)
         self._place: Callable[[Any], Any] = np.asarray if way == CPU_ONLY else gpukit.to_device
         start = model.initial_weights(vocabulary.size, len(vocabulary.labels), sizes, seed)
         self.weights = {name: self._place(value) for name, value in start.items()}

@@ -1,21 +1,17 @@
-// Softmax as an array library composes it: a reduction or a broadcast per step, each a pass
-// over memory. Forward is maximum, subtract and exponentiate, sum, divide.
-// The array is (outer, length, inner). The host picks each step's formula by defining STEP.
+// The steps of a composed softmax, with each pass over memory written for speed: loads are
+// coalesced along any axis, and indices are cheap. Forward is maximum, subtract and exponentiate,
+// sum, divide. The array is (outer, length, inner).
 #include "../common/numbers.cuh"
 
 constexpr int THREADS = 256, UNROLL = 4;
 
-// Formulas take an element of each input and, in a broadcast, its slice's total.
-struct Largest : Max { __device__ static Real of(Real x) { return x; } };
-struct Total : Sum { __device__ static Real of(Real x) { return x; } };
-struct TotalExp : Sum { __device__ static Real of(Real x) { return exponential(x); } };
-struct Subtract { __device__ static Real of(Real x, Real, Real peak) { return x - peak; } };
-struct SubtractExp { __device__ static Real of(Real x, Real, Real peak) { return exponential(x - peak); } };
-struct SubtractLog { __device__ static Real of(Real x, Real, Real sum) { return x - logarithm(sum); } };
-struct Divide { __device__ static Real of(Real x, Real, Real sum) { return x * inverse(sum); } };
-struct Multiply { __device__ static Real of(Real dy, Real y, Real) { return dy * y; } };
-struct Gradient { __device__ static Real of(Real dy, Real y, Real sum) { return y * (dy - sum); } };
-struct LogGradient { __device__ static Real of(Real dy, Real y, Real sum) { return dy - exponential(y) * sum; } };
+// The hardware's quick approximations.
+struct Math {
+  __device__ static Real exp_of(Real x) { return exponential(x); }
+  __device__ static Real log_of(Real x) { return logarithm(x); }
+  __device__ static Real quotient(Real a, Real b) { return a * inverse(b); }
+};
+#include "steps.cuh"
 
 #ifndef COUNTER
 // Reduces (outer, length, inner) to (outer, parts, inner). The block is (lanes, team, slices):

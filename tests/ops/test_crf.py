@@ -11,7 +11,7 @@ from gpukit.ops.crf import device
 from gpukit.ops.crf.plan import arrange, plan
 from tests.helpers import normal
 
-VARIANTS = ["tuned", "per_step", "host", "host_double_copy"]
+VARIANTS = ["tuned", "per_step", "host", "host_double_copy", "per_sequence_double_copy"]
 every_variant = pytest.mark.parametrize("variant", VARIANTS[:3])
 
 
@@ -102,6 +102,33 @@ def test_against_pytorch_crf():
 @pytest.mark.paths
 def test_ragged_batches(variant, count, dtype):
     check(problem(5, 4, count, dtype), variant, lengths=[5, 1, 0, 3])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_discussions_crf_is_right_as_far_as_it_takes_its_scores(dtype):
+    for count in (1, 5, 46):
+        arguments = problem(30, 4, count, dtype)
+        check(arguments, "per_sequence", lengths=[30, 1, 0, 3])
+        arguments[0] *= 60  # Most exponentials underflow.
+        arguments[2:] = [np.clip(10 * scores, -15, 15) for scores in arguments[2:]]
+        check(arguments, "per_sequence", lengths=[30, 1, 0, 3])
+    for score in (-np.inf, 16, np.nan):
+        arguments[2][1, 2] = score
+        with pytest.raises(ValueError, match="within ±15"):
+            gpukit.crf_loss(*arguments, variant="per_sequence")
+
+
+def test_the_discussions_crf_agrees_with_numpys_on_what_cannot_be_used():
+    emissions, tags, *chain = problem(4, 5, 3)
+    tags[1, 0], emissions[2, 1, 1], emissions[:, 4, 0] = 7, np.nan, -np.inf
+    arguments = [gpukit.to_device(array) for array in (emissions, tags, *chain)]
+    lengths = gpukit.to_device(np.int32([4, 2, 9, -1, 4]))
+    ours, theirs = (
+        everything(gpukit, arguments, lengths=lengths, variant=variant)
+        for variant in ("host", "per_sequence")
+    )
+    for one, other in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(one.get(), other.get(), atol=1e-5)
 
 
 def test_both_places_for_the_transitions_are_reached_and_the_most_tags_work():

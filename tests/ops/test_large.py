@@ -39,7 +39,9 @@ def assert_right(build, *arguments, **options):
     ],
 )
 def test_softmax(shape, axis, dtype, direction):
-    assert_right(softmax.trial, ["tuned", "composed"], shape, axis, dtype, direction)
+    assert_right(
+        softmax.trial, ["tuned", "composed", "composed_julia"], shape, axis, dtype, direction
+    )
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])

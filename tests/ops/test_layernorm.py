@@ -3,7 +3,10 @@ import pytest
 
 import gpukit
 from gpukit import reference
+from gpukit.device.interface import Limits
 from gpukit.device.tracing import watching
+from gpukit.ops.layernorm.block_per_row import KEEPS, READS_AGAIN, design
+from gpukit.ops.reduction.plan import Job, Slices
 from tests.helpers import DTYPES, ROW_PATHS, assert_close, normal
 
 VARIANTS = ["tuned", "block_per_row"]
@@ -98,8 +101,39 @@ def test_block_sizes(variant, block_size):
 
 def test_a_short_row_does_not_reach_the_cap():
     with watching() as watch:
-        gpukit.layernorm(normal((2, 520)), variant="block_per_row", block_size=512)
+        gpukit.layernorm(normal((2, 260)), variant="block_per_row", block_size=512)
     assert watch.launches[0][2].block[0] == 160  # 130 vectors, rounded up to warps
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "fused", "cap", "expected"),
+    [
+        (8192, 327_680, False, 256, (4, 256, READS_AGAIN)),
+        (8192, 327_680, False, 512, (4, 512, KEEPS)),
+        (8192, 262_140, False, 256, (4, 256, KEEPS)),
+        (8192, 262_144, False, 256, (4, 256, READS_AGAIN)),
+        (8192, 81_920, True, 512, (8, 512, KEEPS)),
+        (8192, 2096, False, 1024, (4, 544, KEEPS)),
+        (64, 512, True, 512, (2, 256, KEEPS)),
+        (64, 1024, False, 512, (2, 512, KEEPS)),
+        (8192, 8191, True, 32, (1, 32, KEEPS)),
+    ],
+)
+def test_the_discussions_rules(rows, length, fused, cap, expected):
+    job = Job(Slices(rows, length), 4, 16, 1, Limits(multiprocessors=132), cap)
+    assert design(job, fused) == expected
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("length", "form"), [(8008, KEEPS), (66_000, READS_AGAIN)])
+@pytest.mark.paths
+def test_both_of_the_discussions_forms(tiny, length, form, dtype):
+    x, weight = normal((3, length), dtype), normal(length, dtype, 1)
+    x[1] += 40  # The mean square of this row cancels.
+    with watching() as watch:
+        y = gpukit.layernorm(x, weight, weight, variant="block_per_row", block_size=32)
+    assert_close(y, reference.layernorm(x, weight, weight), dtype)
+    assert watch.launches[0][0].name == form
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -179,4 +213,5 @@ def launch_every_kernel():
     for dtype, length in lengths:
         x, weight = gpukit.empty((8192, length), dtype), gpukit.empty(length, dtype)
         gpukit.layernorm_backward(gpukit.layernorm(x, weight, weight), x, weight)
-    gpukit.layernorm(x, variant="block_per_row")
+    for length in (10**6, 2096):
+        gpukit.layernorm(gpukit.empty((8192, length)), variant="block_per_row")

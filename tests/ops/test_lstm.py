@@ -207,6 +207,20 @@ def test_the_other_variants(variant, dtype, reverse):
     check((7, 3, 4, 6), dtype, variant=variant, reverse=reverse, lengths=[7, 4, 0])
 
 
+@pytest.mark.parametrize(("variant", "products"), [("recompute", 428), ("saved_state", 278)])
+def test_the_discussions_variants_make_the_products_that_it_counted(monkeypatch, variant, products):
+    """Its tables have 42,800 and 27,800, for 100 iterations of 100 steps."""
+    made = []
+    monkeypatch.setattr(current(), "gemm", lambda *call: made.append(call))
+    both_ways(gpukit, *problem(100, 1, 2, 2), variant=variant)
+    assert len(made) == products
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_last_group_of_steps_that_is_short(reverse):
+    check((7, 3, 4, 5), variant="saved_state", reverse=reverse, lengths=[7, 2, 5])
+
+
 @pytest.mark.parametrize("every", [1, 3, 50])
 def test_checkpoints_on_every_engine(engine, every):
     check(

@@ -4,6 +4,7 @@ import scipy.special
 
 import gpukit
 from gpukit import reference
+from gpukit.device.tracing import watching
 from tests.helpers import DTYPES, PATHS, assert_close, normal
 
 VARIANTS = ["tuned", "composed", pytest.param("cudnn", marks=pytest.mark.gpu)]
@@ -70,6 +71,39 @@ def test_the_discussions_variants(variant, dtype, log):
         check_both_ways(normal(shape, dtype), 1, log, variant)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype", "log"),
+    [
+        ((5, 33), 1, "float32", False),
+        ((3, 7, 10), 1, "float16", False),
+        ((70, 2, 3), 0, "float64", True),
+        ((1, 700), 1, "bfloat16", True),  # Few slices are split into parts.
+        ((2, 1, 40, 3, 2), (2, 3), "float32", False),
+        ((3, 4, 5), (0, 2), "float32", False),
+        ((3, 1), 1, "float32", False),
+        ((), None, "float32", False),
+    ],
+)
+@pytest.mark.paths
+def test_cuda_jls_design(tiny, shape, axis, dtype, log):
+    check_both_ways(np.asarray(normal(shape, dtype)), axis, log, "composed_julia")
+
+
+def test_cuda_jls_design_gives_each_slice_a_block_even_along_a_strided_axis(tiny):
+    with watching() as watch:
+        gpukit.softmax(normal((3, 40, 20)), 1, variant="composed_julia")
+    launches = [(geometry.grid[0], geometry.block[0]) for *_, geometry in watch.launches]
+    assert launches == [(3 * 20, 64), (10, 256)] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_cudnn_as_it_was_timed_subtracts_no_maximum(axis):
+    x = normal((5, 33, 40))
+    check_both_ways(x, axis, variant="cudnn_fast")
+    assert np.isnan(gpukit.softmax(x + 1000, axis, variant="cudnn_fast")).all()
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_random_shapes_axes_and_dtypes(seed):
     rng = np.random.default_rng(seed)
@@ -80,7 +114,7 @@ def test_random_shapes_axes_and_dtypes(seed):
     check_both_ways(normal(shape, DTYPES[seed % 4], seed), axes, log=seed % 3 == 0)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [*VARIANTS, "composed_julia"])
 def test_known_values(variant):
     def run(values, axis=-1, log=False):
         return gpukit.softmax(np.float32(values), axis, log=log, variant=variant)
@@ -159,4 +193,5 @@ def launch_every_kernel():
     for dtype, shape in zip(DTYPES * 2, shapes, strict=False):
         x = gpukit.empty(shape, dtype)
         gpukit.softmax_backward(x, gpukit.softmax(x, 1), 1)
-    gpukit.softmax(gpukit.random((4, 5, 6), "bfloat16"), (0, 2), variant="composed")
+    for variant in ("composed", "composed_julia"):
+        gpukit.softmax(gpukit.random((4, 5, 6), "bfloat16"), (0, 2), variant=variant)

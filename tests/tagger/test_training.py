@@ -48,7 +48,7 @@ def test_the_gpus_gradients_are_the_cpus_and_those_match_a_finite_difference():
         assert (ahead - behind) / 2 == pytest.approx((gradient * step).sum(), rel=0.02), name
 
 
-@pytest.mark.parametrize("way", ["host_double_copy", "tuned", GRAPH])
+@pytest.mark.parametrize("way", ["per_sequence_double_copy", "tuned", GRAPH])
 @pytest.mark.paths
 def test_every_way_trains_alike(way):
     trainers = [Trainer(VOCABULARY, each, 4, 0.02, SIZES) for each in (CPU_ONLY, way)]

@@ -1,4 +1,4 @@
-"""cuDNN's softmax: in channel mode, as the discussion's fix calls it, or for rows its own mode."""
+"""cuDNN's softmax, at its safest and best, or as the discussion called it when it timed it."""
 
 import ctypes
 import functools
@@ -14,7 +14,9 @@ from gpukit.device.ownership import here
 from gpukit.errors import UnavailableError
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
-_NCHW, _INSTANCE_MODE, _CHANNEL_MODE, _ACCURATE, _LOG = 0, 0, 1, 1, 2
+_NCHW = 0
+_INSTANCE_MODE, _CHANNEL_MODE = 0, 1
+_FAST, _ACCURATE, _LOG = 0, 1, 2
 _thread = threading.local()  # a handle must not be shared between threads
 
 
@@ -38,9 +40,17 @@ def _create(name: str) -> ctypes.c_void_p:
 
 
 def softmax(
-    inputs: tuple[int, ...], output: int, shape: tuple[int, int, int], dtype: np.dtype, log: bool
+    inputs: tuple[int, ...],
+    output: int,
+    shape: tuple[int, int, int],
+    dtype: np.dtype,
+    log: bool,
+    fast: bool,
 ) -> None:
-    """Forward from ``(x,)`` or backward from ``(dy, y)``, for an (outer, length, inner) array."""
+    """Forward from ``(x,)`` or backward from ``(dy, y)``, for an (outer, length, inner) array.
+
+    ``fast`` is the discussion's call: it subtracts no maximum, and takes channel mode for rows too.
+    """
     if math.prod(shape) >= 2**31:
         raise UnavailableError("cuDNN's softmax takes fewer than 2^31 elements")
     attach()
@@ -51,10 +61,12 @@ def softmax(
     _call("cudnnSetStream", handle, ctypes.c_void_p(here.stream))
     _call("cudnnSetTensor4dDescriptor", tensor, _NCHW, _TYPES[dtype.name], *shape, 1)
     scalar = ctypes.c_double if dtype == np.float64 else ctypes.c_float
+    algorithm = _FAST if fast else _ACCURATE
+    mode = _CHANNEL_MODE if fast or shape[2] > 1 else _INSTANCE_MODE
     described = [part for p in reversed(inputs) for part in (tensor, ctypes.c_void_p(p))]
     _call(
         "cudnnSoftmaxForward" if len(inputs) == 1 else "cudnnSoftmaxBackward",
-        *(handle, _LOG if log else _ACCURATE, _CHANNEL_MODE if shape[2] > 1 else _INSTANCE_MODE),
+        *(handle, _LOG if log else algorithm, mode),
         *(ctypes.byref(scalar(1)), *described),
         *(ctypes.byref(scalar(0)), tensor, ctypes.c_void_p(output)),
     )

@@ -1,13 +1,14 @@
 """A linear-chain conditional random field: its loss, the loss's gradients, and decoding.
 
-``tuned`` takes a fixed number of launches, and ``per_step`` one for each step. ``host`` copies
-device arrays to the CPU and works there; ``host_double_copy`` makes every copy twice.
+``tuned`` takes a fixed number of launches, and ``per_step`` one for each step. The others copy
+device arrays to the CPU and work there: ``per_sequence`` in the discussion's compiled loops, and
+``host`` in NumPy. Each of those has a ``_double_copy``, which adds the operator's own copies.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,13 +16,33 @@ from gpukit.device import transfer
 from gpukit.device.arrays import View, to_device, view_of
 from gpukit.device.tracing import operation
 from gpukit.ops.arguments import choose, indices, lengths_of, like, returned
-from gpukit.ops.crf import device, host
+from gpukit.ops.crf import device, host, per_sequence
 from gpukit.ops.crf.device import Scores
 from gpukit.reference.crf import CrfGradients, CrfLoss, CrfPath
 
 MOST_TAGS = 1024
-# How often each variant carries an array across the bus. None means that it stays on the GPU.
-VARIANTS = {"host_double_copy": 2, "host": 1, "per_step": None, "tuned": None}
+
+
+class OnHost(NamedTuple):
+    """A variant for the CPU, and how often each of its parts carries an array across the bus."""
+
+    loss: Callable[..., tuple[np.ndarray, Callable[..., list[np.ndarray]]]]
+    decode: Callable[[host.Chain], tuple[np.ndarray, np.ndarray]]
+    loss_copies: int = 1
+    decode_copies: int = 1
+
+
+VARIANTS = {
+    # The discussion's operator also kept its state on the GPU. Its decoder made no copy of its own.
+    "per_sequence_double_copy": OnHost(
+        functools.partial(per_sequence.loss, via_device=True), per_sequence.decode, loss_copies=2
+    ),
+    "per_sequence": OnHost(per_sequence.loss, per_sequence.decode),
+    "host_double_copy": OnHost(host.loss, host.decode, loss_copies=2, decode_copies=2),
+    "host": OnHost(host.loss, host.decode),
+    "per_step": None,
+    "tuned": None,
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +75,7 @@ def crf_loss(
     ``transitions[i, j]`` scores tag j after tag i, and -inf forbids it. A tag or length out of
     range is a ``ValueError`` on the host, and gives that sequence NaN on the device.
     """
-    copies = choose(VARIANTS, variant)
+    on_host = choose(VARIANTS, variant)
     scores = checked(emissions, transitions, start, end, lengths)
     (time, batch, count), dtype = scores.emissions.shape, scores.emissions.dtype
     gold = indices(tags, "tags", (time, batch))
@@ -64,8 +85,9 @@ def crf_loss(
             raise ValueError(f"tags must lie between 0 and {count - 1}, up to each length")
 
     there = _on_device(*scores, gold)
-    if copies:
-        losses, backward = host.loss(_chain(scores, copies), _fetch(gold, copies))
+    if on_host:
+        copies = on_host.loss_copies
+        losses, backward = on_host.loss(_chain(scores, copies), _fetch(gold, copies))
         state = CrfState(backward, variant, batch, dtype, there)
         return CrfLoss(_deliver(losses.astype(dtype), there, copies), state)
     result, kept = device.loss(scores, gold, variant == "per_step")
@@ -85,7 +107,8 @@ def crf_backward(state: CrfState, dloss: Any = None, *, variant: str | None = No
         raise ValueError(f"variant must be the state's own, {state._variant!r}, not {variant!r}")
     weights = None if dloss is None else like(dloss, "dloss", state._dtype, (state._batch,))
     there = state._on_device + _on_device(weights)
-    if copies := VARIANTS[state._variant]:
+    if on_host := VARIANTS[state._variant]:
+        copies = on_host.loss_copies
         found = state._backward(weights and _fetch(weights, copies))
         return CrfGradients(*(_deliver(a.astype(state._dtype), there, copies) for a in found))
     return CrfGradients(*(returned(view, there) for view in state._backward(weights)))
@@ -105,11 +128,12 @@ def crf_decode(
 
     Tags are -1 past a sequence's end, and throughout one for which every path is forbidden.
     """
-    copies = choose(VARIANTS, variant)
+    on_host = choose(VARIANTS, variant)
     scores = checked(emissions, transitions, start, end, lengths)
     there = _on_device(*scores)
-    if copies:
-        tags, best = host.decode(_chain(scores, copies))
+    if on_host:
+        copies = on_host.decode_copies
+        tags, best = on_host.decode(_chain(scores, copies))
         best = best.astype(scores.emissions.dtype)
         return CrfPath(_deliver(tags, there, copies), _deliver(best, there, copies))
     return CrfPath(

@@ -1,4 +1,4 @@
-"""The CRF on the CPU, as the discussion's framework ran it, vectorised over the batch.
+"""The CRF on the CPU in NumPy, vectorised over the batch.
 
 A step is a matrix product with exp(transitions) in float64. Only a step in which that could
 underflow is done term by term.
@@ -32,19 +32,57 @@ def _softmax(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return terms / np.where(sums == 0, 1, sums), (peak + np.log(sums))[:, 0]
 
 
+class GivenPaths:
+    """The given tags' part in the loss and its gradients. The rest comes from all the paths."""
+
+    def __init__(self, chain: Chain, tags: np.ndarray) -> None:
+        time, _, count = chain.emissions.shape
+        inside = np.arange(time)[:, None] < chain.lengths
+        out_of_range = (inside & ((tags < 0) | (tags >= count))).any(0)
+        self.lengths = np.where(out_of_range, -1, chain.lengths)
+        self.inside = inside & (self.lengths > 0)
+        (self.used,) = (self.lengths > 0).nonzero()
+        self._chain, self._tags = chain, tags
+
+        times, sequences = self.inside.nonzero()
+        self._emitted = times, sequences, tags[times, sequences]
+        later, self._sequence_of_pair = times[times > 0], sequences[times > 0]
+        self._pairs = tags[later - 1, self._sequence_of_pair], tags[later, self._sequence_of_pair]
+        self._first = np.zeros_like(self.used), self.used
+        self._last = self.lengths[self.used] - 1, self.used
+
+    @np.errstate(all="ignore")
+    def losses(self, log_z: np.ndarray) -> np.ndarray:
+        emissions, transitions, start, end, _ = self._chain
+        scores = np.zeros(len(log_z))
+        np.add.at(scores, self._emitted[1], emissions[self._emitted])
+        np.add.at(scores, self._sequence_of_pair, transitions[self._pairs])
+        scores[self.used] += start[self._tags[self._first]] + end[self._tags[self._last]]
+        cases = [self.lengths < 0, self.lengths == 0, scores == -np.inf]
+        return np.select(cases, [np.nan, 0, np.inf], log_z - scores)
+
+    def gradients(
+        self, demissions: np.ndarray, dtransitions: np.ndarray, weights: np.ndarray
+    ) -> list[np.ndarray]:
+        """The loss's four gradients, from two of the weighted ``log_z``, which it overwrites."""
+        demissions[self._emitted] -= weights[self._emitted[1]]
+        np.subtract.at(dtransitions, self._pairs, weights[self._sequence_of_pair])
+        demissions[:, self.lengths < 0] = np.nan
+        dstart, dend = (demissions[edge].sum(0) for edge in (self._first, self._last))
+        return [demissions, dtransitions, dstart, dend]
+
+
 @np.errstate(all="ignore")
 def loss(chain: Chain, tags: np.ndarray) -> tuple[np.ndarray, Callable[..., list[np.ndarray]]]:
-    emissions, transitions, start, end, lengths = chain
-    time, batch, count = emissions.shape
-    inside = np.arange(time)[:, None] < lengths
-    lengths = np.where((inside & ((tags < 0) | (tags >= count))).any(0), -1, lengths)
-    inside &= lengths > 0
+    emissions, transitions, start, end, _ = chain
+    _, batch, count = emissions.shape
+    given = GivenPaths(chain, tags)
     column_peak = _peak(transitions, 0)
     factors = np.exp(transitions - column_peak)
 
     alpha, steps = np.zeros((batch, count)), []
-    for t in range(lengths.max(initial=0)):
-        (rows,) = inside[t].nonzero()
+    for t in range(given.lengths.max(initial=0)):
+        (rows,) = given.inside[t].nonzero()
         before = alpha[rows]
         if t == 0:
             alpha[rows] = start + emissions[0, rows]
@@ -58,17 +96,6 @@ def loss(chain: Chain, tags: np.ndarray) -> tuple[np.ndarray, Callable[..., list
             alpha[rows] = _softmax(before[:, :, None] + transitions)[1] + emissions[t, rows]
         steps.append((t, rows, shares if fast else before, sums if fast else None))
     final, log_z = _softmax(alpha + end)
-
-    (times, sequences), (used,) = inside.nonzero(), (lengths > 0).nonzero()
-    given, later = tags[times, sequences], times > 0
-    pairs = (tags[times[later] - 1, sequences[later]], given[later])
-    gold = np.zeros(batch)
-    np.add.at(gold, sequences, emissions[times, sequences, given])
-    np.add.at(gold, sequences[later], transitions[pairs])
-    edges = [(0 * used, used), (lengths[used] - 1, used)]
-    gold[used] += start[tags[edges[0]]] + end[tags[edges[1]]]
-    cases = [lengths < 0, lengths == 0, gold == -np.inf]
-    losses = np.select(cases, [np.nan, 0, np.inf], log_z - gold)
 
     @np.errstate(all="ignore")
     def backward(dloss: np.ndarray | None) -> list[np.ndarray]:
@@ -84,13 +111,10 @@ def loss(chain: Chain, tags: np.ndarray) -> tuple[np.ndarray, Callable[..., list
             else:
                 flow[rows] = saved * (here / sums @ factors.T)
                 dtransitions += factors * (saved.T @ (here / sums))
-        demissions[edges[0]] = flow[used]
-        demissions[times, sequences, given] -= weights[sequences]
-        np.subtract.at(dtransitions, pairs, weights[sequences[later]])
-        demissions[:, lengths < 0] = np.nan
-        return [demissions, dtransitions, *(demissions[edge].sum(0) for edge in edges)]
+        demissions[np.zeros_like(given.used), given.used] = flow[given.used]
+        return given.gradients(demissions, dtransitions, weights)
 
-    return losses, backward
+    return given.losses(log_z), backward
 
 
 @np.errstate(all="ignore")

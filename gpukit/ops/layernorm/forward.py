@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device.arrays import C_TYPES, View
+from gpukit.device.arrays import View
 from gpukit.device.current import current
 from gpukit.device.interface import Geometry, Limits
-from gpukit.device.kernel import WARP, Builtin, builtin, ceil_div, geometry_of, power_of_two
+from gpukit.device.kernel import Builtin, ceil_div, power_of_two
 from gpukit.device.tracing import operation
 from gpukit.ops.arguments import (
     alignment,
@@ -21,6 +21,7 @@ from gpukit.ops.arguments import (
     produce,
     real_dtype,
 )
+from gpukit.ops.layernorm import block_per_row
 from gpukit.ops.layernorm.jobs import Weighted
 from gpukit.ops.reduction.launches import Launch, SliceKernel, direct, planned
 from gpukit.ops.reduction.plan import STEADY, Job, Plan, Slices, arrange
@@ -120,14 +121,6 @@ def prepared(
     return VARIANTS[variant](kernel, job)
 
 
-def _block_per_row(tuned: SliceKernel, job: Job) -> Launch:
-    (rows, length, _), sizes = job.slices, {"T": C_TYPES[tuned.dtype], "VECTOR": job.even_vector}
-    threads = min(job.block_size or 256, ceil_div(length // job.even_vector, WARP) * WARP)
-    kernel = builtin("layernorm/block_per_row.cu", "layernorm", **sizes, **tuned.defines)
-    geometry = geometry_of(rows, threads)
-    return lambda *arguments: kernel.launch(geometry, *arguments, length)
-
-
 def _tuned(kernel: SliceKernel, job: Job) -> Launch:
     rows, length, _ = job.slices
     if not (isinstance(job, Weighted) and not job.block_size and (chosen := _long_plan(job))):
@@ -169,4 +162,4 @@ def _long_plan(weighted: Job) -> Plan | None:
     return None
 
 
-VARIANTS = {"block_per_row": _block_per_row, "tuned": _tuned}
+VARIANTS = {"block_per_row": block_per_row.prepare, "tuned": _tuned}

@@ -10,6 +10,15 @@ from gpukit.ops.lstm.problem import Cell, Problem, Segment, chore
 from gpukit.ops.matmul import product
 from gpukit.ops.reduction.plan import widest_vector
 
+# The discussion's calls were cuDNN's, which makes the products outside the recurrence for several
+# steps at once. Its source is closed. These sizes are what the discussion's counts of calls imply.
+STEPS_TO_AN_INPUT_PRODUCT = 2
+STEPS_TO_A_GRADIENT_PRODUCT = 4
+
+
+def _groups(times: range, size: int) -> list[range]:
+    return [times[first : first + size] for first in range(0, len(times), size)]
+
 
 def _kernel(name: str, problem: Problem, *arrays: View | None) -> tuple[Builtin, Geometry]:
     units, limits = problem.batch * problem.hidden, current().limits
@@ -30,7 +39,7 @@ def _repacked(problem: Problem) -> tuple[View, View]:
 
 
 def forward(problem: Problem, segment: Segment, y: View | None, discussed: bool = False) -> None:
-    """As ``discussed``, the weights are repacked, and the input's product is made at each step too.
+    """As ``discussed``, the weights are repacked, and the input's product is made on the way.
 
     Otherwise that product is already in ``segment.gates``, and the steps are replayed from a graph.
     """
@@ -38,20 +47,24 @@ def forward(problem: Problem, segment: Segment, y: View | None, discussed: bool 
     sizes = (problem.batch, problem.hidden)
     w_ih, w_hh = _repacked(problem) if discussed else (None, problem.w_hh)
 
-    def steps() -> None:
-        for time in segment.times:
+    def steps(times: range = segment.times) -> None:
+        for time in times:
             gates, before = segment.gates.row(time), segment.before(time)
             with span("step products"):
-                if w_ih:
-                    product(problem.x.row(segment.first + time), w_ih, gates)
                 product(before.h, w_hh, gates, transpose_b=not discussed, add=True)
             arrays = (gates, problem.bias, *before, *segment.after(time), y and y.row(time))
             with span("forward pointwise"):
                 pointers = map(address, (*arrays, problem.lengths))
                 kernel.launch(geometry, *pointers, segment.first + time, *sizes)
 
-    if discussed:
-        return steps()
+    if w_ih:
+        x = segment.part_of(problem.x)
+        for group in _groups(segment.times, STEPS_TO_AN_INPUT_PRODUCT):
+            first, count = min(group), len(group)
+            with span("step products"):
+                product(x.rows(first, count), w_ih, segment.gates.rows(first, count))
+            steps(group)
+        return
     arrays = (*segment[1:4], w_hh, problem.bias, y)
     with span("replayed steps"):
         current().replay((kernel.function, segment.steps(problem), *map(address, arrays)), steps)
@@ -65,12 +78,12 @@ def backward(
     carried: Cell,
     dx: View | None = None,
 ) -> None:
-    """Fill ``dgates`` and update ``carried``. With ``dx``, that is found step by step as well."""
+    """Fill ``dgates`` and update ``carried``. With ``dx``, that is found on the way."""
     kernel, geometry = _kernel("lstm_step_backward", problem, dy)
     sizes = (problem.batch, problem.hidden)
 
-    def steps() -> None:
-        for time in reversed(segment.times):
+    def steps(times: range = segment.times[::-1]) -> None:
+        for time in times:
             gradient, cells = dgates.row(time), (segment.before(time).c, segment.after(time).c)
             arrays = (dy.row(time), segment.gates.row(time), *cells, gradient, *carried)
             with span("backward pointwise"):
@@ -78,11 +91,14 @@ def backward(
                 kernel.launch(geometry, *pointers, segment.first + time, *sizes)
             with span("step products"):
                 product(gradient, problem.w_hh, carried.h, add=problem.lengths is not None)
-                if dx:
-                    product(gradient, problem.w_ih, dx.row(time))
 
     if dx:
-        return steps()
+        for group in _groups(segment.times[::-1], STEPS_TO_A_GRADIENT_PRODUCT):
+            first, count = min(group), len(group)
+            steps(group)
+            with span("step products"):
+                product(dgates.rows(first, count), problem.w_ih, dx.rows(first, count))
+        return
     arrays = (segment.gates, segment.cs, problem.w_hh, dy, dgates, *carried)
     with span("replayed steps"):
         current().replay((kernel.function, segment.steps(problem), *map(address, arrays)), steps)

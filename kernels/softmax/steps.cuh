@@ -1,0 +1,16 @@
+// The formula of each step of a composed softmax. The host picks one by defining STEP.
+// A reduction's formula takes an element. A broadcast's takes an element of each input, and the
+// total of their slice. The file that includes this one first says what arithmetic `Math` is.
+#pragma once
+#include "../common/numbers.cuh"
+
+struct Largest : Max { __device__ static Real of(Real x) { return x; } };
+struct Total : Sum { __device__ static Real of(Real x) { return x; } };
+struct TotalExp : Sum { __device__ static Real of(Real x) { return Math::exp_of(x); } };
+struct Subtract { __device__ static Real of(Real x, Real, Real peak) { return x - peak; } };
+struct SubtractExp { __device__ static Real of(Real x, Real, Real peak) { return Math::exp_of(x - peak); } };
+struct SubtractLog { __device__ static Real of(Real x, Real, Real sum) { return x - Math::log_of(sum); } };
+struct Divide { __device__ static Real of(Real x, Real, Real sum) { return Math::quotient(x, sum); } };
+struct Multiply { __device__ static Real of(Real dy, Real y, Real) { return dy * y; } };
+struct Gradient { __device__ static Real of(Real dy, Real y, Real sum) { return y * (dy - sum); } };
+struct LogGradient { __device__ static Real of(Real dy, Real y, Real sum) { return dy - Math::exp_of(y) * sum; } };
