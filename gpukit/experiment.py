@@ -144,16 +144,30 @@ class Experiment:
         below: float | None = None,
         share: bool = False,
         on: str = "an unnamed GPU",
+        reading: str = "",
+        note: str = "",
+        assuming: str = "",
+        otherwise: Mapping[str, Callable[[], Estimate]] | None = None,
+        why: str | Callable[[], object] = "",
     ) -> None:
         """Judge the claim, made ``on`` some GPU, that a ratio is about, above or below a value.
 
         With ``share``, the measure and the values are shares of a whole, shown as percentages.
+
+        reading: the claim's own words, where the value is your reading of them.
+        note: a sentence on the claim itself, as when its words and its own times disagree.
+        assuming: what you chose where the claim left something open.
+        otherwise: a measure for each other plausible choice, by its name. Each is judged too.
+        why: sentences on why the result differs, or a function that gives them. They are shown
+            only if the claim is not reproduced. Without them, the verdict says that we do not know.
         """
         stated = {"about": about, "above": above, "below": below, "share": share}
         labels = {"quantity": quantity, "claimed_on": on, "measured_on": self.machine.gpu}
+        labels |= {"reading": reading, "note": note, "assuming": assuming}
         races = list(self._races.values())
         with evidence.collecting() as self._evidence[text]:
             self._verdicts[text] = claims.judge(text, measure, races, **stated, **labels)
+        claims.add_grounds(self._verdicts[text], why, otherwise or {})
         self._drawn_before[text] = len(self._figures)
         outputs.show_verdict(self._verdicts[text])
 

@@ -11,8 +11,10 @@ from gpukit.report.figures import (
     log_scale,
     stacked,
 )
+from gpukit.report.launches import launches
 from gpukit.report.limits import embedded, roofline, utilisation
 from gpukit.report.listing import source
+from gpukit.report.markdown import differences
 from gpukit.report.panels import decision_tree, heat_maps, points
 from gpukit.report.style import palette
 from gpukit.report.timeline import timelines

@@ -5,6 +5,8 @@ block size, and ``"cap auto"`` with the tuner's choice.
 """
 
 import functools
+import itertools
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from gpukit import reference
+from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.device.transfer import to_host
 from gpukit.errors import UnavailableError
@@ -19,9 +22,10 @@ from gpukit.ladders.line_up import is_forward, liger, line_up
 from gpukit.measure.inputs import Sample, random, shifted
 from gpukit.measure.matching import matches, rounding_of
 from gpukit.measure.trial import Trial
+from gpukit.ops.layernorm import block_per_row
 from gpukit.ops.layernorm.backward import layernorm_backward
 from gpukit.ops.layernorm.forward import BLOCK_SIZES, VARIANTS, layernorm
-from gpukit.ops.reduction.plan import Slices
+from gpukit.ops.reduction.plan import Job, Slices
 from gpukit.peers import Recipe, compiled, eager, library
 
 EPS = 1e-5
@@ -68,6 +72,20 @@ def trial(
         check=lambda y: check(sample(y)),
         nbytes=2 * x.nbytes + sum(array.nbytes for array in affine),
     )
+
+
+def compile_caps(rows: Sequence[int], lengths: Sequence[int]) -> int:
+    """Compiles every cap for these float32 shapes on all cores, and gives the number of kernels.
+
+    One that keeps a long row is unrolled so far that it takes seconds to compile.
+    """
+    kernels = set()
+    for count, length, cap, fused in itertools.product(rows, lengths, BLOCK_SIZES, (False, True)):
+        job = Job(Slices(count, length), 4, 16, 1, current().limits, cap)
+        affine = {"WEIGHT": fused, "BIAS": fused}
+        kernels.add(block_per_row.kernel_for(np.dtype("float32"), affine, job)[0])
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return len(list(threads.map(lambda kernel: kernel.function, kernels)))
 
 
 def _backward(

@@ -1,7 +1,9 @@
 """Markdown to paste into a pull request, in which every label stays text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+from IPython.display import Markdown
 
 from gpukit.report.templating import render
 from gpukit.results.record import Record
@@ -18,6 +20,12 @@ def as_text(text: str) -> str:
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [columns, ["---"] * len(columns), *([*map(as_text, row)] for row in rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def differences(aspects: Mapping[str, tuple[str, str]]) -> Markdown:
+    """A table of the original beside this experiment, with a row of two texts for each aspect."""
+    rows = ([aspect, theirs, ours] for aspect, (theirs, ours) in aspects.items())
+    return Markdown(table(["What", "The original", "Here"], rows))
 
 
 def of_run(summary: Summary, record: Record) -> str:

@@ -55,7 +55,8 @@ def begin(banner: str) -> None:
 
 
 def show_verdict(verdict: Verdict) -> None:
-    _html(f'<div class="gpukit">{macro("verdict_line")(verdict)}</div>', str(verdict))
+    html = f'<div class="gpukit">{macro("verdict_line")(verdict)}</div>'
+    _html(html, f"{verdict}\n{verdict.account}")
 
 
 def show_problems(cases: Iterable[Case]) -> None:

@@ -62,6 +62,11 @@ def _over(a: float, b: float) -> float:
 def _launches(s: Counts, f: Counts) -> Found:
     launches = f"makes {s['launches']:,.0f} launches against {f['launches']:,.0f}"
     idle, each = s["us"] - s["kernel_us"], s["kernel_us"] / s["launches"]
+    if s["repeated_us"] >= (s["us"] - f["us"]) / 2:
+        return math.inf, (
+            f"{launches}: it runs the same kernels {s['repeated_launches']:,.0f} more times, which "
+            f"takes {s['repeated_us']:,.0f} µs, where the two differ by {s['us'] - f['us']:,.0f}"
+        )
     if idle - (f["us"] - f["kernel_us"]) >= (s["us"] - f["us"]) / 2:
         return math.inf, f"{launches}, and runs no kernel for {idle:,.0f} of its {s['us']:,.0f} µs"
     if s["launches"] >= max(1.2 * f["launches"], 8) and each < 5:
@@ -173,7 +178,6 @@ def _barriers(s: Counts, f: Counts) -> Found:
 
 
 RULES = {
-    "launches": _launches,
     "spills": _spills,
     "contended atomics": _atomics,
     "no tensor cores": _tensor_cores,
@@ -194,10 +198,15 @@ class Cause(NamedTuple):
     sentence: str
 
 
-def causes(slower: Counts, faster: Counts) -> list[Cause]:
-    """The weightiest first. A factor within a fifth of the difference accounts for it."""
+def causes(slower: Counts, faster: Counts, counted: bool = True) -> list[Cause]:
+    """The weightiest first. A factor within a fifth of the difference accounts for it.
+
+    A difference in launches shows in the kernels' durations, so it needs nothing ``counted``.
+    """
+    if launches := _launches(slower, faster):  # Counters cannot compare kernels so unlike.
+        return [Cause("launches", *launches)]
+    if not counted:
+        return []
     found = [Cause(name, *hit) for name, rule in RULES.items() if (hit := rule(slower, faster))]
-    if found and found[0].name == "launches":  # kernels so unlike cannot be compared
-        return found[:1]
     enough = (slower["us"] / faster["us"]) ** 0.8
     return sorted(found, key=lambda cause: -min(cause.factor, enough))[:3]

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -28,6 +29,19 @@ TRACE = 0.1  # anything less bears out nothing
 LEVEL = 0.02  # a ratio within this of 1 bears out a claim of no difference
 
 
+Measure = Callable[[], Estimate]
+
+
+class Alternative(BaseModel):
+    """What the verdict would be, had we assumed something else."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    assuming: str
+    value: float
+    outcome: Outcome
+
+
 class Verdict(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
@@ -44,6 +58,11 @@ class Verdict(BaseModel):
     kernels_alone: float | None = None  # the ratio by kernel durations, if launches weigh in it
     bounds: dict[str, float] = {}  # about, above and below, as they were claimed
     figure: str = ""  # the anchor of the one that shows its cases
+    reading: str = ""  # the claim's words, where the bounds are our reading of them
+    note: str = ""  # anything else to know of the claim itself
+    assuming: str = ""  # what we chose where the claim left something open
+    alternatives: list[Alternative] = []
+    why: str = ""  # why the measurement differs from the claim
 
     @property
     def found(self) -> str:
@@ -53,8 +72,57 @@ class Verdict(BaseModel):
         alone = f" ({self.kernels_alone:.2f}× by the kernels alone)" if self.kernels_alone else ""
         return self.measured.percent() if self.share else f"{self.measured}{alone}"
 
+    @property
+    def account(self) -> str:
+        """The verdict's grounds in whole sentences, as every page and the terminal give them."""
+        if self.measured is None:
+            return f"{self._bar()} It cannot be judged: {self.reason.removesuffix('.')}."
+        measurement = f"{self.quantity or 'The ratio'} is {self.found} on {self.measured_on}."
+        parts = [measurement, self._bar(), self.note, self._assumption(), self._difference()]
+        return " ".join(filter(None, parts))
+
+    def _bar(self) -> str:
+        if self.reading:
+            return (
+                f"The claim was made on {self.claimed_on}. "
+                f"The bar is ours: we read “{self.reading}” as {self.claimed}."
+            )
+        return f"The claim, made on {self.claimed_on}, is that it is {self.claimed}."
+
+    def _assumption(self) -> str:
+        if not (self.assuming and self.measured):
+            return ""
+        assumed = f"We assumed {self.assuming}, which the claim leaves open."
+        if not self.alternatives:
+            return assumed
+        values = [self.measured.value, *(each.value for each in self.alternatives)]
+        least, most = (_shown(value, self.share) for value in (min(values), max(values)))
+        span = f"Over the values that we tried it runs from {least} to {most}"
+        changed: dict[str, list[str]] = {}
+        for each in self.alternatives:
+            if each.outcome != self.outcome:
+                changed.setdefault(each.outcome, []).append(each.assuming)
+        if not changed:
+            return f"{assumed} {span}, with the same verdict."
+        others = (f"“{outcome}” with {' or '.join(values)}" for outcome, values in changed.items())
+        return f"{assumed} {span}, and the verdict would be {', and '.join(others)}."
+
+    def _difference(self) -> str:
+        if self.outcome == "reproduced":
+            return ""
+        if self.outcome == "inconclusive":
+            return f"The interval is too wide to tell. {self.why}".strip()
+        return self.why or "We do not know why it differs."
+
     def __str__(self) -> str:
         return f"{self.outcome:<20}  {self.claim}" + "".join(f" ({each})" for each in self.caveats)
+
+
+def _shown(value: float, share: bool) -> str:
+    if share:
+        return f"{100 * value:.3g}%"
+    digits = 4 if abs(value - 1) < 0.01 or value >= 999 else 3
+    return f"{value:.{digits}g}×"
 
 
 class Target(BaseModel):
@@ -77,11 +145,12 @@ def outcome_of(
     (low, high), (least, most) = sorted(ends), BAND
     if least <= value <= most and high - low <= most - least:
         return "reproduced"
-    if low > most:
-        return "larger than claimed"
-    if high < least:
-        return "smaller than claimed" if low >= TRACE else "contradicted"
-    return "inconclusive"
+    if low <= most and high >= least:
+        return "inconclusive"
+    if low < TRACE:
+        return "contradicted"
+    # These words are said of the number that is shown, and not of its distance from 1.
+    return "larger than claimed" if measured.value > about else "smaller than claimed"
 
 
 def _against_bounds(measured: Estimate, above: float | None, below: float | None) -> Outcome:
@@ -101,21 +170,16 @@ def _of_share(
         return math.inf if share >= 1 else max(share, 0) / (1 - share)
 
     bounds = (None if each is None else odds(each) for each in (about, above, below))
-    outcome = outcome_of(Estimate(*map(odds, measured)), *bounds)
-    if about and outcome.endswith("than claimed"):
-        return "larger than claimed" if measured.value > about else "smaller than claimed"
-    return outcome
+    return outcome_of(Estimate(*map(odds, measured)), *bounds)
 
 
-def judge(
-    claim: str, measure: Callable[[], Estimate], races: Sequence[Race] = (), **stated: Any
-) -> Verdict:
+def judge(claim: str, measure: Measure, races: Sequence[Race] = (), **stated: Any) -> Verdict:
     """``stated`` has the bounds and the fields of a verdict that are known beforehand.
 
     ``races`` are all that the claim may rest on, should ``measure`` itself look at none.
     """
     about, above, below = (stated.pop(word, None) for word in ("about", "above", "below"))
-    share = stated.get("share")
+    share = bool(stated.get("share"))
     given = {"about": about, "above": above, "below": below}
     bounds = {word: value for word, value in given.items() if value is not None}
     if not bounds or (about is not None and len(bounds) > 1) or min(bounds.values()) <= 0:
@@ -123,10 +187,7 @@ def judge(
     if share and max(bounds.values()) >= 1:
         raise ValueError("a share lies between 0 and 1: for 76%, write 0.76")
 
-    def shown(value: float) -> str:
-        return f"{100 * value:.3g}%" if share else f"{value:.{4 if abs(value - 1) < 0.01 else 3}g}×"
-
-    claimed = " and ".join(f"{word} {shown(value)}" for word, value in bounds.items())
+    claimed = " and ".join(f"{word} {_shown(value, share)}" for word, value in bounds.items())
     verdict = Verdict(claim=claim, outcome="not measured", claimed=claimed, bounds=bounds, **stated)
     with evidence.collecting() as used:
         try:
@@ -143,6 +204,25 @@ def judge(
         verdict.caveats = _caveats(used or [(r, name) for r in races for name in r.contenders])
         verdict.kernels_alone = _kernels_alone(verdict.measured, used)
     return verdict
+
+
+def add_grounds(
+    verdict: Verdict, why: str | Callable[[], object], otherwise: Mapping[str, Measure]
+) -> None:
+    """Works out why a measured verdict differs, and what other assumptions would make of it."""
+    if verdict.measured is None:
+        return
+    stated = {"claimed_on": "", "measured_on": "", "share": verdict.share, **verdict.bounds}
+    for assuming, measure in otherwise.items():
+        other = judge("", measure, (), **stated)
+        if other.measured:
+            found = Alternative(
+                assuming=assuming, value=other.measured.value, outcome=other.outcome
+            )
+            verdict.alternatives.append(found)
+    if verdict.outcome != "reproduced":
+        with suppress(NotMeasured), evidence.collecting():
+            verdict.why = str(why() if callable(why) else why)
 
 
 def _kernels_alone(measured: Estimate, used: evidence.Used) -> float | None:

@@ -89,8 +89,7 @@ class Summary(BaseModel):
             return ""
         first, count = self.verdicts[0], len(self.verdicts)
         claim = re.sub(r"^\d+[a-z]?\. ", "", first.claim).removesuffix(".")
-        real = "the effect is real, but " * first.outcome.endswith("than claimed")
-        text = f"“{claim}”: {real}{first.outcome}"
+        text = f"“{claim}”, claimed on {first.claimed_on}: {first.outcome}"
         if first.measured:
             text += f", at {first.found.partition(' ')[0]} on {first.measured_on}"
         return f"{text}." + f" Of all {count} claims: {self.tally}." * (count > 1)
@@ -103,7 +102,9 @@ class Summary(BaseModel):
     def __str__(self) -> str:
         lines = [f"{'Expected' if p.on_purpose else p.outcome.upper()}: {p}" for p in self.problems]
         lines += ["UNCHECKED: no contender could run here."] * self.nothing_ran
-        lines += [self.banner, *(f"  {verdict}" for verdict in self.verdicts)]
+        lines.append(self.banner)
+        for verdict in self.verdicts:
+            lines += [f"  {verdict}", f"  {'':<20}  {verdict.account}"]
         lines += [f"  {each.outcome:<20}  {each.text}: {each.reached}" for each in self.targets]
         return "\n".join(lines)
 

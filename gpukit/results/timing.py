@@ -253,12 +253,10 @@ class Race(BaseModel):
         speedup, names = self.speedup(name, over), list(dict.fromkeys([name, over]))
         self._with_counters(names)
         lacking = [why for n in names if (why := self[n].unexplained)]
-        both = {
-            n: explanation.counts(self[n].kernels or [], self[n].time.value, self.nbytes)
-            for n in ([] if lacking else names)
-        }
+        sides = {n: explanation.Side(self[n].time.value, self[n].kernels or []) for n in names}
         where = f", at {label}" if (label := getattr(self, "label", "")) else ""
-        found = explanation.explain(name, over, speedup, both, "".join(lacking[:1]), where)
+        uncounted = "".join(lacking[:1])
+        found = explanation.explain(name, over, speedup, sides, self.nbytes, uncounted, where)
         if name != over and (alone := self.kernel_speedup(name, over)):
             found.sentences.append(f"By their kernels alone, {name} is {alone:.2f}× as fast.")
         return found

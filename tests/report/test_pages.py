@@ -70,7 +70,7 @@ def test_claims_across_gpus(tmp_path, capsys):
     assert re.search(r"differ for 1 of\s+3 claims", text) and "<b>Other" not in text
     assert (
         re.search(r"differs</b> 1\. A thread per output", text)
-        and text.count("&lt;b&gt;Other") == 4
+        and text.count("&lt;b&gt;Other") == 7
     )
     assert "cannot be compared" not in text
 

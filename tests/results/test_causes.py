@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from gpukit.report.figures import numbers_of
 from gpukit.results.causes import RULES
-from gpukit.results.timing import NotMeasured, Peak, Race
+from gpukit.results.kernels import KernelRun
+from gpukit.results.timing import NotMeasured, Peak, Race, Timing
 
 RECORDED = json.loads(Path(__file__).with_name("planted.json").read_text())["races"]
 
@@ -46,6 +48,24 @@ def test_counters_of_only_a_part_of_a_call_explain_nothing():
     race["planted"].kernels.append(kernel.model_copy(update={"name": "later", "counters": None}))
     found = race.explain("clean", over="planted")
     assert found.causes == [] and "too many launches" in str(found) and found.figure is None
+
+
+def test_running_the_same_kernels_again_is_a_cause_that_needs_no_counters():
+    def timing(forward_passes):
+        shape = {"grid": (9, 1, 1), "block": (32, 1, 1), "registers": 8}
+        memory = {"shared_bytes": 0, "local_bytes": 0}
+        kernels = [
+            KernelRun(name=name, calls=calls, us=20 * calls, **shape, **memory)
+            for name, calls in {"forward": 300 * forward_passes, "backward": 400}.items()
+        ]
+        us = sum(each.us for each in kernels)
+        return Timing(status="timed", samples=[us] * 12, kernels=kernels)
+
+    found = Race(timings={"twice": timing(2), "once": timing(1)}).explain("once", over="twice")
+    assert found.causes == ["launches"] and "no telling" not in str(found)
+    assert "1,000 launches against 700: it runs the same kernels 300 more times" in found.reason
+    table = numbers_of(found.figure).set_index(["kernel", "contender"])
+    assert table.launches["forward"].to_dict() == {"twice": 600, "once": 300}
 
 
 def test_a_contenders_name_stays_text():

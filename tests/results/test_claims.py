@@ -3,7 +3,7 @@ import math
 import pytest
 
 from gpukit.results import standing, statistics
-from gpukit.results.claims import Verdict, assess, judge
+from gpukit.results.claims import Verdict, add_grounds, assess, judge
 from gpukit.results.record import Case
 from gpukit.results.statistics import Estimate
 from gpukit.results.sweep import Sweep
@@ -28,7 +28,9 @@ def verdict(measure, **claimed):
         (0, math.inf, {"about": 4.7}, "inconclusive"),
         (0.8, 0.9, {"about": 4.7}, "contradicted"),
         (0.6, 0.62, {"about": 0.617}, "reproduced"),
-        (0.3, 0.31, {"about": 0.617}, "larger than claimed"),
+        (0.3, 0.31, {"about": 0.617}, "smaller than claimed"),
+        (0.70, 0.72, {"about": 0.937}, "smaller than claimed"),
+        (0.85, 0.86, {"about": 0.617}, "larger than claimed"),
         (1.1, 1.2, {"about": 0.617}, "contradicted"),
         (0.47, 0.55, {"about": 0.76, "share": True}, "contradicted"),
         (0.78, 0.81, {"about": 0.8, "share": True}, "reproduced"),
@@ -56,6 +58,55 @@ def test_what_was_not_measured_says_why():
     assert missing.outcome == "not measured" and "n 2" in missing.reason
     with pytest.raises(ValueError, match="about="):
         verdict(lambda: None)
+
+
+def exactly(value):
+    return lambda: Estimate(value, value, value)
+
+
+def missing():
+    raise NotMeasured("it did not run")
+
+
+def test_a_verdict_names_both_gpus_and_whose_bar_it_is():
+    theirs = verdict(exactly(4.5), about=4.7, quantity="The gain").account
+    assert theirs == (
+        "The gain is 4.50× [4.50, 4.50] on ours. "
+        "The claim, made on theirs, is that it is about 4.7×."
+    )
+    ours = verdict(exactly(0.1), below=0.25, reading="barely").account
+    assert "made on theirs. The bar is ours: we read “barely” as below 0.25×." in ours
+    assert verdict(missing, above=1).account.endswith("It cannot be judged: it did not run.")
+
+
+@pytest.mark.parametrize(
+    ("value", "why", "end"),
+    [
+        (9, "It spills.", "It spills."),
+        (9, lambda: "It spills.", "It spills."),
+        (9, missing, "We do not know why it differs."),
+        (9, "", "We do not know why it differs."),
+        (4.7, "It spills.", "about 4.7×."),
+    ],
+)
+def test_a_verdict_that_differs_says_why_or_that_we_do_not_know(value, why, end):
+    found = verdict(exactly(value), about=4.7)
+    add_grounds(found, why, {})
+    assert found.account.endswith(end)
+
+
+def test_a_verdict_says_what_another_assumption_would_make_of_it():
+    found, same = (verdict(exactly(9), about=4.7, assuming="96 outputs") for _ in range(2))
+    others = {"8": exactly(2), "16": missing, "32": exactly(4.6), "300": exactly(20)}
+    add_grounds(found, "", others)
+    assert (
+        "We assumed 96 outputs, which the claim leaves open. Over the values that we tried it runs "
+        "from 2× to 20×, and the verdict would be “smaller than claimed” with 8, and “reproduced” "
+        "with 32."
+    ) in found.account
+    add_grounds(same, "", {"300": exactly(20)})
+    assert "from 9× to 20×, with the same verdict." in same.account
+    assert Verdict.model_validate_json(found.model_dump_json()) == found
 
 
 def test_a_share_is_shown_as_one():

@@ -1,6 +1,9 @@
 """The ``block_per_row`` layernorm, with MIGraphX's rules for its vectors, block and form."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpukit.device.arrays import C_TYPES
 from gpukit.device.kernel import WARP, Builtin, builtin, ceil_div, geometry_of
@@ -34,27 +37,30 @@ def design(job: Job, fused: bool) -> Design:
     return Design(vector, threads, KEEPS if vectors < KEPT_VECTORS * threads else READS_AGAIN)
 
 
-def kernel_for(operation: SliceKernel, job: Job) -> tuple[Builtin, int]:
-    """The kernel for this row length, and the threads of its block."""
-    vector, threads, name = design(job, fused=any(operation.defines.values()))
+def kernel_for(dtype: np.dtype, affine: Mapping[str, Any], job: Job) -> tuple[Builtin, int]:
+    """The kernel for this row length, and the threads of its block.
+
+    ``affine`` says whether there is a WEIGHT and a BIAS.
+    """
+    vector, threads, name = design(job, fused=any(affine.values()))
     length = job.slices.length
     kernel = builtin(
         "layernorm/block_per_row.cu",
         name,
         NAME=name,
         KEEPS=name == KEEPS,
-        T=C_TYPES[operation.dtype],
+        T=C_TYPES[dtype],
         LENGTH=length,
         THREADS=threads,
         VECTOR=vector,
         ACCESS=widest_vector(job.itemsize, job.alignment, vector),
         COUNTER="unsigned" if length < 2**31 else "Index",
-        **operation.defines,
+        **affine,
     )
     return kernel, threads
 
 
 def prepare(operation: SliceKernel, job: Job) -> Launch:
-    kernel, threads = kernel_for(operation, job)
+    kernel, threads = kernel_for(operation.dtype, operation.defines, job)
     geometry = geometry_of(job.slices.outer, threads)
     return lambda *arguments: kernel.launch(geometry, *arguments)
