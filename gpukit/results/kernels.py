@@ -28,7 +28,9 @@ class KernelRun(BaseModel):
 
     @property
     def key(self) -> tuple[Any, ...]:
-        return self.name, self.grid, self.block, self.shared_bytes
+        """Builds of one kernel with different defines share its name, but seldom its resources."""
+        resources = self.registers, self.shared_bytes, self.local_bytes
+        return self.name, self.grid, self.block, *resources
 
     def row(self) -> dict[str, Any]:
         own = self.model_dump(exclude={"name", "counters"})

@@ -69,9 +69,13 @@ def backward(
         x = chore("clear_padding", problem.dtype, [x], allocate(x.shape, x.dtype), *sizes)
     ones = chore("ones", problem.dtype, [], allocate((*x.shape[:2], 1), x.dtype))
     h_before = segment.hs.rows(segment.reverse, len(segment.times))
-    with span("whole-sequence products"):
-        if not step_by_step:
+    if not step_by_step:
+        with span("whole-sequence products"):
             product(dgates, problem.w_ih, dx)
-        product(dgates, x, into.dw_ih, transpose_a=True, add=add)
-        product(dgates, h_before, into.dw_hh, transpose_a=True, add=add)
-        product(ones, dgates, into.dbias, transpose_a=True, add=add)
+    for left, right, result in [
+        (dgates, x, into.dw_ih),
+        (dgates, h_before, into.dw_hh),
+        (ones, dgates, into.dbias),
+    ]:
+        with span("whole-sequence products"):
+            product(left, right, result, transpose_a=True, add=add)
