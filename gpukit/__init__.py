@@ -6,7 +6,7 @@ import lazy_loader
 
 from gpukit import backends
 from gpukit.device import current
-from gpukit.magic import load_ipython_extension
+from gpukit.lab.magic import load_ipython_extension
 
 # __init__.pyi lists the public names. Each is imported on first use, so that the operations need
 # neither pydantic nor the plotting stack.

@@ -14,7 +14,7 @@ from .errors import (
     TransferError as TransferError,
     UnavailableError as UnavailableError,
 )
-from .experiment import Experiment as Experiment
+from .lab.experiment import Experiment as Experiment
 from .measure.counters import counters as counters
 from .measure.inputs import random as random
 from .measure.matching import matches as matches

@@ -37,7 +37,7 @@ def app() -> None:
 def run(names: list[str], parameter: Any, file: Path, source: str, out: Path, strict: bool) -> None:
     """Run notebooks, by default all that `gpukit list` shows, and write their reports."""
     from gpukit import parameters
-    from gpukit.runner import execution, notebooks
+    from gpukit.lab import execution, notebooks
 
     given = (parameters.read_file(file) if file else {}) | dict(parameter)
     plans, folder = notebooks.prepare(names, given | ({"source": source} if source else {}), out)
@@ -63,7 +63,7 @@ def run(names: list[str], parameter: Any, file: Path, source: str, out: Path, st
 @app.command("list")
 def list_notebooks() -> None:
     """Show the notebooks and their parameters."""
-    from gpukit.runner import notebooks
+    from gpukit.lab import notebooks
 
     for notebook in map(notebooks.find, notebooks.bundled()):
         print(f"{notebook.name}: {notebook.title}")
@@ -90,14 +90,14 @@ def examine() -> None:
 @click.argument("options", nargs=-1, type=click.UNPROCESSED)
 def lab(options: list[str]) -> None:
     """Open JupyterLab on the notebooks, copied here if need be. Further options go to it."""
-    from gpukit.runner.scaffold import copy_notebooks
+    from gpukit.lab.scaffold import copy_notebooks
 
     # JupyterLab starts `python` from PATH, which must be the one that has gpukit.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     root = files.ROOT if files.in_checkout() else copy_notebooks(Path.cwd() / "notebooks").parent
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={root}"]
     start = "" if any(root.glob("*.ipynb")) else "/tree/notebooks"  # the user's own come first
-    command += ["--ContentsManager.files_handler_class=gpukit.runner.lab.Files"]
+    command += ["--ContentsManager.files_handler_class=gpukit.lab.server.Files"]
     command += [f"--LabApp.default_url=/lab{start}", *options]
     os.execve(sys.executable, command, os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"})
 
@@ -107,20 +107,21 @@ def lab(options: list[str]) -> None:
 @click.option("--from", "function", metavar="FILE:FUNCTION", help="Race this at two git revisions.")
 def new(name: str, function: str | None) -> None:
     """Start an experiment of your own: a notebook, and a kernel before and after."""
-    from gpukit.runner.from_function import BLANK
-    from gpukit.runner.scaffold import new_experiment
+    from gpukit.lab.from_function import BLANK
+    from gpukit.lab.scaffold import new_experiment
 
     notebook, *_ = written = new_experiment(name, function)
     first = f"replace each {BLANK} in it, and then " * (BLANK.encode() in notebook.read_bytes())
-    command = shlex.join(["gpukit", "run", str(notebook)]) + " -p before REVISION" * bool(function)
+    command = shlex.join(["gpukit", "run", str(notebook)])
     print(f"Wrote {' and '.join(map(str, written))}. Next: {first}{command}")
 
 
 @app.command()
 @click.argument("file", type=Path)
-def sweep(file: Path) -> None:
+@click.option("--strict", is_flag=True, help="Exit 1 unless every job passes `run --strict`.")
+def sweep(file: Path, strict: bool) -> None:
     """Run a YAML file's grid of notebooks and parameters, here or on Slurm: see docs/batch.md."""
-    from gpukit.runner import batch
+    from gpukit.lab import batch
 
     settings, jobs = batch.read(file)
     with closing(batch.run(settings, jobs)) as ended:
@@ -130,7 +131,8 @@ def sweep(file: Path) -> None:
             log = "" if job.page.exists() else f"; see {job.folder / 'log.txt'}"
             click.echo(f"[{number}/{len(jobs)}] {job.name}, {job.label}: {job.outcome}{log}")
     print(f"Open {batch.write_page(file.stem, jobs)}")
-    sys.exit(0 if all(job.page.exists() for job in jobs) else 1)
+    finished = all(job.page.exists() for job in jobs)
+    sys.exit(1 if not finished or (strict and not all(job.sound for job in jobs)) else 0)
 
 
 @app.command()

@@ -8,7 +8,9 @@ import pytest
 from gpukit.backends import doctor, emulator_requested
 from gpukit.backends.emulator import EmulatedFunction, Emulator
 from gpukit.device import current
+from gpukit.identity import made
 from gpukit.ops.reduction import launches as reduction, plan
+from gpukit.revisions import folders
 
 if not doctor.gpu_present():
     os.environ["GPUKIT_DEVICE"] = "emulator"
@@ -23,6 +25,14 @@ def _device(request, monkeypatch):
     if request.node.get_closest_marker("emulator"):
         monkeypatch.setenv("GPUKIT_DEVICE", "emulator")
         monkeypatch.setattr(current, "_device", shared_emulator())
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_new_process():
+    """What one test read or checked out must not count among another's inputs."""
+    for each in (folders.asked, folders.loaded, folders._latest, made.whole_process.opened):
+        each.clear()
+    made.whole_process.doubt = ""
 
 
 def pytest_addoption(parser):

@@ -41,3 +41,18 @@ def assert_close(found, expected, dtype="float32", slack=1, terms=None):
     rtol = slack * ROUNDING[dtype]
     atol = None if terms is None else rtol * np.nan_to_num(np.abs(terms)) + FLUSHED[dtype]
     gpukit.matches(expected, rtol=rtol, atol=atol)(found)
+
+
+class Outside:
+    """Stands for what is no part of a run: somebody who watches it, and may press Ctrl-C."""
+
+    def __init__(self):
+        self.stop_at, self.visited = None, []
+
+    def _made_of(self):
+        return None
+
+    def visit(self, case):
+        if case == self.stop_at:
+            raise KeyboardInterrupt
+        self.visited.append(case)

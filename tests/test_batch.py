@@ -4,7 +4,7 @@ import pytest
 
 from gpukit.backends import doctor
 from gpukit.cli import main
-from gpukit.runner import batch
+from gpukit.lab import batch
 from tests.test_cli import notebook
 
 WORK = """
@@ -26,10 +26,10 @@ lab.finish()
 def sweep(tmp_path, capsys):
     notebook(tmp_path / "mine.ipynb", 'fate: str = ""\nseed: int = 0', WORK)
 
-    def sweep(text):
+    def sweep(text, *options):
         (tmp_path / "my sweep.yaml").write_text(text)
         with pytest.raises(SystemExit) as stop:
-            main(["sweep", str(tmp_path / "my sweep.yaml")])
+            main(["sweep", str(tmp_path / "my sweep.yaml"), *options])
         return stop.value.code, "".join(capsys.readouterr())
 
     return sweep
@@ -59,6 +59,32 @@ def test_a_crash_costs_only_itself_and_a_rerun_skips_what_finished(sweep, tmp_pa
         times = [moment for _, used, *ends in ran if used == gpu for moment in ends]
         assert times == sorted(times)
     assert {gpu for _, gpu, *_ in ran} <= {"5", "7"}
+
+
+KERNEL = """
+text = open("fill.cu").read()
+import gpukit
+lab = gpukit.Experiment("mine", globals())
+kernel, y = gpukit.Kernel(text, "fill"), gpukit.empty(1)
+work = {"fill": lambda: kernel(y, grid=1, block=1) or y}
+lab.sweep("one", lambda: gpukit.Trial(work, gpukit.matches([1.0])))
+lab.finish()
+"""
+
+
+@pytest.mark.emulator
+@pytest.mark.slow
+def test_a_job_is_run_again_after_an_edit_and_strict_fails_a_wrong_one(sweep, tmp_path):
+    def outcome(value, *options):
+        (tmp_path / "fill.cu").write_text(f"__global__ void fill(float* y) {{ *y = {value}; }}")
+        status, output = sweep("notebooks: mine.ipynb", *options)
+        return status, "finished earlier" in output, "WRONG" in output
+
+    notebook(tmp_path / "mine.ipynb", "", KERNEL)
+    assert outcome(1, "--strict") == (0, False, False)
+    assert outcome(1, "--strict") == (0, True, False)
+    assert outcome(2) == (0, False, True)
+    assert outcome(2, "--strict") == (1, True, True)
 
 
 @pytest.mark.emulator

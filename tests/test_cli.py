@@ -9,9 +9,9 @@ import pytest
 
 from gpukit import files
 from gpukit.cli import main
+from gpukit.lab import execution, notebooks
 from gpukit.report.export import summary_of
 from gpukit.results.record import load
-from gpukit.runner import execution, notebooks
 
 SMALL = {
     "shape_atlas": "-p count 6 -p compiled 1 -p peers torch -p large_cases 2 -p lstms 2 -p crfs 1",
@@ -127,7 +127,8 @@ def test_a_users_notebook_runs_in_this_python_and_its_text_stays_text(tmp_path):
         tmp_path / "à moi.ipynb",
         'label: str = ""\nsizes: list[int] = [1]',
         "import sys, gpukit\nfrom gpukit.results.statistics import Estimate\n"
-        "lab = gpukit.Experiment('à moi', globals())\nprint(sys.prefix, label, sum(sizes))\n"
+        "lab = gpukit.Experiment('à moi', globals())\n"
+        "print(sys.prefix.encode().hex(), label, sum(sizes))\n"
         "lab.claim(label, lambda: Estimate(2, 2, 2), about=2, on=label)\nlab.finish()",
     )
     label = "<b>x</b></script>'$(y)"
@@ -136,7 +137,7 @@ def test_a_users_notebook_runs_in_this_python_and_its_text_stays_text(tmp_path):
     run = gpukit("run", mine, *options, JUPYTER_PATH=str(tmp_path / "jupyter"))
     assert run.returncode == 0, run.stderr
     page, index = ((tmp_path / "out" / name).read_text() for name in ("à moi.html", "index.html"))
-    assert f"{sys.prefix} &lt;b&gt;x&lt;/b&gt;&lt;/script&gt;&#39;$(y) 5" in page
+    assert f"{sys.prefix.encode().hex()} &lt;b&gt;x&lt;/b&gt;&lt;/script&gt;&#39;$(y) 5" in page
     assert "&lt;b&gt;x" in index and "<b>x" not in page + index
 
 

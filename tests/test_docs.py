@@ -10,8 +10,8 @@ import pytest
 
 from gpukit import files
 from gpukit.device.current import current
+from gpukit.lab import batch
 from gpukit.measure import timer
-from gpukit.runner import batch
 from tests.measure.conftest import FakeTimer
 
 PAGES = [files.ROOT / "README.md", *sorted((files.ROOT / "docs").glob("*.md"))]

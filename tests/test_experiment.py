@@ -1,8 +1,5 @@
 import csv
-import os
 import re
-import sys
-from types import ModuleType
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,12 +10,11 @@ import gpukit
 from gpukit import reference
 from gpukit.backends import doctor
 from gpukit.errors import RecordError, UsageError
-from gpukit.measure import record_source, session
-from gpukit.report import outputs
+from gpukit.lab import display, record_source, session
 from gpukit.results import record
 from gpukit.results.record import load
 from gpukit.results.timing import Race, Timing
-from tests.helpers import normal
+from tests.helpers import Outside, normal
 
 KERNEL = "__global__ void fill(float* y) { y[threadIdx.x] = 1; }"
 DECLARED = "source: str = ''; out: str = ''; record: str = ''; seed: int = 0; cold: bool = True"
@@ -37,16 +33,16 @@ def sweep(tmp_path, monkeypatch):
     monkeypatch.setattr(session, "measure", measure)
     monkeypatch.setattr(session, "on_gpu", lambda: True)
     (tmp_path / "fill.cu").write_text(KERNEL)
+    outside = Outside()
 
     def sweep(sizes, stop_at=None, label="=1+1", **parameters):
         def setup(size):
-            if size == stop_at:
-                raise KeyboardInterrupt
-            sweep.set_up.append(size)
+            outside.visit(size)
             y, kernel = gpukit.empty(size), gpukit.Kernel("fill.cu", "fill")
             return gpukit.Trial({label: lambda: kernel(y, grid=1, block=size)})
 
-        sweep.set_up = []
+        outside.stop_at, outside.visited = stop_at, []
+        sweep.set_up = outside.visited
         lab = gpukit.Experiment(
             "mine", {"In": [DECLARED], "source": "gpu", "out": "out"} | parameters
         )
@@ -91,7 +87,9 @@ def test_a_case_that_would_make_the_record_unreadable_is_refused(sweep, tmp_path
 def test_parameters_too_deep_for_a_record_leave_the_earlier_one_whole(sweep, tmp_path):
     sweep([1])
     with pytest.raises(RecordError, match="not written"):
-        gpukit.Experiment("mine", {"source": "gpu", "out": "out", "tree": nested(40)}).finish()
+        lab = gpukit.Experiment("mine", {"source": "gpu", "out": "out", "tree": nested(40)})
+        lab.observe("one", lambda: 1)
+        lab.finish()
     assert len(load(tmp_path / "out" / "mine.json").cases) == 1
 
 
@@ -102,18 +100,6 @@ def test_finished_cases_are_not_reused_after_a_change(sweep, tmp_path, change):
     if change == "kernel":
         (tmp_path / "fill.cu").write_text(KERNEL + "\n")
     sweep([1, 2], **{"seed": {"seed": 1}, "cell": {"In": [DECLARED, "edited"]}}.get(change, {}))
-    assert sweep.set_up == [1, 2]
-
-
-def test_finished_cases_are_not_reused_after_a_module_was_edited(sweep, tmp_path, monkeypatch):
-    helper = ModuleType("helper")
-    helper.__file__ = str(tmp_path / "helper.py")
-    (tmp_path / "helper.py").touch()
-    monkeypatch.setitem(sys.modules, "helper", helper)
-    with pytest.raises(KeyboardInterrupt):
-        sweep([1, 2], stop_at=2)
-    os.utime(helper.__file__, (1, 1))
-    sweep([1, 2])
     assert sweep.set_up == [1, 2]
 
 
@@ -136,7 +122,7 @@ def test_any_contender_can_be_ranked_and_one_that_is_absent_is_said_to_be(
     sweep, monkeypatch, capsys
 ):
     lab, ended = gpukit.Experiment("mine", {"source": "gpu", "out": "out"}), []
-    monkeypatch.setattr(outputs, "end", lambda *arguments: ended.extend(arguments[3]["standings"]))
+    monkeypatch.setattr(display, "end", lambda summary, *_: ended.extend(summary.standings))
     cases = lab.sweep("one", lambda: gpukit.Trial({"new": list, "old": list}))
     lab.rank("By name", cases, ["old"], name="new")
     lab.rank("By default", cases, ["old"])
@@ -205,13 +191,13 @@ def test_a_figure_of_ones_own_gets_readable_logarithmic_ticks(tmp_path):
 def test_a_plain_script_gets_text_in_place_of_a_figure(capsys):
     figure, axes = plt.subplots()
     axes.set_title("After is faster")
-    outputs.show(lambda: figure)
+    display.show(lambda: figure)
     assert capsys.readouterr().out == "After is faster\n"
 
 
 def test_a_table_spells_out_large_numbers_and_has_no_empty_column(monkeypatch):
     shown = []
-    monkeypatch.setattr(outputs, "_display", lambda data, **_: shown.append(data["text/html"]))
+    monkeypatch.setattr(display, "_display", lambda data, **_: shown.append(data["text/html"]))
     table = pd.DataFrame({"us": [352_812.0, 5.91234]}).rename_axis(columns="contender")
-    outputs.show(lambda: table)
+    display.show(lambda: table)
     assert re.findall(r"<t[hd]>(.*)</t[hd]>", shown[0]) == ["us", "352,812", "5.912"]

@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import gpukit
 from gpukit.backends import doctor
-from gpukit.runner import notebooks, scaffold
+from gpukit.lab import notebooks, scaffold
 
 
 def test_the_kernel_magic(tmp_path):
@@ -21,6 +21,8 @@ def test_the_kernel_magic(tmp_path):
     assert y.get().tolist() == [3, 3] and re.search("registers|It compiles", shown._repr_html_())
     with pytest.raises(gpukit.CompileError, match=r"<source>.2"):
         shell.run_cell_magic("kernel", "fill", text)
+    with pytest.raises(gpukit.CompileError):
+        shell.user_ns["fill"](y, grid=1, block=2)
 
 
 def test_copied_notebooks_never_replace_edited_ones(tmp_path):

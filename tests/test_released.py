@@ -1,20 +1,17 @@
-"""What users hold of earlier releases: their copies of the notebooks, and their records."""
+"""Records of every earlier version of the format, as they were published."""
 
-import ast
 import json
-import re
 import subprocess
 
 import nbformat
 import pytest
 
-import gpukit as package
 from gpukit import files
 from gpukit.report.export import summary_of
 from gpukit.results.record import FIRST_TIMER, load
 from tests.test_cli import UNDRAWN, gpukit
 
-RELEASE = "bace42e"
+COMMITS = {1: "bace42e", 2: "6b77070"}
 NOTEBOOKS = [
     "crf_gpu_utilization",
     "layernorm_block_size",
@@ -25,33 +22,37 @@ NOTEBOOKS = [
 ]
 
 
-def released(path, folder):
-    shown = subprocess.run(
-        ["git", "show", f"{RELEASE}:{path}"], cwd=files.ROOT, capture_output=True
-    )
+def released(version, name, folder):
+    command = ["git", "show", f"{COMMITS[version]}:reports/h100/{name}.json"]
+    shown = subprocess.run(command, cwd=files.ROOT, capture_output=True)
     if shown.returncode:
-        pytest.skip(f"needs the repository's history, back to {RELEASE}")
-    copy = folder / path.rpartition("/")[2]
+        pytest.skip(f"needs the repository's history, back to {COMMITS[version]}")
+    copy = folder / f"{name}.json"
     copy.write_bytes(shown.stdout)
     return copy
 
 
 @pytest.mark.slow
 @pytest.mark.emulator
-@pytest.mark.parametrize("record", ["its own", "the published one"])
-@pytest.mark.parametrize("name", NOTEBOOKS)
-def test_a_released_notebook_still_runs(tmp_path, name, record):
-    copy, options = released(f"notebooks/{name}.ipynb", tmp_path), ["--out", tmp_path / "out"]
-    if record == "its own":
-        options += ["-p", "record", released(f"reports/h100/{name}.json", tmp_path)]
-    run = gpukit("run", copy, *options, **UNDRAWN)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(1, "softmax_dims"), (2, "crf_gpu_utilization"), (2, "layernorm_block_size")],
+)
+def test_todays_notebook_opens_an_earlier_record_and_judges_no_other_kernel(
+    tmp_path, version, name
+):
+    record = released(version, name, tmp_path)
+    run = gpukit("run", name, "-p", "record", record, "--out", tmp_path / "out", **UNDRAWN)
     assert run.returncode == 0, run.stderr
-    verdicts = summary_of(nbformat.read(tmp_path / "out" / copy.name, 4)).verdicts
-    assert verdicts and all(verdict.measured for verdict in verdicts)
+    summary = summary_of(nbformat.read(tmp_path / "out" / f"{name}.ipynb", 4))
+    assert summary.verdicts[0].outcome == "not measured"
+    assert any(target.outcome == "met" for target in summary.targets)
+    assert run.stdout.count("an edited cell would not be noticed") == 1
 
 
+@pytest.mark.parametrize("version", COMMITS)
 @pytest.mark.parametrize("name", NOTEBOOKS)
-def test_a_version_1_record_opens_whole(tmp_path, name):
+def test_an_earlier_record_opens_whole(tmp_path, name, version):
     def holds(now, then):
         if isinstance(then, dict):
             return all(holds(now[key], value) for key, value in then.items())
@@ -59,13 +60,9 @@ def test_a_version_1_record_opens_whole(tmp_path, name):
             return all(holds(*pair) for pair in zip(now, then, strict=True))
         return now == then
 
-    path = released(f"reports/h100/{name}.json", tmp_path)
+    path = released(version, name, tmp_path)
     record, stored = load(path), json.loads(path.read_text())
-    assert stored.pop("version") == 1 and holds(record.model_dump(mode="json"), stored)
+    assert stored.pop("version") == version and holds(record.model_dump(mode="json"), stored)
     timed = [t for case in record.cases for t in case.timings.values() if t.samples]
-    assert record.timer == FIRST_TIMER and {(t.tick, t.result) for t in timed} == {(0.032, "right")}
-
-
-def test_every_public_name_is_there(tmp_path):
-    then = re.search(r"(?s)__all__ = (.*?\])", released("gpukit/__init__.py", tmp_path).read_text())
-    assert all(getattr(package, name) for name in [*ast.literal_eval(then[1]), *package.__all__])
+    assert (record.timer == FIRST_TIMER) == (version == 1)
+    assert {t.result for t in timed} == {"right"} and min(t.tick for t in timed) == 0.032

@@ -16,16 +16,16 @@ from gpukit.device.current import current
 from gpukit.device.interface import Device, Dim3, Function, Geometry
 from gpukit.device.ownership import borrowing
 from gpukit.device.signature import Signature, declared_in
-from gpukit.device.source import Source, assemble, changed
+from gpukit.device.source import Source, assemble
 from gpukit.device.tracing import state
+from gpukit.identity import contents, made
+from gpukit.revisions import folders
 
 WARP = 32
 _NOT_DEFINES = ("options", "flags", "include", "include_dirs", "includes", "defines", "arch")
 _FLAG = re.compile(r"--[a-z][\w-]+(=|$| )|-O\d$|-(std|arch)=")
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = (1024, 1024, 64)
-
-files_used: set[Path] = set()  # since a session last emptied it
 
 
 class Kernel:
@@ -55,6 +55,12 @@ class Kernel:
         self.name, self.defines = name, defines
         self._loaded: tuple[Device, Source, Function, Signature] | None = None
         self._checked = 0.0
+        self._maker = folders.running()
+        self._machine_code: tuple[Path | None, str] | None = None
+
+    def _made_of(self) -> tuple[Any, ...]:
+        """For identity/reach.py. A file's contents are noted when the kernel is used."""
+        return str(self._origin), self.name, self.defines
 
     def __repr__(self) -> str:
         settings = "".join(f", {key}={value!r}" for key, value in self.defines.items())
@@ -93,13 +99,16 @@ class Kernel:
         device, loaded, now = current(), self._loaded, time.monotonic()
         if loaded and loaded[0] is device and now - self._checked < self._edit_check_interval:
             return loaded
-        if not loaded or loaded[0] is not device or changed(loaded[1].read):
+        if not loaded or loaded[0] is not device or contents.changed(loaded[1].read):
             source = assemble(self._origin, self.name, self.defines)
+            side = folders.side_of(source.read, self._maker)
+            made.note_built(source.read)  # Even a failure to compile was made from these.
             function = device.load(source)
+            self._machine_code = side, contents.of_text(function.binary)
             signature = Signature(self.name, declared_in(function.binary))
             loaded = self._loaded = device, source, function, signature
         self._checked = now
-        files_used.update(loaded[1].read)
+        made.note_built(loaded[1].read, self._machine_code)
         return loaded
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from gpukit import files
 from gpukit.errors import CompileError
-from gpukit.revisions import label_of
+from gpukit.identity import contents
+from gpukit.revisions.folders import label_of
 
 MOST_CACHED = 4096  # compiled kernels on disk, of about 40 KB each
-_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"')
+_INCLUDE = re.compile(r'^\s*#\s*include\s*(?:"([^"]+)"|<(/[^>]+)>)')
 _BEYOND_KERNEL = re.compile(r"open source file|No such file|host|not supported on|cuda[A-Z]|cublas")
 _ONCE = re.compile(r"^\s*#\s*pragma\s+once\b")
 _KINDS = (Path(__file__).parent / "kinds.h").read_text()
@@ -23,7 +24,7 @@ _SIGNATURE = (Path(__file__).parent / "signature.h").read_text()
 class Source:
     name: str  # of the kernel
     text: str
-    read: dict[Path, int]  # each file that went into the text, with its modification time
+    read: dict[Path, str]  # each file that went into the text, with its digest
     label: str  # of the main file, for messages
 
     @property
@@ -36,22 +37,15 @@ class Source:
         return _KINDS + self.text
 
 
-def changed(read: Mapping[Path, int]) -> bool:
-    try:
-        return any(path.stat().st_mtime_ns != then for path, then in read.items())
-    except OSError:
-        return True
-
-
 def assemble(origin: Path | str, name: str, defines: Mapping[str, object]) -> Source:
     """Build the source from a file, or from text. ``#line`` marks keep errors pointing home."""
-    read: dict[Path, int] = {}
+    read: dict[Path, str] = {}
     once: set[Path] = set()
 
     def expand_file(path: Path, within: tuple[Path, ...]) -> list[str]:
         if path in within or path in once:
             return []
-        read[path] = path.stat().st_mtime_ns
+        read[path] = contents.of_file(path)
         text = path.read_text(encoding="utf-8-sig", errors="replace")
         return expand(text, label_of(path), path.parent, (*within, path))
 
@@ -60,7 +54,9 @@ def assemble(origin: Path | str, name: str, defines: Mapping[str, object]) -> So
         lines = [f'#line 1 "{quoted}"']
         for number, line in enumerate(text.splitlines(), start=1):
             include = _INCLUDE.match(line)
-            candidates = [base / include[1] for base in (folder, files.KERNELS)] if include else []
+            # A compiler would look in the current folder too, and we must know all that it reads.
+            bases = (folder, files.KERNELS, Path.cwd()) if include else ()
+            candidates = [base / (include[1] or include[2]) for base in bases if include]
             found = next((path.resolve() for path in candidates if path.is_file()), None)
             if found:
                 lines += [*expand_file(found, within), f'#line {number + 1} "{quoted}"']
@@ -84,8 +80,13 @@ def defined(defines: Mapping[str, object]) -> list[str]:
     return [f"#define {key} {value!s}" for key, value in sorted(values.items())]
 
 
-def compiled(source: Source, compiler: str, build: Callable[[], bytes]) -> tuple[Path, bytes]:
-    """The binary from the disk cache, built first if it is absent or damaged."""
+def compiled(
+    source: Source,
+    compiler: str,
+    build: Callable[[], bytes],
+    still_holds: Callable[[bytes], bool] = bool,
+) -> tuple[Path, bytes]:
+    """The binary from the disk cache, built first if it is absent, damaged or no longer holds."""
     key = hashlib.sha256(f"{compiler}\n{source.whole}".encode()).hexdigest()[:32]
     path = files.cache_folder("kernels") / key
     try:
@@ -94,7 +95,7 @@ def compiled(source: Source, compiler: str, build: Callable[[], bytes]) -> tuple
         stored = b""
     # The checksum goes at the end, where a loader that opens the file itself ignores it.
     binary, checksum = stored[:-32], stored[-32:]
-    if hashlib.sha256(binary).digest() != checksum:
+    if hashlib.sha256(binary).digest() != checksum or not still_holds(binary):
         binary = build()
         _make_room(path.parent)
         files.write_to_cache(path, binary + hashlib.sha256(binary).digest())

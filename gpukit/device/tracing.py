@@ -23,9 +23,15 @@ class Watch:
     """What gpukit did on the device during a ``watching()`` block."""
 
     launches: list[tuple[Source, Function, Geometry]] = field(default_factory=list)
-    modules: set[str] = field(default_factory=set)  # a digest of each that was called
+    modules: set[str] = field(default_factory=set)  # each function that was called, with its digest
     allocated: int = 0  # bytes that are, now
     peak: int = 0
+
+    @property
+    def machine_code(self) -> list[str]:
+        """With the launches' sizes, which show a difference that the code alone does not."""
+        kernels = {f"{source.digest} {geometry}" for source, _, geometry in self.launches}
+        return sorted(kernels | self.modules)
 
     def note(self, change: int) -> None:
         self.allocated += change

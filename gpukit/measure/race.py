@@ -8,6 +8,7 @@ from gpukit.device.interface import Work
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.device.tracing import Watch
 from gpukit.errors import OutOfMemoryError
+from gpukit.identity.contents import settled
 from gpukit.measure import timer as timing
 from gpukit.measure.buffers import Buffer
 from gpukit.measure.counters import look_inside
@@ -87,7 +88,7 @@ def measure(
     timing.timer()  # refuse the emulator before any work is done
     with current().keeping_memory():
         referee = Referee(trial)
-        with referee.kept():
+        with referee.kept(), settled():
             yardsticks, conditions = _time(referee, trial, cold, budget, seed)
             look_inside(referee, referee.standing, cold, counters)
         referee.finish(referee.standing)

@@ -23,6 +23,7 @@ from gpukit.measure.matching import Check, parts
 from gpukit.measure.start import Start
 from gpukit.measure.trial import Trial
 from gpukit.results.timing import Launch, Timing
+from gpukit.revisions.folders import guarding
 
 MOST_RIVALS = 4  # that are run straight after a contender, to see whether it spoils their input
 _DECLARE = "If that is meant, declare it with inputs= or reset="
@@ -141,7 +142,7 @@ class Referee:
 
     def _examine(self, entry: Entry, is_reference: bool) -> None:
         def watched() -> Any:
-            with watching() as entry.watch, for_nsight(entry.name):
+            with watching() as entry.watch, for_nsight(entry.name), guarding():
                 return entry.work()
 
         timing, first = entry.timing, self._call(entry.work)

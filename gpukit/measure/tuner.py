@@ -13,6 +13,7 @@ import pandas as pd
 from pydantic import BaseModel, Field
 
 from gpukit.errors import CompileError, DeviceError, UnavailableError
+from gpukit.identity import contents, made
 from gpukit.measure import timer as timing, tuning_cache
 from gpukit.measure.matching import Check
 from gpukit.measure.referee import Entry, Referee
@@ -49,9 +50,15 @@ class Tuning(BaseModel):
         return pd.DataFrame(c.config | c.model_dump(exclude={"config"}) for c in self.candidates)
 
     def __str__(self) -> str:
-        warning = "Unchecked. " * (not self.checked) + (self.doubt and f"In doubt: {self.doubt}. ")
+        sentences = []
+        if not self.checked:
+            sentences.append("Unchecked.")
+        if self.doubt:
+            sentences.append(f"In doubt: {self.doubt}.")
+        if self.cached:
+            sentences.append("Remembered from an earlier tuning, and not timed again.")
         gain = f"{self.speedup} over {self.baseline}"
-        return f"{warning}{self.best}: {self.time.value:.2f} µs, {gain}"
+        return " ".join([*sentences, f"{self.best}: {self.time.value:.2f} µs, {gain}"])
 
     __repr__ = __str__
 
@@ -74,8 +81,8 @@ def tune(
 ) -> Tuning:
     """Find the fastest right ``run(*args, **config)`` among the combinations of ``space``.
 
-    run: launches the kernel and returns its output. Pass arrays through ``args``: their shapes
-        and dtypes, with the GPU and the source, are what the winner is remembered by.
+    run: launches the kernel and returns its output. The winner is remembered by the GPU, the
+        layout of the arrays, and all the code and values that ``run`` and ``args`` can reach.
     check, inputs, reset: as in ``race``. Pass None to tune without looking at the results.
     constraints: functions of some of the parameters, by name, that a combination must satisfy.
     """
@@ -98,10 +105,11 @@ def tune(
             fresh = {"best": best, "cached": True, "checked": found.timing.checked}
             return stored.model_copy(update=fresh)
 
-    referee = examine(configs)
+    with made.noting() as work:
+        referee = examine(configs)
     config_of = dict(zip(referee.entries, configs, strict=True))
     candidates = {e: Candidate(config=plain(c), outcome="dropped") for e, c in config_of.items()}
-    with referee.kept():
+    with referee.kept(), contents.settled():
         chosen = _choose(referee, candidates, cold, budget)
     referee.finish(chosen[:1])
     for each, candidate in candidates.items():
@@ -123,7 +131,7 @@ def tune(
         doubt=winner.timing.doubt,
     )
     if cache and not result.doubt:
-        entry.write(result, winner.watch, [each.watch for each in referee.entries])
+        entry.write(result, winner.watch, work)
     return result.model_copy(update={"best": config_of[winner]})
 
 

@@ -3,31 +3,28 @@
 Writers therefore need no lock, and a file that cannot be read only costs tuning again.
 """
 
-import functools
-import hashlib
-import inspect
-import json
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
 from gpukit import files
 from gpukit.device.current import current
 from gpukit.device.tracing import Watch
-from gpukit.results.record import hash_file
+from gpukit.identity import contents, made, reach
+from gpukit.measure import tuning_cache_1
 from gpukit.results.sweep import plain
+from gpukit.seal import Seal
 
-VERSION = 1
 Model = TypeVar("Model", bound=BaseModel)
 
 
 class _Stored(BaseModel):
-    version: int
+    version: Literal[2] = 2
     result: dict[str, Any]
     winner: list[str]  # digests of the kernels that it launched
-    files: dict[str, str]  # that any candidate was compiled from, with their hashes
+    seal: Seal  # of all the candidates
 
 
 class Entry:
@@ -38,62 +35,36 @@ class Entry:
         configs: list[dict[str, Any]],
         cold: bool,
     ) -> None:
-        device = current()
-        given = [_identity(run), _identity(args), plain(configs), cold]
-        key = [VERSION, device.name, device.limits, *given]
-        digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
-        self._path = files.cache_folder("tuning") / f"{digest}.json"
+        device, self._given = current(), (run, args, configs, cold)
+        self._reached = reach.of((run, tuple(args)))
+        key = contents.of_text(
+            device.name, device.limits, self._reached.digest, plain(configs), cold
+        )
+        self._path = files.cache_folder("tuning") / f"{key[:32]}.json"
         self._winner: list[str] = []
 
     def read(self, model: type[Model]) -> Model | None:
-        try:
-            stored = _Stored.model_validate_json(self._path.read_bytes())
-            if stored.version != VERSION:
-                return None
-            if any(hash_file(Path(path)) != digest for path, digest in stored.files.items()):
-                return None
-            self._winner = stored.winner
-            return model.model_validate(stored.result)
-        except (OSError, ValueError):
-            return None
+        with suppress(OSError, ValueError):
+            if not self._reached.doubt and (stored := self._stored()):
+                self._winner = stored.winner
+                return model.model_validate(stored.result)
+        return None
+
+    def _stored(self) -> _Stored | tuning_cache_1.Stored | None:
+        if not self._path.exists():
+            return tuning_cache_1.read(*self._given, self._reached)
+        stored = _Stored.model_validate_json(self._path.read_bytes())
+        return stored if stored.seal.holds() else None
 
     def still_holds(self, winner: Watch) -> bool:
         """Whether the stored winner launches the same source now, be it from a file or a string."""
-        return _digests(winner) == self._winner
+        return winner.machine_code == self._winner
 
-    def write(self, result: BaseModel, winner: Watch, everyone: list[Watch]) -> None:
-        paths = {
-            path for watch in everyone for source, *_ in watch.launches for path in source.read
-        }
-        stored = _Stored(
-            version=VERSION,
-            result=result.model_dump(mode="json"),
-            winner=_digests(winner),
-            files={str(path): hash_file(path) for path in paths},
-        )
-        files.write_to_cache(self._path, stored.model_dump_json())
-
-
-def _digests(watch: Watch) -> list[str]:
-    """With the launches' sizes, which betray a change of shape that ``args`` did not show."""
-    kernels = {f"{source.digest} {geometry}" for source, _, geometry in watch.launches}
-    return sorted(kernels | watch.modules)
-
-
-def _identity(thing: Any) -> Any:
-    """What of an argument or function can change the winner: for an array, not its values."""
-    if hasattr(thing, "dtype") and getattr(thing, "shape", None):
-        return [str(thing.dtype), list(thing.shape)]
-    if isinstance(thing, list | tuple):
-        return [_identity(each) for each in thing]
-    if isinstance(thing, functools.partial):
-        return _identity([thing.func, thing.args, sorted(thing.keywords.items())])
-    if inspect.iscode(thing):
-        return [thing.co_name, thing.co_code.hex(), thing.co_names, _identity(thing.co_consts)]
-    if inspect.isfunction(thing):
-        captured = inspect.getclosurevars(thing)
-        data = [v for v in {**captured.nonlocals, **captured.globals}.values() if not callable(v)]
-        return _identity([thing.__code__, data])
-    if isinstance(thing, str | int | float | None) or hasattr(thing, "dtype"):
-        return repr(thing)
-    return type(thing).__name__
+    def write(self, result: BaseModel, winner: Watch, work: made.Made) -> None:
+        if not (self._reached.doubt or work.doubt):
+            stored = _Stored(
+                result=result.model_dump(mode="json"),
+                winner=winner.machine_code,
+                seal=Seal.of(work),
+            )
+            files.write_to_cache(self._path, stored.model_dump_json())

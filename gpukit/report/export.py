@@ -14,12 +14,14 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
-from gpukit import files
+from gpukit import files, git
 from gpukit.report.prose import as_html
 from gpukit.report.templating import render
 from gpukit.results.record import source_path
 from gpukit.results.summary import MIME, Summary
+from gpukit.revisions.paths import in_code
 
+MOST_SOURCE_BYTES = 400_000  # A project that carries CUB would make a page of many megabytes.
 _EMBEDDED = re.compile(r'<script type="application/json" id="summary">(.*?)</script>')
 _IMAGES = ("image/svg+xml", "image/png", "image/jpeg")
 
@@ -77,7 +79,15 @@ def _sources(labels: list[str], folder: Path) -> dict[str, str]:
     if all(each.startswith("kernels/common/") for each in shown if each.startswith("kernels/")):
         shown = [each for each in shown if not each.startswith("kernels/")]
     paths = {label: source_path(label, folder) for label in shown}
-    return {label: path.read_text("utf-8", "replace") for label, path in paths.items() if path}
+    found = {label: path for label, path in paths.items() if path}
+    # An older record does not mark the files that git ignores.
+    private = git.ignored(path for path in found.values() if not path.is_relative_to(files.KERNELS))
+    texts, room = {}, MOST_SOURCE_BYTES
+    for label, path in sorted(found.items(), key=lambda each: each[1].suffix != ".cu"):
+        room -= path.stat().st_size
+        if path not in private and room >= 0:
+            texts[label] = in_code(path.read_text("utf-8", "replace"))
+    return dict(sorted(texts.items()))
 
 
 def _code(text: str, language: str) -> Markup:
@@ -88,29 +98,29 @@ def _code(text: str, language: str) -> Markup:
 
 def _blocks(cell: Any, folder: Path) -> Iterator[Block]:
     if cell.cell_type == "markdown":
-        yield Block("prose", as_html(cell.source, folder, cell.get("attachments")))
+        yield Block("prose", in_code(as_html(cell.source, folder, cell.get("attachments"))))
     # Injected parameters may hold paths. The command at the foot of the page has the others.
     if cell.cell_type != "code" or "injected-parameters" in cell.metadata.get("tags", []):
         return
     if "unfolded" in cell.metadata.get("tags", []):
-        yield Block("output", _code(cell.source, "python"))
+        yield Block("output", _code(in_code(cell.source), "python"))
     else:
-        yield Block("code", cell.source)
+        yield Block("code", in_code(cell.source))
     for output in cell.outputs:
         data, metadata = output.get("data", {}), output.get("metadata", {})
         if metadata.get("gpukit") == "notebook only":
             continue
         if output.get("name") == "stdout":  # stderr is progress and warnings
-            yield Block("text", strip_ansi(output.text))
+            yield Block("text", in_code(strip_ansi(output.text)))
         elif kind := next((each for each in _IMAGES if each in data), None):
             image = base64.b64encode(data[kind].encode()).decode() if "svg" in kind else data[kind]
             yield Block("figure", f"{kind};base64,{image.strip()}", metadata.get(kind, {}))
         elif "text/html" in data:
-            yield Block("output", data["text/html"])
+            yield Block("output", in_code(data["text/html"]))
         elif text := data.get("text/markdown") or data.get("text/latex"):
-            yield Block("prose", as_html(text, folder))
+            yield Block("prose", as_html(in_code(text), folder))
         elif "text/plain" in data:
-            yield Block("text", strip_ansi(data["text/plain"]))
+            yield Block("text", in_code(strip_ansi(data["text/plain"])))
 
 
 def _numbered(blocks: list[Block], first: int) -> Iterator[Block]:

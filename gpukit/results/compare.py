@@ -36,7 +36,7 @@ class Row(NamedTuple):
     def doubt(self) -> str:
         """Why, short of a regression, it does not show that all is well."""
         if self.new is None:
-            return "" if self.alone or not (self.old and self.old.result) else "is gone"
+            return "is gone" if self.alone or (self.old and self.old.result) else ""
         if self.new.on_purpose and self.new.result == "wrong":
             return ""
         if self.new.result not in ("right", ""):

@@ -12,12 +12,14 @@ from pydantic import BaseModel, ValidationError
 
 from gpukit import files
 from gpukit.errors import RecordError
+from gpukit.identity import contents
 from gpukit.results import evidence
 from gpukit.results.statistics import tick_of
 from gpukit.results.timing import WHOLE_CASE, NotMeasured, Race
-from gpukit.revisions import WORK_TREE
+from gpukit.revisions.folders import WORK_TREE
+from gpukit.revisions.paths import without_paths
 
-VERSION = 2
+VERSION = 3
 TIMER = "every stream, with pinned cache lines released"
 FIRST_TIMER = "one stream, with pinned cache lines left in place"  # that of version 1
 MOST_BYTES, MOST_DEPTH = 64 * 2**20, 32  # a published record is under 2 MB, and 7 deep
@@ -50,6 +52,14 @@ class Case(Race):
     sweep: str
     parameters: dict[str, Any]
     observation: Any = None
+    code: str | None = None  # a digest of the source of the function that made it
+
+    def take_out_paths(self) -> None:
+        """A contender's name and its error may hold any text."""
+        self.timings = {without_paths(name): timing for name, timing in self.timings.items()}
+        for timing in self.timings.values():
+            timing.note = without_paths(timing.note)
+            timing.uncounted = without_paths(timing.uncounted)
 
     @property
     def observed(self) -> Any:
@@ -77,9 +87,10 @@ class Record(BaseModel):
     seed: int
     seconds: float = 0
     timer: str = TIMER  # times can be compared only if this is the same
-    sources: dict[str, str] = {}  # each kernel file that ran, with its SHA-256
+    sources: dict[str, str] = {}  # each file that was built or run, with its SHA-256
     revisions: list[Revision] = []  # that files were taken from
     diff: str = ""  # of those files
+    no_change: str = ""  # why the run raced a revision against itself, if it did
     cases: list[Case] = []
 
     def save(self, path: Path) -> None:
@@ -92,7 +103,8 @@ class Record(BaseModel):
 
     def changed_sources(self) -> list[str]:
         """A reader who lacks a user's own files has nothing to hold against the record."""
-        here = [label for label in self.sources if label.startswith("kernels/") or hash_of(label)]
+        known = [label for label, digest in self.sources.items() if digest]
+        here = [label for label in known if label.startswith("kernels/") or hash_of(label)]
         return [label for label in here if hash_of(label) != self.sources[label]]
 
 
@@ -117,13 +129,9 @@ def source_path(label: str, beside: Path | None = None) -> Path | None:
 _SOURCES = (".cu", ".cuh", ".h", ".hpp")
 
 
-def hash_file(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-
-
 def hash_of(label: str) -> str | None:
     path = source_path(label)
-    return hash_file(path) if path else None
+    return contents.of_file(path) if path else None
 
 
 def bytes_of(case: Case, beside: int) -> int:
@@ -170,7 +178,9 @@ def load(path: Path) -> Record:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise RecordError(f"{path}: damaged at {where}: {first['msg']}") from None
-    return _from_version_1(record) if record.version == 1 else record
+    if record.version == 1:
+        record = _from_version_1(record)
+    return record.model_copy(update={"version": VERSION})
 
 
 def _from_version_1(record: Record) -> Record:
@@ -181,7 +191,7 @@ def _from_version_1(record: Record) -> Record:
             if timing.samples:
                 timing.tick = tick
                 timing.checked = timing.error is not None or name not in case.contenders
-    return record.model_copy(update={"version": VERSION, "timer": FIRST_TIMER})
+    return record.model_copy(update={"timer": FIRST_TIMER})
 
 
 def replace_record(path: Path, content: bytes) -> None:

@@ -12,6 +12,8 @@ from gpukit.results.claims import Target, Verdict
 from gpukit.results.record import Case, Machine, Revision
 
 MIME = "application/vnd.gpukit.summary+json"
+# These are problems of a whole sweep or run, and not of one contender.
+EDITED, NO_CHANGE = "edited", "no change"
 
 
 class Standing(BaseModel):
@@ -71,6 +73,7 @@ class Summary(BaseModel):
     targets: list[Target]
     standings: list[Standing] = []
     sources: list[str]
+    private: list[str] = []  # sources that git ignores, which are named and never shown
     revisions: list[Revision] = []
     diff: str = ""
     conditions: str
@@ -111,5 +114,7 @@ class Summary(BaseModel):
     @property
     def sound(self) -> bool:
         """Whether every contender that ran is right, but for those known to be wrong."""
-        excused = (each.on_purpose or each.outcome == "in doubt" for each in self.problems)
+        excused = (
+            each.on_purpose or each.outcome in ("in doubt", EDITED) for each in self.problems
+        )
         return all(excused) and not self.nothing_ran

@@ -12,6 +12,7 @@ from gpukit.results.explanation import Explanation
 from gpukit.results.record import Case, describe
 from gpukit.results.statistics import Estimate, readable
 from gpukit.results.timing import NotMeasured, warnings_of
+from gpukit.revisions.paths import without_paths
 
 
 class Sweep:
@@ -35,7 +36,7 @@ class Sweep:
     def where(self, **wanted: Any) -> "Sweep":
         """The cases whose parameters equal these values, or pass these tests."""
         tests = {k: v for k, v in wanted.items() if callable(v) and not isinstance(v, type)}
-        values = {key: plain(value) for key, value in wanted.items() if key not in tests}
+        values = {key: recorded(value) for key, value in wanted.items() if key not in tests}
 
         def passes(case: Case) -> bool:
             found = case.parameters.get
@@ -139,6 +140,11 @@ def is_dtype(value: Any) -> bool:
     """NumPy's, in either of its forms, or PyTorch's."""
     scalar_type = isinstance(value, type) and issubclass(value, np.generic | int | float | complex)
     return scalar_type or isinstance(value, np.dtype) or type(value).__name__ == "dtype"
+
+
+def recorded(value: Any) -> Any:
+    """A parameter's value as a record holds it, which is without this machine's folders."""
+    return without_paths(plain(value))
 
 
 def plain(value: Any) -> Any:

@@ -1,11 +1,11 @@
 """What one race yields: a timing for each contender."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from html import escape
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PrivateAttr, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from gpukit.errors import GpukitError
 from gpukit.results import evidence, explanation
@@ -153,7 +153,6 @@ class Race(BaseModel):
     conditions: Conditions | None = None
     flops: float | None = Field(default=None, gt=0)  # that it has to do
     peak: Peak | None = None
-    _count: Callable[[list[str]], None] | None = PrivateAttr(None)  # reads counters when asked
 
     @model_validator(mode="after")
     def _rounds_agree(self) -> Self:
@@ -235,23 +234,17 @@ class Race(BaseModel):
         """The time that ``flops`` takes at the peak, or 0 if that is not known."""
         return self.flops / self.peak.tflop_per_s / 1e6 if self.flops and self.peak else 0
 
-    def _with_counters(self, names: Iterable[str]) -> None:
-        lacking = [n for n in names if self.timed(n) and not (self[n].counted or self[n].uncounted)]
-        if lacking and self._count:
-            self._count(lacking)
-
     def counters(self, *contenders: str) -> Any:
         """A pandas row for each kernel of these contenders, or of all, with its counters."""
         import pandas as pd
 
-        self._with_counters(names := contenders or self.contenders)
+        names = contenders or self.contenders
         rows = [{"contender": n} | each.row() for n in names for each in self[n].kernels or ()]
         return pd.DataFrame(rows)
 
     def explain(self, name: str, over: str) -> explanation.Explanation:
         """What bounds each of the two, and what the counters show of the difference."""
         speedup, names = self.speedup(name, over), list(dict.fromkeys([name, over]))
-        self._with_counters(names)
         lacking = [why for n in names if (why := self[n].unexplained)]
         sides = {n: explanation.Side(self[n].time.value, self[n].kernels or []) for n in names}
         where = f", at {label}" if (label := getattr(self, "label", "")) else ""

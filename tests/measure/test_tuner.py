@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -89,6 +92,85 @@ def test_a_winner_is_remembered_until_the_shape_or_the_source_changes(tune, cloc
     assert not tune(size=16).cached
     tune.path.write_text(SOURCE + "// edited\n")
     assert not tune().cached and tune().cached
+
+
+def test_a_remembered_winner_says_so(tune):
+    assert "Remembered" not in str(tune()) and "Remembered" in str(tune())
+
+
+CALLS = {
+    "a function": "def cost(n): return {}",
+    "a method": "class C:\n    def get(self, n): return {}\nc = C()\ndef cost(n): return c.get(n)",
+    "a table": "table = {{n: {} for n in (1, 2)}}\ndef cost(n): return table[n]",
+    "a cached function": "import functools\n@functools.cache\ndef cost(n): return {}",
+    "a library's wrapper": "import types\nk = types.SimpleNamespace(fn=lambda n: {})\n"
+    "def cost(n): return k.fn(n)",
+    "a setting": "import os\nos.environ['COSTS'] = repr([{} for n in (1, 2)])\n"
+    "def cost(n): return eval(os.getenv('COSTS'))[n - 1]",
+}
+
+
+@pytest.mark.parametrize("how", CALLS)
+def test_a_winner_is_forgotten_with_whatever_run_calls(clock, monkeypatch, how):
+    monkeypatch.setenv("COSTS", "")
+    names = {"clock": clock}
+    exec("def run(n): return clock.takes(cost(n))", names)
+    found = []
+    for cost in ("100 * n", "100 * n", "100 / n"):
+        exec(CALLS[how].format(cost), names)
+        tuning = gpukit.tune(names["run"], {"n": [1, 2]}, check=None, budget=0)
+        found.append((tuning.best["n"], tuning.cached))
+    assert found == [(1, False), (1, True), (2, False)]
+
+
+def test_a_winner_is_for_one_layout_and_none_is_kept_for_what_cannot_be_looked_into(clock):
+    def tuned(*args):
+        run = lambda *_, n: clock.takes(100 * n)  # noqa: E731
+        return gpukit.tune(run, {"n": [1, 2]}, args=args, check=None, budget=0).cached
+
+    x, lock = gpukit.empty((4, 4)), threading.Lock()
+    assert [tuned(x), tuned(x), tuned(x.transpose())] == [False, True, False]
+    assert [tuned(lock), tuned(lock)] == [False, False]
+
+
+VERSION_1 = """
+import sys, gpukit
+from gpukit.measure import timer
+from tests.measure.conftest import FakeTimer
+clock = FakeTimer()
+timer.timer, timer.eager_times = lambda: clock, lambda *_: (1.0, 2.0)
+kernel, y = gpukit.Kernel("__global__ void fill(float* y) { y[threadIdx.x] = 1; }", "fill"), gpukit.empty(64)
+def run(y, block):
+    return clock.takes(100 + block, kernel(y, grid=1, block=block))
+print(gpukit.tune(run, {"block": [64, 32]}, args=[y], check=None, budget=0).cached)
+"""  # noqa: E501
+
+
+@pytest.mark.slow
+@pytest.mark.emulator
+def test_a_winner_of_version_1_is_taken_over_until_its_python_is_edited(tmp_path):
+    archive = subprocess.run(
+        ["git", "archive", "6b77070", "gpukit", "kernels"], capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
+    (script := tmp_path / "mine" / "tune.py").parent.mkdir()
+    script.write_text(VERSION_1)
+
+    def cached(*paths):
+        settings = {
+            "PYTHONPATH": ":".join(map(str, paths)),
+            "GPUKIT_CACHE": str(tmp_path / "cache"),
+        }
+        run = subprocess.run(
+            [sys.executable, script], env=os.environ | settings, capture_output=True
+        )
+        return run.stdout.strip() or run.stderr
+
+    assert [cached(tmp_path, files.ROOT), cached(files.ROOT)] == [b"False", b"True"]
+    script.write_text(VERSION_1 + "\n")
+    assert cached(files.ROOT) == b"False"
 
 
 @pytest.mark.parametrize("damage", [b"", b'{"version": 1', b"\xff\x00", b'{"version": 99}', b"[]"])

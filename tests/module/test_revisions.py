@@ -7,9 +7,11 @@ import pytest
 
 import gpukit as package
 from gpukit.errors import UsageError
+from gpukit.identity import made
+from gpukit.lab import scaffold
 from gpukit.measure import timer
 from gpukit.results.record import load
-from gpukit.runner import scaffold
+from gpukit.revisions import change
 from tests.measure.conftest import FakeTimer
 from tests.test_cli import gpukit
 
@@ -63,11 +65,11 @@ def test_python_is_loaded_with_its_own_revisions_imports(git, monkeypatch):
     )
     git.commit({name: text.format(2) for name, text in values.items()})
     monkeypatch.setitem(sys.modules, "helper", mine := object())
-    monkeypatch.setattr(package.revisions, "python_used", set())
-    found = [package.revision(name).load("pkg/top.py").VALUE for name in ("HEAD~", None, "HEAD~")]
+    with made.noting() as work:
+        found = [package.revision(n).load("pkg/top.py").VALUE for n in ("HEAD~", None, "HEAD~")]
     assert found == [111, 222, 111] and sys.modules["helper"] is mine and "pkg" not in sys.modules
     assert git("status", "--porcelain") == ""
-    assert "-C = 1\n+C = 2" in package.revisions.compared(package.revisions.python_used)[1]
+    assert "-C = 1\n+C = 2" in change.of(work, [], None).diff
 
 
 def code_of(path):
@@ -101,7 +103,7 @@ def test_a_colleague_needs_only_the_notebook_and_the_record(git, tmp_path, monke
     (notebook,) = scaffold.new_experiment("change", "src/square.cu:square")
     if not timer.on_gpu():
         monkeypatch.setattr(timer, "timer", FakeTimer)
-        monkeypatch.setattr("gpukit.measure.session.on_gpu", lambda: True)
+        monkeypatch.setattr("gpukit.lab.session.on_gpu", lambda: True)
     parameters, sweep, claim = code_of(notebook)
     names = {"In": [parameters]}
     for cell in (parameters, "before, after, sizes = 'HEAD~', 'HEAD', [64, 999]", sweep, claim):

@@ -91,6 +91,7 @@ def test_labels_stay_text(run):
         ({1: 100, 2: "wrong"}, {1: 100, 2: "wrong"}, "A GPU", "kernel is wrong"),
         ({1: 100}, {1: 100, 2: "failed"}, "A GPU", "kernel is failed"),
         ({1: 100, 2: 100}, {1: 100, 2: "unavailable"}, "A GPU", "no time to compare"),
+        ({1: 100, 2: 100}, {1: 100, "renamed": 1000}, "A GPU", "kernel is gone in 1 of the cases"),
         ({1: 100}, {1: 100}, "Another GPU", "different GPUs"),
         ({1: 0.3}, {1: 0.4}, "A GPU", "too noisy"),
     ],
@@ -109,7 +110,13 @@ def test_a_contender_that_is_gone_or_unchecked_is_a_doubt(made_up):
     assert [each.split(" in ")[0] for each in doubts] == ["kernel is unchecked", "peer is gone"]
 
 
+def test_a_whole_notebook_that_is_gone_is_a_doubt_and_a_new_one_is_none(made_up):
+    one, other = made_up({1: 100}), made_up({1: 100}).model_copy(update={"notebook": "other"})
+    assert compare([one, other], [one], 0).doubts() == ["kernel is gone in 1 of the cases"]
+    assert compare([one], [one, other], 0).doubts() == []
+
+
 def test_cases_on_one_side_are_summed_up(run):
-    status, text = run(dict.fromkeys(range(2000), 100), {1: 100, -1: 100}, "--strict")
+    status, text = run(dict.fromkeys(range(2000), 100), {1: 100, -1: 100})
     assert status == 0 and len(text.splitlines()) < 8
     assert "Cases only in new: 1. Cases only in old: 1,999." in text

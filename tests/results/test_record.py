@@ -63,7 +63,7 @@ def test_a_kill_during_a_write_loses_nothing(made_up, tmp_path):
         (lambda text: text.replace('"seed": ', f'"x": {"[" * 32}{"]" * 32}, "seed": '), "nested"),
         (lambda text: text + " " * 2**26, "larger than the 64 MB"),
         (lambda text: json.dumps({"benchmarks": []}), "not a gpukit record"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3 is newer"),
+        (lambda text: text.replace('"version": 3', '"version": 4'), "version 4 is newer"),
         (lambda text: text.replace('"samples":[', '"samples":[-1,'), "damaged at cases.0"),
         (lambda text: text.replace('"timed"', '"wrong"'), "damaged at cases.0"),
     ],

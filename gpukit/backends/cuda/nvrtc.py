@@ -53,10 +53,16 @@ def _includes() -> list[str]:
     return [f"-I{folder}" for folder in headers if folder]
 
 
+@functools.cache
+def _installed_headers() -> list[tuple[str, int]]:
+    """Installing other headers changes the time of their folder."""
+    return [(flag, Path(flag[2:]).stat().st_mtime_ns) for flag in _includes()]
+
+
 def compile_cubin(source: Source, architecture: str) -> tuple[str, bytes]:
     """The kernel's name in the binary, and the binary for an architecture such as ``sm_90``."""
     options = [f"-arch={architecture}", "-std=c++17", "-default-device"]
-    compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {options} {_STANDARD}"
+    compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {options} {_STANDARD} {_installed_headers()}"
     _, stored = compiled(source, compiler, lambda: _either_way(source, options + _includes()))
     symbol, cubin = stored.split(b"\n", 1)
     return symbol.decode(), cubin

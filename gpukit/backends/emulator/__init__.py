@@ -176,9 +176,9 @@ class Emulator(Device):
         self, shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True
     ) -> EmulatedArray:
         nbytes, page = math.prod(shape) * dtype.itemsize, mmap.PAGESIZE
-        if nbytes > _MOST_BYTES:
+        if nbytes > self.memory_bytes:
             raise OutOfMemoryError(
-                f"too large for the emulator: {nbytes:,} bytes needed, {_MOST_BYTES:,} free"
+                f"too large for the emulator: {nbytes:,} bytes needed, {self.memory_bytes:,} free"
             )
         usable = -(-nbytes // page) * page
         pages = np.frombuffer(mmap.mmap(-1, usable + 2 * page), np.uint8)

@@ -18,6 +18,7 @@ _DYNAMIC_SHARED = re.compile(
 _LAUNCH = re.compile(
     r"(?<![\w:])([\w:]++\s*+(?:<(?:[^<>;{}]|<[^<>;{}]*+>)*+>\s*+)?)<<<([^;]*?)>>>(?!>)([^;]*);"
 )
+_CUDA_LIBRARY = re.compile(r"-l(cu|nv|nccl)")
 _AS_LAMBDA = r"emulator::Launch(\2) = [&] { \1\3; };"
 
 
@@ -38,8 +39,14 @@ class HostCompiler(Nvcc):
 
     def options(self, flags: Sequence[str]) -> list[str]:
         """Those that mean the same to both compilers."""
-        ours = re.findall(r"(?m)^(-[DIU])\n?(.+)|^-?(-std=.+)", "\n".join(flags))
-        return ["-x", "c++", "-include", "cuda_runtime.h", *map("".join, ours)]
+        shared = r"(?m)^(-[DIULl](?!ineinfo)|-isystem|-include)[=\n]?(.+)|^-?(-std=.+)"
+        return [
+            "-x",
+            "c++",
+            "-include",
+            "cuda_runtime.h",
+            *map("".join, re.findall(shared, "\n".join(flags))),
+        ]
 
     def run(self, *words: str | Path) -> str:
         try:
@@ -55,5 +62,9 @@ class HostCompiler(Nvcc):
         plain.write_text(with_dynamic_shared(_LAUNCH.sub(_AS_LAMBDA, text)))
         self.run(*(each for each in options if "-std=" in each), "-c", plain, "-o", result)
 
-    def link(self, objects: list[str], options: list[str], linker: list[str], result: Path) -> None:
-        self.run(*objects, self._runtime, *(f"-Wl,{word}" for word in linker), "-o", result)
+    def link(self, objects: list[str], options: list[str], linker: list[str], result: Path) -> str:
+        libraries = [each for each in options if each.startswith(("-L", "-l"))]
+        folders = [f"-rpath={Path(each[2:]).resolve()}" for each in libraries if each[1] == "L"]
+        for_linker = [f"-Wl,{word}" for word in (*linker, *folders)]
+        own = [each for each in libraries if not _CUDA_LIBRARY.match(each)]
+        return self.run(*objects, self._runtime, *own, *for_linker, "-o", result)

@@ -15,8 +15,8 @@ import numpy as np
 from gpukit.device import signature
 from gpukit.device.current import current
 from gpukit.device.interface import DeviceArray
-from gpukit.device.kernel import files_used, geometry_of
-from gpukit.device.module.build import Library, Unit
+from gpukit.device.kernel import geometry_of
+from gpukit.device.module.build import Unit
 from gpukit.device.module.compiler import Nvcc
 from gpukit.device.module.declarations import (
     FUNCTION,
@@ -29,11 +29,13 @@ from gpukit.device.module.declarations import (
     candidates,
     reached_from,
 )
+from gpukit.device.module.library import Library
 from gpukit.device.ownership import borrowing, here
-from gpukit.device.source import changed
 from gpukit.device.tracing import state
 from gpukit.errors import CompileError, DeviceError
-from gpukit.revisions import label_of
+from gpukit.identity import contents, made
+from gpukit.revisions import folders
+from gpukit.revisions.folders import label_of
 
 PathLike = str | os.PathLike[str]
 _CUDA_CALL = re.compile(r"cu(da|blas|dnn|fft|sparse|solver|rand|tlass|[A-Z])|nccl|(cub|thrust)$")
@@ -67,18 +69,23 @@ class Module:
         defines: Mapping[str, Any] | None = None,
         arch: str | None = None,
     ) -> None:
-        self._paths, folders = _resolved(path, Path.is_file), _resolved(include, Path.is_dir)
+        self._paths, included = _resolved(path, Path.is_file), _resolved(include, Path.is_dir)
         words = "\n".join(shlex.split(flags) if isinstance(flags, str) else map(os.fspath, flags))
         named = re.search(r"(?m)^(?:-arch|--gpu-architecture)[=\n](sm_\w+)", words)
         self._arch, self._defines = arch or (named and named[1]), dict(defines or {})
         if not self._paths or not re.fullmatch(r"sm_\d+[af]?", self._arch or "sm_90"):
             raise ValueError(f"a Module needs a file, and an arch such as 'sm_90', not {arch!r}")
-        self._flags = [f"-I{folder}" for folder in folders]
+        self._flags = [f"-I{folder}" for folder in included]
         self._flags += filter(None, _NOT_PASSED_ON.sub("", words).split("\n"))
         self._asked: dict[str, str] = {}  # names beyond those that every build has, by kind
         self._found: dict[tuple[str, str], _Found] = {}
         self._unit: Unit | None = None
         self._library: Library | None = None
+        self._maker = folders.running()
+
+    def _made_of(self) -> tuple[Any, ...]:
+        """For identity/reach.py. The files' contents are noted when the module is used."""
+        return [str(path) for path in self._paths], self._flags, self._defines, self._arch
 
     def __repr__(self) -> str:
         return f"Module({self._paths[0].name!r})"
@@ -136,16 +143,18 @@ class Module:
             return result
 
         if state.watch is not None:
-            state.watch.modules.add(found.library.digest)
+            state.watch.modules.add(f"{found.library.machine_code[1]} {name} {sizes}")
+        made.note_built(found.library.linked, found.library.machine_code)
         uses_cuda = "device" in found.places
         return current().run_module(name, run, bool(self._arch)) if uses_cuda else run()
 
     def _source(self) -> Unit:
-        if self._unit is None or changed(self._unit.read):
+        if self._unit is None or contents.changed(self._unit.read):
             compiler = Nvcc(self._arch) if self._arch else current().compiler()
-            self._unit = Unit(compiler, self._paths, self._flags, self._defines)
+            made.note_built({path: contents.of_file(path) for path in self._paths})
+            self._unit = Unit(compiler, self._paths, self._flags, self._defines, self._maker)
             self._library, self._found = None, {}
-        files_used.update(self._unit.read)
+        made.note_built(self._unit.read)
         return self._unit
 
     def _built(self) -> Library:

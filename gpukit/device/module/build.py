@@ -1,19 +1,22 @@
-"""Building a Module's source into a shared library, and loading a private copy of that."""
+"""Building a Module's source into a shared library, and caching that by all that went in."""
 
-import ctypes
+import json
+import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpukit import files
-from gpukit.device.module import declarations
+from gpukit.device.module import declarations, machine_code
 from gpukit.device.module.compiler import Nvcc
 from gpukit.device.module.declarations import FUNCTION, KERNEL, VARIABLE
+from gpukit.device.module.library import Library
 from gpukit.device.source import Source, compiled, defined
 from gpukit.errors import CompileError
-from gpukit.revisions import label_of
+from gpukit.identity import contents
+from gpukit.revisions import folders
+from gpukit.revisions.folders import Known, label_of
 
 _HEADER = Path(__file__).with_name("exports.h")
 _OURS = [_HEADER, *sorted(_HEADER.parents[1].glob("*.h"))]
@@ -21,27 +24,25 @@ _EXPORTERS = {FUNCTION: "function", KERNEL: "kernel", VARIABLE: "variable"}
 _ASKED = "the names asked for"
 _ARCHIVES = (".o", ".a", ".so")
 _MARKER = re.compile(r'(?m)^#(?:line)? \d+ "(.*)"(.*)\n')
-
-
-class Export(ctypes.Structure):
-    """As in exports.h."""
-
-    _fields_ = (
-        ("address", ctypes.c_void_p),
-        ("run", ctypes.c_void_p),
-        ("count", ctypes.c_longlong),
-        ("shape", ctypes.c_longlong * 8),
-        ("parameters", ctypes.c_ubyte * (6 * 128)),
-    )
+_SYSTEM_FOLDERS = ("/usr/include/", "/usr/lib/", "/usr/lib64/", "/lib/", "/lib64/")
+# Each revision lies in a folder of its own, and that must not make their machine code differ.
+_FILE_WITHOUT_FOLDER = (
+    "#ifdef __FILE_NAME__\n#undef __FILE__\n#define __FILE__ __FILE_NAME__\n#endif"
+)
 
 
 class Unit:
     """The source as the compiler sees it: the files that it reads, and what they declare."""
 
     def __init__(
-        self, compiler: Nvcc, paths: Sequence[Path], flags: list[str], defines: Mapping[str, Any]
+        self,
+        compiler: Nvcc,
+        paths: Sequence[Path],
+        flags: list[str],
+        defines: Mapping[str, Any],
+        maker: Known | None = None,
     ) -> None:
-        self.compiler, self.label = compiler, label_of(paths[0])
+        self.compiler, self.label, self._maker = compiler, label_of(paths[0]), maker
         self._archives = [each for each in flags if each.endswith(_ARCHIVES) and each[0] != "-"]
         self._options = compiler.options([each for each in flags if each not in self._archives])
         self._text = "\n".join([*defined(defines), *(f'#include "{path}"' for path in paths), ""])
@@ -50,18 +51,28 @@ class Unit:
             rule = self._run(compiler.run, *self._options, "-M", unit)
             expanded = self._run(compiler.run, *self._options, "-E", unit)
         names = re.findall(r"(?:\\.|[^\s\\])+", rule.replace("\\\n", " ").partition(":")[2])
-        listed = [Path(re.sub(r"\\(.)|\$(?=\$)", r"\1", name)).resolve() for name in names]
-        system = {Path(name).resolve() for name, f in _MARKER.findall(expanded) if f[:4] == " 1 3"}
-        own = [p for p in listed if p.exists() and not p.is_relative_to(compiler.system)]
-        own = [p for p in own if p not in system and not p.is_relative_to("/usr/include")]
-        self.read = {p: p.stat().st_mtime_ns for p in (*own, *map(Path, self._archives))}
-        self._contents = [path.read_bytes() for path in (*_OURS, *self.read)]
+        listed = [re.sub(r"\\(.)|\$(?=\$)", r"\1", name) for name in names]
+        # A flag may name a file too: an archive, a linker's script or more flags.
+        listed += [word for flag in flags for word in (flag, *re.split("[=,@]", flag))]
+        every = _digests(listed)
+        # Only the project's own files are watched for edits. All of them identify a cached build.
+        self.read = {path: each for path, each in every.items() if not self._is_system(path)}
+        self._contents = [*every.items(), *map(contents.of_file, _OURS), _libraries_on_offer(flags)]
+        if folders.side_of(self.read, maker):
+            self._text = f"{_FILE_WITHOUT_FOLDER}\n{self._text}"
+        self.declared = self._declared_in(expanded)
+
+    def _is_system(self, path: Path) -> bool:
+        return path.is_relative_to(self.compiler.system) or str(path).startswith(_SYSTEM_FOLDERS)
+
+    def _declared_in(self, expanded: str) -> list[declarations.Declaration]:
+        """Headers that call themselves the system's, as CUB's do, are too much to parse."""
+        system = {name for name, flags in _MARKER.findall(expanded) if flags[:4] == " 1 3"}
         _, *parts = _MARKER.split(expanded)
-        theirs = {name for name in set(parts[::3]) if Path(name).resolve() in self.read}
-        pieces = (
-            text for name, text in zip(parts[::3], parts[2::3], strict=True) if name in theirs
-        )
-        self.declared = declarations.declared(re.sub(r"(?m)^\s*#.*", "", "".join(pieces)))
+        names, texts = parts[::3], parts[2::3]
+        own = {name for name in set(names) - system if Path(name).resolve() in self.read}
+        text = "".join(text for name, text in zip(names, texts, strict=True) if name in own)
+        return declarations.declared(re.sub(r"(?m)^\s*#.*", "", text))
 
     def _run(self, step: Any, *arguments: Any) -> Any:
         try:
@@ -91,9 +102,14 @@ class Unit:
             lines += [f"gpukit_module::{_EXPORTERS[kind]}(gpukit_to[{number}], {_address(name)});"]
         source = Source("", "\n".join([*lines, "}\n"]), self.read, self.label)
         key = f"{self.compiler.identity} {self._options} {self._contents}"
-        path, stored = compiled(source, key, lambda: self._run(self._build, source.text))
-        missing, binary = stored.split(b"\n", 1)
-        return Library(binary, list(wanted), missing.decode().split(), path.name)
+        _, stored = compiled(source, key, lambda: self._run(self._build, source.text), _links_hold)
+        facts, binary = _parts_of(stored)
+        linked = {Path(name): digest for name, digest in facts["linked"].items()}
+        own = {path: digest for path, digest in linked.items() if not self._is_system(path)}
+        self.read |= own
+        side = folders.side_of(self.read, self._maker)
+        code = contents.of_text(facts["machine code"], list(own.values()))
+        return Library(binary, list(wanted), facts["missing"], own, (side, code))
 
     def _completions(self) -> list[str]:
         """Projects often leave it to ``main`` to define and fill in the device's properties."""
@@ -102,7 +118,10 @@ class Unit:
         return [f"cudaDeviceProp {name} = gpukit_module::properties();" for name in sorted(names)]
 
     def _build(self, text: str) -> bytes:
-        """The symbols that nothing defines, and the library, in which they lead to an error."""
+        """A line of facts about the build, and then the library.
+
+        A symbol that nothing defines is among those facts, and leads to an error if it is called.
+        """
         with tempfile.TemporaryDirectory() as folder:
             unit, code, library, script = (
                 Path(folder) / name for name in ("unit.cu", "unit.o", "unit.so", "symbols")
@@ -111,15 +130,49 @@ class Unit:
             script.write_text("{ global: gpukit_*; local: *; };")  # so that two never mix
             self.compiler.compile(unit, self._options, code)
             linker = [f"--wrap={name}" for name in ("exit", "abort", "__assert_fail")]
-            linker += [f"--version-script={script}", "--no-undefined", "--no-demangle"]
+            linker += [f"--version-script={script}", "--no-undefined", "--no-demangle", "--trace"]
             objects, missing = [str(code), *self._archives], []
             try:
-                self.compiler.link(objects, self._options, linker, library)
+                trace = self.compiler.link(objects, self._options, linker, library)
             except CompileError as error:
                 missing = sorted({*re.findall(r"undefined reference to [`']([\w.$]+)", str(error))})
                 linker += [f"--defsym={symbol}=gpukit_missing" for symbol in missing]
-                self.compiler.link(objects, self._options, linker, library)
-            return f"{' '.join(missing)}\n".encode() + library.read_bytes()
+                trace = self.compiler.link(objects, self._options, linker, library)
+            if edited := contents.changed(self.read):
+                raise CompileError(f"{label_of(edited[0])} changed during the build: try again")
+            # The linker names each file that it opens, some with a member of an archive.
+            opened = re.sub(r"(?m)\([^/\n]*\)$", "", trace).splitlines()
+            linked = _digests([name for name in opened if not name.startswith(folder)])
+            facts = {
+                "missing": missing,
+                "linked": {str(path): digest for path, digest in linked.items()},
+                "machine code": machine_code.digest([code, *sorted(Path(folder).glob("*.cubin"))]),
+            }
+            return f"{json.dumps(facts)}\n".encode() + library.read_bytes()
+
+
+def _digests(names: list[str]) -> dict[Path, str]:
+    """Of those names that are files."""
+    paths = [Path(name).resolve() for name in dict.fromkeys(names) if os.path.isfile(name)]  # noqa: PTH113
+    return {path: contents.of_file(path) for path in paths}
+
+
+def _libraries_on_offer(flags: list[str]) -> list[str]:
+    """A new library in one of the linker's folders may take the place of one that was linked."""
+    named = re.findall(r"(?m)(?:^|,)(?:-L|--library-path[=\n])\n?([^,\n]+)", "\n".join(flags))
+    searched = [Path(each).resolve() for each in named]
+    return sorted(str(path) for folder in searched for path in folder.glob("lib*"))
+
+
+def _parts_of(stored: bytes) -> tuple[dict[str, Any], bytes]:
+    facts, binary = stored.split(b"\n", 1)
+    return json.loads(facts), binary
+
+
+def _links_hold(stored: bytes) -> bool:
+    """Which files the linker reads is known only after it has run."""
+    linked = _parts_of(stored)[0]["linked"]
+    return not contents.changed({Path(name): digest for name, digest in linked.items()})
 
 
 def _address(name: str) -> str:
@@ -127,36 +180,3 @@ def _address(name: str) -> str:
     if chosen := re.fullmatch(r"([\w:]+(?:<.*>)?)\s*\((.*)\)", name):
         return f"gpukit_module::Taking<{chosen[2]}>::of(&::{chosen[1]})"
     return f"&::{name}"
-
-
-class Library:
-    """Loaded from a file of its own, so that it shares no variable with another Module's."""
-
-    def __init__(self, binary: bytes, names: list[str], missing: list[str], digest: str) -> None:
-        self.digest = digest
-        with tempfile.NamedTemporaryFile(dir=files.cache_folder("loading"), buffering=0) as copy:
-            copy.write(binary)
-            try:
-                loaded = ctypes.CDLL(copy.name)
-            except OSError as error:
-                raise CompileError(f"the module does not load: {error}") from None
-        exports = (Export * len(names))()
-        loaded.gpukit_export(exports)
-        self.exports, self.missing, self.used = (
-            dict(zip(names, exports, strict=True)),
-            missing,
-            False,
-        )
-        self._run = loaded.gpukit_run
-        self._run.restype = ctypes.c_char_p
-
-    def run(
-        self, name: str, arguments: bytes, geometry: Sequence[int], stream: int, uses_cuda: bool
-    ) -> tuple[bytes, str]:
-        """Its result, and what went wrong if anything did."""
-        self.used, result = True, ctypes.create_string_buffer(4096)
-        complaint = self._run(
-            *(ctypes.byref(self.exports[name]), arguments, ctypes.c_size_t(len(arguments))),
-            *((ctypes.c_uint * 8)(*geometry), ctypes.c_void_p(stream), result, uses_cuda),
-        )
-        return result.raw, complaint.decode(errors="replace")

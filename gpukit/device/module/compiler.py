@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpukit.errors import CompileError
-from gpukit.revisions import label_of
+from gpukit.revisions.folders import label_of
+
+_SETTINGS = ("NVCC_", "LIBRARY_PATH")
 
 
 class Nvcc:
@@ -20,7 +22,8 @@ class Nvcc:
         number = arch.removeprefix("sm_")
         target = f"-gencode=arch=compute_{number},code=[sm_{number},compute_{number}]"
         self.command = ["nvcc", target, "-w", "-Xcompiler=-fPIC"]
-        self.identity = f"{version} {self.command}"
+        settings = sorted(each for each in os.environ.items() if each[0].startswith(_SETTINGS))
+        self.identity = f"{version} {self.command} {settings}"
 
     def options(self, flags: Sequence[str]) -> list[str]:
         """For the host's code too, unless the project says otherwise."""
@@ -38,12 +41,14 @@ class Nvcc:
         return done.stdout.decode(errors="replace")
 
     def compile(self, unit: Path, options: list[str], result: Path) -> None:
-        self.run(*options, "-c", unit, "-o", result)
+        """It leaves the GPU's code beside the result, as ``.cubin`` files."""
+        self.run(*options, "--keep", "--keep-dir", result.parent, "-c", unit, "-o", result)
 
-    def link(self, objects: list[str], options: list[str], linker: list[str], result: Path) -> None:
+    def link(self, objects: list[str], options: list[str], linker: list[str], result: Path) -> str:
         folders = [f"{self.system}/lib64", *re.findall(r"(?m)^-L\n?(.+)", "\n".join(options))]
         words = [*linker, *(f"-rpath={Path(folder).resolve()}" for folder in folders)]
-        self.run("-shared", *objects, *options, *(f"-Xlinker={w}" for w in words), "-o", result)
+        for_linker = [f"-Xlinker={word}" for word in words]
+        return self.run("-shared", *objects, *options, *for_linker, "-o", result)
 
 
 @functools.cache
@@ -53,4 +58,4 @@ def _toolkit(path: str) -> tuple[str, Path]:
     said = subprocess.getoutput("nvcc --dryrun -E -x cu /dev/null")
     if not (top := re.search(r" _HERE_=(.*)", said)):
         raise CompileError(f"nvcc does not work: {said[-300:]}")
-    return subprocess.getoutput("nvcc --version"), Path(top[1]).resolve().parent
+    return subprocess.getoutput("nvcc --version; gcc --version"), Path(top[1]).resolve().parent

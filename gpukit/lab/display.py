@@ -1,11 +1,8 @@
-"""What an experiment displays in its notebook, and the CSV and Markdown that it leaves."""
+"""What an experiment displays in its notebook."""
 
 import os
 import re
-import shlex
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -18,15 +15,13 @@ from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatterMathtext
 
-from gpukit import files
-from gpukit.report import figures, markdown, style
+from gpukit.report import figures, style
 from gpukit.report.templating import macro
 from gpukit.results.claims import Verdict
 from gpukit.results.explanation import Explanation
-from gpukit.results.record import Case, Record
+from gpukit.results.record import Case
 from gpukit.results.statistics import readable
-from gpukit.results.summary import MIME, Summary, problems_in
-from gpukit.results.sweep import beside
+from gpukit.results.summary import MIME, Problem, Summary, problems_in
 from gpukit.results.timing import NotMeasured
 
 MOST_NUMBERS = 500  # rows under a figure
@@ -57,6 +52,11 @@ def begin(banner: str) -> None:
 def show_verdict(verdict: Verdict) -> None:
     html = f'<div class="gpukit">{macro("verdict_line")(verdict)}</div>'
     _html(html, f"{verdict}\n{verdict.account}")
+
+
+def show_notice(notice: Problem) -> None:
+    """Unlike a problem, it also stays beside its cell in the report."""
+    _html(_in_notebook(macro("problem_list")([notice])), str(notice))
 
 
 def show_problems(cases: Iterable[Case]) -> None:
@@ -116,85 +116,18 @@ def _show_figure(figure: Figure, anchor: str) -> None:
     _display(data, metadata={"image/svg+xml": details})
 
 
-def end(record: Record, banner: str, parameters: Any, found: dict[str, Any], folder: Path) -> None:
-    files.write_atomically(folder / f"{record.notebook}.csv", as_csv(record))
-    results = [case[name].result for case in record.cases for name in case.contenders]
-    summary = Summary(
-        name=record.notebook,
-        banner=banner,
-        machine=record.machine,
-        measured=record.created,
-        parameters=parameters,
-        sources=list(record.sources),
-        revisions=record.revisions,
-        diff=record.diff,
-        conditions=_conditions(record),
-        problems=problems_in(record.cases),
-        nothing_ran=bool(record.cases)
-        and not any(results)
-        and not any(c.observation for c in record.cases),
-        untimed=_untimed(record),
-        **found,
-    )
-    files.write_atomically(folder / f"{record.notebook}.md", markdown.of_run(summary, record))
+def end(summary: Summary, folder: Path, command: str) -> None:
     html, text = _in_notebook(macro("findings")(summary)), str(summary)
     data = {"text/html": html, "text/plain": text, MIME: {"json": summary.model_dump_json()}}
     _display(data, metadata=NOTEBOOK_ONLY)
-    stem = Path(os.path.relpath(folder / record.notebook))
+    stem = Path(os.path.relpath(folder / summary.name))
     written = [f"{stem}{end}" for end in (".json", ".csv", ".md") if Path(f"{stem}{end}").exists()]
-    where = f"Wrote {', '.join(written)}. For the HTML report, run this notebook with `gpukit run`"
-    where += f" and `-p record {shlex.quote(written[0])}`." if len(written) == 3 else "."
-    link = f' <a href="{quote(stem.as_posix())}.html">Open the last one</a>.'
-    link *= Path(f"{stem}.html").is_file()
-    _html(f"<p>{escape(where)}{link}</p>", where, metadata=NOTEBOOK_ONLY)
-
-
-def as_csv(record: Record) -> str:
-    rows = [
-        beside(case, {"sweep": case.sweep, **row, "gpu": record.machine.gpu})
-        for case in record.cases
-        for row in case.rows()
-    ]
-    parameters = [key for row in rows for key in takewhile("sweep".__ne__, row)]
-    columns = list(dict.fromkeys(["sweep", *parameters, *(key for row in rows for key in row)]))
-    cells = [[_cell(row.get(column)) for column in columns] for row in rows]
-    return str(pd.DataFrame(cells, None, [*map(_cell, columns)], object).to_csv(index=False))
-
-
-def _cell(value: Any) -> Any:
-    """A leading quote keeps a spreadsheet from taking text for a formula."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return list(value) if isinstance(value, tuple) else value
-
-
-def _conditions(record: Record) -> str:
-    seen = [case.conditions for case in record.cases if case.conditions]
-    if not seen:
-        return "not reported by NVML"
-    clocks = [each.sm_mhz for each in seen]
-    span = " to ".join(map(str, sorted({min(clocks), max(clocks)})))
-    reasons = sorted({reason for each in seen for reason in each.throttled})
-    throttled = f"throttled in {sum(bool(each.throttled) for each in seen)} of {len(seen)} cases"
-    dropped = f"{sum(each.dropped_rounds for each in seen)} rounds dropped"
-    return (
-        f"{span} MHz, up to {max(each.celsius for each in seen)} °C, "
-        + (f"{throttled} ({', '.join(reasons)}; {dropped}), " if reasons else "no throttling, ")
-        + f"{max(each.other_processes for each in seen)} other processes on the GPU"
-    )
-
-
-def _untimed(record: Record) -> list[str]:
-    groups = defaultdict(list)
-    for case in record.cases:
-        for name, timing in case.timings.items():
-            if timing.status in ("unavailable", "skipped"):
-                reason = (
-                    re.sub(r"[\d.]+", "", timing.note) if timing.status == "unavailable" else ""
-                )
-                groups[name, timing.status, reason].append((case, timing))
-    return [
-        f"{name} is {status} in {len(found)} of the cases, first with {found[0][0].label}: "
-        f"{found[0][1].note}"
-        for (name, status, _), found in groups.items()
-    ]
+    where = f"Wrote {', '.join(written)}."
+    how = " For the HTML report of this run, save the notebook, and in its folder run:"
+    html = f"<p>{escape(where + how)}</p><pre>{escape(command)}</pre>"
+    if Path(f"{stem}.html").is_file():
+        html += f'<p><a href="{quote(stem.as_posix())}.html">Open the last report</a>.</p>'
+    if command:
+        _html(html, f"{where}{how}\n{command}", metadata=NOTEBOOK_ONLY)
+    else:
+        _html(f"<p>{escape(where)}</p>", where, metadata=NOTEBOOK_ONLY)

@@ -9,7 +9,7 @@ import nbformat
 
 from gpukit import files
 from gpukit.errors import UsageError
-from gpukit.measure.record_source import record_to_replay, without_gpu
+from gpukit.lab.record_source import record_to_replay, without_gpu
 from gpukit.parameters import PATHS, Parameter, convert, declared, unknown
 from gpukit.results.record import load
 

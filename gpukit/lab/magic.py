@@ -5,18 +5,21 @@ from typing import Any
 
 from gpukit.device.kernel import Kernel
 from gpukit.errors import UsageError
+from gpukit.lab import cells
 
 
 def load_ipython_extension(shell: Any) -> None:
     def kernel(line: str, cell: str) -> Kernel:
         """``%%kernel NAME [DEFINE=VALUE ...]``: compile this cell's CUDA, and call it NAME."""
         name, *settings = shlex.split(line) or [""]
+        shell.user_ns.pop(name, None)  # If this cell fails, the name must not run the old kernel.
         if not name.isidentifier() or not all("=" in each for each in settings):
             raise UsageError("write `%%kernel NAME`, and then any defines as KEY=VALUE")
         # The blank line stands for the magic's own, so that errors count lines as the cell does.
         made = Kernel(f"\n{cell}", name, **dict(each.split("=", 1) for each in settings))
-        made.resources()  # compiles it now, so that an error belongs to this cell
         shell.user_ns[name] = made
+        made.resources()  # This compiles it now, so that an error belongs to this cell.
         return made
 
+    cells.follow(shell)
     shell.register_magic_function(kernel, "cell")

@@ -22,13 +22,16 @@ from papermill.translators import PythonTranslator, papermill_translators
 
 from gpukit import files
 from gpukit.errors import GpukitError, UsageError
+from gpukit.lab.notebooks import Notebook
 from gpukit.parameters import PATHS
 from gpukit.report import export
 from gpukit.results.summary import Summary
-from gpukit.runner.notebooks import Notebook
+from gpukit.revisions.paths import without_paths
 
 # As it shuts down, ipykernel sometimes writes to a socket that it has closed, and logs a traceback.
-_QUIET = "--IPKernelApp.code_to_run=__import__('logging').getLogger('tornado.general').setLevel(50)"
+_QUIET = "__import__('logging').getLogger('tornado.general').setLevel(50)"
+# Importing gpukit starts to note the files that are read, which must come before the first cell.
+_AT_THE_START = f"--IPKernelApp.code_to_run={_QUIET}; __import__('gpukit') and None"
 
 
 class RunError(GpukitError):
@@ -41,7 +44,8 @@ def command_for(notebook: Notebook, values: Mapping[str, Any]) -> str:
     defaults = {key: parameter.default for key, parameter in notebook.parameters.items()}
     for key, value in values.items():
         if key not in PATHS and json.dumps(value) != json.dumps(defaults[key], default=repr):
-            words += ["-p", key, value if isinstance(value, str) else json.dumps(value)]
+            shown = without_paths(list(value) if isinstance(value, tuple) else value)
+            words += ["-p", key, shown if isinstance(shown, str) else json.dumps(shown)]
     return shlex.join(words)
 
 
@@ -96,7 +100,7 @@ def run(notebook: Notebook, values: dict[str, Any], folder: Path) -> Summary | N
                     request_save_on_cell_execute=False,
                     stderr_file=sys.stderr,
                     km=manager,
-                    extra_arguments=[_QUIET],
+                    extra_arguments=[_AT_THE_START],
                 )
             finally:
                 if manager.has_kernel:

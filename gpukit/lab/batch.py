@@ -22,10 +22,11 @@ from pydantic import BaseModel, Field, ValidationError
 from gpukit import files, parameters
 from gpukit.backends import doctor
 from gpukit.errors import UnavailableError, UsageError
+from gpukit.lab import notebooks, sealing
 from gpukit.report import export
 from gpukit.report.templating import render
 from gpukit.results.summary import Problem, Summary
-from gpukit.runner import notebooks
+from gpukit.revisions.folders import Known
 
 MOST_JOBS = 10_000
 
@@ -77,6 +78,17 @@ class Job:
         return self.folder / f"{self.name}.html"
 
     @property
+    def seal(self) -> Path:
+        return self.folder / ".seal"
+
+    def still_holds(self, confirmed: set[Known]) -> bool:
+        return self.page.exists() and sealing.holds(self.seal, self.notebook, confirmed)
+
+    @property
+    def sound(self) -> bool:
+        return self.summary is not None and self.summary.sound
+
+    @property
     def label(self) -> str:
         shown = {k: Path(v).name if k in parameters.PATHS else v for k, v in self.values.items()}
         return ", ".join(f"{key} {shown[key]}" for key in self.varied) or "as given"
@@ -92,10 +104,13 @@ class Job:
     def start(self, gpu: str | None) -> subprocess.Popen[bytes]:
         """In a process of its own, which hears of Ctrl-C only from the sweep."""
         self.folder.mkdir(exist_ok=True)
+        self.seal.unlink(missing_ok=True)
         settings = self.folder / "parameters.yaml"
         files.write_atomically(settings, json.dumps(self.values, ensure_ascii=False))
         command = [sys.executable, "-m", "gpukit", "run", self.notebook, "-f", settings]
-        env = os.environ | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
+        env = os.environ | sealing.asking_for(self.seal, self.notebook)
+        if gpu is not None:
+            env["CUDA_VISIBLE_DEVICES"] = gpu
         with (self.folder / "log.txt").open("wb") as log:
             words = [*map(str, command), "--out", str(self.folder)]
             return subprocess.Popen(words, stdout=log, stderr=log, env=env, process_group=0)
@@ -151,14 +166,17 @@ def _validated(path: Path) -> SweepFile:
 
 
 def run(sweep: SweepFile, jobs: list[Job]) -> Generator[Job, None, None]:
-    """Each job with its outcome, as it ends. Those that finished earlier are not run again.
+    """Each job with its outcome, as it ends. One is not run again if all that it read is unchanged.
 
     Closing the generator stops the jobs that are left.
     """
     if sweep.executor == "slurm" and not shutil.which("sbatch"):
         raise UsageError("The executor is slurm, but there is no sbatch on this machine.")
-    pending = [job for job in jobs if not job.page.exists()]
     files.require_writable(jobs[0].root)
+    confirmed: set[Known] = set()
+    pending = [job for job in jobs if not job.still_holds(confirmed)]
+    for job in pending:
+        job.page.unlink(missing_ok=True)  # If the job now fails, its old report must not stand.
     yield from (job for job in jobs if job.page.exists())
     if sweep.executor == "local":
         yield from _here(pending, [*doctor.visible_gpus()] or [None])

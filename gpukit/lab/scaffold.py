@@ -10,9 +10,9 @@ import nbformat
 
 from gpukit import files
 from gpukit.errors import UsageError
+from gpukit.lab.from_function import laid_out
 from gpukit.report.markdown import as_text
 from gpukit.report.templating import render
-from gpukit.runner.from_function import laid_out
 
 
 def new_experiment(target: str, function: str | None = None) -> list[Path]:

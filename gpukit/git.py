@@ -1,0 +1,96 @@
+"""What gpukit asks of git. Nothing here changes a repository, its index or its work tree."""
+
+import fcntl
+import os
+import subprocess
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from gpukit.errors import UsageError
+
+_MAIN_LINES = ("main", "master", "develop", "trunk")
+_UNOBTRUSIVE = (
+    "core.sparseCheckout=false",
+    "core.splitIndex=false",
+    "core.hooksPath=/dev/null",
+    "core.fsmonitor=false",
+    "submodule.recurse=false",
+)
+
+
+def run(repo: Path, *words: str, given: str = "", **environment: str) -> str:
+    inherited = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    done = subprocess.run(
+        ["git", "-C", str(repo), *words],
+        input=os.fsencode(given),
+        capture_output=True,
+        env=inherited | environment,
+        check=False,
+    )
+    if done.returncode:
+        raise UsageError(f"git, in {repo}: {' '.join(os.fsdecode(done.stderr).split())}")
+    return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def _answer(repo: Path, *words: str, given: str = "") -> str:
+    """What git prints, or nothing where it has no answer or is not installed."""
+    with suppress(UsageError, FileNotFoundError):
+        return run(repo, *words, given=given)
+    return ""
+
+
+def commit_of(repo: Path, name: str) -> str:
+    """The commit that a branch, tag or hash stands for, or nothing if there is none."""
+    return _answer(repo, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+
+
+def branch_point(repo: Path, tip: str) -> str:
+    """The newest commit that ``tip`` shares with a main line, or else ``tip`` itself.
+
+    For a main line, only its remotes count, so the change is whatever has not been pushed.
+    """
+    branch = _answer(repo, "rev-parse", "--abbrev-ref", "--verify", "--end-of-options", tip)
+    lines = [f"refs/remotes/*/{name}" for name in ("HEAD", *_MAIN_LINES)]
+    if branch not in _MAIN_LINES:
+        lines += [f"refs/heads/{name}" for name in _MAIN_LINES]
+    others = _answer(repo, "for-each-ref", "--format=%(objectname)", *lines).split()
+    commit = commit_of(repo, tip)
+    return _answer(repo, "merge-base", commit, *others) or commit
+
+
+def check_out(repo: Path, commit: str, folder: Path) -> None:
+    """Makes ``folder`` hold the commit's files, and mends any that differ from it.
+
+    It keeps an index of its own beside the folder, so an unchanged folder costs little.
+    `git archive` would leave out the files that a project marks so.
+    """
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Several jobs of a sweep may want it at once.
+        _check_out(repo, commit, folder, folder.with_suffix(".index"))
+
+
+def _check_out(repo: Path, commit: str, folder: Path, index: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    Path(f"{index}.lock").unlink(missing_ok=True)  # A killed process leaves it behind.
+    options = [word for setting in _UNOBTRUSIVE for word in ("-c", setting)]
+    own = {"GIT_INDEX_FILE": str(index), "GIT_LFS_SKIP_SMUDGE": "1"}
+    run(repo, *options, f"--work-tree={folder}", "read-tree", "--reset", "-u", commit, **own)
+    entries = run(repo, "ls-tree", "-r", "-z", commit).split("\0")
+    submodules = [entry.split("\t", 1) for entry in entries if entry.startswith("160000")]
+    for number, (details, path) in enumerate(submodules):
+        if (repo / path / ".git").exists():
+            _check_out(repo / path, details.split()[2], folder / path, Path(f"{index}.{number}"))
+
+
+def ignored(paths: Iterable[Path]) -> set[Path]:
+    """Those that their own repository ignores. Such files often hold keys."""
+    names = defaultdict(list)
+    for path in paths:
+        names[path.parent].append(f"./{path.name}")
+    found: set[Path] = set()
+    for folder, some in names.items():
+        listed = _answer(folder, "check-ignore", "-z", "--stdin", given="\0".join(some))
+        found.update(folder / name for name in listed.split("\0") if name)
+    return found

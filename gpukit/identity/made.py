@@ -1,0 +1,187 @@
+"""Noting what some work is made from, while it runs.
+
+    with noting() as made:
+        work()
+    made.changed()  # Later, these are the files that no longer hold what the work read.
+
+gpukit's compilers report their own files. Python's are seen through an audit hook, which covers
+every import and every ``open``, whoever calls them.
+"""
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+from gpukit.identity import contents
+
+_BUILD_TOOLS = ("nvcc", "ninja", "make", "cmake")
+_PACKAGE = f"{Path(__file__).parents[1]}/"
+# The system's files and other libraries' caches are no part of an experiment.
+_NOT_INPUTS = re.compile(
+    r"^/(proc|sys|dev|etc|run|usr/(?!src))|/(torchinductor_[^/]*|__pycache__)/|\.py$"
+    r"|/\.(cache|config|local|triton|cupy|nv|ipython|jupyter)/(?!gpukit/revisions/)"
+)
+
+
+@dataclass
+class Made:
+    """Each file has the digest of what it held when it was read."""
+
+    built: dict[Path, str] = field(default_factory=dict)  # by a compiler or a linker
+    python: dict[Path, str] = field(default_factory=dict)
+    opened: dict[Path, str] = field(default_factory=dict)  # by the user's Python
+    written: set[Path] = field(default_factory=set)  # by the work itself
+    # The digest of each piece of machine code, with the folder of the revision that it is from.
+    machine_code: set[tuple[Path | None, str]] = field(default_factory=set)
+    doubt: str = ""  # why these files may not be all that it was made from
+
+    @property
+    def files(self) -> dict[Path, str]:
+        return self.opened | self.built | self.python
+
+    def add(self, other: "Made") -> None:
+        self.built |= other.built
+        self.python |= other.python
+        self.opened |= other.opened
+        self.written |= other.written
+        self.machine_code |= other.machine_code
+        self.doubt = self.doubt or other.doubt
+
+    def changed(self) -> list[Path]:
+        return contents.changed(self.files)
+
+
+whole_process = Made()  # since it began to watch
+guards: list[Callable[[Path], None]] = []  # Each may refuse a file that Python is about to read.
+_scopes = [whole_process]
+
+
+@contextmanager
+def noting() -> Iterator[Made]:
+    watch()
+    made = Made()
+    _scopes.append(made)
+    try:
+        yield made
+    finally:
+        _scopes[:] = [each for each in _scopes if each is not made]
+
+
+def note_built(
+    files: Mapping[Path, str], machine_code: tuple[Path | None, str] | None = None
+) -> None:
+    for made in _scopes:
+        made.built |= files
+        if machine_code:
+            made.machine_code.add(machine_code)
+
+
+def note_opened(path: Path) -> None:
+    digest = contents.of_file(path)
+    for made in _scopes:
+        made.opened[path] = digest
+
+
+def note_python(paths: Iterable[Path]) -> None:
+    """For modules that were imported before the work began."""
+    digests = as_loaded(paths)
+    for made in _scopes:
+        made.python |= digests
+
+
+def note_doubt(why: str) -> None:
+    for made in _scopes:
+        made.doubt = made.doubt or why
+
+
+def as_loaded(paths: Iterable[Path]) -> dict[Path, str]:
+    """What these Python files held when they were imported, which is what the process runs."""
+    loaded = whole_process.python
+    return {path: loaded.setdefault(path, contents.of_file(path)) for path in paths}
+
+
+@functools.cache
+def watch() -> None:
+    """From now on, notes what Python reads. An audit hook cannot be removed, so this waits until
+    something needs it."""
+    modules = (each for each in list(sys.modules.values()) if isinstance(each, ModuleType))
+    names = (object.__getattribute__(each, "__dict__").get("__file__") for each in modules)
+    own = (name for name in names if isinstance(name, str) and not contents.is_library(name))
+    as_loaded(Path(name).resolve() for name in own)
+    sys.addaudithook(_hook)
+
+
+def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _HANDLERS:
+        _HANDLERS[event](*arguments)
+
+
+def _by_gpukit() -> bool:
+    """Whether the innermost caller outside Python's own library is gpukit."""
+    frame: FrameType | None = sys._getframe(3)
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in sys.stdlib_module_names:
+        frame = frame.f_back
+    return bool(frame and frame.f_code.co_filename.startswith(_PACKAGE))
+
+
+def _on_open(file: Any, _: Any, flags: int) -> None:
+    if isinstance(file, int) or _by_gpukit():
+        return
+    path = Path(os.path.realpath(os.fsdecode(file)))
+    if contents.is_library(path):
+        return
+    if flags & (os.O_WRONLY | os.O_TRUNC):
+        for made in _scopes:
+            made.written.add(path)
+    elif not _NOT_INPUTS.search(str(path)) and (path.is_file() or not path.exists()):
+        for guard in guards:
+            guard(path)
+        note_opened(path)
+
+
+def _on_exec(code: Any) -> None:
+    """Importing a module executes its code, under the name of its source file."""
+    name = getattr(code, "co_filename", "<")
+    if name.startswith("<") or contents.is_library(name) or "/torchinductor_" in name:
+        return
+    path = Path(name).resolve()
+    if digest := contents.of_file(path):
+        for guard in guards:
+            guard(path)
+        for made in _scopes:
+            made.python[path] = digest
+
+
+def _on_library(name: Any, *_: Any) -> None:
+    """A compiled extension or a shared library is loaded without being opened by Python."""
+    if isinstance(name, str) and "/" in name and not contents.is_library(name):
+        path = Path(name).resolve()
+        if not _NOT_INPUTS.search(str(path)) and not _by_gpukit():
+            note_opened(path)
+
+
+def _on_import(_: str, file: str | None, *others: Any) -> None:
+    if file and not contents.is_library(file):
+        note_opened(Path(file).resolve())
+
+
+def _on_process(program: Any, *_: Any) -> None:
+    tool = Path(os.fsdecode(program)).name
+    if tool in _BUILD_TOOLS and not _by_gpukit():
+        note_doubt(f"it ran {tool}, whose inputs gpukit cannot see")
+
+
+_HANDLERS: dict[str, Callable[..., None]] = {
+    "open": _on_open,
+    "exec": _on_exec,
+    "import": _on_import,
+    "ctypes.dlopen": _on_library,
+    "subprocess.Popen": _on_process,
+}

@@ -1,0 +1,88 @@
+"""Which cell of a notebook is running, and whether it has run before.
+
+JupyterLab names each cell that it sends, and those that were deleted. papermill names none, but
+runs each once and in order. A terminal names none either, and any line may repeat an earlier one.
+"""
+
+import difflib
+import weakref
+from collections.abc import Collection
+from typing import Any, NamedTuple, Protocol
+
+from gpukit.identity import made
+
+
+class Cell(NamedTuple):
+    id: str = ""  # if the front end gives one
+    run: int = 0  # counts the cells that were run
+    in_order: bool = True  # as in a script or under papermill
+    first_run: int = 0  # of this cell, which stands for its place in the notebook
+    last_run: int | None = None  # before this one, if it may have run before
+
+    def leads_to(self, other: "Cell", since: int) -> bool:
+        """Whether this is a cell above ``other``, run again. ``since`` is when the work began."""
+        if self.last_run is None:
+            return False
+        if not self.id:
+            return True
+        return self.first_run < other.first_run or since < self.last_run < other.run
+
+
+class Listener(Protocol):
+    def cell_begins(self, cell: Cell, deleted: Collection[str]) -> None: ...
+
+    def cell_ends(self, succeeded: bool) -> None: ...
+
+
+listeners = weakref.WeakSet[Listener]()
+_trackers = weakref.WeakKeyDictionary[Any, "_Tracker"]()
+
+
+def running(shell: Any) -> Cell:
+    return follow(shell).cell if shell else Cell()
+
+
+def follow(shell: Any) -> "_Tracker":
+    """From the cell that is running now."""
+    if shell not in _trackers:
+        made.watch()
+        _trackers[shell] = _Tracker(shell)
+    return _trackers[shell]
+
+
+class _Tracker:
+    def __init__(self, shell: Any) -> None:
+        self._kernel = getattr(shell, "kernel", None)
+        # These are the cells that ran with no name, or before we listened.
+        self._nameless: list[str] = shell.user_ns.get("In", [])[1:-1]
+        self._named: dict[str, Cell] = {}
+        self.cell = Cell()
+        self._move_to(self._request().get("metadata", {}).get("cellId"), "")
+        shell.events.register("pre_run_cell", self._begins)
+        shell.events.register("post_run_cell", self._ends)
+
+    def _request(self) -> dict[str, Any]:
+        return dict(self._kernel.get_parent()) if self._kernel else {}
+
+    def _move_to(self, name: str | None, text: str) -> None:
+        unattended = self._request().get("content", {}).get("allow_stdin") is False
+        run = self.cell.run + 1
+        self.cell = Cell(name or "", run, in_order=unattended and not name, first_run=run)
+        if earlier := self._named.get(self.cell.id):
+            self.cell = self.cell._replace(first_run=earlier.first_run, last_run=earlier.run)
+        elif not self.cell.in_order and difflib.get_close_matches(text, self._nameless, 1):
+            self.cell = self.cell._replace(first_run=0, last_run=0)
+        if name:
+            self._named[name] = self.cell
+        else:
+            self._nameless.append(text)
+
+    def _begins(self, info: Any) -> None:
+        self._move_to(info.cell_id, info.raw_cell)
+        deleted = self._request().get("metadata", {}).get("deletedCells", [])
+        for listener in list(listeners):
+            listener.cell_begins(self.cell, deleted)
+
+    def _ends(self, result: Any) -> None:
+        for listener in list(listeners):
+            listener.cell_ends(result is None or result.success)

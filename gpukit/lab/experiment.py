@@ -1,0 +1,354 @@
+"""What a notebook talks to: sweeps in, verdicts and a record out."""
+
+import functools
+import inspect
+import itertools
+import json
+import os
+import re
+import shlex
+import uuid
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from IPython.core.getipython import get_ipython
+
+from gpukit import files
+from gpukit.errors import UsageError
+from gpukit.identity import contents, reach, source_code
+from gpukit.lab import cells, display, export, sealing
+from gpukit.lab.findings import Finding, Findings
+from gpukit.lab.record_source import record_to_replay
+from gpukit.lab.replay import Replay
+from gpukit.lab.request import LiveCase, Provenance, Request
+from gpukit.lab.session import Session
+from gpukit.measure.trial import Trial
+from gpukit.parameters import PATHS, injected, settle
+from gpukit.report import explore
+from gpukit.results import claims, evidence
+from gpukit.results.record import Case, load
+from gpukit.results.standing import standing
+from gpukit.results.statistics import Estimate
+from gpukit.results.summary import EDITED, Problem
+from gpukit.results.sweep import Sweep, is_dtype, plain, recorded
+from gpukit.revisions.paths import in_code, without_paths
+
+Value = TypeVar("Value")
+
+
+class Experiment:
+    """A notebook's run: ``lab = Experiment("name", globals())``, after the parameters cell.
+
+    The variables of that cell are the parameters. Five have a meaning here:
+    ``source`` (auto, gpu or recorded), ``record`` (a file to re-analyse), ``out`` (a folder),
+    ``seed``, and ``cold`` (whether to empty the L2 cache before each sample).
+    """
+
+    def __init__(self, name: str, namespace: dict[str, Any] | None = None) -> None:
+        if not re.fullmatch(r"\w[\w .+-]*", name) or name == "index":
+            raise UsageError(f"an experiment's name must be a plain file name, not {name!r}")
+        self._shell = get_ipython()
+        if namespace is None:  # papermill's parameters must still count
+            namespace = self._shell.user_ns if self._shell and injected(self._shell.user_ns) else {}
+        given, replayed = _settled(name, namespace)
+        self.name = name
+        self._given: dict[str, Any] = {"seed": 0, "cold": True} | given
+        places = self._given.keys() & {"source", *PATHS}
+        self._parameters = {k: recorded(v) for k, v in self._given.items() if k not in places}
+        self._folder = Path(given.get("out") or files.runs_folder())
+        files.require_writable(self._folder)
+        files.require_free(self._folder, name, ".md", ".csv")
+
+        self._run: Replay | Session
+        if replayed:
+            self._run = Replay(name, replayed, self._parameters, self._folder, bool(self._shell))
+        else:
+            history = self._shell.user_ns["In"] if self._shell else ()
+            self._run = Session(name, self._parameters, self._folder, namespace.get("In", history))
+        self.machine = self._run.record.machine
+        self.measured_with = dict(self._run.record.parameters)  # this run's, or the record's
+
+        self._code = reach.Portable(left_out=places, cleaned=without_paths)
+        self._figures: dict[str, set[str]] = {}  # the cases of each, by its anchor
+        self._findings = Findings(name, self._cell)
+        cells.listeners.add(self._findings)
+        parameters_now = functools.partial(_digest_of_parameters, namespace, list(given))
+        self._findings.add(Finding("experiment", name, self._cell, code=parameters_now))
+        display.begin(self._run.banner)
+
+    def _made_of(self) -> str:
+        """For identity/reach.py: a set-up that names the experiment rests on no result."""
+        return self.name
+
+    @property
+    def _cell(self) -> cells.Cell:
+        return cells.running(self._shell)
+
+    def sweep(
+        self,
+        name: str,
+        setup: Callable[..., Trial],
+        cases: Iterable[Mapping[str, Any]] = ({},),
+        *,
+        contenders: Sequence[str] | None = None,
+        budget: float = 0.15,
+        wrong_on_purpose: Collection[str] = (),
+        **axes: Iterable[Any],
+    ) -> Sweep:
+        """Race ``setup(**case)`` for each of ``cases``, times every combination of ``axes``.
+
+        ``setup`` also gets ``contenders`` if given, and ``seed`` if it has such a parameter.
+        It is not called when the times come from a record. ``wrong_on_purpose`` names contenders
+        that are there to show a bug, and that ``gpukit run --strict`` is to forgive.
+        """
+        combinations = itertools.product(cases, itertools.product(*axes.values()))
+        given = [{**case, **dict(zip(axes, v, strict=True))} for case, v in combinations]
+        shared: dict[str, Any] = {} if contenders is None else {"contenders": contenders}
+        if "seed" in inspect.signature(setup).parameters:
+            shared["seed"] = self._given["seed"]
+        bound: list[tuple[dict[str, Any], Callable[[], Any]]] = []
+        for case in {repr(plain(case)): case for case in given}.values():
+            dtypes = {key: value for key, value in case.items() if is_dtype(value)}
+            bound.append(
+                (recorded(case), functools.partial(setup, **shared | plain(case) | dtypes))
+            )
+        code, cold = self._code.of(setup), self._given["cold"]
+        request = Request(name, setup, bound, code, contenders, cold, budget)
+        finding = self._ask("sweep", request, self._run.sweep)
+
+        excused = {wrong_on_purpose} if isinstance(wrong_on_purpose, str) else wrong_on_purpose
+        for each in finding.cases:
+            for contender, timing in each.timings.items():
+                timing.on_purpose = contender in excused
+        if finding.provenance.notice:
+            display.show_notice(_notice(finding))
+        display.show_problems(finding.cases)
+        return Sweep(finding.cases)
+
+    def observe(self, name: str, look: Callable[..., Any], **parameters: Any) -> Case:
+        """Record what ``look(**parameters)`` returns: a profile, or anything that JSON can hold.
+
+        The result's ``observed`` is that value, from this run or from the record.
+        """
+        bound = [(recorded(parameters), functools.partial(look, **parameters))]
+        request = Request(name, look, list(bound), self._code.of(look))
+        return self._ask("observation", request, self._run.observe).cases[0]
+
+    def _ask(
+        self,
+        kind: str,
+        request: Request,
+        serve: Callable[[Request], tuple[list[LiveCase], Provenance]],
+    ) -> Finding:
+        finding = Finding(kind, request.name, self._cell, code=_digest_of(request.function))
+        try:
+            with self._findings.measuring(finding.cell):
+                finding.cases, finding.provenance = serve(request)
+        except BaseException:
+            if not finding.cell.in_order:  # A script that goes on has dealt with the error.
+                finding.stale = "it did not finish"
+                self._findings.add(finding)
+            raise
+        self._findings.add(finding)
+        return finding
+
+    def _current(self, measure: Callable[[], Value], behind: list[Finding]) -> Callable[[], Value]:
+        """``measure``, unless its cases are out of date. ``behind`` gets their findings."""
+
+        def checked() -> Value:
+            with evidence.collecting() as used:
+                try:
+                    return measure()
+                finally:
+                    behind.extend(self._findings.sources_of(used))
+                    for each in behind:
+                        each.require_current()
+
+        return checked
+
+    def claim(
+        self,
+        text: str,
+        measure: Callable[[], Estimate],
+        *,
+        quantity: str = "",
+        about: float | None = None,
+        above: float | None = None,
+        below: float | None = None,
+        share: bool = False,
+        on: str = "an unnamed GPU",
+        reading: str = "",
+        note: str = "",
+        assuming: str = "",
+        otherwise: Mapping[str, Callable[[], Estimate]] | None = None,
+        why: str | Callable[[], object] = "",
+    ) -> None:
+        """Judge the claim, made ``on`` some GPU, that a ratio is about, above or below a value.
+
+        With ``share``, the measure and the values are shares of a whole, shown as percentages.
+
+        reading: the claim's own words, where the value is your reading of them.
+        note: a sentence on the claim itself, as when its words and its own times disagree.
+        assuming: what you chose where the claim left something open.
+        otherwise: a measure for each other plausible choice, by its name. Each is judged too.
+        why: sentences on why the result differs, or a function that gives them. They are shown
+            only if the claim is not reproduced. Without them, the verdict says that we do not know.
+        """
+        text = in_code(text)
+        stated = {"about": about, "above": above, "below": below, "share": share}
+        labels = {"quantity": quantity, "claimed_on": on, "measured_on": self.machine.gpu}
+        labels |= {"reading": reading, "note": note, "assuming": assuming}
+        finding = Finding("claim", text, self._cell, code=_digest_of_claim(measure, stated))
+        with evidence.collecting() as used:
+            current = self._current(measure, finding.rests_on)
+            verdict = claims.judge(text, current, self._findings.cases, **stated, **labels)
+        claims.add_grounds(verdict, why, otherwise or {})
+        finding.value = verdict, used, len(self._figures)
+        self._findings.add(finding)
+        display.show_verdict(verdict)
+
+    def target(
+        self,
+        text: str,
+        measure: Callable[[], float],
+        *,
+        at_least: float | None = None,
+        at_most: float | None = None,
+        style: str = "{:.2f}×",
+    ) -> None:
+        """Hold our own kernel to a goal. One that is missed stays in the report."""
+        text = in_code(text)
+        finding = Finding("target", text, self._cell, code=_digest_of_claim(measure, text))
+        current = self._current(measure, finding.rests_on)
+        finding.value = claims.assess(text, current, at_least, at_most, style)
+        self._findings.add(finding)
+
+    def show(self, make: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        """Display the figure, table or sentence that ``make`` gives, or why it was not measured."""
+        anchor = f"drawn-{len(self._figures) + 1}"
+        with evidence.collecting() as used:
+            drawn = display.show(
+                self._current(functools.partial(make, *arguments, **options), []), anchor
+            )
+        if drawn:
+            self._figures[anchor] = {race.key for race, _ in used if isinstance(race, Case)}
+
+    def _illustrate(self, verdict: claims.Verdict, every: evidence.Used, before: int) -> None:
+        """Link it to the last figure before it that has its cases, or a later one, or draw one."""
+        used = [(case, name) for case, name in every if isinstance(case, Case)]
+        if not (verdict.measured and (keys := {case.key for case, _ in used})):
+            return
+        if any(name for _, name in used) and not any(keys <= s for s in self._figures.values()):
+            self.show(explore.times_behind, verdict.claim, used)
+        anchors = list(self._figures)
+        nearest_first = [*reversed(anchors[:before]), *anchors[before:]]
+        verdict.figure = next((each for each in nearest_first if keys <= self._figures[each]), "")
+
+    def rank(self, text: str, sweep: Sweep, peers: Sequence[str], name: str = "tuned") -> None:
+        """Tell the report how the contender ``name`` stands against these peers and the limit."""
+        text = in_code(text)
+        finding = Finding("ranking", text, self._cell, code=lambda: text)
+        finding.value = standing(text, sweep, peers, name)
+        finding.rests_on = self._findings.sources_of([(case, None) for case in sweep])
+        self._findings.add(finding)
+        if finding.value.reason:
+            display.show(lambda: f"{text} is not ranked: {finding.value.reason}.")
+
+    def finish(self) -> None:
+        """Write the record, the CSV and the Markdown summary, and display the verdicts.
+
+        If anything is out of date, it says so and writes nothing.
+        """
+        self._findings.notice_changes()
+        if outdated := self._findings.out_of_date():
+            raise UsageError(
+                "Out of date, so nothing was written. Run the cells of these again, and those "
+                "that follow them:" + "".join(f"\n- {each}." for each in outdated)
+            )
+        if not self._findings.cases:
+            export.require_nothing_to_lose(self._folder, self.name)
+        judged = [each.value for each in self._findings.of("claim")]
+        judged.sort(key=lambda each: _number_of(each[0].claim))
+        for verdict, used, figures_before in judged:
+            self._illustrate(verdict, used, figures_before)
+
+        record = self._run.finish(self._findings.cases, self._findings.provenance)
+        summary = export.summarise(
+            record,
+            [_notice(each) for each in self._findings.of("sweep") if each.provenance.notice],
+            banner=self._run.banner,
+            parameters=self._parameters,
+            verdicts=[verdict for verdict, *_ in judged],
+            targets=[each.value for each in self._findings.of("target")],
+            standings=[each.value for each in self._findings.of("ranking")],
+        )
+        export.write(summary, record, self._folder)
+        sealing.leave(self._findings.provenance.made, summary)
+        display.end(summary, self._folder, self._command() if self._shell else "")
+
+    def _command(self) -> str:
+        """What turns this very run into a report: its record, with the parameters in use now."""
+        notebook = Path(self._shell.user_ns.get("__session__") or "").name
+        notebook = notebook if notebook.endswith(".ipynb") else f"{self.name}.ipynb"
+        words = ["gpukit", "run", notebook, "--out", os.path.relpath(self._folder)]
+        if not self._run.leaves_record:
+            return shlex.join(["env", "GPUKIT_DEVICE=emulator", *words])
+        words += ["-p", "record", os.path.relpath(self._folder / f"{self.name}.json")]
+        if self._given.get("source") == "gpu":
+            words += ["--source", "recorded"]
+        for key, value in self._parameters.items():
+            if value != self.measured_with.get(key, value) or value != plain(self._given[key]):
+                typed = plain(self._given[key])
+                words += ["-p", key, typed if isinstance(typed, str) else json.dumps(typed)]
+        return shlex.join(words)
+
+
+def _settled(name: str, namespace: dict[str, Any]) -> tuple[dict[str, Any], Path | None]:
+    """The parameters, and the record to re-analyse if any. One that was named sets the defaults."""
+    given = settle(namespace) if "In" in namespace else namespace
+    replayed = record_to_replay(name, given.get("source", "auto"), given.get("record", ""))
+    if not replayed:
+        return given, None
+    held = load(replayed).parameters
+    if "record" in (chosen := injected(namespace)):
+        defaults = {key: held[key] for key in held.keys() & namespace.keys() - chosen}
+        namespace |= defaults
+        given = defaults | settle(namespace)
+    for key, value in (("seed", given.get("seed", 0)), ("cold", given.get("cold", True))):
+        if value != held.get(key, value):
+            raise UsageError(f"The record has {key} {held[key]}. Only a GPU can measure {value}.")
+    return given, replayed
+
+
+def _notice(sweep: Finding) -> Problem:
+    name = f"The sweep “{sweep.name}”"
+    return Problem(contender=name, outcome=EDITED, detail=sweep.provenance.notice)
+
+
+def _number_of(claim: str) -> int:
+    """Claims that are not numbered keep their order."""
+    number = re.match(r"\d+", claim)
+    return int(number[0]) if number else 0
+
+
+def _digest_of_parameters(namespace: dict[str, Any], names: list[str]) -> str:
+    return reach.of([namespace.get(name) for name in names]).digest
+
+
+def _digest_of(function: Callable[..., Any]) -> Callable[[], str]:
+    """A cell that is run again defines a new function, so the name leads to the current one."""
+    home, name = getattr(function, "__globals__", {}), getattr(function, "__name__", "")
+    if home.get(name) is function:
+        return lambda: reach.of(home.get(name)).digest
+    return lambda: reach.of(function).digest
+
+
+def _digest_of_claim(measure: Callable[..., Any], bounds: object) -> Callable[[], str]:
+    """It stays the same when only the words change. Claims that a loop makes are all different."""
+    plain_function = inspect.isfunction(measure) and not (
+        measure.__closure__ or measure.__defaults__
+    )
+    code = source_code.of_function(measure.__code__) if plain_function else ""
+    digest = contents.of_text(code or uuid.uuid4(), bounds)
+    return lambda: digest

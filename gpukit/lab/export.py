@@ -1,0 +1,105 @@
+"""The summary of a finished experiment, and the CSV and the Markdown that it leaves."""
+
+import re
+from collections import defaultdict
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from gpukit import files
+from gpukit.errors import UsageError
+from gpukit.report import markdown
+from gpukit.results.record import Record
+from gpukit.results.summary import NO_CHANGE, Problem, Summary, problems_in
+from gpukit.results.sweep import beside
+
+
+def summarise(record: Record, notices: list[Problem], **found: Any) -> Summary:
+    """``found`` has the fields of a summary that do not follow from the record."""
+    if record.no_change:
+        detail = f"raced a revision against itself: {record.no_change}."
+        notices = [Problem(contender="This run", outcome=NO_CHANGE, detail=detail), *notices]
+    results = [case[name].result for case in record.cases for name in case.contenders]
+    observed = any(case.observation for case in record.cases)
+    return Summary(
+        name=record.notebook,
+        machine=record.machine,
+        measured=record.created,
+        sources=[label for label, digest in record.sources.items() if digest],
+        private=[label for label, digest in record.sources.items() if not digest],
+        revisions=record.revisions,
+        diff=record.diff,
+        conditions=_conditions(record),
+        problems=notices + problems_in(record.cases),
+        nothing_ran=bool(record.cases) and not any(results) and not observed,
+        untimed=_untimed(record),
+        **found,
+    )
+
+
+def require_nothing_to_lose(folder: Path, name: str) -> None:
+    """For a run with no case, whose empty table must not take the place of a full one."""
+    table = folder / f"{name}.csv"
+    if table.is_file() and len(table.read_bytes().splitlines()) > 1:
+        raise UsageError(
+            f"Nothing was written: this run has no case, and would replace the results in "
+            f"{table.name}. Run the cells of its sweeps first."
+        )
+
+
+def write(summary: Summary, record: Record, folder: Path) -> None:
+    files.write_atomically(folder / f"{record.notebook}.csv", as_csv(record))
+    files.write_atomically(folder / f"{record.notebook}.md", markdown.of_run(summary, record))
+
+
+def as_csv(record: Record) -> str:
+    rows = [
+        beside(case, {"sweep": case.sweep, **row, "gpu": record.machine.gpu})
+        for case in record.cases
+        for row in case.rows()
+    ]
+    parameters = [key for row in rows for key in takewhile("sweep".__ne__, row)]
+    columns = list(dict.fromkeys(["sweep", *parameters, *(key for row in rows for key in row)]))
+    cells = [[_cell(row.get(column)) for column in columns] for row in rows]
+    return str(pd.DataFrame(cells, None, [*map(_cell, columns)], object).to_csv(index=False))
+
+
+def _cell(value: Any) -> Any:
+    """A leading quote keeps a spreadsheet from taking text for a formula."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _conditions(record: Record) -> str:
+    seen = [case.conditions for case in record.cases if case.conditions]
+    if not seen:
+        return "not reported by NVML"
+    clocks = [each.sm_mhz for each in seen]
+    span = " to ".join(map(str, sorted({min(clocks), max(clocks)})))
+    reasons = sorted({reason for each in seen for reason in each.throttled})
+    throttled = f"throttled in {sum(bool(each.throttled) for each in seen)} of {len(seen)} cases"
+    dropped = f"{sum(each.dropped_rounds for each in seen)} rounds dropped"
+    return (
+        f"{span} MHz, up to {max(each.celsius for each in seen)} °C, "
+        + (f"{throttled} ({', '.join(reasons)}; {dropped}), " if reasons else "no throttling, ")
+        + f"{max(each.other_processes for each in seen)} other processes on the GPU"
+    )
+
+
+def _untimed(record: Record) -> list[str]:
+    groups = defaultdict(list)
+    for case in record.cases:
+        for name, timing in case.timings.items():
+            if timing.status in ("unavailable", "skipped"):
+                reason = (
+                    re.sub(r"[\d.]+", "", timing.note) if timing.status == "unavailable" else ""
+                )
+                groups[name, timing.status, reason].append((case, timing))
+    return [
+        f"{name} is {status} in {len(found)} of the cases, first with {found[0][0].label}: "
+        f"{found[0][1].note}"
+        for (name, status, _), found in groups.items()
+    ]

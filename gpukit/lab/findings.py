@@ -1,0 +1,160 @@
+"""What an experiment has found so far, and whether each finding is still about the code it names.
+
+A finding belongs to the cell that made it, and goes when that cell is run again or deleted. It is
+out of date once a file that it was made from changes, or a cell that is run again changes its code.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpukit.identity import contents
+from gpukit.lab.cells import Cell
+from gpukit.lab.request import LiveCase, Provenance
+from gpukit.results.evidence import Used
+from gpukit.results.timing import NotMeasured
+from gpukit.revisions.folders import label_of
+
+
+@dataclass(eq=False)
+class Finding:
+    kind: str  # experiment, sweep, observation, claim, target or ranking
+    name: str
+    cell: Cell
+    value: Any = None
+    cases: list[LiveCase] = field(default_factory=list)
+    provenance: Provenance = field(default_factory=Provenance)
+    rests_on: list["Finding"] = field(default_factory=list)
+    code: Callable[[], str] = str  # gives a digest of what it would be made from now
+    first_code: str = ""
+    stale: str = ""  # why it is out of date, where that does not show in its files
+    owner: "Findings | None" = None
+
+    def __str__(self) -> str:
+        return f"the {self.kind} “{self.name}”"
+
+    @property
+    def out_of_date(self) -> str:
+        """Why it is, or nothing."""
+        if self.stale:
+            return self.stale
+        work = self.provenance.made
+        # A set-up may write a file of its own for each case.
+        if edited := [path for path in work.changed() if path not in work.written]:
+            since = "it was imported" if edited[0] in work.python else "it was read"
+            return f"{label_of(edited[0])} has changed since {since}"
+        outdated = (each for each in self.rests_on if each.out_of_date)
+        return next((f"it rests on {each}, and {each.out_of_date}" for each in outdated), "")
+
+    def require_current(self) -> None:
+        if why := self.out_of_date:
+            raise NotMeasured(f"{self} is out of date: {why}. Run its cell again")
+
+    def state(self) -> tuple[str, list[str]]:
+        return self.code(), [contents.of_file(path) for path in self.provenance.made.files]
+
+
+class Findings:
+    def __init__(self, experiment: str, began: Cell) -> None:
+        self._experiment, self._began = experiment, began
+        self._live: list[Finding] = []
+        self._of_this_cell: list[Finding] = []  # from its last run
+        self._states: dict[Finding, Any] = {}  # as they were when this cell began
+
+    def of(self, *kinds: str) -> list[Finding]:
+        return [each for each in self._live if each.kind in kinds]
+
+    @property
+    def cases(self) -> list[LiveCase]:
+        """A case that was measured twice counts as it was the second time."""
+        return list({case.key: case for each in self._live for case in each.cases}.values())
+
+    @property
+    def provenance(self) -> Provenance:
+        whole = Provenance()
+        for each in self._live:
+            whole.made.add(each.provenance.made)
+            whole.twins = whole.twins or each.provenance.twins
+        return whole
+
+    def add(self, new: Finding) -> None:
+        new.owner, new.first_code = self, new.code()
+        for case in new.cases:
+            case._finding = new
+        self._retire([old for old in self._live if _gives_way(old, new)], "it was run again")
+        self._live.append(new)
+
+    def sources_of(self, used: Used) -> list[Finding]:
+        """The findings that these cases are from."""
+        cases = (race for race, _ in used if isinstance(race, LiveCase))
+        found = list(dict.fromkeys(case._finding for case in cases))
+        for each in found:
+            if each.owner is not self and each.owner._experiment == self._experiment:
+                each.stale = each.stale or "the experiment was begun again after it"
+        return found
+
+    def out_of_date(self) -> list[str]:
+        """A finding that only rests on another is left out, while that one is listed."""
+        reasons = {each: why for each in self._live if (why := each.out_of_date)}
+        causes = (each for each in reasons if not any(other in reasons for other in each.rests_on))
+        return [f"{each}: {reasons[each]}" for each in causes]
+
+    def _retire(self, findings: Iterable[Finding], why: str) -> None:
+        for each in findings:
+            each.stale = why
+            self._live.remove(each)
+
+    def cell_begins(self, cell: Cell, deleted: Collection[str]) -> None:
+        self._retire([each for each in self._live if each.cell.id in deleted], "its cell is gone")
+        self._of_this_cell = [each for each in self._live if cell.id and each.cell.id == cell.id]
+        self._retire(self._of_this_cell, "its cell was run again")
+        watched = self.of("experiment", "sweep", "observation")
+        below = (each for each in watched if cell.leads_to(each.cell, self._began.run))
+        self._states = {each: each.state() for each in below}
+
+    def notice_changes(self) -> None:
+        """Marks the findings whose code this cell has changed so far."""
+        for each, before in self._states.items():
+            if not each.stale and each.state() != before:
+                what = "a parameter" if each.kind == "experiment" else "its code or its input"
+                each.stale = f"{what} has changed since"
+
+    @contextmanager
+    def measuring(self, cell: Cell) -> Iterator[None]:
+        """What a set-up changes as it runs is no edit.
+
+        Nor is a new definition in a cell that has no name: that may be a copy, for another sweep.
+        """
+        if cell.id:
+            self.notice_changes()
+        try:
+            yield
+        finally:
+            self._states = {each: each.state() for each in self._states}
+
+    def cell_ends(self, succeeded: bool) -> None:
+        self.notice_changes()
+        if not succeeded:
+            made_again = {(each.kind, each.name) for each in self._live}
+            for each in self._of_this_cell:
+                if (each.kind, each.name) not in made_again:
+                    each.stale = "its cell failed when it was run again"
+                    self._live.append(each)
+        self._of_this_cell, self._states = [], {}
+
+
+def _gives_way(old: Finding, new: Finding) -> bool:
+    """Whether ``new`` is ``old`` made again, as far as can be told without the cells' names."""
+    if old.kind != new.kind:
+        return False
+    maybe_same_cell = not (new.cell.in_order or new.cell.id) and old.cell.run != new.cell.run
+    if old.kind not in ("sweep", "observation"):
+        same_sweeps = [each.name for each in old.rests_on] == [each.name for each in new.rests_on]
+        reworded = maybe_same_cell and same_sweeps and old.first_code == new.first_code
+        return old.name == new.name or reworded
+    if old.name != new.name:
+        return False
+    all_again = {case.key for case in old.cases} <= {case.key for case in new.cases}
+    edited = maybe_same_cell and old.first_code != new.first_code
+    return all_again or edited or bool(old.out_of_date)

@@ -1,0 +1,81 @@
+"""What an experiment asks of a GPU or of a record, and the cases that it gets back."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import PrivateAttr
+
+from gpukit.errors import OutOfMemoryError, UnavailableError
+from gpukit.identity.made import Made
+from gpukit.measure.trial import Trial
+from gpukit.results.explanation import Explanation
+from gpukit.results.record import Case
+from gpukit.results.timing import WHOLE_CASE, Timing
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call of ``lab.sweep`` or ``lab.observe``."""
+
+    name: str
+    function: Callable[..., Any]  # the set-up, or what observes
+    # Each case's parameters as a record holds them, with the function bound to their real values.
+    cases: list[tuple[dict[str, Any], Callable[[], Any]]]
+    code: str  # the function's digest for a record, or nothing if its source is not to be had
+    contenders: Sequence[str] | None = None
+    cold: bool = True
+    budget: float = 0
+
+
+@dataclass
+class Provenance:
+    """What the cases of one request were made from."""
+
+    made: Made = field(default_factory=Made)
+    twins: tuple[str, str] | None = None  # two contenders that made the very same call
+    notice: str = ""  # why a record could not serve them, if it could not
+
+
+class LiveCase(Case):
+    """A case of a running experiment. It reads hardware counters when they are first asked for."""
+
+    _count: Callable[[list[str]], None] | None = PrivateAttr(None)
+    _finding: Any = PrivateAttr(None)  # that of findings.py which holds it
+
+    @classmethod
+    def of(cls, case: Case) -> "LiveCase":
+        return cls.model_construct(**dict(case))
+
+    def explain(self, name: str, over: str) -> Explanation:
+        self.speedup(name, over)
+        self._read_counters([name, over])
+        return super().explain(name, over)
+
+    def counters(self, *contenders: str) -> Any:
+        self._read_counters(contenders or self.contenders)
+        return super().counters(*contenders)
+
+    def _read_counters(self, names: Iterable[str]) -> None:
+        timed = [name for name in dict.fromkeys(names) if self.timed(name)]
+        lacking = [name for name in timed if not (self[name].counted or self[name].uncounted)]
+        if lacking and self._count:
+            self._finding.require_current()  # Another build's counters would explain nothing.
+            self._count(lacking)
+
+
+def trial_of(setup: Callable[[], Any]) -> Trial:
+    trial = setup()
+    if not isinstance(trial, Trial):
+        raise TypeError(f"a sweep's set-up must return a gpukit.Trial, not {trial!r}")
+    return trial
+
+
+def fields_from(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """A case that cannot run here becomes a row that says why."""
+    try:
+        return run()
+    except OutOfMemoryError as error:
+        return {"timings": {WHOLE_CASE: Timing(status="skipped", note=str(error))}}
+    except UnavailableError as error:
+        return {"timings": {WHOLE_CASE: Timing(status="unavailable", note=str(error))}}

@@ -1,0 +1,189 @@
+"""Measuring an experiment's cases one by one, and writing their record."""
+
+import functools
+import itertools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+from tqdm import tqdm
+
+from gpukit import files, git
+from gpukit.backends import doctor
+from gpukit.device.current import current
+from gpukit.device.tracing import Watch
+from gpukit.errors import UnavailableError
+from gpukit.identity import contents, made, reach
+from gpukit.lab.journal import Entry, Journal
+from gpukit.lab.request import LiveCase, Provenance, Request, fields_from, trial_of
+from gpukit.measure.counters import add_counters
+from gpukit.measure.race import measure, verify
+from gpukit.measure.timer import on_gpu
+from gpukit.measure.trial import Trial
+from gpukit.results.record import Case, Machine, Record, Revision, bytes_of, case_key, describe
+from gpukit.results.sweep import plain
+from gpukit.revisions import change, folders
+from gpukit.revisions.paths import in_code, without_paths
+from gpukit.seal import Seal
+
+# Given the bound function, it gives the fields of a case, and for a race its twins.
+Run = Callable[[Callable[[], Any]], dict[str, Any]]
+
+
+class Session:
+    """Under the emulator it checks the contenders, times nothing and writes no record."""
+
+    def __init__(
+        self, name: str, parameters: dict[str, Any], folder: Path, cells: Sequence[str] = ()
+    ) -> None:
+        made.watch()
+        device, self.leaves_record = current(), on_gpu()
+        self.record = Record(
+            notebook=name,
+            created=datetime.now(UTC).replace(microsecond=0),
+            machine=Machine(gpu=device.name, libraries=doctor.versions(), **device.details()),
+            parameters=parameters,
+            seed=parameters["seed"],
+        )
+        self._folder, self._began = folder, time.monotonic()
+        self._cells = cells  # This is IPython's own list, which grows as the notebook runs.
+        self._journal = Journal(folder, self.record)
+        self._asked_before = len(folders.asked)
+        self._bytes: dict[str, int] = {}  # that each case takes in the record
+
+    @property
+    def banner(self) -> str:
+        if not self.leaves_record:
+            return "Checked under the CPU emulator. No time was measured."
+        return f"Measured on {self.record.machine.gpu}, {self.record.created:%Y-%m-%d}."
+
+    def sweep(self, request: Request) -> tuple[list[LiveCase], Provenance]:
+        def run(setup: Callable[[], Any]) -> dict[str, Any]:
+            trial, seed = trial_of(setup), self.record.seed + len(self._bytes)
+            _note_python(trial)
+            if self.leaves_record:
+                race, watches = measure(trial, request.cold, request.budget, seed)
+            else:
+                race, watches = verify(trial)
+            return dict(race) | {"twins": _twins(trial, watches)}
+
+        progress = {"unit": "case", "file": sys.stderr, "mininterval": 1, "ncols": 80}
+        cases, provenance = self._each(request, tqdm(request.cases, request.name, **progress), run)
+        for case, (_, setup) in zip(cases, request.cases, strict=True):
+            case._count = functools.partial(_count, case, setup)
+        return cases, provenance
+
+    def observe(self, request: Request) -> tuple[list[LiveCase], Provenance]:
+        def run(look: Callable[[], Any]) -> dict[str, Any]:
+            if not self.leaves_record:
+                raise UnavailableError("the emulator measures nothing")
+            seen = to_jsonable_python(look(), fallback=plain, inf_nan_mode="null")
+            return {"timings": {}, "observation": without_paths(seen)}
+
+        print(f"{request.name}: {describe(request.cases[0][0])}", file=sys.stderr, flush=True)
+        return self._each(request, request.cases, run)
+
+    def _each(self, request: Request, pending: Any, run: Run) -> tuple[list[LiveCase], Provenance]:
+        """Each case comes from the journal if it can, and is otherwise run and put there."""
+        reached = reach.of((request.function, request.contenders, request.budget))
+        code = contents.of_text(sorted(set(self._cells)), reached.digest)
+        cases, provenance = [], Provenance()
+        self._journal.begin_sweep()
+        for parameters, bound in pending:
+            entry = self._journal.find(case_key(request.name, parameters), code)
+            resumed = entry is not None
+            if entry is None:
+                current().make_room()
+                with made.noting() as work:
+                    fields = fields_from(functools.partial(run, bound))
+                work.python |= _with_their_revisions(reached.files | set(work.python))
+                work.doubt = work.doubt or reached.doubt
+                twins = fields.pop("twins", None)
+                case = _case_of(request, parameters, fields)
+                seal = Seal.with_the_process(work)
+                entry = Entry(case=case, made=work, twins=twins, code=code, seal=seal)
+            self._require_room(entry.case)
+            if not resumed and _may_be_reused(entry.case):
+                self._journal.add(entry)
+            made.whole_process.add(entry.made)
+            provenance.made.add(entry.made)
+            provenance.twins = provenance.twins or entry.twins
+            cases.append(LiveCase.of(entry.case))
+        self._journal.end_sweep(cases)
+        return cases, provenance
+
+    def _require_room(self, case: Case) -> None:
+        others = sum(size for key, size in self._bytes.items() if key != case.key)
+        self._bytes[case.key] = bytes_of(case, others)
+
+    def finish(self, cases: Sequence[Case], provenance: Provenance) -> Record:
+        found = change.of(provenance.made, folders.asked[self._asked_before :], provenance.twins)
+        self.record.cases = list(cases)
+        self.record.sources = _sources(provenance.made)
+        self.record.revisions = [Revision(name=r.name, commit=r.commit) for r in found.revisions]
+        self.record.diff, self.record.no_change = in_code(found.diff), found.unseen
+        self.record.seconds = round(time.monotonic() - self._began, 1)
+        if self.leaves_record:
+            self.record.save(self._folder / f"{self.record.notebook}.json")
+        self._journal.discard()
+        return self.record
+
+
+def _case_of(request: Request, parameters: dict[str, Any], fields: dict[str, Any]) -> Case:
+    case = Case(sweep=request.name, parameters=parameters, code=request.code or None, **fields)
+    case.take_out_paths()
+    return case
+
+
+def _may_be_reused(case: Case) -> bool:
+    """A failure may come from a file that is missing, or from memory that was short at the time."""
+    return not any(timing.status in ("failed", "skipped") for timing in case.timings.values())
+
+
+def _count(case: Case, setup: Callable[[], Trial], names: list[str]) -> None:
+    current().make_room()
+    add_counters(case, setup(), names)
+    case.take_out_paths()
+
+
+def _note_python(trial: Trial) -> None:
+    """A contender may hold a function that was imported before its case began."""
+    made.note_python(reach.of(tuple(trial.contenders.values())).files)
+
+
+def _with_their_revisions(reached: set[Path]) -> dict[Path, str]:
+    """A revision's other modules count too, since they may have given these their constants."""
+    homes = {home.folder for path in reached if (home := folders.home_of(path))}
+    loaded = [
+        path for path in folders.loaded if (home := folders.home_of(path)) and home.folder in homes
+    ]
+    return made.as_loaded([*reached, *loaded])
+
+
+def _twins(trial: Trial, watches: list[Watch]) -> tuple[str, str] | None:
+    """Two contenders that launch the same code in the same way, or are the same Python."""
+    if not folders.asked:
+        return None
+    calls = {
+        name: (reach.of(work).digest, watch.machine_code)
+        for (name, work), watch in zip(trial.contenders.items(), watches, strict=True)
+    }
+    for one, other in itertools.combinations(calls, 2):
+        if any(
+            mine and mine == theirs for mine, theirs in zip(calls[one], calls[other], strict=True)
+        ):
+            return one, other
+    return None
+
+
+def _sources(work: made.Made) -> dict[str, str]:
+    """A short file's digest can give its contents away, so one that git ignores gets none."""
+    opened = {path: digest for path, digest in work.opened.items() if folders.home_of(path)}
+    used = {path: digest for path, digest in (opened | work.built | work.python).items() if digest}
+    private = git.ignored(path for path in used if not path.is_relative_to(files.KERNELS))
+    labelled = {folders.label_of(path): "" if path in private else used[path] for path in used}
+    return dict(sorted(labelled.items()))

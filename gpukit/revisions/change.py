@@ -1,0 +1,97 @@
+"""How the revisions that a run used differ, and whether the run saw any of that."""
+
+import difflib
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from gpukit import git
+from gpukit.identity import contents, source_code
+from gpukit.identity.made import Made
+from gpukit.revisions.folders import Known, home_of, label_of
+
+MOST_DIFF = 500_000  # characters that a record keeps
+
+
+class Change(NamedTuple):
+    revisions: list[Known]
+    diff: str
+    unseen: str  # why the run raced a revision against itself, if it did
+
+
+def of(made: Made, asked: Iterable[Known], twins: tuple[str, str] | None) -> Change:
+    """``asked`` has the revisions that the run asked for, whether or not it used them.
+
+    ``twins`` are two contenders that made the very same call, if any did.
+    """
+    homes = {path: home for path in made.files if (home := home_of(path))}
+    used = {home.folder: home for home in homes.values()}
+    sides = {each.folder: each for each in asked}
+    if len(used) > 1:
+        sides = {folder: each for folder, each in sides.items() if folder in used}
+    ordered = sorted((sides | used).values(), key=lambda each: each.is_work_tree)
+    names = sorted({path.relative_to(home.folder) for path, home in homes.items()})
+
+    reasons = [_unseen(made, names, *pair) for pair in itertools.combinations(ordered, 2)]
+    if len(ordered) == 1 and used and twins:
+        reasons.append(f"{twins[0]} and {twins[1]} are the same code, both from {_named(*ordered)}")
+    lines = [line for side in ordered[1:] for line in _diff(names, ordered[0], side)]
+    diff = "".join(f"{line}\n" for line in lines)
+    if len(diff) > MOST_DIFF:
+        diff = diff[:MOST_DIFF] + "\n(The rest is left out.)\n"
+    return Change(ordered, diff, next(filter(None, reasons), ""))
+
+
+def _named(side: Known) -> str:
+    return "the work tree" if side.is_work_tree else f"{side.name} ({side.commit[:10]})"
+
+
+def _differing(names: list[Path], old: Known, new: Known) -> list[Path]:
+    return [
+        n for n in names if contents.of_file(old.folder / n) != contents.of_file(new.folder / n)
+    ]
+
+
+def _unseen(made: Made, names: list[Path], old: Known, new: Known) -> str:
+    if old.work_tree != new.work_tree:
+        return ""
+    both = f"{_named(old)} and {_named(new)}"
+    differing = _differing(names, old, new)
+    # A file that git ignores is in no commit, so it is no part of the change.
+    if len(differing) == len(git.ignored(new.work_tree / name for name in differing)):
+        return f"no file that was used differs between {both}"
+    if _what_ran(made, old) == _what_ran(made, new):
+        return f"{both} ran the same machine code"
+    return ""
+
+
+def _what_ran(made: Made, side: Known) -> set[str]:
+    """Its machine code, its Python without comments, and the other files that it opened."""
+
+    def own(paths: Iterable[Path]) -> list[Path]:
+        return [path for path in paths if (home := home_of(path)) and home.folder == side.folder]
+
+    ran = {digest for folder, digest in made.machine_code if folder == side.folder}
+    ran |= {source_code.of_module(path.read_bytes()) for path in own(made.python)}
+    return ran | {made.opened[path] for path in own(made.opened)}
+
+
+def _diff(names: list[Path], old: Known, new: Known) -> list[str]:
+    differing = _differing(names, old, new)
+    private = git.ignored(new.work_tree / name for name in differing)
+    lines: list[str] = []
+    for name in differing:
+        paths = old.folder / name, new.folder / name
+        was, now = (path.read_bytes() if path.is_file() else b"" for path in paths)
+        if new.work_tree / name in private:
+            lines.append(f"{label_of(paths[1])} is ignored by git, so its contents are left out.")
+        elif b"\0" in was + now:
+            lines.append(f"{label_of(paths[1])} differs, and is not text.")
+        else:
+            before, after = (
+                each.decode("utf-8-sig", "replace").splitlines() for each in (was, now)
+            )
+            labels = label_of(paths[0]), label_of(paths[1])
+            lines += difflib.unified_diff(before, after, *labels, lineterm="")
+    return lines

@@ -1,0 +1,127 @@
+"""The folders that ``gpukit.revision`` has given out, and keeping each side to its own files."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
+
+from gpukit import files
+from gpukit.errors import UsageError
+from gpukit.identity import contents, made
+
+WORK_TREE = "work tree"
+
+
+class Known(NamedTuple):
+    name: str  # as it was asked for
+    commit: str  # for the work tree, the one that it stands on
+    folder: Path
+    work_tree: Path
+    of: str | None = None  # for a merge base, whose it is
+
+    @property
+    def is_work_tree(self) -> bool:
+        return self.folder == self.work_tree
+
+
+asked: list[Known] = []  # in that order
+loaded: set[Path] = set()  # the Python files that Folder.load has imported
+_latest: dict[Path, Known] = {}
+
+
+def give_out(known: Known) -> None:
+    asked.append(known)
+    _latest[known.folder] = known
+    if _guard not in made.guards:
+        made.guards.append(_guard)
+
+
+def home_of(path: Path) -> Known | None:
+    """The revision that a file belongs to. gpukit's own kernels belong to none."""
+    if not _latest or path.is_relative_to(files.KERNELS):
+        return None
+    return next((_latest[folder] for folder in path.parents if folder in _latest), None)
+
+
+def label_of(path: Path) -> str:
+    """A file's name without the folders that belong to this machine."""
+    if home := home_of(path):
+        which = WORK_TREE if home.is_work_tree else home.commit[:10]
+        return f"{which}:{path.relative_to(home.folder).as_posix()}"
+    for root in (files.ROOT, Path.cwd().resolve()):
+        if path.is_relative_to(root):
+            return path.relative_to(root).as_posix()
+    return path.name
+
+
+def running() -> Known | None:
+    """The commit whose Python is calling, if any is."""
+    commits = [each for each in _latest.values() if not each.is_work_tree]
+    frame: FrameType | None = sys._getframe(1)
+    while frame and commits:
+        for each in commits:
+            if frame.f_code.co_filename.startswith(f"{each.folder}/"):
+                return each
+        frame = frame.f_back
+    return None
+
+
+def side_of(read: Iterable[Path], maker: Known | None) -> Path | None:
+    """The folder of the revision that a build belongs to. One that mixes two is refused.
+
+    ``maker`` is the commit whose Python asked for the build, if any.
+    """
+    paths = list(read)
+    homes = [home for path in paths if (home := home_of(path))]
+    side = maker or next((each for each in homes if not each.is_work_tree), None)
+    if side is None:
+        return homes[0].folder if homes else None
+    for path in paths:
+        require_own(side, path)
+    return side.folder
+
+
+def require_own(side: Known, path: Path) -> None:
+    """Refuses a file of the work tree if the commit has another in its place.
+
+    Otherwise a broken change would be raced against itself, and agree with itself.
+    """
+    if path.is_relative_to(side.folder) or not path.is_relative_to(side.work_tree):
+        return
+    name = path.relative_to(side.work_tree)
+    own = contents.of_file(side.folder / name)
+    if own and own != contents.of_file(path) and not path.is_relative_to(files.KERNELS):
+        raise UsageError(
+            f"{side.name} ({side.commit[:10]}) reads the work tree's {name.as_posix()} in place of "
+            "its own, so it would not be that revision. Name the file through the revision's "
+            "folder, as in include=[folder / ...], or from the __file__ of the code that needs it."
+        )
+
+
+def _guard(path: Path) -> None:
+    if side := running():
+        require_own(side, path)
+
+
+@contextmanager
+def guarding() -> Iterator[None]:
+    """Also refuses a module of the work tree that was imported earlier, and is not read again."""
+    trees = tuple({f"{each.work_tree}/" for each in _latest.values() if not each.is_work_tree})
+    if not trees or sys.getprofile():
+        yield
+        return
+
+    def on_call(frame: FrameType, event: str, result: Any) -> None:
+        file = frame.f_code.co_filename if event == "call" else ""
+        if event == "return" and type(result) is ModuleType:
+            file = vars(result).get("__file__") or ""
+        if file.startswith(trees) and not contents.is_library(file):
+            _guard(Path(file))
+
+    sys.setprofile(on_call)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)

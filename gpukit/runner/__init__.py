@@ -1,1 +1,0 @@
-"""Running notebooks through papermill, singly or in sweeps, and writing new ones."""

@@ -1,0 +1,37 @@
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+
+import gpukit
+from gpukit.lab import session
+from gpukit.measure import race, timer
+from tests.measure.conftest import FakeTimer
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """Experiments write a record, of made-up times."""
+    fake = FakeTimer()
+    monkeypatch.setattr(timer, "timer", lambda: fake)
+    monkeypatch.setattr(timer, "eager_times", lambda work, prepare: (1.0, 2.0))
+    monkeypatch.setattr(race, "look_inside", lambda *_: None)
+    monkeypatch.setattr(session, "on_gpu", lambda: True)
+    return fake
+
+
+@pytest.fixture
+def cell(tmp_path, monkeypatch, capsys):
+    """Runs a cell as JupyterLab does, and gives what it showed. A name of None is a terminal's."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gpukit.report.style.as_svg", lambda figure: "<svg/>")
+    shell = InteractiveShell.instance(ipython_dir=str(tmp_path / ".ipython"))
+    gpukit.load_ipython_extension(shell)
+
+    def run(name, text):
+        capsys.readouterr()
+        shell.run_cell(text, store_history=True, cell_id=name)
+        return capsys.readouterr().out
+
+    run.names = shell.user_ns
+    yield run
+    shell.restore_sys_module_state()
+    InteractiveShell.clear_instance()

@@ -1,0 +1,249 @@
+"""Each side of a race runs its own revision, and a race of a revision against itself says so."""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpukit
+from gpukit.errors import UsageError
+from gpukit.lab import display
+
+FILL = "__global__ void fill(float* y) { const int where = threadIdx.x; y[where] = VALUE; }\n"
+LAUNCH = "#include <assert.h>\nvoid run(float* y) { assert(y); fill<<<1, 1>>>(y); }\n"
+BY_FILE = """import gpukit, pathlib
+kernel = gpukit.Kernel(%s, "fill", VALUE=1)
+def run(y): kernel(y, grid=1, block=1)
+"""
+
+
+@pytest.fixture
+def race(monkeypatch):
+    """Races what ``make`` gives for the folders of two revisions, and gives the summary."""
+    ended = []
+    monkeypatch.setattr(display, "end", lambda summary, *_: ended.append(summary))
+
+    def race(make, before="HEAD", after=None):
+        def setup():
+            y = gpukit.empty(1)
+            sides = {"before": make(gpukit.revision(before)), "after": make(gpukit.revision(after))}
+            works = {name: lambda run=run: (run(y), y)[1] for name, run in sides.items()}
+            return gpukit.Trial(works, check="before")
+
+        lab = gpukit.Experiment("mine", {"out": "../out"})
+        lab.sweep("one", setup)
+        lab.finish()
+        return ended[-1]
+
+    return race
+
+
+def outcomes(summary):
+    return [each.outcome for each in summary.problems]
+
+
+def launcher(folder):
+    return gpukit.Module(folder / "k.cu", include=[folder / "common"]).function("run")
+
+
+def test_a_header_of_the_work_tree_is_refused_by_its_name(git, race):
+    git.commit({"k.cu": f"#include <v.h>\n{FILL}{LAUNCH}", "common/v.h": "#define VALUE 1"})
+    Path("common/v.h").write_text("#define VALUE 2")
+    with pytest.raises(UsageError, match=r"HEAD \(\w+\) reads the work tree's common/v.h"):
+        race(lambda folder: gpukit.Module(folder / "k.cu", flags=["-Icommon"]).function("run"))
+    summary = race(launcher)
+    assert outcomes(summary) == ["wrong"] and "+#define VALUE 2" in summary.diff
+
+
+@pytest.mark.parametrize("origin", ['"k.cu"', 'open("k.cu").read()', 'pathlib.Path("k.cu")'])
+def test_a_kernel_of_the_work_tree_is_refused_by_its_name(git, race, origin):
+    git.commit({"k.cu": FILL, "op.py": BY_FILE % origin})
+    Path("k.cu").write_text(FILL.replace("VALUE", "2"))
+    with pytest.raises(UsageError, match=r"work tree's k\.cu"):
+        race(lambda folder: folder.load("op.py").run)
+
+
+def test_a_kernel_that_is_named_from_its_module_is_the_revisions(git, race):
+    git.commit({"k.cu": FILL, "op.py": BY_FILE % 'pathlib.Path(__file__).with_name("k.cu")'})
+    Path("k.cu").write_text(FILL.replace("VALUE", "2"))
+    assert outcomes(race(lambda folder: folder.load("op.py").run)) == ["wrong"]
+
+
+SET = "y.set(numpy.float32([VALUE]))"
+IMPORTS = {
+    "inside a function": f"def run(y):\n    from settings import VALUE\n    {SET}",
+    "relative": f"def run(y):\n    from .settings import VALUE\n    {SET}",
+    "on the path": f"from on_path.settings import VALUE\ndef run(y): {SET}",
+}
+
+
+@pytest.mark.parametrize("imported_already", [False, True])
+@pytest.mark.parametrize("how", IMPORTS)
+def test_every_import_is_the_revisions_own(git, race, monkeypatch, how, imported_already):
+    names = ["settings.py", "pkg/settings.py", "python/on_path/settings.py"]
+    Path("python").mkdir()
+    packages = {"pkg/__init__.py": "", "python/on_path/__init__.py": ""}
+    op = {"pkg/op.py": f"import numpy\n{IMPORTS[how]}"}
+    git.commit(dict.fromkeys(names, "VALUE = 1") | packages | op)
+    for name in names:
+        Path(name).write_text("VALUE = 2")
+    monkeypatch.setattr(sys, "path", [str(Path.cwd()), str(Path.cwd() / "python"), *sys.path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    before = set(sys.modules)
+    for name in ["settings", "pkg.settings", "on_path.settings"] if imported_already else []:
+        importlib.import_module(name)
+    try:
+        summary = race(lambda folder: folder.load("pkg/op.py").run)
+    finally:
+        for name in set(sys.modules) - before:
+            if name.split(".")[0] in ("settings", "pkg", "on_path"):
+                del sys.modules[name]
+    assert outcomes(summary) == ["wrong"] and "-VALUE = 1\n+VALUE = 2" in summary.diff
+
+
+def test_a_module_that_is_fetched_by_name_is_refused(git, race, monkeypatch):
+    fetch = "VALUE = importlib.import_module('by_name').VALUE"
+    op = f"import importlib, numpy\ndef run(y):\n    {fetch}\n    {SET}"
+    git.commit({"op.py": op, "by_name.py": "VALUE = 1"})
+    Path("by_name.py").write_text("VALUE = 2")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setitem(sys.modules, "by_name", importlib.import_module("by_name"))
+    with pytest.raises(UsageError, match=r"work tree's by_name\.py"):
+        race(lambda folder: folder.load("op.py").run)
+
+
+SOURCE = f"#define VALUE 1\n{FILL}{LAUNCH}"
+
+
+@pytest.mark.parametrize(
+    ("files", "before", "why"),
+    [
+        ({}, "HEAD", "no file that was used differs"),
+        ({"unused.h": "#define VALUE 2"}, "HEAD", "no file that was used differs"),
+        ({"k.cu": SOURCE.replace("where", "place") + "// More."}, "HEAD", "the same machine code"),
+        ({"k.cu": SOURCE.replace("<<<1", "<<<2")}, "", "before and after are the same code"),
+        ({"k.cu": SOURCE.replace("<<<1", "<<<2")}, "HEAD", None),
+    ],
+)
+def test_a_revision_that_is_raced_against_itself_says_so_first(git, race, files, before, why):
+    git.commit({"k.cu": SOURCE, "common/none.h": "", "unused.h": ""})
+    for name, text in files.items():
+        Path(name).write_text(text)
+    summary = race(launcher, before)
+    assert summary.sound == (why is None)
+    if why:
+        assert str(summary).startswith("NO CHANGE") and why in str(summary).splitlines()[0]
+        assert "**NO CHANGE**" in Path("../out/mine.md").read_text().splitlines()[2]
+
+
+@pytest.mark.slow
+def test_nvcc_gives_the_same_machine_code_only_for_the_same_code(git, nvcc):
+    private = f"namespace {{ {FILL.replace('y[where]', 'assert(y); y[where]')} }}\n"
+    text = "#include <assert.h>\n#define VALUE 1\n" + private + LAUNCH
+    git.commit({"k.cu": text})
+    edits = [
+        text,
+        text.replace("where", "place"),
+        text.replace("E 1", "E 2"),
+        text.replace("<1", "<2"),
+    ]
+
+    def code(name):
+        module = gpukit.Module(gpukit.revision(name) / "k.cu", arch="sm_80")
+        return module._built().machine_code[1]
+
+    found = [Path("k.cu").write_text(each) and code(None) for each in edits]
+    assert code("HEAD") == found[0] == found[1] and len(set(found)) == 3
+
+
+def test_a_file_that_git_ignores_is_named_and_never_shown(git, race):
+    op = "import numpy\ntry: import local_settings\nexcept ImportError: pass\n"
+    op += f"VALUE = 1\ndef run(y): {SET}"
+    git.commit({"op.py": op, ".gitignore": "local_*"})
+    Path("local_settings.py").write_text("KEY = 'hunter2'")
+    summary = race(lambda folder: folder.load("op.py").run)
+    assert summary.private == ["work tree:local_settings.py"] and outcomes(summary) == ["no change"]
+    assert "local_settings.py" in summary.diff and "hunter2" not in summary.model_dump_json()
+
+
+def test_the_merge_base_is_where_the_change_began(git):
+    def base(**options):
+        return (gpukit.revision("merge-base", **options) / "a").read_text()
+
+    git.commit({"a": "old"})
+    git("branch", "master")
+    git.commit({"a": "fork"})
+    assert base() == "fork"
+    git("checkout", "-qb", "feature")
+    git.commit({"a": "one"})
+    git.commit({"a": "two"})
+    git("checkout", "-q", "main")
+    git.commit({"a": "later"})
+    assert (base(), base(of="feature")) == ("later", "fork")
+    git("update-ref", "refs/remotes/origin/main", "main~")
+    assert base() == "fork"
+    git("checkout", "-q", "feature")
+    assert base() == "fork"
+
+
+def test_a_folder_is_mended_and_a_submodule_filled_in_later(git, tmp_path):
+    Path("lib").mkdir()
+    git("-C", "lib", "init", "-q")
+    Path("lib/a.h").write_text("header")
+    git("-C", "lib", "add", "-A")
+    git("-C", "lib", "commit", "-qm", "A header")
+    git("update-index", "--add", "lib")
+    git.commit({"b.txt": str(tmp_path)})
+    Path("lib").rename(tmp_path / "away")
+    folder = gpukit.revision("HEAD")
+    assert not (folder / "lib" / "a.h").exists()
+    (tmp_path / "away").rename("lib")
+    (folder / "b.txt").write_text("spoilt")
+    folder = gpukit.revision("HEAD")
+    assert [(folder / n).read_text() for n in ("lib/a.h", "b.txt")] == ["header", str(tmp_path)]
+
+
+@pytest.fixture(params=[None, pytest.param("sm_80", marks=pytest.mark.slow)])
+def arch(request):
+    if request.param:
+        request.getfixturevalue("nvcc")
+    return request.param
+
+
+def test_an_edit_to_a_system_header_or_a_library_is_built_in(tmp_path, monkeypatch, arch):
+    monkeypatch.chdir(tmp_path)
+    Path("vendor").mkdir()
+    Path("a.cu").write_text("#include <h.h>\nint value() { return H + linked(); }")
+
+    def value(header, library):
+        Path("vendor/h.h").write_text(
+            f"#pragma GCC system_header\nint linked();\n#define H {header}"
+        )
+        Path("h.cpp").write_text(f"int linked() {{ return {library}; }}")
+        subprocess.run("g++ -c -fPIC h.cpp && ar rcs vendor/libh.a h.o", shell=True, check=True)
+        return function() if function else None
+
+    def made():
+        flags = ["-isystem", "vendor", "-Lvendor", "-lh"]
+        return gpukit.Module("a.cu", flags=flags, arch=arch).function("value")
+
+    function = None
+    value(1, 10)
+    function = made()
+    assert [function(), value(2, 10), value(2, 20), made()()] == [11, 12, 22, 22]
+
+
+def test_a_second_shared_library_of_one_name_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.cu").write_text("int linked();\nint value() { return linked(); }")
+
+    def value(number):
+        Path("h.cpp").write_text(f"int linked() {{ return {number}; }}")
+        subprocess.run("g++ -shared -fPIC h.cpp -o libtwice.so", shell=True, check=True)
+        return gpukit.Module("a.cu", flags=["-L.", "-ltwice"]).function("value")()
+
+    assert value(1) == 1
+    with pytest.raises(gpukit.CompileError, match=r"another libtwice\.so is already loaded"):
+        value(2)
