@@ -11,11 +11,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from gpukit.report.outputs import as_csv
+
 import gpukit
 from gpukit import files
 from gpukit.backends import doctor
 from gpukit.ladders import crf, lstm
-from gpukit.report.outputs import as_csv
 from gpukit.results.record import load
 
 

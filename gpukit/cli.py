@@ -1,4 +1,4 @@
-"""The command line. Exit status: 0 done, 1 a failed run or a regression, 2 wrong usage.
+"""The command exits with 0 when done, 1 for a failed run or a regression, and 2 for wrong usage.
 
 Each command imports what it needs, so that the quick ones need not wait for papermill.
 """
@@ -33,15 +33,18 @@ def app() -> None:
 @click.option("-f", "--file", type=Path, help="A YAML file of parameters. -p overrides it.")
 @click.option("--source", metavar="auto|gpu|recorded", help="auto: a GPU if any, else the record.")
 @click.option("--out", type=Path, help="Default: reports/runs.")
-@click.option("--strict", is_flag=True, help="Exit 1 on a wrong, failed or unchecked contender.")
+@click.option("--strict", is_flag=True, help="Exit 1 unless all is checked, right and not stale.")
 def run(names: list[str], parameter: Any, file: Path, source: str, out: Path, strict: bool) -> None:
     """Run notebooks, by default all that `gpukit list` shows, and write their reports."""
     from gpukit import parameters
     from gpukit.lab import execution, notebooks
 
     given = (parameters.read_file(file) if file else {}) | dict(parameter)
-    plans, folder = notebooks.prepare(names, given | ({"source": source} if source else {}), out)
-    failures = unsound = 0
+    if source:
+        given["source"] = source
+    plans, folder = notebooks.prepare(names, given, out)
+    failures = 0
+    all_sound = True
     for notebook, values in plans:
         print(f"Running {notebook.name}", flush=True)
         began = time.monotonic()
@@ -53,11 +56,12 @@ def run(names: list[str], parameter: Any, file: Path, source: str, out: Path, st
             continue
         if summary or strict:
             print(summary or "UNCHECKED: it never calls lab.finish(), so nothing is known of it.")
-        unsound += not (summary and summary.sound)
+        if not (summary and summary.sound):
+            all_sound = False
         click.echo(f"Wrote {folder / notebook.name}.html in {time.monotonic() - began:.0f} s\n")
     if failures < len(plans):
         print(f"Open {files.index_in(folder)}")
-    sys.exit(1 if failures or (strict and unsound) else 0)
+    sys.exit(1 if failures or (strict and not all_sound) else 0)
 
 
 @app.command("list")
@@ -96,7 +100,7 @@ def lab(options: list[str]) -> None:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     root = files.ROOT if files.in_checkout() else copy_notebooks(Path.cwd() / "notebooks").parent
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={root}"]
-    start = "" if any(root.glob("*.ipynb")) else "/tree/notebooks"  # the user's own come first
+    start = "" if any(root.glob("*.ipynb")) else "/tree/notebooks"  # The user's own come first.
     command += ["--ContentsManager.files_handler_class=gpukit.lab.server.Files"]
     command += [f"--LabApp.default_url=/lab{start}", *options]
     os.execve(sys.executable, command, os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"})
@@ -110,10 +114,12 @@ def new(name: str, function: str | None) -> None:
     from gpukit.lab.from_function import BLANK
     from gpukit.lab.scaffold import new_experiment
 
-    notebook, *_ = written = new_experiment(name, function)
-    first = f"replace each {BLANK} in it, and then " * (BLANK.encode() in notebook.read_bytes())
-    command = shlex.join(["gpukit", "run", str(notebook)])
-    print(f"Wrote {' and '.join(map(str, written))}. Next: {first}{command}")
+    written = new_experiment(name, function)
+    notebook = written[0]
+    steps = shlex.join(["gpukit", "run", str(notebook)])
+    if BLANK.encode() in notebook.read_bytes():
+        steps = f"replace each {BLANK} in it, and then {steps}"
+    print(f"Wrote {' and '.join(map(str, written))}. Next: {steps}")
 
 
 @app.command()
@@ -122,8 +128,9 @@ def new(name: str, function: str | None) -> None:
 def sweep(file: Path, strict: bool) -> None:
     """Run a YAML file's grid of notebooks and parameters, here or on Slurm: see docs/batch.md."""
     from gpukit.lab import batch
+    from gpukit.lab.batch import sweep_file
 
-    settings, jobs = batch.read(file)
+    settings, jobs = sweep_file.read(file)
     with closing(batch.run(settings, jobs)) as ended:
         for number, job in enumerate(ended, start=1):
             for problem in job.problems:
@@ -157,7 +164,8 @@ def compare(old: Path, new: Path, threshold: str, format: str, out: Path, strict
     click.echo(getattr(shown, format)(result))
     if format == "terminal" and (out or not result.same_gpu):
         print(f"Open {out / 'compare.html'}" if out else "Add --out DIR for the figure.")
-    for doubt in (doubts := result.doubts() if strict else []):
+    doubts = result.doubts() if strict else []
+    for doubt in doubts:
         print(f"Not shown to be well: {doubt}.", file=sys.stderr)
     sys.exit(1 if result.failed or doubts else 0)
 
@@ -169,7 +177,8 @@ def across(folders: list[Path], out: Path | None) -> None:
     """Write one page with every claim on each GPU, given a folder of reports from each."""
     from gpukit.report.across import page
 
-    text, folder = page(folders), out or files.runs_folder()
+    text = page(folders)
+    folder = out or files.runs_folder()
     files.require_writable(folder)
     files.require_free(folder, "across", ".html")
     files.write_atomically(folder / "across.html", text)
@@ -190,7 +199,7 @@ def _percent(text: str) -> float:
 
 def _stop(number: int, _: Any) -> None:
     for each in _SIGNALS:
-        signal.signal(each, signal.SIG_IGN)  # a second one must not cut the clearing up short
+        signal.signal(each, signal.SIG_IGN)  # A second signal must not cut the clearing up short.
     os.write(2, b"Stopped. The same command carries on from the finished cases.\n")
     sys.exit(128 + number)
 
@@ -198,8 +207,9 @@ def _stop(number: int, _: Any) -> None:
 def main(arguments: list[str] | None = None) -> None:
     # jsonschema would import this optional parser, which takes seconds. Notebooks hold no IRIs.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
-    for each in _SIGNALS if arguments is None else ():  # a caller in Python keeps its own
-        signal.signal(each, _stop)
+    if arguments is None:  # A caller in Python keeps its own handlers.
+        for each in _SIGNALS:
+            signal.signal(each, _stop)
     try:
         app(arguments, prog_name="gpukit")
     except (GpukitError, OSError) as error:

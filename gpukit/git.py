@@ -1,4 +1,4 @@
-"""What gpukit asks of git. Nothing here changes a repository, its index or its work tree."""
+"""Asking git about a repository. Nothing here changes it, its index or its work tree."""
 
 import fcntl
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 from gpukit.errors import UsageError
 
 _MAIN_LINES = ("main", "master", "develop", "trunk")
+# The user's settings must neither leave files out of our copy nor run anything for it.
 _UNOBTRUSIVE = (
     "core.sparseCheckout=false",
     "core.splitIndex=false",
@@ -35,19 +36,19 @@ def run(repo: Path, *words: str, given: str = "", **environment: str) -> str:
 
 
 def _answer(repo: Path, *words: str, given: str = "") -> str:
-    """What git prints, or nothing where it has no answer or is not installed."""
+    """Return what git prints, or nothing where it has no answer or is not installed."""
     with suppress(UsageError, FileNotFoundError):
         return run(repo, *words, given=given)
     return ""
 
 
 def commit_of(repo: Path, name: str) -> str:
-    """The commit that a branch, tag or hash stands for, or nothing if there is none."""
+    """Return the commit that a branch, tag or hash stands for, or nothing if there is none."""
     return _answer(repo, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
 
 
 def branch_point(repo: Path, tip: str) -> str:
-    """The newest commit that ``tip`` shares with a main line, or else ``tip`` itself.
+    """Return the newest commit that ``tip`` shares with a main line, or else ``tip`` itself.
 
     For a main line, only its remotes count, so the change is whatever has not been pushed.
     """
@@ -61,7 +62,7 @@ def branch_point(repo: Path, tip: str) -> str:
 
 
 def check_out(repo: Path, commit: str, folder: Path) -> None:
-    """Makes ``folder`` hold the commit's files, and mends any that differ from it.
+    """Make ``folder`` hold the commit's files, and mend any that differ from it.
 
     It keeps an index of its own beside the folder, so an unchanged folder costs little.
     `git archive` would leave out the files that a project marks so.
@@ -85,7 +86,7 @@ def _check_out(repo: Path, commit: str, folder: Path, index: Path) -> None:
 
 
 def ignored(paths: Iterable[Path]) -> set[Path]:
-    """Those that their own repository ignores. Such files often hold keys."""
+    """Return the files that their own repository ignores. Such files often hold keys."""
     names = defaultdict(list)
     for path in paths:
         names[path.parent].append(f"./{path.name}")

@@ -1,4 +1,4 @@
-"""What is stored beside a result, so that another process can tell whether it still holds."""
+"""A seal is stored beside a result, so that another process can tell whether that still holds."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -44,12 +44,14 @@ class Seal(BaseModel):
         if self.doubt or self.software != contents.of_software():
             return False
         confirmed = set() if confirmed is None else confirmed
-        confirmed.update(filter(_still_stands, [r for r in self.revisions if r not in confirmed]))
+        for known in self.revisions:
+            if known not in confirmed and _still_stands(known):
+                confirmed.add(known)
         return confirmed.issuperset(self.revisions) and not contents.changed(self.files)
 
 
 def _still_stands(known: Known) -> bool:
-    """Whether its name still means that commit. Asking also gives its files their labels again."""
+    """Say whether its name still means that commit. Asking also labels its files again."""
     with suppress(UsageError):
         revision(None if known.is_work_tree else known.name, known.work_tree, of=known.of)
         return folders.asked[-1] == known

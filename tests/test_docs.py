@@ -10,7 +10,7 @@ import pytest
 
 from gpukit import files
 from gpukit.device.current import current
-from gpukit.lab import batch
+from gpukit.lab.batch import sweep_file
 from gpukit.measure import timer
 from tests.measure.conftest import FakeTimer
 
@@ -49,7 +49,7 @@ def test_the_tutorials_commands(tmp_path):
 
 def test_the_sweep_file(tmp_path):
     (tmp_path / "sweep.yaml").write_text(*blocks(files.ROOT / "docs" / "batch.md", "yaml"))
-    assert len(batch.read(tmp_path / "sweep.yaml")[1]) == 4
+    assert len(sweep_file.read(tmp_path / "sweep.yaml")[1]) == 4
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
@@ -61,6 +61,6 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("path", sorted(files.ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
 def test_notebooks_import_only_what_is_documented(path):
-    manual = (files.ROOT / "docs" / "first-experiment.md").read_text()
+    manual = (files.ROOT / "docs" / "notebooks.md").read_text()
     used = set(re.findall(r"from (gpukit\.(?:results\.)?\w+)", path.read_text()))
     assert used and [module for module in used if f"`{module}" not in manual] == []

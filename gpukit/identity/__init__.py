@@ -1,4 +1,4 @@
-"""What a result was made from. Every cache asks here whether that is still the same.
+"""This works out what a result was made from. Every cache asks here whether that has changed.
 
 - ``contents`` gives the digest of a file as it is now.
 - ``made`` notes the files that some work reads, and the machine code that it runs.

@@ -1,4 +1,4 @@
-"""The digest of a file as it is now, and of the installed software."""
+"""Taking the digest of a file as it is now, and of the installed software."""
 
 import functools
 import hashlib
@@ -35,7 +35,7 @@ def of_text(*parts: object) -> str:
 
 
 def of_file(path: Path) -> str:
-    """Its SHA-256 with Unix's line ends, or nothing if it cannot be read."""
+    """Return the file's SHA-256 with Unix's line ends, or nothing if it cannot be read."""
     try:
         status = path.stat()
         stamp = status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
@@ -52,7 +52,7 @@ def of_file(path: Path) -> str:
 
 
 def changed(digests: Mapping[Path, str]) -> list[Path]:
-    """Those of the files that no longer have their digest."""
+    """Return the files that no longer have their digest."""
     if _settled:
         return []
     return [path for path, then in digests.items() if of_file(path) != then]
@@ -60,7 +60,7 @@ def changed(digests: Mapping[Path, str]) -> list[Path]:
 
 @contextmanager
 def settled() -> Iterator[None]:
-    """Inside, no file counts as changed. A race times one build, and no search for edits."""
+    """Let no file count as changed, so that a race times one build and no search for edits."""
     _settled.append(None)
     try:
         yield
@@ -69,14 +69,14 @@ def settled() -> Iterator[None]:
 
 
 def is_library(file: str | os.PathLike[str]) -> bool:
-    """Whether it is part of Python, of an installed package or of gpukit itself."""
+    """Say whether a file is part of Python, of an installed package or of gpukit itself."""
     text = os.fspath(file)
     return text.startswith((*_LIBRARIES, "<frozen")) or "-packages/" in text
 
 
 @functools.cache
 def of_software() -> str:
-    """Stands for every library. Installing a package changes the time of its folder."""
+    """This digest stands for every library. Installing a package changes the time of its folder."""
     folders = [Path(each) for each in _INSTALLED if Path(each).is_dir()]
     ours = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".h", ".cpp"))
     installed = [folder.stat().st_mtime_ns for folder in folders]

@@ -34,13 +34,13 @@ _NOT_INPUTS = re.compile(
 class Made:
     """Each file has the digest of what it held when it was read."""
 
-    built: dict[Path, str] = field(default_factory=dict)  # by a compiler or a linker
-    python: dict[Path, str] = field(default_factory=dict)
-    opened: dict[Path, str] = field(default_factory=dict)  # by the user's Python
-    written: set[Path] = field(default_factory=set)  # by the work itself
-    # The digest of each piece of machine code, with the folder of the revision that it is from.
+    built: dict[Path, str] = field(default_factory=dict)  # A compiler or a linker read these.
+    python: dict[Path, str] = field(default_factory=dict)  # These are the user's modules.
+    opened: dict[Path, str] = field(default_factory=dict)  # The user's Python opened these.
+    written: set[Path] = field(default_factory=set)  # The work itself wrote these.
+    # Each piece of machine code has its digest here, after the folder of the revision it is from.
     machine_code: set[tuple[Path | None, str]] = field(default_factory=set)
-    doubt: str = ""  # why these files may not be all that it was made from
+    doubt: str = ""  # This says why these files may not be all that the work was made from.
 
     @property
     def files(self) -> dict[Path, str]:
@@ -58,7 +58,7 @@ class Made:
         return contents.changed(self.files)
 
 
-whole_process = Made()  # since it began to watch
+whole_process = Made()  # This has all that was noted since ``watch`` was called.
 guards: list[Callable[[Path], None]] = []  # Each may refuse a file that Python is about to read.
 _scopes = [whole_process]
 
@@ -90,7 +90,7 @@ def note_opened(path: Path) -> None:
 
 
 def note_python(paths: Iterable[Path]) -> None:
-    """For modules that were imported before the work began."""
+    """Note modules that were imported before the work began."""
     digests = as_loaded(paths)
     for made in _scopes:
         made.python |= digests
@@ -102,16 +102,19 @@ def note_doubt(why: str) -> None:
 
 
 def as_loaded(paths: Iterable[Path]) -> dict[Path, str]:
-    """What these Python files held when they were imported, which is what the process runs."""
+    """Return the digests that these modules had at their import, since that is what runs."""
     loaded = whole_process.python
     return {path: loaded.setdefault(path, contents.of_file(path)) for path in paths}
 
 
 @functools.cache
 def watch() -> None:
-    """From now on, notes what Python reads. An audit hook cannot be removed, so this waits until
-    something needs it."""
+    """Note what Python reads from now on.
+
+    An audit hook cannot be removed, so this is not called until something needs it.
+    """
     modules = (each for each in list(sys.modules.values()) if isinstance(each, ModuleType))
+    # Asking a lazy module for an attribute in the ordinary way would import it.
     names = (object.__getattribute__(each, "__dict__").get("__file__") for each in modules)
     own = (name for name in names if isinstance(name, str) and not contents.is_library(name))
     as_loaded(Path(name).resolve() for name in own)
@@ -124,7 +127,7 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _by_gpukit() -> bool:
-    """Whether the innermost caller outside Python's own library is gpukit."""
+    """Say whether the innermost caller outside Python's own library is gpukit."""
     frame: FrameType | None = sys._getframe(3)
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in sys.stdlib_module_names:
         frame = frame.f_back

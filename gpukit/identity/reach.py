@@ -1,4 +1,4 @@
-"""The digest of a Python function, with all the code and values that it can reach.
+"""Taking the digest of a Python function, with all the code and values that it can reach.
 
 The walk follows closures, defaults and the globals that a function names. In the user's own modules
 and objects it follows the attributes that some of that code reads. A library's function stands for
@@ -27,36 +27,37 @@ _CONTAINERS = (list, tuple, dict, set, frozenset)
 
 class Reached(NamedTuple):
     digest: str
-    files: set[Path]  # that hold the user's code among it
-    doubt: str  # why the digest may miss a change, if it may
-    all_in_files: bool  # as opposed to some of it in a notebook's cells
+    files: set[Path]  # These hold the user's code that was reached.
+    doubt: str  # This says why the digest may miss a change, if it may.
+    all_in_files: bool  # It is false if some of the code is in a notebook's cells.
 
 
 def of(root: Any) -> Reached:
-    """For use on this machine: every value counts."""
+    """Take a digest for use on this machine, in which every value counts."""
     return _Walk().result(root)
 
 
 class Portable:
-    """Digests for a record, which another machine and another Python must be able to repeat.
+    """This takes digests for a record, which another machine and Python must be able to repeat.
 
     Only source code and plain values count. A list or a dict counts as it was when first seen,
     because the work may change it, and re-analysis does not run the work.
     """
 
     def __init__(self, left_out: Collection[str], cleaned: Callable[[str], str]) -> None:
-        self.left_out, self.cleaned = left_out, cleaned
+        self.left_out = left_out
+        self.cleaned = cleaned
         self.first_seen: dict[int, tuple[Any, Any]] = {}
 
     def of(self, root: Any) -> str:
-        """Nothing, if some of the source cannot be found."""
+        """Return the digest, or nothing if some of the source cannot be found."""
         found = _PortableWalk(self).result(root)
         return "" if found.doubt else found.digest[:16]
 
 
 class _Walk:
     def __init__(self) -> None:
-        self.attributes: set[str] = set()  # that the code so far reads
+        self.attributes: set[str] = set()  # The code that was found so far reads these.
         self.files: set[Path] = set()
         self.seen: dict[int, tuple[int, Any]] = {}
         self.doubt = ""
@@ -66,7 +67,8 @@ class _Walk:
         """Code that is found late may read attributes of an object that was found early."""
         try:
             while True:
-                known, self.seen = len(self.attributes), {}
+                known = len(self.attributes)
+                self.seen = {}
                 description = self.describe(root)
                 if len(self.attributes) == known:
                     digest = contents.of_text(description)
@@ -112,7 +114,7 @@ class _Walk:
             return self.users_object(thing)
         if callable(thing) and (inner := _wrapped_by(thing)):
             return self.describe(inner)
-        return self.librarys(thing)
+        return self.library_object(thing)
 
     def text(self, text: str) -> Any:
         """Text that names an environment variable is probably there to read it."""
@@ -187,7 +189,7 @@ class _Walk:
         every = dataclasses.is_dataclass(kind) or _extends_a_library(kind)
         return self.describe(kind), self.members(members, every)
 
-    def librarys(self, thing: Any) -> Any:
+    def library_object(self, thing: Any) -> Any:
         """A library's object is what it would be pickled as. One that cannot be is in doubt."""
         if isinstance(thing, type) or _is_known_by_name(thing):
             return thing.__module__, thing.__qualname__
@@ -238,7 +240,7 @@ class _PortableWalk(_Walk):
         members = self.as_first_seen(thing, dict(getattr(thing, "__dict__", {})))
         return type(thing).__name__, self.members(members)
 
-    def librarys(self, thing: Any) -> Any:
+    def library_object(self, thing: Any) -> Any:
         if isinstance(thing, np.dtype | range | slice):
             return str(thing)
         return getattr(thing, "__name__", None) if callable(thing) else None
@@ -252,7 +254,7 @@ class _Names(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> _Names:
-    """The names that it reads, with those of the functions inside it."""
+    """Return the names that the code reads, with those of the functions inside it."""
     steps = list(dis.get_instructions(code))
 
     def read_by(*operations: str) -> frozenset[str]:
@@ -275,7 +277,7 @@ def _closure_of(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _is_users(thing: Any) -> bool:
-    """Whether a function, a class or a module is from a file or a cell of the user's."""
+    """Say whether a function, a class or a module is from a file or a cell of the user's."""
     if isinstance(thing, types.FunctionType):
         # Code that a library generates, as for a dataclass, has the file name "<string>".
         special = thing.__name__.startswith("__") and thing.__name__ != "__call__"

@@ -1,4 +1,4 @@
-"""A digest of Python source that comments, layout and Python's version do not change."""
+"""Taking a digest of Python source that comments, layout and Python's version do not change."""
 
 import ast
 import functools
@@ -14,7 +14,7 @@ def of_module(text: str | bytes) -> str:
 
 
 def of_function(code: CodeType) -> str:
-    """Nothing, if its source cannot be found. Lambdas that share a line share a digest."""
+    """The digest is empty if the source cannot be found. Lambdas that share a line share one."""
     functions = _functions_in("".join(linecache.getlines(code.co_filename)))
     found = functions.get((code.co_name, code.co_firstlineno))
     return contents.of_text([_plain(node) for node in found]) if found else ""

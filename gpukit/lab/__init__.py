@@ -1,1 +1,1 @@
-"""``Experiment``, and all that runs a notebook: in JupyterLab, through papermill, or in a sweep."""
+"""This holds ``Experiment``, and all that runs a notebook in JupyterLab, papermill or a sweep."""

@@ -1,7 +1,8 @@
-"""Which cell of a notebook is running, and whether it has run before.
+"""Telling which cell of a notebook is running, and whether it has run before.
 
-JupyterLab names each cell that it sends, and those that were deleted. papermill names none, but
-runs each once and in order. A terminal names none either, and any line may repeat an earlier one.
+JupyterLab sends the id of each cell that it runs, and of those that were deleted. papermill sends
+none, but runs each cell once and in order. A terminal sends none either, and there any line may
+repeat an earlier one.
 """
 
 import difflib
@@ -13,14 +14,17 @@ from gpukit.identity import made
 
 
 class Cell(NamedTuple):
-    id: str = ""  # if the front end gives one
-    run: int = 0  # counts the cells that were run
-    in_order: bool = True  # as in a script or under papermill
-    first_run: int = 0  # of this cell, which stands for its place in the notebook
-    last_run: int | None = None  # before this one, if it may have run before
+    id: str = ""  # It is empty if the front end gives none.
+    run: int = 0  # This counts the cells that have been run so far.
+    in_order: bool = True  # Cells run once each, as in a script or under papermill.
+    first_run: int = 0  # When the cell first ran stands for its place in the notebook.
+    last_run: int | None = None  # The cell ran, or may have run, at this count before.
 
     def leads_to(self, other: "Cell", since: int) -> bool:
-        """Whether this is a cell above ``other``, run again. ``since`` is when the work began."""
+        """Say whether this is a cell above ``other`` that is being run again.
+
+        ``since`` is the count at which the experiment began.
+        """
         if self.last_run is None:
             return False
         if not self.id:
@@ -43,7 +47,7 @@ def running(shell: Any) -> Cell:
 
 
 def follow(shell: Any) -> "_Tracker":
-    """From the cell that is running now."""
+    """Start to follow the shell's cells, from the one that is running now."""
     if shell not in _trackers:
         made.watch()
         _trackers[shell] = _Tracker(shell)
@@ -53,7 +57,7 @@ def follow(shell: Any) -> "_Tracker":
 class _Tracker:
     def __init__(self, shell: Any) -> None:
         self._kernel = getattr(shell, "kernel", None)
-        # These are the cells that ran with no name, or before we listened.
+        # These are the cells that ran with no id, or before we listened.
         self._nameless: list[str] = shell.user_ns.get("In", [])[1:-1]
         self._named: dict[str, Cell] = {}
         self.cell = Cell()

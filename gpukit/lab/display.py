@@ -1,4 +1,4 @@
-"""What an experiment displays in its notebook."""
+"""Displaying an experiment's banner, figures, verdicts and summary in its notebook."""
 
 import os
 import re
@@ -24,14 +24,14 @@ from gpukit.results.statistics import readable
 from gpukit.results.summary import MIME, Problem, Summary, problems_in
 from gpukit.results.timing import NotMeasured
 
-MOST_NUMBERS = 500  # rows under a figure
-NOTEBOOK_ONLY = {"gpukit": "notebook only"}  # the report has these at its top
+MOST_NUMBERS = 500  # The table under a figure has at most this many rows.
+NOTEBOOK_ONLY = {"gpukit": "notebook only"}  # The report already has these outputs at its top.
 
 
 def _display(data: dict[str, Any], **options: Any) -> None:
     if get_ipython():
         display(data, raw=True, **options)
-    else:  # a plain script, where IPython would print every format
+    else:  # In a plain script, IPython would print every format.
         print(data["text/plain"])
 
 
@@ -40,7 +40,7 @@ def _html(html: str, text: str, **options: Any) -> None:
 
 
 def _in_notebook(html: str) -> str:
-    """With the style that a page has for itself."""
+    """Add the style sheet, which a notebook does not have as a report does."""
     return str(macro("styled")(Markup(html)))
 
 
@@ -55,7 +55,7 @@ def show_verdict(verdict: Verdict) -> None:
 
 
 def show_notice(notice: Problem) -> None:
-    """Unlike a problem, it also stays beside its cell in the report."""
+    """Unlike a problem, a notice also stays beside its cell in the report."""
     _html(_in_notebook(macro("problem_list")([notice])), str(notice))
 
 
@@ -66,7 +66,7 @@ def show_problems(cases: Iterable[Case]) -> None:
 
 
 def show(make: Callable[[], Any], anchor: str = "") -> bool:
-    """Whether it gave a figure, which ``anchor`` then names."""
+    """Display what ``make`` gives, and say whether that was a figure, which ``anchor`` names."""
     open_before = set(plt.get_fignums())
     try:
         thing = make()
@@ -75,7 +75,7 @@ def show(make: Callable[[], Any], anchor: str = "") -> bool:
                 _show_figure(drawn, anchor)
             _html(f"<p>{escape(' '.join(thing.sentences) if drawn else thing)}</p>", str(thing))
             return bool(drawn)
-        thing = getattr(thing, "figure", thing)  # an Axes, or one of seaborn's grids
+        thing = getattr(thing, "figure", thing)  # An Axes has one, as do seaborn's grids.
         if isinstance(thing, Figure):
             _show_figure(thing, anchor)
             return True
@@ -117,8 +117,12 @@ def _show_figure(figure: Figure, anchor: str) -> None:
 
 
 def end(summary: Summary, folder: Path, command: str) -> None:
-    html, text = _in_notebook(macro("findings")(summary)), str(summary)
-    data = {"text/html": html, "text/plain": text, MIME: {"json": summary.model_dump_json()}}
+    """Display the summary, say which files were written, and say how to get the report."""
+    data = {
+        "text/html": _in_notebook(macro("findings")(summary)),
+        "text/plain": str(summary),
+        MIME: {"json": summary.model_dump_json()},
+    }
     _display(data, metadata=NOTEBOOK_ONLY)
     stem = Path(os.path.relpath(folder / summary.name))
     written = [f"{stem}{end}" for end in (".json", ".csv", ".md") if Path(f"{stem}{end}").exists()]

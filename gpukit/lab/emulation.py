@@ -15,19 +15,18 @@ from typing import Any
 
 from gpukit import backends
 from gpukit.device import current
-from gpukit.lab.request import Request, fields_from, trial_of
+from gpukit.lab.request import Bound, Request, fields_from, trial_of
 from gpukit.measure.race import verify
 from gpukit.results.record import Case
 from gpukit.results.timing import WHOLE_CASE, Timing
 
-MOST_SECONDS = 60  # for one sweep
-MOST_BYTES = 2**28  # in one array
+MOST_SECONDS_PER_SWEEP = 60
+MOST_BYTES_PER_ARRAY = 2**28
 HOW_TO = "To check it without a GPU, set GPUKIT_DEVICE=emulator and the parameter source to gpu."
-Bound = list[tuple[dict[str, Any], Callable[[], Any]]]
 
 
 def check(request: Request, bound: Bound) -> tuple[list[Case], str]:
-    """A case with no times for each of ``bound``, and a sentence on how far the check came."""
+    """Return an untimed case for each of ``bound``, and a sentence on how far the check came."""
     context = multiprocessing.get_context("fork")  # A notebook's functions cannot be pickled.
     reader, writer = context.Pipe(duplex=False)
     child = context.Process(target=_check_each, args=(request.name, bound, writer), daemon=True)
@@ -35,8 +34,8 @@ def check(request: Request, bound: Bound) -> tuple[list[Case], str]:
         child.start()
     writer.close()
     cases: list[Case] = []
-    why = f"the emulator did not finish it in {MOST_SECONDS} s: try smaller sizes"
-    deadline = time.monotonic() + MOST_SECONDS
+    why = f"the emulator did not finish it in {MOST_SECONDS_PER_SWEEP} s: try smaller sizes"
+    deadline = time.monotonic() + MOST_SECONDS_PER_SWEEP
     try:
         while len(cases) < len(bound) and reader.poll(max(deadline - time.monotonic(), 0)):
             cases.append(Case.model_validate_json(reader.recv()))
@@ -51,17 +50,15 @@ def check(request: Request, bound: Bound) -> tuple[list[Case], str]:
         cases.append(Case(sweep=request.name, parameters=parameters, timings=timings))
     unchecked = [case[WHOLE_CASE].note for case in cases if WHOLE_CASE in case.timings]
     if unchecked:
-        return (
-            cases,
-            f"{len(unchecked)} of {len(cases)} cases could not be checked: {unchecked[0]}.",
-        )
+        share = f"{len(unchecked)} of {len(cases)} cases"
+        return cases, f"{share} could not be checked: {unchecked[0]}."
     return cases, "It was checked under the CPU emulator. Only a GPU can time it."
 
 
 def _check_each(sweep: str, bound: Bound, results: Connection) -> None:
     os.environ["GPUKIT_DEVICE"] = "emulator"
     current._device = backends.open_device()
-    current._device.memory_bytes = MOST_BYTES
+    current._device.memory_bytes = MOST_BYTES_PER_ARRAY
     for parameters, setup in bound:
         try:
             fields = fields_from(functools.partial(_verified, setup))

@@ -1,13 +1,11 @@
 """Running a notebook through papermill, and writing its report."""
 
-import json
 import logging
 import os
-import shlex
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -22,11 +20,10 @@ from papermill.translators import PythonTranslator, papermill_translators
 
 from gpukit import files
 from gpukit.errors import GpukitError, UsageError
+from gpukit.lab import commands
 from gpukit.lab.notebooks import Notebook
-from gpukit.parameters import PATHS
 from gpukit.report import export
 from gpukit.results.summary import Summary
-from gpukit.revisions.paths import without_paths
 
 # As it shuts down, ipykernel sometimes writes to a socket that it has closed, and logs a traceback.
 _QUIET = "__import__('logging').getLogger('tornado.general').setLevel(50)"
@@ -36,17 +33,6 @@ _AT_THE_START = f"--IPKernelApp.code_to_run={_QUIET}; __import__('gpukit') and N
 
 class RunError(GpukitError):
     """A notebook stopped at an error."""
-
-
-def command_for(notebook: Notebook, values: Mapping[str, Any]) -> str:
-    ours = notebook.path.parent == files.NOTEBOOKS
-    words = ["gpukit", "run", notebook.name if ours else notebook.path.name]
-    defaults = {key: parameter.default for key, parameter in notebook.parameters.items()}
-    for key, value in values.items():
-        if key not in PATHS and json.dumps(value) != json.dumps(defaults[key], default=repr):
-            shown = without_paths(list(value) if isinstance(value, tuple) else value)
-            words += ["-p", key, shown if isinstance(shown, str) else json.dumps(shown)]
-    return shlex.join(words)
 
 
 class _WithTuples(PythonTranslator):  # type: ignore[misc]
@@ -70,19 +56,36 @@ def _interruptibly(execute: Callable[[], Any], manager: AsyncKernelManager) -> A
             return running.result()
         finally:
             while not running.done():
-                with suppress(AttributeError, TypeError, ProcessLookupError):  # not started yet
+                # The kernel may not have started yet, or may have ended already.
+                with suppress(AttributeError, TypeError, ProcessLookupError):
                     os.killpg(manager.provisioner.pgid, signal.SIGKILL)  # type: ignore[union-attr]
                 wait([running], timeout=0.1)
 
 
 def run(notebook: Notebook, values: dict[str, Any], folder: Path) -> Summary | None:
-    """Execute it, and only then replace its page and executed copy in ``folder``."""
+    """Execute the notebook, and only then replace its page and executed copy in ``folder``."""
+    executed = _execute(notebook, values, folder)
+    executed.metadata.pop("papermill", None)  # It holds this machine's paths.
+    summary = export.summary_of(executed)
+    if summary and values.get("record"):  # The record's parameters were the defaults.
+        values = {k: v for k, v in summary.parameters.items() if k in notebook.parameters} | values
+    command = commands.to_repeat(notebook, values)
+    page = export.page(executed, notebook.path, command, files.index_in(folder))
+    files.write_atomically(folder / f"{notebook.name}.ipynb", nbformat.writes(executed))
+    files.write_atomically(folder / f"{notebook.name}.html", page)
+    (folder / f"{notebook.name}.failed.ipynb").unlink(missing_ok=True)
+    export.write_index(folder)
+    return summary
+
+
+def _execute(notebook: Notebook, values: dict[str, Any], folder: Path) -> Any:
     with tempfile.TemporaryDirectory(prefix="gpukit") as scratch:
         # With no folders to search, the only kernel is that of the environment that gpukit is in.
         # A blocking manager would wait for ever on one that has died.
         manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
         os.environ["GPUKIT_OUT"] = str(folder)
-        manager.transport, manager.ip = "ipc", str(Path(scratch) / "kernel")
+        manager.transport = "ipc"
+        manager.ip = str(Path(scratch) / "kernel")
         draft = Path(scratch) / "executed.ipynb"
         source = nbformat.reads(notebook.path.read_text("utf-8-sig"), as_version=4)
         source.metadata.setdefault("kernelspec", {"name": "python3", "display_name": "Python 3"})
@@ -107,7 +110,7 @@ def run(notebook: Notebook, values: dict[str, Any], folder: Path) -> Summary | N
                     run_sync(manager.shutdown_kernel)()
 
         try:
-            executed = _interruptibly(execute, manager)
+            return _interruptibly(execute, manager)
         except papermill.PapermillExecutionError as error:
             if error.ename == UsageError.__name__:
                 raise RunError(error.evalue) from None
@@ -118,15 +121,3 @@ def run(notebook: Notebook, values: dict[str, Any], folder: Path) -> Summary | N
             raise RunError(
                 f"{error}. The same command carries on from the finished cases."
             ) from None
-
-    executed.metadata.pop("papermill", None)  # it holds this machine's paths
-    summary = export.summary_of(executed)
-    if summary and values.get("record"):  # whose parameters were the defaults
-        values = {k: v for k, v in summary.parameters.items() if k in notebook.parameters} | values
-    command, index = command_for(notebook, values), files.index_in(folder)
-    page = export.page(executed, notebook.path, command, index)
-    files.write_atomically(folder / f"{notebook.name}.ipynb", nbformat.writes(executed))
-    files.write_atomically(folder / f"{notebook.name}.html", page)
-    (folder / f"{notebook.name}.failed.ipynb").unlink(missing_ok=True)
-    export.write_index(folder)
-    return summary

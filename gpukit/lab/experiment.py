@@ -1,13 +1,9 @@
-"""What a notebook talks to: sweeps in, verdicts and a record out."""
+"""``Experiment`` is what a notebook talks to: sweeps go in, and verdicts and a record come out."""
 
 import functools
 import inspect
 import itertools
-import json
-import os
 import re
-import shlex
-import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,18 +12,17 @@ from IPython.core.getipython import get_ipython
 
 from gpukit import files
 from gpukit.errors import UsageError
-from gpukit.identity import contents, reach, source_code
-from gpukit.lab import cells, display, export, sealing
+from gpukit.identity import reach
+from gpukit.lab import cells, commands, display, export, findings, illustration, sealing
 from gpukit.lab.findings import Finding, Findings
-from gpukit.lab.record_source import record_to_replay
+from gpukit.lab.record_source import parameters_and_record
 from gpukit.lab.replay import Replay
-from gpukit.lab.request import LiveCase, Provenance, Request
+from gpukit.lab.request import Bound, LiveCase, Provenance, Request
 from gpukit.lab.session import Session
 from gpukit.measure.trial import Trial
-from gpukit.parameters import PATHS, injected, settle
-from gpukit.report import explore
+from gpukit.parameters import PATHS, injected
 from gpukit.results import claims, evidence
-from gpukit.results.record import Case, load
+from gpukit.results.record import Case
 from gpukit.results.standing import standing
 from gpukit.results.statistics import Estimate
 from gpukit.results.summary import EDITED, Problem
@@ -38,7 +33,7 @@ Value = TypeVar("Value")
 
 
 class Experiment:
-    """A notebook's run: ``lab = Experiment("name", globals())``, after the parameters cell.
+    """A notebook starts with ``lab = Experiment("name", globals())``, after its parameters cell.
 
     The variables of that cell are the parameters. Five have a meaning here:
     ``source`` (auto, gpu or recorded), ``record`` (a file to re-analyse), ``out`` (a folder),
@@ -49,11 +44,12 @@ class Experiment:
         if not re.fullmatch(r"\w[\w .+-]*", name) or name == "index":
             raise UsageError(f"an experiment's name must be a plain file name, not {name!r}")
         self._shell = get_ipython()
-        if namespace is None:  # papermill's parameters must still count
+        if namespace is None:  # The parameters that papermill has set must still count.
             namespace = self._shell.user_ns if self._shell and injected(self._shell.user_ns) else {}
-        given, replayed = _settled(name, namespace)
+        given, replayed = parameters_and_record(name, namespace)
         self.name = name
         self._given: dict[str, Any] = {"seed": 0, "cold": True} | given
+        # These say where results come from and go to, and are no part of what is measured.
         places = self._given.keys() & {"source", *PATHS}
         self._parameters = {k: recorded(v) for k, v in self._given.items() if k not in places}
         self._folder = Path(given.get("out") or files.runs_folder())
@@ -67,18 +63,18 @@ class Experiment:
             history = self._shell.user_ns["In"] if self._shell else ()
             self._run = Session(name, self._parameters, self._folder, namespace.get("In", history))
         self.machine = self._run.record.machine
-        self.measured_with = dict(self._run.record.parameters)  # this run's, or the record's
+        self.measured_with = dict(self._run.record.parameters)
 
         self._code = reach.Portable(left_out=places, cleaned=without_paths)
-        self._figures: dict[str, set[str]] = {}  # the cases of each, by its anchor
+        self._figures: illustration.Figures = {}
         self._findings = Findings(name, self._cell)
         cells.listeners.add(self._findings)
-        parameters_now = functools.partial(_digest_of_parameters, namespace, list(given))
-        self._findings.add(Finding("experiment", name, self._cell, code=parameters_now))
+        digest = findings.digest_of_parameters(namespace, list(given))
+        self._findings.add(Finding("experiment", name, self._cell, code=digest))
         display.begin(self._run.banner)
 
     def _made_of(self) -> str:
-        """For identity/reach.py: a set-up that names the experiment rests on no result."""
+        """Tell identity/reach.py that a set-up which names the experiment rests on no result."""
         return self.name
 
     @property
@@ -107,14 +103,9 @@ class Experiment:
         shared: dict[str, Any] = {} if contenders is None else {"contenders": contenders}
         if "seed" in inspect.signature(setup).parameters:
             shared["seed"] = self._given["seed"]
-        bound: list[tuple[dict[str, Any], Callable[[], Any]]] = []
-        for case in {repr(plain(case)): case for case in given}.values():
-            dtypes = {key: value for key, value in case.items() if is_dtype(value)}
-            bound.append(
-                (recorded(case), functools.partial(setup, **shared | plain(case) | dtypes))
-            )
-        code, cold = self._code.of(setup), self._given["cold"]
-        request = Request(name, setup, bound, code, contenders, cold, budget)
+        bound = _bound_cases(setup, given, shared)
+        code = self._code.of(setup)
+        request = Request(name, setup, bound, code, contenders, self._given["cold"], budget)
         finding = self._ask("sweep", request, self._run.sweep)
 
         excused = {wrong_on_purpose} if isinstance(wrong_on_purpose, str) else wrong_on_purpose
@@ -131,8 +122,8 @@ class Experiment:
 
         The result's ``observed`` is that value, from this run or from the record.
         """
-        bound = [(recorded(parameters), functools.partial(look, **parameters))]
-        request = Request(name, look, list(bound), self._code.of(look))
+        bound: Bound = [(recorded(parameters), functools.partial(look, **parameters))]
+        request = Request(name, look, bound, self._code.of(look))
         return self._ask("observation", request, self._run.observe).cases[0]
 
     def _ask(
@@ -141,7 +132,9 @@ class Experiment:
         request: Request,
         serve: Callable[[Request], tuple[list[LiveCase], Provenance]],
     ) -> Finding:
-        finding = Finding(kind, request.name, self._cell, code=_digest_of(request.function))
+        """Get the cases from the GPU or from the record, and keep them as a finding."""
+        digest = findings.digest_of_function(request.function)
+        finding = Finding(kind, request.name, self._cell, code=digest)
         try:
             with self._findings.measuring(finding.cell):
                 finding.cases, finding.provenance = serve(request)
@@ -154,7 +147,10 @@ class Experiment:
         return finding
 
     def _current(self, measure: Callable[[], Value], behind: list[Finding]) -> Callable[[], Value]:
-        """``measure``, unless its cases are out of date. ``behind`` gets their findings."""
+        """Wrap ``measure`` so that it refuses cases that are out of date.
+
+        The findings that those cases come from are added to ``behind``.
+        """
 
         def checked() -> Value:
             with evidence.collecting() as used:
@@ -199,7 +195,7 @@ class Experiment:
         stated = {"about": about, "above": above, "below": below, "share": share}
         labels = {"quantity": quantity, "claimed_on": on, "measured_on": self.machine.gpu}
         labels |= {"reading": reading, "note": note, "assuming": assuming}
-        finding = Finding("claim", text, self._cell, code=_digest_of_claim(measure, stated))
+        finding = Finding("claim", text, self._cell, code=findings.digest_of_claim(measure, stated))
         with evidence.collecting() as used:
             current = self._current(measure, finding.rests_on)
             verdict = claims.judge(text, current, self._findings.cases, **stated, **labels)
@@ -219,7 +215,7 @@ class Experiment:
     ) -> None:
         """Hold our own kernel to a goal. One that is missed stays in the report."""
         text = in_code(text)
-        finding = Finding("target", text, self._cell, code=_digest_of_claim(measure, text))
+        finding = Finding("target", text, self._cell, code=findings.digest_of_claim(measure, text))
         current = self._current(measure, finding.rests_on)
         finding.value = claims.assess(text, current, at_least, at_most, style)
         self._findings.add(finding)
@@ -227,23 +223,11 @@ class Experiment:
     def show(self, make: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         """Display the figure, table or sentence that ``make`` gives, or why it was not measured."""
         anchor = f"drawn-{len(self._figures) + 1}"
+        current = self._current(functools.partial(make, *arguments, **options), [])
         with evidence.collecting() as used:
-            drawn = display.show(
-                self._current(functools.partial(make, *arguments, **options), []), anchor
-            )
+            drawn = display.show(current, anchor)
         if drawn:
             self._figures[anchor] = {race.key for race, _ in used if isinstance(race, Case)}
-
-    def _illustrate(self, verdict: claims.Verdict, every: evidence.Used, before: int) -> None:
-        """Link it to the last figure before it that has its cases, or a later one, or draw one."""
-        used = [(case, name) for case, name in every if isinstance(case, Case)]
-        if not (verdict.measured and (keys := {case.key for case, _ in used})):
-            return
-        if any(name for _, name in used) and not any(keys <= s for s in self._figures.values()):
-            self.show(explore.times_behind, verdict.claim, used)
-        anchors = list(self._figures)
-        nearest_first = [*reversed(anchors[:before]), *anchors[before:]]
-        verdict.figure = next((each for each in nearest_first if keys <= self._figures[each]), "")
 
     def rank(self, text: str, sweep: Sweep, peers: Sequence[str], name: str = "tuned") -> None:
         """Tell the report how the contender ``name`` stands against these peers and the limit."""
@@ -271,7 +255,7 @@ class Experiment:
         judged = [each.value for each in self._findings.of("claim")]
         judged.sort(key=lambda each: _number_of(each[0].claim))
         for verdict, used, figures_before in judged:
-            self._illustrate(verdict, used, figures_before)
+            illustration.link(verdict, used, self._figures, figures_before, self.show)
 
         record = self._run.finish(self._findings.cases, self._findings.provenance)
         summary = export.summarise(
@@ -288,37 +272,31 @@ class Experiment:
         display.end(summary, self._folder, self._command() if self._shell else "")
 
     def _command(self) -> str:
-        """What turns this very run into a report: its record, with the parameters in use now."""
+        """Return the command that makes a report of this very run, with the parameters in use."""
         notebook = Path(self._shell.user_ns.get("__session__") or "").name
-        notebook = notebook if notebook.endswith(".ipynb") else f"{self.name}.ipynb"
-        words = ["gpukit", "run", notebook, "--out", os.path.relpath(self._folder)]
+        if not notebook.endswith(".ipynb"):
+            notebook = f"{self.name}.ipynb"
         if not self._run.leaves_record:
-            return shlex.join(["env", "GPUKIT_DEVICE=emulator", *words])
-        words += ["-p", "record", os.path.relpath(self._folder / f"{self.name}.json")]
-        if self._given.get("source") == "gpu":
-            words += ["--source", "recorded"]
-        for key, value in self._parameters.items():
-            if value != self.measured_with.get(key, value) or value != plain(self._given[key]):
-                typed = plain(self._given[key])
-                words += ["-p", key, typed if isinstance(typed, str) else json.dumps(typed)]
-        return shlex.join(words)
+            return commands.to_check_again(notebook, self._folder)
+        settings = {"source": "recorded"} if self._given.get("source") == "gpu" else {}
+        for key, stored in self._parameters.items():
+            typed = plain(self._given[key])
+            # The record's values are the defaults, but it holds a path only by its name.
+            if stored != self.measured_with.get(key, stored) or stored != typed:
+                settings[key] = typed
+        return commands.to_reanalyse(notebook, self._folder / f"{self.name}.json", settings)
 
 
-def _settled(name: str, namespace: dict[str, Any]) -> tuple[dict[str, Any], Path | None]:
-    """The parameters, and the record to re-analyse if any. One that was named sets the defaults."""
-    given = settle(namespace) if "In" in namespace else namespace
-    replayed = record_to_replay(name, given.get("source", "auto"), given.get("record", ""))
-    if not replayed:
-        return given, None
-    held = load(replayed).parameters
-    if "record" in (chosen := injected(namespace)):
-        defaults = {key: held[key] for key in held.keys() & namespace.keys() - chosen}
-        namespace |= defaults
-        given = defaults | settle(namespace)
-    for key, value in (("seed", given.get("seed", 0)), ("cold", given.get("cold", True))):
-        if value != held.get(key, value):
-            raise UsageError(f"The record has {key} {held[key]}. Only a GPU can measure {value}.")
-    return given, replayed
+def _bound_cases(
+    setup: Callable[..., Trial], cases: Iterable[dict[str, Any]], shared: dict[str, Any]
+) -> Bound:
+    """Bind the set-up to each distinct case. It gets plain values, but dtypes stay as they are."""
+    bound: Bound = []
+    for case in {repr(plain(case)): case for case in cases}.values():
+        dtypes = {key: value for key, value in case.items() if is_dtype(value)}
+        arguments = shared | plain(case) | dtypes
+        bound.append((recorded(case), functools.partial(setup, **arguments)))
+    return bound
 
 
 def _notice(sweep: Finding) -> Problem:
@@ -330,25 +308,3 @@ def _number_of(claim: str) -> int:
     """Claims that are not numbered keep their order."""
     number = re.match(r"\d+", claim)
     return int(number[0]) if number else 0
-
-
-def _digest_of_parameters(namespace: dict[str, Any], names: list[str]) -> str:
-    return reach.of([namespace.get(name) for name in names]).digest
-
-
-def _digest_of(function: Callable[..., Any]) -> Callable[[], str]:
-    """A cell that is run again defines a new function, so the name leads to the current one."""
-    home, name = getattr(function, "__globals__", {}), getattr(function, "__name__", "")
-    if home.get(name) is function:
-        return lambda: reach.of(home.get(name)).digest
-    return lambda: reach.of(function).digest
-
-
-def _digest_of_claim(measure: Callable[..., Any], bounds: object) -> Callable[[], str]:
-    """It stays the same when only the words change. Claims that a loop makes are all different."""
-    plain_function = inspect.isfunction(measure) and not (
-        measure.__closure__ or measure.__defaults__
-    )
-    code = source_code.of_function(measure.__code__) if plain_function else ""
-    digest = contents.of_text(code or uuid.uuid4(), bounds)
-    return lambda: digest

@@ -1,4 +1,4 @@
-"""The summary of a finished experiment, and the CSV and the Markdown that it leaves."""
+"""Summarising a finished experiment, and writing its CSV and its Markdown."""
 
 import re
 from collections import defaultdict
@@ -40,7 +40,7 @@ def summarise(record: Record, notices: list[Problem], **found: Any) -> Summary:
 
 
 def require_nothing_to_lose(folder: Path, name: str) -> None:
-    """For a run with no case, whose empty table must not take the place of a full one."""
+    """Refuse to let the empty table of a run with no case take the place of a full one."""
     table = folder / f"{name}.csv"
     if table.is_file() and len(table.read_bytes().splitlines()) > 1:
         raise UsageError(
@@ -60,10 +60,12 @@ def as_csv(record: Record) -> str:
         for case in record.cases
         for row in case.rows()
     ]
-    parameters = [key for row in rows for key in takewhile("sweep".__ne__, row)]
+    # A row starts with its case's parameters, and "sweep" is the first key after them.
+    parameters = [key for row in rows for key in takewhile(lambda key: key != "sweep", row)]
     columns = list(dict.fromkeys(["sweep", *parameters, *(key for row in rows for key in row)]))
     cells = [[_cell(row.get(column)) for column in columns] for row in rows]
-    return str(pd.DataFrame(cells, None, [*map(_cell, columns)], object).to_csv(index=False))
+    table = pd.DataFrame(cells, columns=[_cell(column) for column in columns], dtype=object)
+    return str(table.to_csv(index=False))
 
 
 def _cell(value: Any) -> Any:
@@ -80,26 +82,30 @@ def _conditions(record: Record) -> str:
     clocks = [each.sm_mhz for each in seen]
     span = " to ".join(map(str, sorted({min(clocks), max(clocks)})))
     reasons = sorted({reason for each in seen for reason in each.throttled})
-    throttled = f"throttled in {sum(bool(each.throttled) for each in seen)} of {len(seen)} cases"
-    dropped = f"{sum(each.dropped_rounds for each in seen)} rounds dropped"
-    return (
-        f"{span} MHz, up to {max(each.celsius for each in seen)} °C, "
-        + (f"{throttled} ({', '.join(reasons)}; {dropped}), " if reasons else "no throttling, ")
-        + f"{max(each.other_processes for each in seen)} other processes on the GPU"
-    )
+    throttling = "no throttling"
+    if reasons:
+        throttled = sum(bool(each.throttled) for each in seen)
+        dropped = sum(each.dropped_rounds for each in seen)
+        throttling = (
+            f"throttled in {throttled} of {len(seen)} cases "
+            f"({', '.join(reasons)}; {dropped} rounds dropped)"
+        )
+    hottest = max(each.celsius for each in seen)
+    others = max(each.other_processes for each in seen)
+    return f"{span} MHz, up to {hottest} °C, {throttling}, {others} other processes on the GPU"
 
 
 def _untimed(record: Record) -> list[str]:
+    """Give one line for each contender and reason. Reasons that differ only in numbers are one."""
     groups = defaultdict(list)
     for case in record.cases:
         for name, timing in case.timings.items():
-            if timing.status in ("unavailable", "skipped"):
-                reason = (
-                    re.sub(r"[\d.]+", "", timing.note) if timing.status == "unavailable" else ""
-                )
-                groups[name, timing.status, reason].append((case, timing))
+            example = f"{case.label}: {timing.note}"
+            if timing.status == "unavailable":
+                groups[name, timing.status, re.sub(r"[\d.]+", "", timing.note)].append(example)
+            elif timing.status == "skipped":
+                groups[name, timing.status, ""].append(example)
     return [
-        f"{name} is {status} in {len(found)} of the cases, first with {found[0][0].label}: "
-        f"{found[0][1].note}"
+        f"{name} is {status} in {len(found)} of the cases, first with {found[0]}"
         for (name, status, _), found in groups.items()
     ]

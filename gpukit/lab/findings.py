@@ -1,34 +1,39 @@
-"""What an experiment has found so far, and whether each finding is still about the code it names.
+"""Keeping an experiment's findings, and telling whether each is still about the code it names.
 
 A finding belongs to the cell that made it, and goes when that cell is run again or deleted. It is
 out of date once a file that it was made from changes, or a cell that is run again changes its code.
 """
 
+import inspect
+import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpukit.identity import contents
+from gpukit.identity import contents, reach, source_code
 from gpukit.lab.cells import Cell
 from gpukit.lab.request import LiveCase, Provenance
 from gpukit.results.evidence import Used
 from gpukit.results.timing import NotMeasured
 from gpukit.revisions.folders import label_of
 
+# This gives a digest of what a finding would be made from if it were made now.
+Digest = Callable[[], str]
+
 
 @dataclass(eq=False)
 class Finding:
-    kind: str  # experiment, sweep, observation, claim, target or ranking
+    kind: str  # It is an experiment, a sweep, an observation, a claim, a target or a ranking.
     name: str
     cell: Cell
     value: Any = None
     cases: list[LiveCase] = field(default_factory=list)
     provenance: Provenance = field(default_factory=Provenance)
     rests_on: list["Finding"] = field(default_factory=list)
-    code: Callable[[], str] = str  # gives a digest of what it would be made from now
-    first_code: str = ""
-    stale: str = ""  # why it is out of date, where that does not show in its files
+    code: Digest = str
+    first_code: str = ""  # This is what ``code`` gave when the finding was made.
+    stale: str = ""  # This says why it is out of date, where that does not show in its files.
     owner: "Findings | None" = None
 
     def __str__(self) -> str:
@@ -36,7 +41,7 @@ class Finding:
 
     @property
     def out_of_date(self) -> str:
-        """Why it is, or nothing."""
+        """Say why the finding is out of date, or return nothing if it is current."""
         if self.stale:
             return self.stale
         work = self.provenance.made
@@ -44,8 +49,10 @@ class Finding:
         if edited := [path for path in work.changed() if path not in work.written]:
             since = "it was imported" if edited[0] in work.python else "it was read"
             return f"{label_of(edited[0])} has changed since {since}"
-        outdated = (each for each in self.rests_on if each.out_of_date)
-        return next((f"it rests on {each}, and {each.out_of_date}" for each in outdated), "")
+        for each in self.rests_on:
+            if why := each.out_of_date:
+                return f"it rests on {each}, and {why}"
+        return ""
 
     def require_current(self) -> None:
         if why := self.out_of_date:
@@ -57,10 +64,11 @@ class Finding:
 
 class Findings:
     def __init__(self, experiment: str, began: Cell) -> None:
-        self._experiment, self._began = experiment, began
+        self._experiment = experiment
+        self._began = began
         self._live: list[Finding] = []
-        self._of_this_cell: list[Finding] = []  # from its last run
-        self._states: dict[Finding, Any] = {}  # as they were when this cell began
+        self._of_this_cell: list[Finding] = []  # The running cell made these in its last run.
+        self._states: dict[Finding, Any] = {}  # These were taken when the running cell began.
 
     def of(self, *kinds: str) -> list[Finding]:
         return [each for each in self._live if each.kind in kinds]
@@ -79,14 +87,15 @@ class Findings:
         return whole
 
     def add(self, new: Finding) -> None:
-        new.owner, new.first_code = self, new.code()
+        new.owner = self
+        new.first_code = new.code()
         for case in new.cases:
             case._finding = new
         self._retire([old for old in self._live if _gives_way(old, new)], "it was run again")
         self._live.append(new)
 
     def sources_of(self, used: Used) -> list[Finding]:
-        """The findings that these cases are from."""
+        """Return the findings that these cases come from."""
         cases = (race for race, _ in used if isinstance(race, LiveCase))
         found = list(dict.fromkeys(case._finding for case in cases))
         for each in found:
@@ -95,7 +104,7 @@ class Findings:
         return found
 
     def out_of_date(self) -> list[str]:
-        """A finding that only rests on another is left out, while that one is listed."""
+        """List what is out of date. A finding that only rests on a listed one is left out."""
         reasons = {each: why for each in self._live if (why := each.out_of_date)}
         causes = (each for each in reasons if not any(other in reasons for other in each.rests_on))
         return [f"{each}: {reasons[each]}" for each in causes]
@@ -114,7 +123,7 @@ class Findings:
         self._states = {each: each.state() for each in below}
 
     def notice_changes(self) -> None:
-        """Marks the findings whose code this cell has changed so far."""
+        """Mark the findings whose code this cell has changed so far."""
         for each, before in self._states.items():
             if not each.stale and each.state() != before:
                 what = "a parameter" if each.kind == "experiment" else "its code or its input"
@@ -145,7 +154,7 @@ class Findings:
 
 
 def _gives_way(old: Finding, new: Finding) -> bool:
-    """Whether ``new`` is ``old`` made again, as far as can be told without the cells' names."""
+    """Say whether ``new`` is ``old`` made again, as far as that shows without the cells' ids."""
     if old.kind != new.kind:
         return False
     maybe_same_cell = not (new.cell.in_order or new.cell.id) and old.cell.run != new.cell.run
@@ -158,3 +167,28 @@ def _gives_way(old: Finding, new: Finding) -> bool:
     all_again = {case.key for case in old.cases} <= {case.key for case in new.cases}
     edited = maybe_same_cell and old.first_code != new.first_code
     return all_again or edited or bool(old.out_of_date)
+
+
+def digest_of_parameters(namespace: dict[str, Any], names: list[str]) -> Digest:
+    return lambda: reach.of([namespace.get(name) for name in names]).digest
+
+
+def digest_of_function(function: Callable[..., Any]) -> Digest:
+    """A cell that is run again defines a new function, so the name leads to the current one."""
+    namespace = getattr(function, "__globals__", {})
+    name = getattr(function, "__name__", "")
+    if namespace.get(name) is function:
+        return lambda: reach.of(namespace.get(name)).digest
+    return lambda: reach.of(function).digest
+
+
+def digest_of_claim(measure: Callable[..., Any], bounds: object) -> Digest:
+    """The digest stays the same when only the claim's words change.
+
+    Claims that a loop makes share their source, so each of those gets a digest of its own.
+    """
+    code = ""
+    if inspect.isfunction(measure) and not (measure.__closure__ or measure.__defaults__):
+        code = source_code.of_function(measure.__code__)
+    digest = contents.of_text(code or uuid.uuid4(), bounds)
+    return lambda: digest

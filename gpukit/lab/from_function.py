@@ -1,4 +1,4 @@
-"""A notebook that races one function at two git revisions, with its parameters laid out."""
+"""Reading a function's parameters, for the notebook that ``gpukit new --from`` writes."""
 
 import ast
 import keyword
@@ -33,7 +33,7 @@ _INTEGERS = {
     "uint8": r"unsigned char|uint8_t",
     "bool": r"bool",
 }
-# The names that the notebook's own code uses.
+# The notebook's own code uses these names.
 _TAKEN = re.compile(
     r"np|gpukit|functools|sum|seed|run|function|version|before|after|both|contenders|nbytes|written"
 )
@@ -41,8 +41,8 @@ _TAKEN = re.compile(
 
 class Argument(NamedTuple):
     name: str
-    written: str  # its declaration
-    type: str  # without qualifiers, typedefs or the pointer
+    written: str  # This is the declaration as the source has it.
+    type: str  # Qualifiers, typedefs and the pointer are taken off.
     pointer: bool
 
     def dtype_among(self, table: dict[str, str]) -> str:
@@ -50,17 +50,20 @@ class Argument(NamedTuple):
 
 
 def laid_out(target: str, notebook: Path) -> dict[str, Any]:
-    """What the notebook's template needs to know of ``FILE:FUNCTION``."""
-    if not (parts := re.fullmatch(r"(.+?\.\w+):(.+)", target)):
+    """Return what the notebook's template needs to know of ``FILE:FUNCTION``."""
+    parts = re.fullmatch(r"(.+?\.\w+):(.+)", target)
+    if not parts:
         raise UsageError(f"--from takes FILE:FUNCTION, as in src/norm.cu:norm, not {target!r}.")
-    if not (path := Path(parts[1]).resolve()).is_file():
+    path = Path(parts[1]).resolve()
+    if not path.is_file():
         raise UsageError(f"There is no file {parts[1]}.")
-    top, name = Path(revisions.revision(repo=path.parent)), parts[2].strip()
+    name = parts[2].strip()
+    top = Path(revisions.revision(repo=path.parent))
     include = [each for each in (".", "include") if (top / each).is_dir()]
     text = path.read_text("utf-8-sig", "replace")
     kind, arguments = _of_python(text, name) if path.suffix == ".py" else _of_cuda(path, name, top)
     sizes = [each for each in arguments if not each.pointer and each.dtype_among(_INTEGERS)]
-    size = "n" if len(sizes) == 1 else BLANK  # one integer is most likely the arrays' length
+    size = "n" if len(sizes) == 1 else BLANK  # A lone integer is most likely the arrays' length.
     arrays = [each for each in arguments if each.pointer and _value(each, 0, size) != "None"]
     return {
         "file": path.relative_to(top).as_posix(),
@@ -77,22 +80,23 @@ def laid_out(target: str, notebook: Path) -> dict[str, Any]:
 
 
 def _value(argument: Argument, number: int, size: str) -> str:
-    floats, integers = argument.dtype_among(_FLOATS), argument.dtype_among(_INTEGERS)
+    """Return the Python that makes this argument, with a blank for what cannot be guessed."""
+    floats = argument.dtype_among(_FLOATS)
+    integers = argument.dtype_among(_INTEGERS)
     if re.fullmatch(r"cudaStream_t|CUstream|cublasHandle_t", argument.type):
         return "None"
     if not argument.pointer:
         return size if integers and integers != "bool" else BLANK
     if integers:
         return f'gpukit.to_device(np.zeros({size}, "{integers}"))'
-    return f"""gpukit.random({size}, {f'"{floats}"' if floats else BLANK}, seed + {number})"""
+    dtype = f'"{floats}"' if floats else BLANK
+    return f"gpukit.random({size}, {dtype}, seed + {number})"
 
 
 def _variable(name: str, number: int) -> str:
-    return (
-        f"{name}_"
-        if keyword.iskeyword(name) or _TAKEN.fullmatch(name)
-        else name or f"argument_{number + 1}"
-    )
+    if keyword.iskeyword(name) or _TAKEN.fullmatch(name):
+        return f"{name}_"
+    return name or f"argument_{number + 1}"
 
 
 def _of_python(text: str, name: str) -> tuple[str, list[Argument]]:
@@ -111,7 +115,7 @@ def _of_python(text: str, name: str) -> tuple[str, list[Argument]]:
 
 
 def _of_cuda(path: Path, name: str, top: Path) -> tuple[str, list[Argument]]:
-    """Through the preprocessor if that works, so that the project's typedefs are known."""
+    """The file goes through the preprocessor if it can, so that its typedefs are known."""
     declared = declarations.declared(path.read_text("utf-8-sig", "replace"))
     with suppress(CompileError):
         declared = Unit(Nvcc("sm_80"), [path], [f"-I{top}", f"-I{top}/include"], {}).declared
@@ -128,8 +132,10 @@ def _of_cuda(path: Path, name: str, top: Path) -> tuple[str, list[Argument]]:
 
 def _argument(number: int, written: str, name: str, declared: list[Declaration]) -> Argument:
     aliases = {each.name: each.head for each in declared if each.kind == declarations.ALIAS}
+    # The last use of the name is the parameter's own, and what is left is its type.
     text = re.sub(rf"\b{name}\b(?!.*\b{name}\b)", "", written) if name else written
-    for _ in aliases:
+    for _ in aliases:  # One alias may stand for another. The cut ends one that stands for itself.
         text = re.sub(r"\w+", lambda word: aliases.get(word[0], word[0]), text)[:200]
     words = re.sub(r"\b(const|volatile|struct)\b|std::|[*&]|\[.*\]", " ", text).split()
-    return Argument(_variable(name, number), written, " ".join(words), bool({*"*["} & {*text}))
+    pointer = "*" in text or "[" in text
+    return Argument(_variable(name, number), written, " ".join(words), pointer)

@@ -1,4 +1,4 @@
-"""The cases of a run that has not finished, so that the same command can carry on from them."""
+"""Keeping the cases of an unfinished run, so that the same command can carry on from them."""
 
 import os
 from collections.abc import Sequence
@@ -16,20 +16,21 @@ from gpukit.seal import Seal
 class Entry(BaseModel):
     case: Case
     made: Made
-    twins: tuple[str, str] | None  # two of its contenders that made the very same call
-    code: str  # a digest of the cells that had been run, and of all that the set-up can reach
+    twins: tuple[str, str] | None  # These two contenders made the very same call.
+    code: str  # This digest covers the cells that had been run, and all that the set-up can reach.
     seal: Seal
 
 
 class Journal:
-    """A line for each finished case. Other parameters, or another GPU, get another file."""
+    """The file has a line for each finished case. Other parameters or another GPU get another."""
 
     def __init__(self, folder: Path, record: Record) -> None:
         run = record.model_dump_json(include={"version", "machine", "parameters", "seed"})
         self._path = folder / f".{record.notebook}.{contents.of_text(run)[:12]}.unfinished"
         self._entries: dict[str, Entry] = {}
         self._confirmed: set[Known] = set()
-        for line in self._path.read_bytes().splitlines() if self._path.exists() else []:
+        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
+        for line in lines:
             try:
                 entry = Entry.model_validate_json(line)
             except ValidationError:
@@ -37,11 +38,11 @@ class Journal:
             self._entries[entry.case.key] = entry
 
     def begin_sweep(self) -> None:
-        """A branch may have moved since the last one."""
+        """Look up the revisions again, because a branch may have moved since the last sweep."""
         self._confirmed.clear()
 
     def find(self, key: str, code: str) -> Entry | None:
-        """A finished case, if all that it was made from is as it was."""
+        """Return a finished case, if all that it was made from is as it was."""
         entry = self._entries.get(key)
         if entry and entry.code == code and entry.seal.holds(self._confirmed):
             return entry
@@ -55,7 +56,7 @@ class Journal:
             os.fsync(file.fileno())
 
     def end_sweep(self, cases: Sequence[Case]) -> None:
-        """Running it again in this process then means measuring it again."""
+        """Forget a finished sweep, so that running its cell again measures it again."""
         for case in cases:
             self._entries.pop(case.key, None)
 

@@ -1,4 +1,4 @@
-"""The ``%%kernel`` cell magic, which ``import gpukit`` registers in IPython."""
+"""In IPython, ``import gpukit`` registers the ``%%kernel`` cell magic."""
 
 import shlex
 from typing import Any

@@ -19,14 +19,14 @@ class Notebook:
     path: Path
     title: str
     parameters: dict[str, Parameter]
-    overwritten: frozenset[str] = frozenset()  # parameters that a later cell sets to a constant
+    overwritten: frozenset[str] = frozenset()  # A later cell sets these to a constant.
 
     @property
     def name(self) -> str:
         return self.path.stem
 
     def values(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of the given parameters that this notebook has, in the types that it declares."""
+        """Return those of the parameters that this notebook has, in the types that it declares."""
         known = {key: value for key, value in given.items() if key in self.parameters}
         if lost := sorted(known.keys() & self.overwritten):
             raise UsageError(
@@ -40,7 +40,7 @@ def bundled() -> list[str]:
 
 
 def find(name: str) -> Notebook:
-    """One of gpukit's notebooks by its name, or any notebook by its path."""
+    """Find one of gpukit's notebooks by its name, or any notebook by its path."""
     path = files.NOTEBOOKS / f"{name}.ipynb" if name in bundled() else Path(name)
     if not path.is_file():
         raise unknown("notebook", name, [*bundled(), *map(str, Path().glob("*.ipynb"))])
@@ -54,9 +54,9 @@ def find(name: str) -> Notebook:
         raise UsageError(f"{name} has no cell tagged `parameters`: add one, even if it is empty.")
     if path.stem == "index":
         raise UsageError("A notebook cannot be called index: that is the list of reports.")
-    title = (
-        cells[0].source.partition("\n")[0].lstrip("# ") if cells[0].cell_type == "markdown" else ""
-    )
+    title = ""
+    if cells[0].cell_type == "markdown":
+        title = cells[0].source.partition("\n")[0].lstrip("# ")
     later = (declared(cell.source) for cell in code[tagged[0] + 1 :] if cell.cell_type == "code")
     constants = frozenset(name for cell in later for name, found in cell.items() if found.constant)
     return Notebook(path.resolve(), title, declared(code[tagged[0]].source), constants)
@@ -65,10 +65,14 @@ def find(name: str) -> Notebook:
 def require_known(keys: Iterable[str], chosen: Sequence[Notebook]) -> None:
     """Each key must be a parameter of at least one of the notebooks."""
     known = dict.fromkeys(key for notebook in chosen for key in notebook.parameters)
-    if stranger := next((key for key in keys if key not in known), None):
-        if late := next((each for each in chosen if stranger in each.overwritten), None):
-            raise UsageError(f"{late.path.name} sets {stranger} outside its first parameters cell.")
-        raise unknown("parameter", stranger, known)
+    for key in keys:
+        if key in known:
+            continue
+        for notebook in chosen:
+            if key in notebook.overwritten:
+                name = notebook.path.name
+                raise UsageError(f"{name} sets {key} outside its first parameters cell.")
+        raise unknown("parameter", key, known)
     if len({notebook.name for notebook in chosen}) < len(chosen):
         raise UsageError("Two of these notebooks have one name, so their reports would collide.")
 
@@ -76,14 +80,18 @@ def require_known(keys: Iterable[str], chosen: Sequence[Notebook]) -> None:
 def prepare(
     names: Sequence[str], given: dict[str, Any], out: Path | None
 ) -> tuple[list[tuple[Notebook, dict[str, Any]]], Path]:
-    """Each notebook with its values, and the folder for results. What can be refused is, here."""
+    """Return each notebook with its values, and the folder for results.
+
+    Whatever can be refused is refused here, before the first notebook runs.
+    """
     chosen = [find(name) for name in dict.fromkeys(names or bundled())]
     source = given.pop("source", None)
     require_known(given, chosen)
-    for key in filter(given.get, PATHS):  # a notebook runs in its own folder
+    for key in filter(given.get, PATHS):  # A notebook runs in its own folder, and not in ours.
         given[key] = str(Path(str(given[key])).resolve())
     named_out = given.pop("out", None)
-    folder, plans = Path(out or named_out or files.runs_folder()).resolve(), []
+    folder = Path(out or named_out or files.runs_folder()).resolve()
+    plans = []
     replaying = source == "recorded" or (source in (None, "auto") and without_gpu())
     for notebook in chosen:
         unpublished = not (files.PUBLISHED / f"{notebook.name}.json").exists()
@@ -96,7 +104,7 @@ def prepare(
         if "source" in notebook.parameters:
             wanted = values.get("source", notebook.parameters["source"].default)
             if replayed := record_to_replay(notebook.name, wanted, values.get("record", "")):
-                load(replayed)
+                load(replayed)  # This refuses a damaged record.
         elif source not in (None, "auto"):
             raise UsageError(f"{notebook.path.name} has no parameter `source` to set.")
         files.require_free(folder, notebook.name, ".html", ".ipynb", ".md", ".csv")

@@ -25,7 +25,8 @@ class Replay:
         self.record = load(path)
         if self.record.notebook != name:
             raise RecordError(f"{path}: a record of {self.record.notebook}, not of {name}")
-        self._path, self._folder = path, folder
+        self._path = path
+        self._folder = folder
         self._recorded = {case.key: case for case in self.record.cases}
         self._knows_code = any(case.code for case in self.record.cases)
         # With the record's own parameters, only another notebook can ask for another case.
@@ -50,13 +51,15 @@ class Replay:
     def sweep(self, request: Request) -> tuple[list[LiveCase], Provenance]:
         served = [self._served(request, parameters) for parameters, _ in request.cases]
         lacking = [each for each, case in zip(request.cases, served, strict=True) if case is None]
-        if not lacking or not self._knows_code:
-            note = f"the record is of another version of this notebook, and lacks {request.name!r}"
-            stand_ins, notice = [_without_times(request, each, note) for each, _ in lacking], ""
-        else:
+        if lacking and self._knows_code:
             stand_ins, outcome = emulation.check(request, lacking)
             notice = f"was edited, or a value that it reads was, so it has no record. {outcome}"
-        return [LiveCase.of(case or stand_ins.pop(0)) for case in served], Provenance(notice=notice)
+        else:
+            note = f"the record is of another version of this notebook, and lacks {request.name!r}"
+            stand_ins = [_without_times(request, parameters, note) for parameters, _ in lacking]
+            notice = ""
+        cases = [LiveCase.of(case or stand_ins.pop(0)) for case in served]
+        return cases, Provenance(notice=notice)
 
     def observe(self, request: Request) -> tuple[list[LiveCase], Provenance]:
         ((parameters, _),) = request.cases
@@ -65,7 +68,10 @@ class Replay:
         return [LiveCase.of(case)], Provenance()
 
     def _served(self, request: Request, parameters: dict[str, Any]) -> Case | None:
-        """None if the notebook is not the record's. A parameter that asks for more is refused."""
+        """Return the recorded case, or None if the notebook's code is not that of the record.
+
+        A parameter that asks for more than the record holds is refused.
+        """
         case = self._recorded.get(case_key(request.name, parameters))
         of_sweep = [case] if case else [c for c in self.record.cases if c.sweep == request.name]
         if not any(_same_code(each.code, request.code) for each in of_sweep):

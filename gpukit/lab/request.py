@@ -1,4 +1,4 @@
-"""What an experiment asks of a GPU or of a record, and the cases that it gets back."""
+"""An experiment makes a request of a GPU or of a record, and gets cases back."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,16 +13,18 @@ from gpukit.results.explanation import Explanation
 from gpukit.results.record import Case
 from gpukit.results.timing import WHOLE_CASE, Timing
 
+# This pairs each case's parameters, as a record holds them, with a function bound to their values.
+Bound = list[tuple[dict[str, Any], Callable[[], Any]]]
+
 
 @dataclass(frozen=True)
 class Request:
-    """One call of ``lab.sweep`` or ``lab.observe``."""
+    """A request stands for one call of ``lab.sweep`` or ``lab.observe``."""
 
     name: str
-    function: Callable[..., Any]  # the set-up, or what observes
-    # Each case's parameters as a record holds them, with the function bound to their real values.
-    cases: list[tuple[dict[str, Any], Callable[[], Any]]]
-    code: str  # the function's digest for a record, or nothing if its source is not to be had
+    function: Callable[..., Any]  # This is the set-up, or the function that observes.
+    cases: Bound
+    code: str  # A record keeps this digest of the function. It is empty if there is no source.
     contenders: Sequence[str] | None = None
     cold: bool = True
     budget: float = 0
@@ -30,25 +32,25 @@ class Request:
 
 @dataclass
 class Provenance:
-    """What the cases of one request were made from."""
+    """This says what the cases of one request were made from."""
 
     made: Made = field(default_factory=Made)
-    twins: tuple[str, str] | None = None  # two contenders that made the very same call
-    notice: str = ""  # why a record could not serve them, if it could not
+    twins: tuple[str, str] | None = None  # These two contenders made the very same call.
+    notice: str = ""  # This says why a record could not serve the cases, if it could not.
 
 
 class LiveCase(Case):
-    """A case of a running experiment. It reads hardware counters when they are first asked for."""
+    """A case of a running experiment reads hardware counters when they are first asked for."""
 
     _count: Callable[[list[str]], None] | None = PrivateAttr(None)
-    _finding: Any = PrivateAttr(None)  # that of findings.py which holds it
+    _finding: Any = PrivateAttr(None)  # This Finding holds the case.
 
     @classmethod
     def of(cls, case: Case) -> "LiveCase":
         return cls.model_construct(**dict(case))
 
     def explain(self, name: str, over: str) -> Explanation:
-        self.speedup(name, over)
+        self.speedup(name, over)  # If there is no speed-up, this raises before any GPU work.
         self._read_counters([name, over])
         return super().explain(name, over)
 

@@ -1,4 +1,4 @@
-"""Files for a user to edit: a new experiment, and copies of gpukit's notebooks."""
+"""Writing files for a user to edit: a new experiment, and copies of gpukit's notebooks."""
 
 import functools
 import json
@@ -16,7 +16,7 @@ from gpukit.report.templating import render
 
 
 def new_experiment(target: str, function: str | None = None) -> list[Path]:
-    """Write NAME.ipynb and NAME.cu, or neither. For a ``FILE:FUNCTION``, the notebook alone."""
+    """Write NAME.ipynb and NAME.cu, or neither. A ``FILE:FUNCTION`` needs only the notebook."""
     path = Path(target.removesuffix(".ipynb"))
     name = path.name
     if not re.fullmatch(r"\w[\w .+-]*", name) or name == "index":
@@ -51,13 +51,12 @@ def _racing(name: str, function: dict[str, Any]) -> str:
     cells = [nbformat.v4.new_markdown_cell(question), *map(nbformat.v4.new_code_cell, code)]
     cells[1].metadata.tags = ["parameters"]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    return str(
-        nbformat.writes(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}))
-    )
+    notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+    return str(nbformat.writes(notebook))
 
 
 def copy_notebooks(folder: Path) -> Path:
-    """Those that the folder lacks. One that is there may have been edited, and stays as it is."""
+    """Copy the notebooks that the folder lacks. One that is there may have been edited."""
     files.require_writable(folder)
     for notebook in files.NOTEBOOKS.glob("*.ipynb"):
         if not (folder / notebook.name).exists():

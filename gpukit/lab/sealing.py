@@ -1,4 +1,4 @@
-"""The seal of a sweep's job. Its notebook leaves one, by which the next sweep can skip the job."""
+"""The notebook of a sweep's job leaves a seal, by which the next sweep can skip the job."""
 
 import json
 import os
@@ -17,7 +17,7 @@ _VARIABLE = "GPUKIT_JOB_SEAL"
 
 
 def asking_for(seal: Path, notebook: Path) -> dict[str, str]:
-    """The environment for a job. The notebook's digest is taken before the job reads it."""
+    """Return a job's environment. The notebook's digest is taken before the job reads it."""
     return {_VARIABLE: json.dumps([str(seal), str(notebook), contents.of_file(notebook)])}
 
 

@@ -1,4 +1,4 @@
-"""What ``gpukit lab`` adds to JupyterLab: links from the index to its reports."""
+"""``gpukit lab`` gives JupyterLab this handler, so that the index's links to reports work."""
 
 from jupyter_server.base.handlers import AuthenticatedFileHandler
 

@@ -30,18 +30,19 @@ from gpukit.revisions import change, folders
 from gpukit.revisions.paths import in_code, without_paths
 from gpukit.seal import Seal
 
-# Given the bound function, it gives the fields of a case, and for a race its twins.
+# Given a case's bound function, this returns the case's fields, and for a race also its twins.
 Run = Callable[[Callable[[], Any]], dict[str, Any]]
 
 
 class Session:
-    """Under the emulator it checks the contenders, times nothing and writes no record."""
+    """Under the emulator a session checks the contenders, times nothing and writes no record."""
 
     def __init__(
         self, name: str, parameters: dict[str, Any], folder: Path, cells: Sequence[str] = ()
     ) -> None:
         made.watch()
-        device, self.leaves_record = current(), on_gpu()
+        device = current()
+        self.leaves_record = on_gpu()
         self.record = Record(
             notebook=name,
             created=datetime.now(UTC).replace(microsecond=0),
@@ -49,11 +50,12 @@ class Session:
             parameters=parameters,
             seed=parameters["seed"],
         )
-        self._folder, self._began = folder, time.monotonic()
+        self._folder = folder
+        self._began = time.monotonic()
         self._cells = cells  # This is IPython's own list, which grows as the notebook runs.
         self._journal = Journal(folder, self.record)
         self._asked_before = len(folders.asked)
-        self._bytes: dict[str, int] = {}  # that each case takes in the record
+        self._bytes: dict[str, int] = {}  # Each case takes this many bytes of the record.
 
     @property
     def banner(self) -> str:
@@ -63,7 +65,8 @@ class Session:
 
     def sweep(self, request: Request) -> tuple[list[LiveCase], Provenance]:
         def run(setup: Callable[[], Any]) -> dict[str, Any]:
-            trial, seed = trial_of(setup), self.record.seed + len(self._bytes)
+            trial = trial_of(setup)
+            seed = self.record.seed + len(self._bytes)
             _note_python(trial)
             if self.leaves_record:
                 race, watches = measure(trial, request.cold, request.budget, seed)
@@ -71,8 +74,10 @@ class Session:
                 race, watches = verify(trial)
             return dict(race) | {"twins": _twins(trial, watches)}
 
-        progress = {"unit": "case", "file": sys.stderr, "mininterval": 1, "ncols": 80}
-        cases, provenance = self._each(request, tqdm(request.cases, request.name, **progress), run)
+        pending = tqdm(
+            request.cases, request.name, unit="case", file=sys.stderr, mininterval=1, ncols=80
+        )
+        cases, provenance = self._each(request, pending, run)
         for case, (_, setup) in zip(cases, request.cases, strict=True):
             case._count = functools.partial(_count, case, setup)
         return cases, provenance
@@ -91,7 +96,8 @@ class Session:
         """Each case comes from the journal if it can, and is otherwise run and put there."""
         reached = reach.of((request.function, request.contenders, request.budget))
         code = contents.of_text(sorted(set(self._cells)), reached.digest)
-        cases, provenance = [], Provenance()
+        cases = []
+        provenance = Provenance()
         self._journal.begin_sweep()
         for parameters, bound in pending:
             entry = self._journal.find(case_key(request.name, parameters), code)
@@ -125,7 +131,8 @@ class Session:
         self.record.cases = list(cases)
         self.record.sources = _sources(provenance.made)
         self.record.revisions = [Revision(name=r.name, commit=r.commit) for r in found.revisions]
-        self.record.diff, self.record.no_change = in_code(found.diff), found.unseen
+        self.record.diff = in_code(found.diff)
+        self.record.no_change = found.no_change
         self.record.seconds = round(time.monotonic() - self._began, 1)
         if self.leaves_record:
             self.record.save(self._folder / f"{self.record.notebook}.json")
@@ -157,15 +164,13 @@ def _note_python(trial: Trial) -> None:
 
 def _with_their_revisions(reached: set[Path]) -> dict[Path, str]:
     """A revision's other modules count too, since they may have given these their constants."""
-    homes = {home.folder for path in reached if (home := folders.home_of(path))}
-    loaded = [
-        path for path in folders.loaded if (home := folders.home_of(path)) and home.folder in homes
-    ]
+    revisions = {folders.folder_of(path) for path in reached} - {None}
+    loaded = [path for path in folders.loaded if folders.folder_of(path) in revisions]
     return made.as_loaded([*reached, *loaded])
 
 
 def _twins(trial: Trial, watches: list[Watch]) -> tuple[str, str] | None:
-    """Two contenders that launch the same code in the same way, or are the same Python."""
+    """Find two contenders that launch the same code in the same way, or are the same Python."""
     if not folders.asked:
         return None
     calls = {
@@ -173,9 +178,8 @@ def _twins(trial: Trial, watches: list[Watch]) -> tuple[str, str] | None:
         for (name, work), watch in zip(trial.contenders.items(), watches, strict=True)
     }
     for one, other in itertools.combinations(calls, 2):
-        if any(
-            mine and mine == theirs for mine, theirs in zip(calls[one], calls[other], strict=True)
-        ):
+        pairs = zip(calls[one], calls[other], strict=True)
+        if any(mine and mine == theirs for mine, theirs in pairs):
             return one, other
     return None
 

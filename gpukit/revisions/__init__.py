@@ -1,4 +1,4 @@
-"""``gpukit.revision``: a commit's files as a folder, without touching the repository."""
+"""``gpukit.revision`` gives a commit's files as a folder, without touching the repository."""
 
 import os
 from pathlib import Path, PosixPath
@@ -16,7 +16,8 @@ MERGE_BASE = "merge-base"
 class Folder(PosixPath):
     def load(self, file: str | os.PathLike[str]) -> ModuleType:
         """Import one of its Python files, with whatever that imports from the same revision."""
-        if not (path := Path(self / file).resolve()).is_file():
+        path = Path(self / file).resolve()
+        if not path.is_file():
             raise FileNotFoundError(f"there is no {folders.label_of(path)}")
         return importing.load(Path(self), path)
 
@@ -24,7 +25,7 @@ class Folder(PosixPath):
 def revision(
     name: str | None = None, repo: str | os.PathLike[str] = ".", *, of: str | None = None
 ) -> Folder:
-    """The files of a branch, tag or commit, or with no name the work tree's own folder.
+    """Return the files of a branch, tag or commit, or with no name the work tree's own folder.
 
     ``"merge-base"`` is where the current branch, or the revision ``of``, left the main line.
     """

@@ -1,4 +1,4 @@
-"""How the revisions that a run used differ, and whether the run saw any of that."""
+"""Finding how the revisions that a run used differ, and whether the run saw any of that."""
 
 import difflib
 import itertools
@@ -9,15 +9,15 @@ from typing import NamedTuple
 from gpukit import git
 from gpukit.identity import contents, source_code
 from gpukit.identity.made import Made
-from gpukit.revisions.folders import Known, home_of, label_of
+from gpukit.revisions.folders import Known, folder_of, home_of, label_of
 
-MOST_DIFF = 500_000  # characters that a record keeps
+MOST_DIFF = 500_000  # A record keeps this many characters of the diff.
 
 
 class Change(NamedTuple):
     revisions: list[Known]
     diff: str
-    unseen: str  # why the run raced a revision against itself, if it did
+    no_change: str  # This says why the run raced a revision against itself, if it did.
 
 
 def of(made: Made, asked: Iterable[Known], twins: tuple[str, str] | None) -> Change:
@@ -33,7 +33,7 @@ def of(made: Made, asked: Iterable[Known], twins: tuple[str, str] | None) -> Cha
     ordered = sorted((sides | used).values(), key=lambda each: each.is_work_tree)
     names = sorted({path.relative_to(home.folder) for path, home in homes.items()})
 
-    reasons = [_unseen(made, names, *pair) for pair in itertools.combinations(ordered, 2)]
+    reasons = [_no_change(made, names, *pair) for pair in itertools.combinations(ordered, 2)]
     if len(ordered) == 1 and used and twins:
         reasons.append(f"{twins[0]} and {twins[1]} are the same code, both from {_named(*ordered)}")
     lines = [line for side in ordered[1:] for line in _diff(names, ordered[0], side)]
@@ -53,7 +53,8 @@ def _differing(names: list[Path], old: Known, new: Known) -> list[Path]:
     ]
 
 
-def _unseen(made: Made, names: list[Path], old: Known, new: Known) -> str:
+def _no_change(made: Made, names: list[Path], old: Known, new: Known) -> str:
+    """Say why these two sides are the same as far as the run saw, or return nothing."""
     if old.work_tree != new.work_tree:
         return ""
     both = f"{_named(old)} and {_named(new)}"
@@ -67,10 +68,10 @@ def _unseen(made: Made, names: list[Path], old: Known, new: Known) -> str:
 
 
 def _what_ran(made: Made, side: Known) -> set[str]:
-    """Its machine code, its Python without comments, and the other files that it opened."""
+    """Return digests of a side's machine code, its Python, and the other files that it opened."""
 
     def own(paths: Iterable[Path]) -> list[Path]:
-        return [path for path in paths if (home := home_of(path)) and home.folder == side.folder]
+        return [path for path in paths if folder_of(path) == side.folder]
 
     ran = {digest for folder, digest in made.machine_code if folder == side.folder}
     ran |= {source_code.of_module(path.read_bytes()) for path in own(made.python)}

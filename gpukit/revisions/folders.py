@@ -1,4 +1,4 @@
-"""The folders that ``gpukit.revision`` has given out, and keeping each side to its own files."""
+"""Remembering the folders that ``gpukit.revision`` gave out, and keeping each to its own files."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -15,19 +15,21 @@ WORK_TREE = "work tree"
 
 
 class Known(NamedTuple):
-    name: str  # as it was asked for
-    commit: str  # for the work tree, the one that it stands on
+    """This is a revision that somebody has asked for."""
+
+    name: str  # It is spelt as the user gave it.
+    commit: str  # For the work tree, this is the commit that it stands on.
     folder: Path
     work_tree: Path
-    of: str | None = None  # for a merge base, whose it is
+    of: str | None = None  # A merge base is that of this revision with the main line.
 
     @property
     def is_work_tree(self) -> bool:
         return self.folder == self.work_tree
 
 
-asked: list[Known] = []  # in that order
-loaded: set[Path] = set()  # the Python files that Folder.load has imported
+asked: list[Known] = []  # They are in the order of asking.
+loaded: set[Path] = set()  # Folder.load has imported these Python files.
 _latest: dict[Path, Known] = {}
 
 
@@ -39,14 +41,20 @@ def give_out(known: Known) -> None:
 
 
 def home_of(path: Path) -> Known | None:
-    """The revision that a file belongs to. gpukit's own kernels belong to none."""
+    """Return the revision that a file belongs to. gpukit's own kernels belong to none."""
     if not _latest or path.is_relative_to(files.KERNELS):
         return None
     return next((_latest[folder] for folder in path.parents if folder in _latest), None)
 
 
+def folder_of(path: Path) -> Path | None:
+    """Return the folder of the revision that a file belongs to."""
+    home = home_of(path)
+    return home.folder if home else None
+
+
 def label_of(path: Path) -> str:
-    """A file's name without the folders that belong to this machine."""
+    """Return a file's name without the folders that belong to this machine."""
     if home := home_of(path):
         which = WORK_TREE if home.is_work_tree else home.commit[:10]
         return f"{which}:{path.relative_to(home.folder).as_posix()}"
@@ -57,7 +65,7 @@ def label_of(path: Path) -> str:
 
 
 def running() -> Known | None:
-    """The commit whose Python is calling, if any is."""
+    """Return the commit whose Python is calling, if any is."""
     commits = [each for each in _latest.values() if not each.is_work_tree]
     frame: FrameType | None = sys._getframe(1)
     while frame and commits:
@@ -69,7 +77,7 @@ def running() -> Known | None:
 
 
 def side_of(read: Iterable[Path], maker: Known | None) -> Path | None:
-    """The folder of the revision that a build belongs to. One that mixes two is refused.
+    """Return the folder of the revision that a build belongs to. One that mixes two is refused.
 
     ``maker`` is the commit whose Python asked for the build, if any.
     """
@@ -84,7 +92,7 @@ def side_of(read: Iterable[Path], maker: Known | None) -> Path | None:
 
 
 def require_own(side: Known, path: Path) -> None:
-    """Refuses a file of the work tree if the commit has another in its place.
+    """Refuse a file of the work tree if the commit has another in its place.
 
     Otherwise a broken change would be raced against itself, and agree with itself.
     """
@@ -107,7 +115,7 @@ def _guard(path: Path) -> None:
 
 @contextmanager
 def guarding() -> Iterator[None]:
-    """Also refuses a module of the work tree that was imported earlier, and is not read again."""
+    """Also refuse a module of the work tree that was imported earlier, and is not read again."""
     trees = tuple({f"{each.work_tree}/" for each in _latest.values() if not each.is_work_tree})
     if not trees or sys.getprofile():
         yield

@@ -67,9 +67,11 @@ class _Table:
             if name.split(".")[0] in self._names or self._lies_in(self._work_tree, module)
         }
         sys.modules.update(self._modules)
-        path, writes_bytecode = sys.path[:], not sys.dont_write_bytecode
+        path = sys.path[:]
         sys.path[:0] = map(str, self._roots)
-        sys.dont_write_bytecode = self._active = True
+        writes_bytecode = not sys.dont_write_bytecode
+        sys.dont_write_bytecode = True  # The work tree must not be touched.
+        self._active = True
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
         importlib.invalidate_caches()
         try:

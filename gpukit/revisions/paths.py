@@ -14,7 +14,7 @@ _INSIDE = re.compile(r"""(?<![\w./)\]}<*~…-])(?<!:(?=//))(/[\w.@+~-]+){2,}/?""
 
 
 def without_paths(value: Any) -> Any:
-    """Text, or a JSON value, with each absolute path cut down to a name.
+    """Return text, or a JSON value, with each absolute path cut down to a name.
 
     A value that is a whole path keeps a short digest, so that two cases stay apart.
     """
@@ -31,7 +31,7 @@ def without_paths(value: Any) -> Any:
 
 
 def in_code(text: str) -> str:
-    """For source code, in which ``a /b/c`` is a division: only paths that start on this machine."""
+    """Shorten only paths that start on this machine, since in code ``a /b/c`` is a division."""
 
     def shortened(path: re.Match[str]) -> str:
         return _name_of(path[0]) if Path(*Path(path[0]).parts[:2]).is_dir() else path[0]
@@ -40,7 +40,7 @@ def in_code(text: str) -> str:
 
 
 def _from_known_folders(text: str) -> str:
-    """These may have spaces in their names, which would end a path for the patterns."""
+    """Replace the folders that we know first, since a space in one would end a pattern's match."""
     known = {str(Path.home()): "~", str(files.ROOT): ".", str(Path.cwd()): "."}
     for each in folders.asked:
         known.setdefault(str(each.folder), "." if each.is_work_tree else each.commit[:10])

@@ -155,7 +155,7 @@ def test_comments_and_layout_are_no_edit(cell, ran):
 
 @pytest.mark.emulator
 def test_an_edit_that_would_keep_the_emulator_for_ever_is_stopped(cell, ran, monkeypatch):
-    monkeypatch.setattr(emulation, "MOST_SECONDS", 0.3)
+    monkeypatch.setattr(emulation, "MOST_SECONDS_PER_SWEEP", 0.3)
     shown = reanalyse(cell, s=("    y =", "    while True: pass\n    y ="))
     assert "did not finish it in 0.3 s" in shown["w"]
 

@@ -1,0 +1,82 @@
+"""A job of a sweep is one notebook with one set of parameters, in a folder of its own."""
+
+import functools
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpukit import files, parameters
+from gpukit.lab import sealing
+from gpukit.report import export
+from gpukit.results.summary import Problem, Summary
+from gpukit.revisions.folders import Known
+
+
+@dataclass
+class Job:
+    notebook: Path
+    values: dict[str, Any]
+    varied: tuple[str, ...]  # These parameters differ from job to job.
+    root: Path  # The sweep's folder holds the folders of its jobs.
+    minutes: float  # The job is stopped after this long.
+    outcome: str = "finished earlier"
+
+    @property
+    def name(self) -> str:
+        return self.notebook.stem
+
+    @property
+    def folder(self) -> Path:
+        identity = json.dumps([self.notebook.name, self.values], sort_keys=True)
+        return self.root / f"{self.name}-{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
+
+    @property
+    def page(self) -> Path:
+        """A run writes its page last, so a job that has one has finished."""
+        return self.folder / f"{self.name}.html"
+
+    @property
+    def seal(self) -> Path:
+        return self.folder / ".seal"
+
+    def still_holds(self, confirmed: set[Known]) -> bool:
+        """Say whether the job has finished, and nothing that it read has changed since."""
+        return self.page.exists() and sealing.holds(self.seal, self.notebook, confirmed)
+
+    @property
+    def label(self) -> str:
+        shown = {k: Path(v).name if k in parameters.PATHS else v for k, v in self.values.items()}
+        return ", ".join(f"{key} {shown[key]}" for key in self.varied) or "as given"
+
+    @functools.cached_property
+    def summary(self) -> Summary | None:
+        return export.summary_in(self.page) if self.page.exists() else None
+
+    @property
+    def sound(self) -> bool:
+        return self.summary is not None and self.summary.sound
+
+    @property
+    def problems(self) -> list[Problem]:
+        if self.summary is None:
+            return []
+        return [problem for problem in self.summary.problems if not problem.on_purpose]
+
+    def start(self, gpu: str | None) -> subprocess.Popen[bytes]:
+        """Start it in a process group of its own, so that it hears of Ctrl-C only from us."""
+        self.folder.mkdir(exist_ok=True)
+        self.seal.unlink(missing_ok=True)
+        settings = self.folder / "parameters.yaml"
+        files.write_atomically(settings, json.dumps(self.values, ensure_ascii=False))
+        command = [sys.executable, "-m", "gpukit", "run", str(self.notebook)]
+        command += ["-f", str(settings), "--out", str(self.folder)]
+        env = os.environ | sealing.asking_for(self.seal, self.notebook)
+        if gpu is not None:
+            env["CUDA_VISIBLE_DEVICES"] = gpu
+        with (self.folder / "log.txt").open("wb") as log:
+            return subprocess.Popen(command, stdout=log, stderr=log, env=env, process_group=0)
