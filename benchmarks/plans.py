@@ -1,4 +1,4 @@
-"""How the planner's choice for a shape compares with the other plans that could run it.
+"""Race the planner's choice for a shape against the other plans that could run it.
 
     python benchmarks/plans.py softmax 128,1000,1000 4096,131072,1:bfloat16
 
@@ -18,75 +18,102 @@ import numpy as np
 import gpukit
 from gpukit.device.current import current
 from gpukit.device.kernel import power_of_two
-from gpukit.ops.layernorm.jobs import Weighted
+from gpukit.ops import softmax
+from gpukit.ops.layernorm import forward as layernorm
+from gpukit.ops.layernorm.jobs import WeightedJob
 from gpukit.ops.reduction import launches, staging
-from gpukit.ops.reduction.plan import Job, Plan, Slices, arrange, spread
-from gpukit.ops.reduction.windows import Staging, resident_of
-from gpukit.ops.softmax import kernel_of
+from gpukit.ops.reduction.plan import Job, Plan, Slices, WindowSize, arrange, spread
+from gpukit.ops.reduction.windows import Staging, resident_blocks
 
 
 def direct_plans(job: Job) -> Iterator[Plan]:
-    limits, powers = current().limits, [2**n for n in range(11)]
-    vector = job.vector
-    widths = powers[1:6] if job.slices.inner > 1 else [1]
-    for lanes, threads, team, parts in itertools.product(widths, powers[7:10], powers, powers[:5]):
-        fills_the_block = team * lanes == threads
-        if team * lanes > threads or parts > (min(team, limits.cluster) if fills_the_block else 1):
+    tile_widths = [1] if job.along_rows else [2, 4, 8, 16, 32]
+    thread_counts = [2**n for n in range(11)]
+    every = itertools.product(tile_widths, (128, 256, 512), thread_counts, (1, 2, 4, 8, 16))
+    for tile_width, threads, threads_per_slice, parts in every:
+        threads_per_tile = threads_per_slice * tile_width
+        if threads_per_tile > threads:
             continue
-        found = arrange(job, lanes, team, threads, parts)
-        useful = team * parts < 2 * job.steps(vector) and found.items * job.inputs <= 32
-        if useful and (not found.ragged or team >= 2 * vector):
+        # A cluster can only share a tile that fills its blocks.
+        most_parts = 1
+        if threads_per_tile == threads:
+            most_parts = min(threads_per_slice, job.limits.cluster)
+        if parts > most_parts:
+            continue
+        found = arrange(job, tile_width, threads_per_slice, threads, parts)
+        threads_have_work = threads_per_slice * parts < 2 * job.steps(job.vector)
+        fits_in_registers = found.items * job.inputs <= 32
+        edges_have_threads = not found.ragged or threads_per_slice >= 2 * job.vector
+        if threads_have_work and fits_in_registers and edges_have_threads:
             yield found
 
 
 def spread_plans(job: Job) -> Iterator[Plan]:
-    widths, most = (8, 16, 32) if job.slices.inner > 1 else (1,), job.items()[1]
-    every = itertools.product(widths, (128, 256, 512), (most, 2 * most // 3, 2 * most // 5))
-    return filter(None, (spread(job, *each) for each in every))
+    tile_widths = [1] if job.along_rows else [8, 16, 32]
+    _, most = job.item_counts()
+    item_counts = (most, 2 * most // 3, 2 * most // 5)
+    for tile_width, threads, items in itertools.product(tile_widths, (128, 256, 512), item_counts):
+        found = spread(job, tile_width, threads, items)
+        if found:
+            yield found
 
 
 def staged_plans(job: Job) -> Iterator[Staging]:
-    limits = current().limits
     for threads, elements, stages in itertools.product((128, 256), (16, 32, 64), (1, 2)):
-        found = staging.arrange(job, "ONLY", threads, elements, stages)
+        found = staging.arrange(job, "ONLY", WindowSize(threads, elements, stages))
         found = found._replace(parts=power_of_two(found.parts))
-        if found.parts <= min(found.team, limits.cluster) and resident_of(job, found):
+        fits_a_cluster = found.parts <= min(found.threads_per_slice, job.limits.cluster)
+        if fits_a_cluster and resident_blocks(job, found):
             yield found
 
 
 def contenders(name: str, shape: Slices, dtype: np.dtype) -> tuple[dict[str, Any], int]:
-    """They only run: that every plan is right is for the tests to show."""
+    """Return a call for each plan, and the bytes that one call moves.
+
+    The calls are not checked: it is for the tests to show that every plan is right.
+    """
     inputs = {"softmax": 1, "softmax_backward": 2, "layernorm": 1}[name]
-    kind, kernel = Job, kernel_of(inputs, dtype, log=False)
-    if name == "layernorm":
-        kind, flags = Weighted, {"WEIGHT": True, "BIAS": True}
-        kernel = launches.SliceKernel("layernorm/tuned.cu", name, 4, dtype, flags, cramped=True)
-    job = kind(shape, dtype.itemsize, 16, inputs, current().limits)
     arrays = [gpukit.random(math.prod(shape), dtype) for _ in range(inputs + 1)]
+    job_type = WeightedJob if name == "layernorm" else Job
+    job = job_type(shape, dtype.itemsize, alignment=16, inputs=inputs, limits=current().limits)
+    if name == "layernorm":
+        kernel = layernorm.kernel_of(dtype, {"WEIGHT": True, "BIAS": True})
+    else:
+        kernel = softmax.kernel_of(inputs, dtype, log=False)
 
     def run(launch: launches.Launch) -> None:
-        first, *_, last = pointers = [array.ptr for array in arrays]
-        launch(*((first, first, first, last, 1e-5) if name == "layernorm" else pointers))
+        pointers = [array.ptr for array in arrays]
+        if name == "layernorm":
+            x, y = pointers
+            launch(x, x, x, y, 1e-5)  # The first row of x serves as the weight and the bias.
+        else:
+            launch(*pointers)
 
     planned = {"chosen": launches.planned(kernel, job)}
     for plan in direct_plans(job):
-        planned[str(plan)] = launches.direct(kernel, plan, job)[0]
+        planned[str(plan)], _ = launches.direct(kernel, plan, job)
     for plan in spread_plans(job):
-        if launch := launches.spread(kernel, plan, job):
-            planned[str(plan)] = launch
-    for each in staged_plans(job):
-        planned[str(each)] = launches.staged(kernel, [each], job)[0]
-    works = {label: functools.partial(run, launch) for label, launch in planned.items()}
-    return works, sum(array.nbytes for array in arrays)
+        over_the_chip = launches.spread(kernel, plan, job)
+        if over_the_chip:
+            planned[str(plan)] = over_the_chip
+    for only_pass in staged_plans(job):
+        planned[str(only_pass)], _ = launches.staged(kernel, [only_pass], job)
+    calls = {label: functools.partial(run, launch) for label, launch in planned.items()}
+    return calls, sum(array.nbytes for array in arrays)
+
+
+def main(name: str, cases: list[str]) -> None:
+    """Print the eight fastest plans for each case, and the planner's own choice."""
+    for case in cases:
+        sizes, _, dtype = case.partition(":")
+        shape = Slices(*map(int, sizes.split(",")))
+        calls, nbytes = contenders(name, shape, np.dtype(dtype or "float32"))
+        race = gpukit.race(calls, nbytes=nbytes, budget=0, counters=False)
+        table = race.table().sort_values("us")
+        fastest = table.us <= table.us.iloc[:8].max()
+        shown = table[fastest | (table.index == "chosen")]
+        print(f"{case}\n{shown[['us', 'of_limit']].round(3).to_string()}\n")
 
 
 if __name__ == "__main__":
-    for text in sys.argv[2:]:
-        written, _, kind = text.partition(":")
-        sizes = Slices(*map(int, written.split(",")))
-        works, nbytes = contenders(sys.argv[1], sizes, np.dtype(kind or "float32"))
-        table = (
-            gpukit.race(works, nbytes=nbytes, budget=0, counters=False).table().sort_values("us")
-        )
-        best = table[(table.us <= table.us.iloc[:8].max()) | (table.index == "chosen")]
-        print(f"{text}\n{best[['us', 'of_limit']].round(3).to_string()}\n")
+    main(sys.argv[1], sys.argv[2:])

@@ -75,7 +75,7 @@ def tiny(monkeypatch):
 def spreading(tiny, monkeypatch):
     """Without clusters, so that a slice of a few thousand is spread over blocks."""
     monkeypatch.setattr(current.current(), "limits", tiny._replace(cluster=1, cooperative=True))
-    monkeypatch.setattr(plan, "STEADY", 0)
+    monkeypatch.setattr(plan, "BANDWIDTH_BOUND_BYTES", 0)
     monkeypatch.setattr(EmulatedFunction, "capacity", lambda _, geometry: 12)
     launches, spread = [], reduction.spread
 

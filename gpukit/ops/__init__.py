@@ -1,1 +1,1 @@
-"""The operations: each checks its arguments, plans a launch and picks a variant."""
+"""Each operation checks its arguments, picks a variant, and plans its launches."""

@@ -1,4 +1,4 @@
-"""Checking what an operation is given, before any launch, and handing back its result."""
+"""These functions check an operation's arguments before any launch, and hand back its result."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -8,17 +8,18 @@ import numpy as np
 
 from gpukit.device import transfer
 from gpukit.device.arrays import C_TYPES, View, allocate, view_of
-from gpukit.device.kernel import builtin, geometry_of
+from gpukit.device.kernel import builtin, ceil_div, geometry_of
 
 Variant = TypeVar("Variant")
 
 
 def real_dtype(dtype: np.dtype) -> np.dtype:
-    """The type that arithmetic is done in: ``Real`` in the kernels."""
+    """Return the type that arithmetic is done in: ``Real`` in the kernels."""
     return np.dtype("float64" if dtype.itemsize == 8 else "float32")
 
 
 def floating(array: Any, name: str) -> View:
+    """Return a view of an argument that must have one of the four floating-point types."""
     view = view_of(array, name)
     if view.dtype not in C_TYPES:
         raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {view.dtype}")
@@ -26,6 +27,7 @@ def floating(array: Any, name: str) -> View:
 
 
 def like(array: Any, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> View:
+    """Return a view of an argument that must have this dtype and this shape."""
     view = view_of(array, name, writes=name == "out")
     if view.dtype != dtype:
         raise TypeError(f"{name} must be {dtype}, not {view.dtype}")
@@ -35,12 +37,13 @@ def like(array: Any, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> View
 
 
 def output(out: Any, dtype: np.dtype, shape: tuple[int, ...]) -> View | None:
+    """Return a view of ``out``, if it is given, after checking that it can take the result."""
     if out is None:
         return None
     view = like(out, "out", dtype, shape)
     strides = view.owner.strides if view.on_host else view.steps
-    broadcast = view.size and any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
-    if not view.writable or broadcast:
+    broadcast = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
+    if not view.writable or (broadcast and view.size):
         raise ValueError("out must be a writable array, and not a broadcast one")
     return view
 
@@ -52,6 +55,7 @@ def integer(value: Any, name: str) -> int:
 
 
 def one_axis(axis: Any, ndim: int) -> int:
+    """Return the axis counted from the front."""
     number = integer(axis, "axis")
     if not -ndim <= number < ndim:
         raise ValueError(f"axis {number} is out of range for an array of {ndim} dimensions")
@@ -59,6 +63,7 @@ def one_axis(axis: Any, ndim: int) -> int:
 
 
 def axis_set(axis: Any, ndim: int) -> tuple[int, ...]:
+    """Return the axes in order, given one, several, or None for all."""
     if axis is None:
         return tuple(range(ndim))
     if not isinstance(axis, tuple | list):
@@ -70,26 +75,32 @@ def axis_set(axis: Any, ndim: int) -> tuple[int, ...]:
 
 
 def indices(array: Any, name: str, shape: tuple[int, ...]) -> View:
-    """Any integers, as int32."""
+    """Return integers of any type as int32. A value that does not fit never wraps into range."""
     view = view_of(array, name)
     if view.on_host and (view.dtype.kind in "iu" or not view.size):
         clipped = np.clip(view.owner.astype(float), -(2**31), 2**31 - 1)
         view = view_of(clipped.astype(np.int32), name)
     if view.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, not {view.dtype}")
-    if like(view, name, view.dtype, shape).dtype == np.int32:
+    like(view, name, view.dtype, shape)
+    if view.dtype == np.int32:
         return view
-    wide, narrow = transfer.dense(view), allocate(shape, np.dtype("int32"))
-    if narrow.size:
-        sign = "signed" if wide.dtype.kind == "i" else "unsigned"
-        kind = f"{sign} {transfer.WORDS[wide.dtype.itemsize]}"
-        kernel = builtin("common/to_int32.cu", "to_int32", FROM=kind)
-        kernel.launch(geometry_of(-(-wide.size // 256), 256), wide.ptr, narrow.ptr, wide.size)
-    return narrow
+    source = transfer.dense(view)
+    result = allocate(shape, np.dtype("int32"))
+    if result.size:
+        sign = "signed" if source.dtype.kind == "i" else "unsigned"
+        c_type = f"{sign} {transfer.WORDS[source.dtype.itemsize]}"
+        kernel = builtin("common/to_int32.cu", "to_int32", FROM=c_type)
+        geometry = geometry_of(ceil_div(source.size, 256), 256)
+        kernel.launch(geometry, source.ptr, result.ptr, source.size)
+    return result
 
 
 def lengths_of(lengths: Any, batch: int, longest: int) -> View | None:
-    """A length out of range is an error on the host. On the device, it gives that sequence NaN."""
+    """Return the sequences' lengths as int32, if they are given.
+
+    A length out of range is an error on the host. On the device, it gives that sequence NaN.
+    """
     if lengths is None:
         return None
     view = indices(lengths, "lengths", (batch,))
@@ -105,15 +116,15 @@ def choose(variants: Mapping[str, Variant], variant: str) -> Variant:
 
 
 def alignment(*pointers: int) -> int:
-    """The largest power of two, up to 16 bytes, that divides every address."""
+    """Return the largest power of two, up to 16 bytes, that divides every address."""
     bits = 16
     for pointer in pointers:
         bits |= pointer
-    return bits & -bits
+    return bits & -bits  # This is the lowest bit that is set.
 
 
 def returned(result: View, inputs: Sequence[View]) -> Any:
-    """NumPy in gives NumPy out; any device array in gives a device array."""
+    """Return the result as a device array if any input was one, and else as a NumPy array."""
     for view in inputs:
         if not view.on_host:
             return result.owner
@@ -131,13 +142,18 @@ def produce(
 ) -> Any:
     """Call ``run(dense inputs, dense result)`` for an operation with one result.
 
-    ``run`` writes straight into ``out`` where that is safe: ``in_place`` says that it is even if
-    ``out`` is one of the inputs. With ``order``, ``run`` sees all arrays with their axes so.
+    ``run`` writes straight into ``out`` where that is safe. ``in_place`` says that it is safe even
+    if ``out`` is one of the inputs. With ``order``, ``run`` sees all arrays with their axes in that
+    order.
     """
     target = output(out, dtype, shape)
     sources = [transfer.dense(view.transposed(order) if order else view) for view in inputs]
-    direct = target and not order and _can_write(target, sources, in_place)
-    result = target if target and direct else allocate(sources[0].shape if order else shape, dtype)
+    if order:
+        result = allocate(sources[0].shape, dtype)
+    elif target and _can_write(target, sources, in_place):
+        result = target
+    else:
+        result = allocate(shape, dtype)
     if result.size:
         run(sources, result)
     if order:
@@ -152,13 +168,13 @@ def produce(
 
 
 def _can_write(target: View, sources: Sequence[View], in_place: bool) -> bool:
+    """Say whether a kernel can write ``target`` without spoiling a source that it still reads."""
     if not transfer.is_dense(target):
         return False
     end = target.ptr + target.nbytes
     for source in sources:
         overlaps = source.ptr < end and target.ptr < source.ptr + source.nbytes
-        if overlaps and not (
-            in_place and source.ptr == target.ptr and source.shape == target.shape
-        ):
+        same_array = source.ptr == target.ptr and source.shape == target.shape
+        if overlaps and not (in_place and same_array):
             return False
     return True

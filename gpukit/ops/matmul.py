@@ -1,4 +1,4 @@
-"""Matrix products, by cuBLAS. float32 is never lowered to TF32, and halves add up in float32."""
+"""cuBLAS multiplies matrices. float32 is never lowered to TF32, and halves add up in float32."""
 
 import math
 from typing import Any
@@ -21,27 +21,30 @@ def matmul(
     add: bool = False,
     out: Any = None,
 ) -> Any:
-    """``a @ b``, where all but the last axis of each count as rows. ``add`` adds it to ``out``.
+    """Return ``a @ b``, where all but the last axis of each count as rows.
 
-    The result keeps the leading axes of ``a``, unless that is transposed.
+    The result keeps the leading axes of ``a``, unless that is transposed. With ``add``, it is added
+    to ``out``.
     """
-    left, right = floating(a, "a"), floating(b, "b")
+    left = floating(a, "a")
+    right = floating(b, "b")
     like(right, "b", left.dtype, right.shape)
     for name, view in (("a", left), ("b", right)):
         if len(view.shape) < 2 or max(math.prod(view.shape[:-1]), view.shape[-1]) >= 2**31:
             raise ValueError(f"{name} must be a matrix with sides under 2^31, not {view.shape}")
-    rows, depth = (left.shape[:-1], left.shape[-1:])[:: -1 if transpose_a else 1]
-    inner, columns = (math.prod(right.shape[:-1]), right.shape[-1])[:: -1 if transpose_b else 1]
-    if inner != math.prod(depth):
+    _, left_depth = _sides(left, transpose_a)
+    right_depth, columns = _sides(right, transpose_b)
+    if left_depth != right_depth:
         raise ValueError(f"b of shape {right.shape} does not fit a of shape {left.shape}")
     if add and out is None:
         raise ValueError("add needs out, the array to add to")
-    shape = (*rows, columns)
-    before = like(out, "out", left.dtype, shape) if add else None
+    row_axes = left.shape[-1:] if transpose_a else left.shape[:-1]
+    shape = (*row_axes, columns)
+    addend = like(out, "out", left.dtype, shape) if add else None
 
     def run(sources: list[View], result: View) -> None:
-        if before and before.ptr != result.ptr:
-            transfer.copy(transfer.dense(before), result)
+        if addend and addend.ptr != result.ptr:
+            transfer.copy(transfer.dense(addend), result)
         product(sources[0], sources[1], result, transpose_a, transpose_b, add)
 
     return produce(run, [left, right], shape, left.dtype, out)
@@ -55,12 +58,17 @@ def product(
     transpose_b: bool = False,
     add: bool = False,
 ) -> None:
-    """``c = a @ b``, or ``c += a @ b``, on dense arrays whose leading axes count as rows."""
-    rows, columns = math.prod(a.shape[:-1]), a.shape[-1]
-    m, k = (columns, rows) if transpose_a else (rows, columns)
-    n = math.prod(b.shape[:-1]) if transpose_b else b.shape[-1]
+    """Do ``c = a @ b``, or ``c += a @ b``, on dense arrays whose leading axes count as rows."""
+    m, k = _sides(a, transpose_a)
+    _, n = _sides(b, transpose_b)
     if m and n and k:
         shape = Gemm(m, n, k, transpose_a, transpose_b, add, a.dtype, c.dtype)
         current().gemm(shape, a.ptr, b.ptr, c.ptr)
     elif not add:
         current().fill(c.ptr, 0, c.nbytes)
+
+
+def _sides(matrix: View, transposed: bool) -> tuple[int, int]:
+    """Return the numbers of rows and of columns, after any transposing."""
+    rows, columns = math.prod(matrix.shape[:-1]), matrix.shape[-1]
+    return (columns, rows) if transposed else (rows, columns)

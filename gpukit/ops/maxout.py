@@ -1,9 +1,9 @@
-"""Maxout: the largest of each output's pieces, and which piece it was."""
+"""Maxout finds the largest of each output's pieces, and which piece it was."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,27 +19,38 @@ from gpukit.reference.maxout import Maxout
 
 DISCUSSED_LAUNCH = geometry_of(128, 128)
 _INT32 = np.dtype("int32")
-_FEW = 8  # up to this many pieces, their number is compiled in
+_FEW_PIECES = 8  # Up to this many pieces, their number is compiled into the kernel.
 
-# Given the pieces' shape, dtype and bytes past a 16-byte boundary, a variant gives a function of
-# three addresses.
+# Forward's launch takes the addresses of x, best and which. Backward's takes dy, which and dx.
 Launch = Callable[[int, int, int], None]
+
+
+class Variant(NamedTuple):
+    """Each field makes a launch for the array that holds the pieces: x or dx.
+
+    It is given that array's shape, its dtype, its bytes past a 16-byte boundary, and the limits.
+    """
+
+    forward: Callable[[tuple[int, ...], np.dtype, int, Limits], Launch]
+    backward: Callable[[tuple[int, ...], np.dtype, int, Limits], Launch]
 
 
 @operation
 def maxout(x: Any, *, variant: str = "tuned") -> Maxout:
-    """The maximum over the last axis and its int32 index. The first wins a tie, or the first NaN.
+    """Return the maximum over the last axis, and its int32 index.
 
+    The first piece wins a tie, and the first NaN beats every number.
     ``per_row`` and ``per_output`` skip a NaN after the first piece, as the discussion's kernels do.
     """
-    prepare, _ = choose(VARIANTS, variant)
+    prepare = choose(VARIANTS, variant).forward
     given = floating(x, "x")
     if not given.shape or not 0 < given.shape[-1] < 2**31:
         raise ValueError(
             f"x needs a last axis of 1 to 2^31 - 1 pieces, but has shape {given.shape}"
         )
     pieces = transfer.dense(given)
-    best, which = allocate(given.shape[:-1], given.dtype), allocate(given.shape[:-1], _INT32)
+    best = allocate(given.shape[:-1], given.dtype)
+    which = allocate(given.shape[:-1], _INT32)
     if pieces.size:
         launch = prepare(given.shape, given.dtype, pieces.ptr % 16, current().limits)
         launch(pieces.ptr, best.ptr, which.ptr)
@@ -50,11 +61,11 @@ def maxout(x: Any, *, variant: str = "tuned") -> Maxout:
 def maxout_backward(
     dy: Any, which: Any, pieces: int, *, variant: str = "tuned", out: Any = None
 ) -> Any:
-    """The gradient for ``x``: ``dy`` at the chosen piece, and zero at the others.
+    """Return the gradient for ``x``: ``dy`` at the chosen piece, and zero at the others.
 
     A ``which`` out of range is a ``ValueError`` on the host. On the device it chooses no piece.
     """
-    _, prepare = choose(VARIANTS, variant)
+    prepare = choose(VARIANTS, variant).backward
     gradient = floating(dy, "dy")
     chosen = like(which, "which", _INT32, gradient.shape)
     count = integer(pieces, "pieces")
@@ -71,88 +82,140 @@ def maxout_backward(
 
 
 def _discussed(file: str, name: str, shape: tuple[int, ...], dtype: np.dtype, *_: Any) -> Launch:
-    rows, size = shape[0] if len(shape) > 1 else 1, math.prod(shape)
-    sizes = (rows, math.prod(shape[:-1]) // rows, shape[-1])
-    # The loops step past the end by as many as the launch has threads.
+    """Return a launch of one of the discussion's kernels, whose geometry is fixed."""
+    size = math.prod(shape)
+    rows = shape[0] if len(shape) > 1 else 1
+    outputs_per_row = math.prod(shape[:-1]) // rows
+    # A loop's counter steps past the end by as much as the launch has threads.
     counter = "int" if size + 128 * 128 < 2**31 else "Index"
     kernel = builtin(f"maxout/{file}.cu", name, T=C_TYPES[dtype], COUNTER=counter)
 
     def launch(*pointers: int) -> None:
-        if name == "maxout_backward":  # It writes only the chosen pieces.
+        if name == "maxout_backward":  # It writes only the chosen pieces, so dx is cleared first.
             current().fill(pointers[-1], 0, size * dtype.itemsize)
-        kernel.launch(DISCUSSED_LAUNCH, *pointers, *sizes)
+        kernel.launch(DISCUSSED_LAUNCH, *pointers, rows, outputs_per_row, shape[-1])
 
     return launch
 
 
+def _discussed_variant(file: str) -> Variant:
+    return Variant(
+        forward=functools.partial(_discussed, file, "maxout"),
+        backward=functools.partial(_discussed, file, "maxout_backward"),
+    )
+
+
 @functools.lru_cache(maxsize=4096)
 def _tuned(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits: Limits) -> Launch:
-    outputs, pieces = math.prod(shape[:-1]), shape[-1]
-    threads, wide = min(256, limits.threads), 16 // dtype.itemsize
-    room = limits.multiprocessors * limits.resident_threads
-    if pieces <= _FEW:
-        # Four make a 16-byte store of `which`. In a small job more threads matter more.
-        each = min(4 if pieces <= 4 else 2, wide) if outputs >= room else 1
-        return few_pieces(outputs, pieces, dtype, offset, threads, each)
-    # A team takes its output in one round of loads if it can, and else several vectors at a time.
-    vectors = ceil_div(pieces, wide) + bool(offset or pieces % wide)
-    each = 7 if outputs * vectors >= 4 * room else 3
-    # Too few outputs to fill the GPU get larger blocks, and then parts, which cost a second launch.
-    # A few more than one for each multiprocessor are as bad: most would wait for those with two.
-    if 2 * outputs <= 3 * limits.multiprocessors and vectors > 24 * threads:
-        # Parts are whole rounds of loads, and more of them in float64, whose reduction is slow.
-        rounds = ceil_div(outputs * vectors, (8 if wide == 2 else 64) * room)
-        parts = ceil_div(vectors, rounds * 4 * threads - 1)  # a part may start inside a vector
-        return many_pieces(outputs, pieces, dtype, threads, threads, 4, parts)
-    if 2 * outputs <= 5 * limits.multiprocessors and vectors > 8 * threads:
-        threads = min(2 * threads, limits.threads)
-    team = min(power_of_two(ceil_div(vectors, each)), threads)
-    items = ceil_div(vectors, team) if vectors <= 8 * team else 4 if team > 256 else 8
-    return many_pieces(outputs, pieces, dtype, threads, team, items, 1)
+    prepare = _few_pieces if shape[-1] <= _FEW_PIECES else _many_pieces
+    return prepare(math.prod(shape[:-1]), shape[-1], dtype, offset, limits)
 
 
-def few_pieces(
-    outputs: int, pieces: int, dtype: np.dtype, offset: int, threads: int, each: int
-) -> Launch:
-    vector = widest_vector(dtype.itemsize, 16, each * pieces)
-    sizes = {"PIECES": pieces, "OUTPUTS": each, "VECTOR": vector, "THREADS": threads}
-    skew = offset // dtype.itemsize % vector
-    kernel = builtin("maxout/tuned.cu", "maxout", T=C_TYPES[dtype], SKEW=skew, **sizes)
-    geometry = geometry_of(ceil_div(outputs, each * threads), threads)
+def _few_pieces(outputs: int, pieces: int, dtype: np.dtype, offset: int, limits: Limits) -> Launch:
+    """Return a launch in which a thread takes one or more whole outputs."""
+    threads = min(256, limits.threads)
+    if outputs < _threads_on_chip(limits):
+        outputs_per_thread = 1  # In a small job, more threads matter more than wide stores.
+    else:
+        outputs_per_thread = 4 if pieces <= 4 else 2  # Four make a 16-byte store of `which`.
+        outputs_per_thread = min(outputs_per_thread, 16 // dtype.itemsize)
+    vector = widest_vector(dtype.itemsize, 16, outputs_per_thread * pieces)
+    kernel = builtin(
+        "maxout/tuned.cu",
+        "maxout",
+        T=C_TYPES[dtype],
+        PIECES=pieces,
+        OUTPUTS=outputs_per_thread,
+        VECTOR=vector,
+        THREADS=threads,
+        MISALIGNMENT=offset // dtype.itemsize % vector,
+    )
+    geometry = geometry_of(ceil_div(outputs, outputs_per_thread * threads), threads)
     return lambda *pointers: kernel.launch(geometry, *pointers, outputs)
 
 
-def many_pieces(
-    outputs: int, pieces: int, dtype: np.dtype, threads: int, team: int, items: int, parts: int
+def _many_pieces(outputs: int, pieces: int, dtype: np.dtype, offset: int, limits: Limits) -> Launch:
+    """Return a launch in which several threads share each output."""
+    threads = min(256, limits.threads)
+    threads_on_chip = _threads_on_chip(limits)
+    vector = 16 // dtype.itemsize
+    vectors = ceil_div(pieces, vector)
+    if offset or pieces % vector:
+        vectors += 1  # An output may start inside a vector.
+
+    # Too few outputs to fill the GPU get larger blocks, and then parts, which cost a second launch.
+    # A few more than one for each multiprocessor are as bad: most would wait for those with two.
+    if 2 * outputs <= 3 * limits.multiprocessors and vectors > 24 * threads:
+        # A part is whole rounds of 4 loads, and more of them in float64, whose reduction is slow.
+        vectors_per_added_round = (8 if dtype.itemsize == 8 else 64) * threads_on_chip
+        rounds = ceil_div(outputs * vectors, vectors_per_added_round)
+        parts = ceil_div(vectors, rounds * 4 * threads - 1)  # A part too may start inside a vector.
+        return _search(outputs, pieces, dtype, threads, threads, items=4, parts=parts)
+    if 2 * outputs <= 5 * limits.multiprocessors and vectors > 8 * threads:
+        threads = min(2 * threads, limits.threads)
+
+    large_job = outputs * vectors >= 4 * threads_on_chip
+    wanted_items = 7 if large_job else 3
+    threads_per_output = min(power_of_two(ceil_div(vectors, wanted_items)), threads)
+    items = ceil_div(vectors, threads_per_output)
+    if items > 8:
+        # One round of loads cannot take the whole output, so there are several smaller rounds.
+        items = 4 if threads_per_output > 256 else 8
+    return _search(outputs, pieces, dtype, threads, threads_per_output, items, parts=1)
+
+
+def _search(
+    outputs: int,
+    pieces: int,
+    dtype: np.dtype,
+    threads: int,
+    threads_per_output: int,
+    items: int,
+    parts: int,
 ) -> Launch:
+    """Return a launch that finds the best piece of each part, and then the best of the parts."""
     span = ceil_div(pieces, parts)
     parts = ceil_div(pieces, span)
-
-    def search(count: int, span: int, team: int) -> Callable[..., None]:
-        sizes = {"TEAM": team, "ITEMS": items, "THREADS": threads}
-        kernel = builtin("maxout/tuned.cu", "maxout", T=C_TYPES[dtype], **sizes)
-        geometry = geometry_of((ceil_div(outputs * team, threads), ceil_div(count, span)), threads)
-        return lambda *pointers: kernel.launch(geometry, *pointers, outputs, count, span)
-
-    within = search(pieces, span, team)
-    if parts == 1:
-        return lambda *pointers: within(*pointers, 0)
-    among = search(parts, parts, team)
+    kernel = builtin(
+        "maxout/tuned.cu",
+        "maxout",
+        T=C_TYPES[dtype],
+        THREADS_PER_OUTPUT=threads_per_output,
+        ITEMS=items,
+        THREADS=threads,
+    )
+    blocks = ceil_div(outputs * threads_per_output, threads)
+    within_parts = geometry_of((blocks, parts), threads)
+    among_parts = geometry_of(blocks, threads)
 
     def launch(x: int, best: int, which: int) -> None:
-        values, places = (allocate((outputs, parts), kind) for kind in (dtype, _INT32))
-        within(x, values.ptr, places.ptr, 0)
-        among(values.ptr, best, which, places.ptr)
+        if parts == 1:
+            kernel.launch(within_parts, x, best, which, 0, outputs, pieces, span)
+            return
+        part_best = allocate((outputs, parts), dtype)
+        part_which = allocate((outputs, parts), _INT32)
+        kernel.launch(within_parts, x, part_best.ptr, part_which.ptr, 0, outputs, pieces, span)
+        kernel.launch(
+            among_parts, part_best.ptr, best, which, part_which.ptr, outputs, parts, parts
+        )
 
     return launch
 
 
 @functools.lru_cache(maxsize=4096)
 def _tuned_backward(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits: Limits) -> Launch:
-    room = limits.multiprocessors * limits.resident_threads
-    outputs, pieces, threads = math.prod(shape[:-1]), shape[-1], min(256, limits.threads)
-    items = 2 if outputs * pieces * dtype.itemsize >= 64 * room else 1
+    """Return a launch in which a thread writes one or two vectors of dx."""
+    outputs = math.prod(shape[:-1])
+    pieces = shape[-1]
+    size = outputs * pieces
+    threads = min(256, limits.threads)
+    threads_on_chip = _threads_on_chip(limits)
+    large_job = size * dtype.itemsize >= 64 * threads_on_chip
+    items = 2 if large_job else 1
     vector = max(alignment(offset) // dtype.itemsize, 1)
+    # A vector touches the most outputs when it starts as late within one as it can.
+    latest_start = pieces - math.gcd(vector, pieces)
+    two_waves_of_blocks = 2 * threads_on_chip // threads
     kernel = builtin(
         "maxout/tuned_backward.cu",
         "maxout_backward",
@@ -160,17 +223,21 @@ def _tuned_backward(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits
         VECTOR=vector,
         THREADS=threads,
         ITEMS=items,
-        SPANNED=(pieces - math.gcd(vector, pieces) + vector - 1) // pieces + 1,
-        PIECES=pieces if pieces <= _FEW else "pieces",
-        AHEAD=2 * room // threads if pieces > 4 and items > 1 else 0,
-        COUNTER="unsigned" if outputs * pieces < 2**31 else "Index",
+        OUTPUTS_PER_VECTOR=ceil_div(latest_start + vector, pieces),
+        PIECES=pieces if pieces <= _FEW_PIECES else "pieces",
+        PREFETCH_DISTANCE=two_waves_of_blocks if large_job and pieces > 4 else 0,
+        COUNTER="unsigned" if size < 2**31 else "Index",
     )
-    geometry = geometry_of(ceil_div(outputs * pieces, threads * vector * items), threads)
+    geometry = geometry_of(ceil_div(size, threads * vector * items), threads)
     return lambda *pointers: kernel.launch(geometry, *pointers, outputs, pieces)
 
 
-VARIANTS: dict[str, list[Callable[..., Launch]]] = {
-    file: [functools.partial(_discussed, file, name) for name in ("maxout", "maxout_backward")]
-    for file in ("per_row", "per_output")
+def _threads_on_chip(limits: Limits) -> int:
+    return limits.multiprocessors * limits.resident_threads
+
+
+VARIANTS = {
+    "per_row": _discussed_variant("per_row"),
+    "per_output": _discussed_variant("per_output"),
+    "tuned": Variant(_tuned, _tuned_backward),
 }
-VARIANTS["tuned"] = [_tuned, _tuned_backward]

@@ -1,1 +1,1 @@
-"""Layer normalisation over the trailing axes."""
+"""Layer normalisation works on the trailing axes of an array. Start reading at forward.py."""

@@ -1,4 +1,4 @@
-"""``block_size="auto"``: the tuner's choice for a shape, found on random input of that shape."""
+"""With ``block_size="auto"``, the tuner chooses on random input of the caller's shape."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,15 +24,19 @@ def best_block_size(
     variant: str,
     affine: tuple[str, ...],
 ) -> int | None:
-    """None under the emulator, where there is no speed to tune and any size gives the result."""
+    """Return the size with which ``run`` is fastest. ``affine`` names the arrays that are given.
+
+    Return None under the emulator, where there is no speed to tune and any size gives the result.
+    """
     if not on_gpu():
         return None
-    x, sample = random(rows[:2], dtype, seed=0), Sample(rows, seed=0)
-    weight, bias = (
-        random(rows.length, dtype, 1) if n in affine else None for n in ("weight", "bias")
-    )
-    on_host = [None if array is None else to_host(array) for array in (weight, bias)]
-    check = matches(reference.layernorm(sample(x), on_host[0], on_host[1]))
+    x = random((rows.outer, rows.length), dtype, seed=0)
+    sample = Sample(rows, seed=0)
+    weight = random(rows.length, dtype, seed=1) if "weight" in affine else None
+    bias = random(rows.length, dtype, seed=1) if "bias" in affine else None
+    host_weight = None if weight is None else to_host(weight)
+    host_bias = None if bias is None else to_host(bias)
+    check = matches(reference.layernorm(sample(x), host_weight, host_bias))
     tuning = tune(
         run,
         {"block_size": sizes},

@@ -1,7 +1,6 @@
-"""The gradients of layer normalisation."""
+"""Layernorm's backward pass finds all three gradients, and adds up their partial sums."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from gpukit.device.interface import Limits
 from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_two
 from gpukit.device.tracing import operation
 from gpukit.ops.arguments import alignment, choose, floating, like, real_dtype, returned
-from gpukit.ops.layernorm.forward import checked_eps, split
-from gpukit.ops.layernorm.jobs import Summing
+from gpukit.ops.layernorm.forward import checked_eps, as_rows
+from gpukit.ops.layernorm.jobs import BackwardJob
 from gpukit.ops.reduction import staging
 from gpukit.ops.reduction.launches import Launch, SliceKernel, direct, resident_groups, staged
 from gpukit.ops.reduction.plan import Slices, plan
@@ -31,64 +30,88 @@ def layernorm_backward(
     eps: float = 1e-5,
     variant: str = "tuned",
 ) -> LayernormGradients:
-    """The gradients for ``x``, the weight (ones, if None) and the bias: the same bits every run."""
+    """Return the gradients for ``x``, the weight and the bias, with the same bits on every run.
+
+    A weight of None counts as ones.
+    """
     prepare = choose(VARIANTS, variant)
     given = floating(x, "x")
     dtype = given.dtype
-    rows, trailing = split(given, axis)
+    rows, row_shape = as_rows(given, axis)
     inputs = [like(dy, "dy", dtype, given.shape), given]
     if weight is not None:
-        inputs.append(like(weight, "weight", dtype, trailing))
+        inputs.append(like(weight, "weight", dtype, row_shape))
     eps = checked_eps(eps, dtype)
 
     sources = [transfer.dense(view) for view in inputs]
-    results = dx, dweight, dbias = [allocate(s, dtype) for s in (given.shape, trailing, trailing)]
+    dx = allocate(given.shape, dtype)
+    dweight = allocate(row_shape, dtype)
+    dbias = allocate(row_shape, dtype)
     device = current()
     if given.size:
-        pointers = [*(view.ptr for view in sources), 0][:3]
+        pointers = [view.ptr for view in sources]
+        if weight is None:
+            pointers.append(0)
         launch = prepare(rows, dtype, alignment(*pointers), device.limits, weight is not None)
         launch(*pointers, dx.ptr, dweight.ptr, dbias.ptr, eps)
     else:
         device.fill(dweight.ptr, 0, dweight.nbytes)
         device.fill(dbias.ptr, 0, dbias.nbytes)
-    return LayernormGradients(*(returned(result, inputs) for result in results))
+    return LayernormGradients(*(returned(result, inputs) for result in (dx, dweight, dbias)))
 
 
 @functools.lru_cache(maxsize=4096)
 def prepared(rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, weighted: bool) -> Launch:
-    """Takes the addresses of dy, x, weight, dx, dweight and dbias, and eps."""
-    job, file = Summing(rows, dtype.itemsize, aligned, 2, limits), "layernorm/tuned_backward.cu"
-    kernel = SliceKernel(file, "layernorm_backward", 6, dtype, {"WEIGHT": weighted}, weighted)
-    if chosen := plan(job):
-        shared = chosen.threads * chosen.items * chosen.vector * max(job.itemsize, 4)
-        gradients, groups = direct(kernel, chosen, job, shared, resident_groups)
+    """Return a launch that takes the addresses of dy, x, weight, dx, dweight and dbias, and eps."""
+    job = BackwardJob(rows, dtype.itemsize, aligned, inputs=2, limits=limits)
+    kernel = SliceKernel(
+        "layernorm/tuned_backward.cu",
+        "layernorm_backward",
+        stats=6,
+        dtype=dtype,
+        defines={"WEIGHT": weighted},
+        loads_weights=weighted,
+    )
+    chosen = plan(job)
+    if chosen:
+        # At the end, a block adds up its threads' running sums in shared memory.
+        shared_bytes = chosen.threads * chosen.items * chosen.vector * real_dtype(dtype).itemsize
+        gradients, groups = direct(kernel, chosen, job, shared_bytes, resident_groups)
     else:
         gradients, groups = staged(kernel, staging.plan(job), job)
-    shape = (groups, 2, rows.length)
 
-    def launch(*arguments: Any) -> None:
-        if groups == 1:
-            return gradients(*arguments[:4], 0, *arguments[4:])
-        partials = allocate(shape, real_dtype(dtype))
-        gradients(*arguments[:4], partials.ptr, *arguments[4:])
-        _summer(shape, dtype, limits)(partials.ptr, *arguments[4:6])
+    def launch(dy: int, x: int, weight: int, dx: int, dweight: int, dbias: int, eps: float) -> None:
+        if groups == 1:  # The one group's sums are the results, so there are no partial sums.
+            gradients(dy, x, weight, dx, 0, dweight, dbias, eps)
+            return
+        partials = allocate((groups, 2, rows.length), real_dtype(dtype))
+        gradients(dy, x, weight, dx, partials.ptr, dweight, dbias, eps)
+        _sum_partials(groups, rows.length, dtype, limits)(partials.ptr, dweight, dbias)
 
     return launch
 
 
 @functools.lru_cache(maxsize=4096)
-def _summer(shape: tuple[int, ...], dtype: np.dtype, limits: Limits) -> Callable[..., None]:
-    rows, _, length = shape
-    lanes = min(power_of_two(2 * length), WARP)
-    threads = min(max(lanes * power_of_two(rows // 8), 128), limits.threads)
-    # Blocks that add so little take longer to start than to run, so each thread takes a column.
-    if rows <= 16 and 2 * length >= 256 * limits.multiprocessors:
-        lanes = threads = min(256, limits.threads)
+def _sum_partials(groups: int, length: int, dtype: np.dtype, limits: Limits) -> Launch:
+    """Return a launch that takes the addresses of the groups' partial sums, dweight and dbias."""
+    columns = 2 * length
+    if groups <= 16 and columns >= 256 * limits.multiprocessors:
+        # Blocks that add little take longer to start than to run, so each thread takes a column.
+        threads = min(256, limits.threads)
+        tile_width = threads
+    else:
+        tile_width = min(power_of_two(columns), WARP)
+        threads_per_column = power_of_two(groups // 8)
+        threads = min(max(tile_width * threads_per_column, 128), limits.threads)
     kernel = builtin(
-        "layernorm/sum_partials.cu", "sum_partials", T=C_TYPES[dtype], LANES=lanes, THREADS=threads
+        "layernorm/sum_partials.cu",
+        "sum_partials",
+        T=C_TYPES[dtype],
+        TILE_WIDTH=tile_width,
+        THREADS=threads,
     )
-    geometry = geometry_of(ceil_div(2 * length, lanes), threads)
-    return lambda *pointers: kernel.launch(geometry, *pointers, rows, length)
+    geometry = geometry_of(ceil_div(columns, tile_width), threads)
+    return lambda *pointers: kernel.launch(geometry, *pointers, groups, length)
 
 
 VARIANTS = {"tuned": prepared}

@@ -1,5 +1,6 @@
-"""The ``block_per_row`` layernorm, with MIGraphX's rules for its vectors, block and form."""
+"""The ``block_per_row`` layernorm follows MIGraphX's rules for its vectors, block and form."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,35 +11,37 @@ from gpukit.device.kernel import WARP, Builtin, builtin, ceil_div, geometry_of
 from gpukit.ops.reduction.launches import Launch, SliceKernel
 from gpukit.ops.reduction.plan import Job, widest_vector
 
-DEFAULT_CAP = 256
+DEFAULT_CAP = 256  # A block has at most this many threads, unless the caller says otherwise.
 KEPT_VECTORS = 256  # A thread keeps its share of the row only if that is smaller than this.
-KEEPS, READS_AGAIN = "layernorm_keeps_the_row", "layernorm_reads_again"
+KEEPS = "layernorm_keeps_the_row"
+READS_AGAIN = "layernorm_reads_again"
 
 
 class Design(NamedTuple):
-    vector: int  # elements
+    vector: int  # A vector has this many elements.
     threads: int
-    kernel: str  # KEEPS or READS_AGAIN
+    kernel: str  # This is KEEPS or READS_AGAIN.
 
 
 def design(job: Job, fused: bool) -> Design:
     """Vectors widen with the size of the job, and are widest where a weight or a bias is fused."""
     rows, length, _ = job.slices
-    room = job.limits.multiprocessors * job.limits.resident_threads
-    for_each_thread = rows * length // room
+    threads_on_chip = job.limits.multiprocessors * job.limits.resident_threads
+    elements_per_thread = rows * length // threads_on_chip
     widest = 2
-    if for_each_thread > 4:
+    if elements_per_thread > 4:
         widest = 4
-    if for_each_thread > 8 and fused:
+    if elements_per_thread > 8 and fused:
         widest = 8
-    vector = next(width for width in (8, 4, 2, 1) if width <= widest and length % width == 0)
+    vector = math.gcd(widest, length)
     vectors = length // vector
     threads = min(ceil_div(vectors, WARP) * WARP, job.block_size or DEFAULT_CAP)
-    return Design(vector, threads, KEEPS if vectors < KEPT_VECTORS * threads else READS_AGAIN)
+    kernel = KEEPS if vectors < KEPT_VECTORS * threads else READS_AGAIN
+    return Design(vector, threads, kernel)
 
 
 def kernel_for(dtype: np.dtype, affine: Mapping[str, Any], job: Job) -> tuple[Builtin, int]:
-    """The kernel for this row length, and the threads of its block.
+    """Return the kernel for this row length, and the threads of its block.
 
     ``affine`` says whether there is a WEIGHT and a BIAS.
     """
@@ -60,7 +63,8 @@ def kernel_for(dtype: np.dtype, affine: Mapping[str, Any], job: Job) -> tuple[Bu
     return kernel, threads
 
 
-def prepare(operation: SliceKernel, job: Job) -> Launch:
-    kernel, threads = kernel_for(operation.dtype, operation.defines, job)
+def prepare(tuned: SliceKernel, job: Job) -> Launch:
+    """Return a launch that has the dtype, the WEIGHT and the BIAS of the ``tuned`` kernel."""
+    kernel, threads = kernel_for(tuned.dtype, tuned.defines, job)
     geometry = geometry_of(job.slices.outer, threads)
     return lambda *arguments: kernel.launch(geometry, *arguments)

@@ -1,4 +1,4 @@
-"""Layernorm itself, and its launches."""
+"""Layernorm's forward pass checks its arguments, and chooses its launch."""
 
 import functools
 import math
@@ -8,8 +8,7 @@ import numpy as np
 
 from gpukit.device.arrays import View
 from gpukit.device.current import current
-from gpukit.device.interface import Geometry, Limits
-from gpukit.device.kernel import Builtin, ceil_div, power_of_two
+from gpukit.device.interface import Limits
 from gpukit.device.tracing import operation
 from gpukit.ops.arguments import (
     alignment,
@@ -21,13 +20,12 @@ from gpukit.ops.arguments import (
     produce,
     real_dtype,
 )
-from gpukit.ops.layernorm import block_per_row
-from gpukit.ops.layernorm.jobs import Weighted
-from gpukit.ops.reduction.launches import Launch, SliceKernel, direct, planned
-from gpukit.ops.reduction.plan import STEADY, Job, Plan, Slices, arrange
+from gpukit.ops.layernorm import block_per_row, long_rows
+from gpukit.ops.layernorm.jobs import WeightedJob
+from gpukit.ops.reduction.launches import Launch, SliceKernel, planned
+from gpukit.ops.reduction.plan import Job, Slices
 
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
-ROWS_IN_TURN = 32  # that one cluster of tuned_long.cu takes, where there are plenty
 
 
 @operation
@@ -42,7 +40,7 @@ def layernorm(
     variant: str = "tuned",
     out: Any = None,
 ) -> Any:
-    """``(x - mean) / sqrt(variance + eps) * weight + bias`` over the axes from ``axis`` on.
+    """Return ``(x - mean) / sqrt(variance + eps) * weight + bias`` over the axes from ``axis`` on.
 
     ``block_size`` is the most threads that a block may have: a power of two from 32 to 1024.
     None leaves it to the planner (256 for ``block_per_row``). ``"auto"`` times them all on the
@@ -50,12 +48,11 @@ def layernorm(
     """
     choose(VARIANTS, variant)
     given = floating(x, "x")
-    rows, trailing = split(given, axis)
-    affine = {
-        name: like(array, name, given.dtype, trailing)
-        for name, array in (("weight", weight), ("bias", bias))
-        if array is not None
-    }
+    rows, row_shape = as_rows(given, axis)
+    affine = {}
+    for name, array in (("weight", weight), ("bias", bias)):
+        if array is not None:
+            affine[name] = like(array, name, given.dtype, row_shape)
     eps = checked_eps(eps, given.dtype)
     if block_size is not None and block_size != "auto":
         block_size = _checked_block_size(block_size)
@@ -76,7 +73,8 @@ def layernorm(
         launch = prepared(variant, rows, y.dtype, aligned, current().limits, size, **flags)
         launch(*pointers, y.ptr, eps)
 
-    in_place = given.shape != trailing  # or else `out` might be the weight, which is read-only
+    # Where x has the shape of a row, `out` might be the weight, which kernels take as read-only.
+    in_place = given.shape != row_shape
     return produce(run, [given, *affine.values()], given.shape, given.dtype, out, in_place)
 
 
@@ -84,10 +82,11 @@ def _with_block_size(variant: str, *arrays: Any, block_size: int) -> Any:
     return layernorm(*arrays, variant=variant, block_size=block_size)
 
 
-def split(x: View, axis: Any) -> tuple[Slices, tuple[int, ...]]:
-    """``x`` as rows, and the shape of one."""
+def as_rows(x: View, axis: Any) -> tuple[Slices, tuple[int, ...]]:
+    """Return ``x`` seen as rows, and the shape of one row."""
     first = one_axis(axis, len(x.shape))
-    return Slices(math.prod(x.shape[:first]), math.prod(x.shape[first:])), x.shape[first:]
+    row_shape = x.shape[first:]
+    return Slices(math.prod(x.shape[:first]), math.prod(row_shape)), row_shape
 
 
 def checked_eps(eps: Any, dtype: np.dtype) -> float:
@@ -96,8 +95,10 @@ def checked_eps(eps: Any, dtype: np.dtype) -> float:
     value = float(eps)
     if not 0 <= value < 1e38:
         raise ValueError(f"eps must be finite and not negative, got {eps}")
-    # A positive eps must not round to zero, or a constant row would be NaN.
-    return max(value, float(np.finfo(real_dtype(dtype)).tiny)) if 0 < value < 1e-37 else value
+    if 0 < value < 1e-37:
+        # A positive eps must not round to zero, or a constant row would be NaN.
+        return max(value, float(np.finfo(real_dtype(dtype)).tiny))
+    return value
 
 
 def _checked_block_size(block_size: Any) -> int:
@@ -113,53 +114,35 @@ def prepared(
     dtype: np.dtype,
     aligned: int,
     limits: Limits,
-    size: Any,
+    block_size: Any,
     **flags: bool,
 ) -> Launch:
-    job = (Weighted if any(flags.values()) else Job)(rows, dtype.itemsize, aligned, 1, limits, size)
-    kernel = SliceKernel("layernorm/tuned.cu", "layernorm", 4, dtype, flags, flags["WEIGHT"])
-    return VARIANTS[variant](kernel, job)
+    """Return a launch that takes the addresses of x, the weight, the bias and y, and then eps.
+
+    ``flags`` says whether there is a WEIGHT and a BIAS.
+    """
+    job_type = WeightedJob if any(flags.values()) else Job
+    job = job_type(rows, dtype.itemsize, aligned, inputs=1, limits=limits, block_size=block_size)
+    return VARIANTS[variant](kernel_of(dtype, flags), job)
+
+
+def kernel_of(dtype: np.dtype, flags: dict[str, bool]) -> SliceKernel:
+    return SliceKernel(
+        "layernorm/tuned.cu",
+        "layernorm",
+        stats=4,
+        dtype=dtype,
+        defines=flags,
+        loads_weights=flags["WEIGHT"],
+    )
 
 
 def _tuned(kernel: SliceKernel, job: Job) -> Launch:
-    rows, length, _ = job.slices
-    if not (isinstance(job, Weighted) and not job.block_size and (chosen := _long_plan(job))):
-        return planned(kernel, job)
-
-    def clusters(compiled: Builtin, one: Geometry, _: int) -> int:
-        """Rows that lie a period apart start alike within a vector, so they line up with the same
-        weights. Clusters come in sets of as many: all resident at once, unless rows are many."""
-        period = chosen.vector // math.gcd(chosen.vector, length)
-        resident = max(compiled.function.capacity(one) // (one.cluster * period), 1)
-        turns = max(ceil_div(rows, resident * period), 2)
-        return (
-            ceil_div(rows, period * (turns if turns <= 2 * ROWS_IN_TURN else ROWS_IN_TURN)) * period
-        )
-
-    shared = sum(kernel.defines.values()) * chosen.items * chosen.threads * 16
-    long = kernel._replace(path="layernorm/tuned_long.cu", stats=0)
-    return direct(long, chosen, job, shared, clusters)[0]
-
-
-def _long_plan(weighted: Job) -> Plan | None:
-    """For tuned_long.cu, if the rows need a cluster and there are enough to take in turn."""
-    (rows, length, _), vector, limits = weighted.slices, 16 // weighted.itemsize, weighted.limits
-    if weighted.alignment < 16 or rows < 2 * vector:
-        return None
-    job = Job(weighted.slices, weighted.itemsize, 16, 2, limits)  # it holds this row and the next
-    # The plain kernel has twice the items to a thread. Given many rows that line up with their
-    # weights, it is as fast until it too needs a large cluster.
-    sizes, fewest = job.blocks, limits.cluster // 2
-    if job.share >= STEADY and length % vector == 0:
-        sizes, fewest = sizes[1:], limits.cluster
-    for threads in sizes:
-        parts = power_of_two(ceil_div(length, threads * vector * 10))
-        enough = rows * parts * threads >= 768 * limits.multiprocessors
-        if max(fewest, 2) <= parts <= limits.cluster and enough:
-            chosen = arrange(job, 1, threads, threads, parts)
-            if 2 * 16 * chosen.items * threads < limits.shared_bytes - 1024:
-                return chosen
-    return None
+    if isinstance(job, WeightedJob) and not job.block_size:
+        chosen = long_rows.plan(job)
+        if chosen:
+            return long_rows.prepare(kernel, chosen, job)
+    return planned(kernel, job)
 
 
 VARIANTS = {"block_per_row": block_per_row.prepare, "tuned": _tuned}

@@ -1,1 +1,1 @@
-"""The planner and the launches that softmax and layernorm share. Start at plan.py."""
+"""Softmax and layernorm share this planner and these launches. Start reading at plan.py."""

@@ -1,19 +1,31 @@
-"""Choosing how slices meet threads, from the shape and the device's limits alone.
+"""The planner shares out slices among threads, from the shape and the device's limits alone.
 
-The terms are those of kernels/common/tile.cuh. No rule names a shape: each covers a region, and
-its threshold is where the winner changed in races of benchmarks/plans.py on an H100.
+Its terms are those of kernels/common/tile.cuh:
+
+    slice    The elements that are reduced together: a row, or a column.
+    vector   The adjacent elements that one load moves.
+    step     A place along a slice: a vector of a row, or an element of a column.
+    item     A vector that a thread keeps in its registers.
+    tile     The slices that a group of threads holds: one row, or some adjacent columns.
+    part     The steps of a slice that one block holds, where several blocks share the slice.
+
+It tells four kinds of slices apart:
 
     scattered   Direct loads would waste much of each cache line: see staging.py.
     short       A block holds one or more whole slices in its registers.
     long        A larger block, a cluster or more holds one slice. `Job.choices` ranks the ways.
     too long    Not even the whole chip has the registers: see staging.py.
 
+No rule names a shape. Each covers a region, and its threshold is where the winner changed in races
+of benchmarks/plans.py on an H100.
+
 Take softmax over 4,096 float32 rows of 131,072 on an H100. A 16-byte vector has 4 elements, so a
-row is 32,768 steps. At the usual 8 items to a thread its team would be 4,096 threads, more than a
-block: the row is long. No choice of one block holds it, and with 16 MB for each multiprocessor the
-job is steady, so "roomy cluster" is next. 256 threads of up to 20 items hold 5,120 steps, which
-makes 7 parts, rounded up to a cluster of 8. Each thread gets 16 items: 64 registers, and 28 to work
-in. So 2 blocks fit on a multiprocessor, and one loads while the other reduces.
+row is 32,768 steps. At the usual 8 items to a thread it would need 4,096 threads, more than a
+block has: the row is long. No choice of one block holds it, and with 16 MB for each multiprocessor
+the job is bound by bandwidth, so "cluster, most items" is next. 256 threads of up to 20 items hold
+5,120 steps, which makes 7 parts, rounded up to a cluster of 8. Each thread gets 16 items: 64
+registers, and 28 to work in. So 2 blocks fit on a multiprocessor, and one loads while the other
+reduces.
 """
 
 import math
@@ -23,17 +35,22 @@ from typing import ClassVar, NamedTuple
 from gpukit.device.interface import Limits
 from gpukit.device.kernel import WARP, ceil_div, power_of_two
 
-SECTOR_BYTES, TILE_BYTES = 32, 128  # what memory moves at the least, and a cache line
+SECTOR_BYTES = 32  # Memory moves no less than this.
+CACHE_LINE_BYTES = 128
 
-# A job's share is the bytes of an input that fall to each multiprocessor. Under each of these,
-TINY = 2**13  # it is nothing but waiting for the first load;
-BRIEF = 2**18  # it is one wave of blocks, so nothing hides the waits of a cluster;
-MODEST = 2**19  # it is two waves, and more blocks with less each shorten the last;
-STEADY = 2**20  # its start and end still show. Beyond, only the rate counts.
+# A job's size is measured in the bytes of one input that fall to each multiprocessor.
+# Under this size, a job does nothing but wait for its first load.
+LATENCY_BOUND_BYTES = 2**13
+# Under this size, it is one wave of blocks, so nothing hides the waits of a cluster.
+ONE_WAVE_BYTES = 2**18
+# Under this size, it is two waves, and more blocks with less work each shorten the last.
+TWO_WAVES_BYTES = 2**19
+# From this size on, its start and its end no longer show, and only the rate counts.
+BANDWIDTH_BOUND_BYTES = 2**20
 
 
 class Slices(NamedTuple):
-    """An array seen as (outer, length, inner), to be reduced along ``length``."""
+    """An array is seen as (outer, length, inner), and reduced along ``length``."""
 
     outer: int
     length: int
@@ -41,236 +58,366 @@ class Slices(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """A choice is one way to hold a long slice."""
+
     name: str
-    threads: int
-    items: int  # the most to a thread
-    cluster: int  # the most blocks to a slice
+    threads: int  # A block has this many.
+    most_items: int  # A thread holds no more than this many.
+    most_parts: int  # No more than this many blocks share a slice.
     applies: bool = True
-    spread: bool = False  # whether those blocks are anywhere on the chip, and no cluster
+    spread: bool = False  # If true, those blocks are anywhere on the chip, and form no cluster.
+
+
+class WindowSize(NamedTuple):
+    """These sizes decide how much of an array a staged block takes at once: see staging.py."""
+
+    threads: int
+    elements: int  # A thread takes about this many, counted as 4 bytes each.
+    stages: int = 1  # A block has buffers for this many windows.
 
 
 class Plan(NamedTuple):
-    vector: int
-    ragged: bool
-    lanes: int
-    team: int
-    items: int
-    threads: int
-    resident: int
-    cluster: int  # blocks that share a slice
-    span: int  # steps in each one's part
-    blocks: int
-    spread: int = 0  # blocks that share a slice, where they are no cluster
+    """A plan gives the sizes of a launch that loads slices straight into registers."""
+
+    vector: int  # A vector has this many elements.
+    ragged: bool  # If true, rows need not start or end on a vector's boundary.
+    tile_width: int  # This many vectors lie side by side in a tile.
+    threads_per_slice: int  # This counts the threads of one block only.
+    items: int  # A thread holds up to this many vectors of each input.
+    threads: int  # A block has this many.
+    resident_blocks: int  # This many should fit on a multiprocessor.
+    cluster: int  # A cluster of this many blocks shares a slice.
+    span: int  # A part has this many steps.
+    blocks: int  # The whole array takes this many.
+    spread_parts: int = 0  # If not 0, this many blocks share a slice, and form no cluster.
 
 
 @dataclass(frozen=True)
 class Job:
-    """An array to plan for, and the rules that an operation may override: see layernorm/jobs.py."""
+    """A job is an array to plan for. Its methods are rules that an operation may override.
+
+    layernorm/jobs.py has examples.
+    """
 
     slices: Slices
     itemsize: int
-    alignment: int  # in bytes, of every array's address
-    inputs: int  # arrays that are held in registers
+    alignment: int  # Every array's address is a multiple of this many bytes.
+    inputs: int  # This many arrays are held in registers.
     limits: Limits
-    block_size: int | None = None  # threads in a block, where the caller insists
-    sums: ClassVar[int] = 0  # numbers that a thread keeps for each element, from slice to slice
+    block_size: int | None = None  # The caller may insist on this many threads in a block.
+    # A thread keeps this many sums for each of its elements, from one slice to the next.
+    running_sums: ClassVar[int] = 0
 
     @property
-    def rows(self) -> bool:
+    def along_rows(self) -> bool:
         return self.slices.inner == 1
 
     @property
-    def share(self) -> float:
+    def bytes_per_multiprocessor(self) -> float:
         return math.prod(self.slices) * self.itemsize / self.limits.multiprocessors
 
     @property
-    def rounded(self) -> bool:
-        """Whether its sizes are rounded up, so that lengths near its own can share its kernel."""
+    def rounds_sizes(self) -> bool:
+        """Say whether sizes are rounded up, so that nearby lengths share a compiled kernel."""
         return False
 
     @property
-    def blocks(self) -> list[int]:
-        """Threads in a small, a usual and a large one."""
+    def block_sizes(self) -> list[int]:
+        """Return the threads in a small, a usual and a large block."""
         return [self.block_size or min(size, self.limits.threads) for size in (128, 256, 512)]
 
     @property
     def even_vector(self) -> int:
-        """The most elements to a load that leave none over."""
-        run = self.slices.length if self.rows else self.slices.inner
-        return widest_vector(self.itemsize, self.alignment, run)
+        """Return the elements in the widest vector that leaves none over."""
+        contiguous = self.slices.length if self.along_rows else self.slices.inner
+        return widest_vector(self.itemsize, self.alignment, contiguous)
 
     @property
     def vector(self) -> int:
-        """Only a row of 128 vectors is worth the single elements at its ragged ends."""
+        """Return the elements in a vector.
+
+        A row may take vectors of 16 bytes that leave elements over at its ragged ends. Only a row
+        of 128 vectors or more repays the handling of those.
+        """
         widest = 16 // self.itemsize
-        ragged = self.rows and self.alignment == 16 and self.slices.length >= 128 * widest
-        return widest if ragged else self.even_vector
+        if self.along_rows and self.alignment == 16 and self.slices.length >= 128 * widest:
+            return widest
+        return self.even_vector
 
     @property
-    def width(self) -> int:
+    def vector_bytes(self) -> int:
         return self.vector * self.itemsize
 
+    @property
+    def ragged(self) -> bool:
+        return self.along_rows and self.slices.length % self.vector != 0
+
     def steps(self, vector: int) -> int:
-        """A ragged row leaves up to two vectors' worth of elements to be held singly."""
+        """Return the steps along a slice, if a vector has this many elements."""
         length = self.slices.length
-        return length // vector - (length % vector != 0) if self.rows else length
+        if not self.along_rows:
+            return length
+        if length % vector:
+            # A ragged row leaves up to two vectors' worth of edge elements, to be held singly.
+            return length // vector - 1
+        return length // vector
+
+    def tiles(self, tile_width: int) -> int:
+        """Return the number of tiles in the array, if each is this many vectors wide."""
+        return self.slices.outer * ceil_div(self.slices.inner, tile_width * self.vector)
 
     def scattered(self) -> bool:
-        """Slices, or panels of them, of a line or two that narrow or idle loads would cut up."""
-        _, length, inner = self.slices
-        if self.rows:
-            row = length * self.itemsize
-            return row <= 192 if self.width < 16 else SECTOR_BYTES < row <= TILE_BYTES
-        thin, short = inner * self.itemsize <= 2 * TILE_BYTES, self.itemsize == 2 and length <= 16
-        return self.width < min(16, inner * self.itemsize) and (thin or short)
+        """Say whether direct loads would waste much of each cache line.
 
-    def items(self) -> tuple[int, int]:
-        """The usual and the most vectors of each input to a thread: 32 and 80 registers if wide."""
-        usual, most = (8, 20) if self.width == 16 else (12, 32)
-        if self.vector == 8 and not self.rows:
-            usual = most  # a team's reduction costs a shuffle for each of its columns
-        elif self.width == 2 and self.inputs == 2 and self.rows:
-            return 16, 32  # or too few bytes would be in flight
+        They do where a row, or the width of a (length, inner) panel, is only a line or two, which
+        narrow or idle loads would cut up.
+        """
+        _, length, inner = self.slices
+        if self.along_rows:
+            row_bytes = length * self.itemsize
+            if self.vector_bytes < 16:
+                return row_bytes <= 192
+            return SECTOR_BYTES < row_bytes <= CACHE_LINE_BYTES
+        narrow_loads = self.vector_bytes < min(16, inner * self.itemsize)
+        thin_panels = inner * self.itemsize <= 2 * CACHE_LINE_BYTES
+        short_columns = self.itemsize == 2 and length <= 16
+        return narrow_loads and (thin_panels or short_columns)
+
+    def item_counts(self) -> tuple[int, int]:
+        """Return the usual and the largest number of vectors that a thread holds of each input."""
+        if self.vector_bytes == 2 and self.inputs == 2 and self.along_rows:
+            return 16, 32  # With fewer, too few bytes would be in flight.
+        if self.vector_bytes == 16:
+            usual, most = 8, 20  # These take 32 and 80 registers.
+        else:
+            usual, most = 12, 32
+        if self.vector == 8 and not self.along_rows:
+            usual = most  # Threads that share a vector of columns pay a shuffle for each of the 8.
         return usual // self.inputs, most // self.inputs
 
     def fewest_items(self) -> int:
-        """To a thread of a short row: with only one load in flight it would idle."""
+        """Return the fewest items for a thread of a short row. With one load, it would idle."""
         return 2
 
-    def registers(self, items: int, blocks: int, cluster: int) -> int:
-        """That a thread's data takes."""
-        return self.inputs * items * ceil_div(self.width, 4)
+    def data_registers(self, items: int, blocks: int, cluster: int) -> int:
+        """Return the registers that one thread's data takes."""
+        return self.inputs * items * ceil_div(self.vector_bytes, 4)
 
     def choices(self) -> list[Choice]:
-        """For a long slice, best first. A cluster's blocks wait for each other, so one block is
-        tried first. Small blocks hide each other's waits best, and large ones make the fewest."""
-        (small, usual, large), (items, most), share = self.blocks, self.items(), self.share
-        narrow_columns, tiny = not self.rows and self.width < 16, self.rows and share < TINY
-        ragged = self.rows and self.slices.length % self.vector != 0 and self.itemsize < 8
-        even = self.rows and share >= BRIEF and not ragged
-        chip = self.limits.cooperative and self.width == 16 and not self.block_size
-        # Each block reads every other's statistics, and a tile of columns has many.
-        group = (2 * most // 3, 1024) if self.rows else (most, 66)
+        """Return the ways to hold a long slice, best first.
+
+        A cluster's blocks wait for each other, so one block is tried first. Small blocks hide each
+        other's waits best, and large ones cut a slice into the fewest parts.
+        """
+        small, usual, large = self.block_sizes
+        items, most = self.item_counts()
+        size = self.bytes_per_multiprocessor
+        one_wave = size < ONE_WAVE_BYTES
+        bandwidth_bound = size >= BANDWIDTH_BOUND_BYTES
+
+        ragged_rows = self.ragged and self.itemsize < 8
+        many_even_rows = self.along_rows and not one_wave and not ragged_rows
+        few_rows = self.along_rows and size < TWO_WAVES_BYTES
+        very_few_rows = self.along_rows and size < LATENCY_BOUND_BYTES and not self.block_size
+        narrow_columns = not self.along_rows and self.vector_bytes < 16
+        most_items_pay = one_wave or not ragged_rows or self.inputs == 2
+        narrow_rows = many_even_rows and self.vector_bytes < 8
+        rows_of_halves = many_even_rows and self.itemsize == 2
+
+        may_spread = self.limits.cooperative and self.vector_bytes == 16 and not self.block_size
+        # Spread blocks each read every other's statistics, and a tile of columns has many.
+        if self.along_rows:
+            spread = Choice("whole chip", usual, 2 * most // 3, 1024, spread=True)
+        else:
+            spread = Choice("whole chip", usual, most, 66, spread=True)
+
         return [
-            Choice("spread thin", usual, items // 2, 16, tiny and not self.block_size),
-            Choice("small block of halves", small, 2 * most // 3, 1, even and self.itemsize == 2),
+            Choice("cluster, few items", usual, items // 2, 16, very_few_rows),
+            Choice("small block of halves", small, 2 * most // 3, 1, rows_of_halves),
             Choice("usual block", usual, items, 1),
-            Choice("large block", large, items, 1, share < BRIEF or narrow_columns),
-            Choice("roomy block", usual, most, 1, share < BRIEF or not ragged or self.inputs == 2),
-            Choice("small blocks of narrow loads", small, most, 16, even and self.width < 8),
-            Choice("small blocks", small, most, 8, even and share < STEADY),
-            Choice("light cluster", usual, most // 2, 8, ragged or (self.rows and share < MODEST)),
-            Choice("roomy cluster", usual, most, 16, not narrow_columns),
-            Choice("chip, in turns", usual, *group, chip and share >= STEADY, spread=True),
+            Choice("large block", large, items, 1, one_wave or narrow_columns),
+            Choice("usual block, most items", usual, most, 1, most_items_pay),
+            Choice("small blocks of narrow loads", small, most, 16, narrow_rows),
+            Choice("small blocks", small, most, 8, many_even_rows and not bandwidth_bound),
+            Choice("cluster, half the most items", usual, most // 2, 8, ragged_rows or few_rows),
+            Choice("cluster, most items", usual, most, 16, not narrow_columns),
+            spread._replace(applies=may_spread and bandwidth_bound),
             Choice("largest cluster", large, most, 16),
-            Choice("chip", usual, *group, chip and self.rows, spread=True),
+            spread._replace(applies=may_spread and self.along_rows),
         ]
 
-    def window(self, step: str) -> tuple[int, int, int] | None:
-        """Threads, elements to each and stages for a staged launch, if not those of staging.py."""
+    def window_size(self, which_pass: str) -> WindowSize | None:
+        """Return the size for this pass of a staged job, or None to leave it to staging.py."""
         return None
 
 
 def plan(job: Job) -> Plan | None:
-    """None where the array is to be staged."""
+    """Return the plan that loads straight into registers, or None if the array is to be staged."""
     # Staging costs a barrier and a trip through shared memory, which a small job cannot repay.
-    if job.share >= (4 if job.width < 16 else 16) * TINY and job.scattered():
+    repays_staging = (4 if job.vector_bytes < 16 else 16) * LATENCY_BOUND_BYTES
+    if job.bytes_per_multiprocessor >= repays_staging and job.scattered():
         return None
-    (small, usual, _), lanes = job.blocks, _lanes(job)
-    if (team := _team(job, lanes)) * lanes > usual:
-        return _long(job, lanes)
-    # A block's warps start and end together, so small is nimble. But each block has its own sums.
-    return arrange(job, lanes, team, small if team * lanes <= small and not job.sums else usual, 1)
+
+    small, usual, _ = job.block_sizes
+    tile_width = _tile_width(job)
+    threads_per_slice = _threads_per_slice(job, tile_width)
+    threads_per_tile = threads_per_slice * tile_width
+    if threads_per_tile > usual:
+        return _plan_long_slices(job, tile_width)
+    # A block's warps start and end together, so small blocks lose the least time. But each block
+    # has running sums of its own, so a job that keeps those wants fewer blocks.
+    threads = small if threads_per_tile <= small and not job.running_sums else usual
+    return arrange(job, tile_width, threads_per_slice, threads, parts=1)
 
 
-def _lanes(job: Job) -> int:
-    """The vectors side by side in a tile of columns: a cache line's worth, as a rule."""
-    if job.rows:
+def _tile_width(job: Job) -> int:
+    """Return the vectors that lie side by side in a tile. As a rule, columns fill a cache line."""
+    if job.along_rows:
         return 1
-    columns, line = job.slices.inner // job.vector, TILE_BYTES // job.width
-    # A panel a little wider than a tile is not cut into a full tile and a scrap.
-    lanes = min(power_of_two(columns) if columns < 2 * line else line, WARP)
-    length, (usual, most), units = job.slices.length, job.items(), job.limits.multiprocessors
+    length = job.slices.length
+    usual_items, most_items = job.item_counts()
+    multiprocessors = job.limits.multiprocessors
+    panel_width = job.slices.inner // job.vector
+
+    width = CACHE_LINE_BYTES // job.vector_bytes
+    if panel_width < 2 * width:
+        # A panel a little wider than a tile is not cut into a full tile and a scrap.
+        width = power_of_two(panel_width)
+    width = min(width, WARP)
+
     # Memory serves longer runs better, so a large job's tiles are twice as wide if they stay short.
-    large = _tiles(job, lanes) >= 16 * units and columns >= 8 * lanes
-    lanes *= 2 if large and length <= 16 * most and lanes < WARP else 1
+    large_job = job.tiles(width) >= 16 * multiprocessors and panel_width >= 8 * width
+    if large_job and length <= 16 * most_items and width < WARP:
+        width *= 2
+
     # A small job's tiles shrink, down to a sector, until every multiprocessor has one.
-    while lanes * job.width > SECTOR_BYTES and _tiles(job, lanes) < units:
-        if length * lanes > 2 * job.blocks[-1] * usual:
-            break  # a cluster will spread it anyway
-        lanes //= 2
-    return lanes
+    large_block = job.block_sizes[-1]
+    while width * job.vector_bytes > SECTOR_BYTES and job.tiles(width) < multiprocessors:
+        if length * width > 2 * large_block * usual_items:
+            break  # A cluster will share such a tile among multiprocessors anyway.
+        width //= 2
+    return width
 
 
-def _team(job: Job, lanes: int) -> int:
-    """The threads to a slice, if one block were to hold it."""
-    steps, (items, _) = job.steps(job.vector), job.items()
+def _threads_per_slice(job: Job, tile_width: int) -> int:
+    """Return the threads that would share a slice, if one block were to hold it."""
+    steps = job.steps(job.vector)
+    items, _ = job.item_counts()
     # A small job is over when its slowest thread is, so threads get less until all have work.
-    enough = job.limits.multiprocessors * (128 if job.sums else 512)
-    while items > 3 and _tiles(job, lanes) * lanes * steps < items * enough:
+    vectors = job.tiles(tile_width) * tile_width * steps
+    wanted_threads = job.limits.multiprocessors * (128 if job.running_sums else 512)
+    while items > 3 and vectors < items * wanted_threads:
         items //= 2
-    team = power_of_two(ceil_div(steps, items))
-    if not job.rows:
-        return team
-    whole_lines = min(TILE_BYTES // job.width, power_of_two(steps) // job.fewest_items(), 16)
-    one_for_each_single = 2 * job.vector if job.slices.length % job.vector else 1
-    return max(team, whole_lines, one_for_each_single)
+    threads = power_of_two(ceil_div(steps, items))
+    if not job.along_rows:
+        return threads
+
+    # A row's threads should read a whole cache line at once, if the row has the work for them.
+    with_work = power_of_two(steps) // job.fewest_items()
+    threads = max(threads, min(CACHE_LINE_BYTES // job.vector_bytes, with_work, 16))
+    if job.ragged:
+        threads = max(threads, 2 * job.vector)  # Each edge element needs a thread of its own.
+    return threads
 
 
-def _long(job: Job, lanes: int) -> Plan | None:
+def _plan_long_slices(job: Job, tile_width: int) -> Plan | None:
+    """Return the first choice that holds a slice. If none does, try narrower tiles."""
     # A second read costs more than a narrow tile does, unless its runs also straddle sectors.
-    narrowest = min(lanes * job.width, SECTOR_BYTES if job.width == 16 else 2 * SECTOR_BYTES)
-    for across in [n for n in (lanes, lanes // 2, lanes // 4) if n * job.width >= narrowest]:
+    fewest_bytes = SECTOR_BYTES if job.vector_bytes == 16 else 2 * SECTOR_BYTES
+    fewest_bytes = min(fewest_bytes, tile_width * job.vector_bytes)
+    for width in (tile_width, tile_width // 2, tile_width // 4):
+        if width * job.vector_bytes < fewest_bytes:
+            break
         for choice in job.choices():
-            team = max(choice.threads // across, 1)
-            parts = power_of_two(ceil_div(job.steps(job.vector), team * choice.items))
-            if choice.applies and choice.spread:
-                found = spread(job, across, choice.threads, choice.items)
-                if found and found.spread <= choice.cluster and (job.rows or across == lanes):
-                    return found
-            elif choice.applies and parts <= min(choice.cluster, job.limits.cluster, team):
-                return arrange(job, across, team, choice.threads, parts)
+            # Only tiles of the full width are spread over the chip.
+            if not choice.applies or (choice.spread and width < tile_width):
+                continue
+            found = _plan_by(choice, job, width)
+            if found:
+                return found
     return None
 
 
-def arrange(job: Job, lanes: int, team: int, threads: int, parts: int) -> Plan:
-    """The plan that reads once with these choices."""
-    vector, span = job.vector, ceil_div(job.steps(job.vector), parts)
-    if parts > 1 and job.rows:
-        span = ceil_div(span, 8) * 8  # parts begin on a cache line, if their row does
-    items, ragged = ceil_div(span, team), job.rows and job.slices.length % vector != 0
-    items = power_of_two(items) if job.rounded else items
-    blocks = ceil_div(_tiles(job, lanes), threads // (team * lanes)) * parts
-    # Addresses and statistics, as the compiler was seen to need them. Each column has its own.
-    working = (28 if job.rows else 28 + 2 * vector) * (2 if job.itemsize == 8 else 1)
-    resident = blocks_that_fit(job.limits, threads, job.registers(items, blocks, parts) + working)
-    return Plan(vector, ragged, lanes, team, items, threads, max(resident, 1), parts, span, blocks)
-
-
-def spread(job: Job, lanes: int, threads: int, items: int) -> Plan | None:
-    """Groups of blocks that share out the chip, each thread with up to this many items."""
-    team, steps, tiles = threads // lanes, job.steps(job.vector), _tiles(job, lanes)
-    fullest = arrange(job, lanes, team, threads, fewest := ceil_div(steps, team * items))
-    room = fullest.resident * job.limits.multiprocessors
-    if fewest > room:
+def _plan_by(choice: Choice, job: Job, tile_width: int) -> Plan | None:
+    """Return the plan that follows this choice, or None if a slice would need too many blocks."""
+    if choice.spread:
+        found = spread(job, tile_width, choice.threads, choice.most_items)
+        return found if found and found.spread_parts <= choice.most_parts else None
+    threads_per_slice = max(choice.threads // tile_width, 1)
+    parts = power_of_two(ceil_div(job.steps(job.vector), threads_per_slice * choice.most_items))
+    # Each block of a cluster is sent a slice's statistics by a different thread of that slice.
+    if parts > min(choice.most_parts, job.limits.cluster, threads_per_slice):
         return None
-    groups = ceil_div(tiles, ceil_div(tiles, room // fewest))
-    chosen = arrange(job, lanes, team, threads, min(room // groups, 2 * fewest))
+    return arrange(job, tile_width, threads_per_slice, choice.threads, parts)
+
+
+def arrange(job: Job, tile_width: int, threads_per_slice: int, threads: int, parts: int) -> Plan:
+    """Work out the rest of a plan in which a cluster of ``parts`` blocks shares each slice."""
+    span = ceil_div(job.steps(job.vector), parts)
+    if parts > 1 and job.along_rows:
+        span = ceil_div(span, 8) * 8  # So parts begin on a cache line, if their row does.
+    items = ceil_div(span, threads_per_slice)
+    if job.rounds_sizes:
+        items = power_of_two(items)
+    tiles_per_block = threads // (threads_per_slice * tile_width)
+    blocks = ceil_div(job.tiles(tile_width), tiles_per_block) * parts
+    registers = job.data_registers(items, blocks, parts) + _working_registers(job)
+    return Plan(
+        vector=job.vector,
+        ragged=job.ragged,
+        tile_width=tile_width,
+        threads_per_slice=threads_per_slice,
+        items=items,
+        threads=threads,
+        resident_blocks=max(blocks_that_fit(job.limits, threads, registers), 1),
+        cluster=parts,
+        span=span,
+        blocks=blocks,
+    )
+
+
+def _working_registers(job: Job) -> int:
+    """Return the registers that the compiler was seen to need for addresses and statistics."""
+    registers = 28
+    if not job.along_rows:
+        registers += 2 * job.vector  # Each column has statistics of its own.
+    return 2 * registers if job.itemsize == 8 else registers
+
+
+def spread(job: Job, tile_width: int, threads: int, most_items: int) -> Plan | None:
+    """Return a plan for kernels/common/spread.cuh, or None if the chip cannot hold one tile.
+
+    The chip is shared out among groups of blocks, and each group takes tile after tile.
+    """
+    threads_per_slice = threads // tile_width
+    steps = job.steps(job.vector)
+    tiles = job.tiles(tile_width)
+    fewest_parts = ceil_div(steps, threads_per_slice * most_items)
+    fullest = arrange(job, tile_width, threads_per_slice, threads, fewest_parts)
+    blocks_on_chip = fullest.resident_blocks * job.limits.multiprocessors
+    if fewest_parts > blocks_on_chip:
+        return None
+
+    # The fewest groups that need no more turns leave the most blocks for each group.
+    turns = ceil_div(tiles, blocks_on_chip // fewest_parts)
+    groups = ceil_div(tiles, turns)
+    parts = min(blocks_on_chip // groups, 2 * fewest_parts)
+    chosen = arrange(job, tile_width, threads_per_slice, threads, parts)
     return chosen._replace(
-        cluster=1, resident=fullest.resident, spread=ceil_div(steps, chosen.span)
+        cluster=1,
+        resident_blocks=fullest.resident_blocks,
+        spread_parts=ceil_div(steps, chosen.span),
     )
 
 
 def widest_vector(itemsize: int, alignment: int, length: int) -> int:
-    """The most elements that one aligned access can move, in runs of ``length``."""
+    """Return the most elements that one aligned access can move, in runs of ``length``."""
     return math.gcd(max(alignment // itemsize, 1), length)
 
 
 def blocks_that_fit(limits: Limits, threads: int, registers: int) -> int:
-    """On one multiprocessor, which hands each thread its registers eight at a time."""
-    by_registers = limits.registers // (threads * ceil_div(registers, 8) * 8)
-    return min(by_registers, limits.resident_threads // threads, 16)
-
-
-def _tiles(job: Job, lanes: int) -> int:
-    return job.slices.outer * ceil_div(job.slices.inner, lanes * job.vector)
+    """Return how many blocks fit on one multiprocessor, if each thread needs these registers."""
+    granted = ceil_div(registers, 8) * 8  # A thread is handed its registers eight at a time.
+    by_registers = limits.registers // (threads * granted)
+    by_threads = limits.resident_threads // threads
+    return min(by_registers, by_threads, 16)
