@@ -1,4 +1,5 @@
-// One unit of an LSTM at one step, forward and backward. Gates are in PyTorch's order: i, f, g, o.
+// This is one unit of an LSTM at one step, forward and backward.
+// The gates are in PyTorch's order: input (i), forget (f), candidate (g) and output (o).
 #pragma once
 #include "../common/numbers.cuh"
 
@@ -12,21 +13,28 @@ __device__ inline Gates activate(Gates sums) {
 
 struct Cell { Real h, c; };
 
-__device__ inline Cell advance(Gates gates, Real c_before) {
+__device__ inline Cell cell_forward(Gates gates, Real c_before) {
   const auto [i, f, g, o] = gates.values;
   const Real c = f * c_before + i * g;
   return {o * tanh(c), c};
 }
 
-// The gradient for the gates' sums. `dc` goes in for this step's c and comes out for the last's.
-__device__ inline Gates retreat(Gates gates, Real c_before, Real c, Real dh, Real& dc) {
+// Returns the gradient of the gates' sums. `dc` comes in as the gradient of this step's c,
+// and goes out as that of the previous step's.
+__device__ inline Gates cell_backward(Gates gates, Real c_before, Real c, Real dh, Real& dc) {
   const auto [i, f, g, o] = gates.values;
-  const Real squashed = tanh(c), total = dc + dh * o * (1 - squashed * squashed);
-  dc = total * f;
-  return {total * g * i * (1 - i), total * c_before * f * (1 - f), total * i * (1 - g * g),
-          dh * squashed * o * (1 - o)};
+  const Real tanh_c = tanh(c);
+  const Real dc_total = dc + dh * o * (1 - tanh_c * tanh_c);
+  dc = dc_total * f;
+  return {dc_total * g * i * (1 - i),
+          dc_total * c_before * f * (1 - f),
+          dc_total * i * (1 - g * g),
+          dh * tanh_c * o * (1 - o)};
 }
 
 // A sequence takes part in the steps before its length, and carries its state through the others.
-// A negative length counts as long: that sequence's state was set to NaN, which then spreads.
-__device__ inline unsigned length_of(const int* lengths, int sequence) { return lengths ? lengths[sequence] : -1; }
+// The result is unsigned, so -1 is longer than any sequence. A negative length in `lengths` also
+// counts as long: that sequence's state was set to NaN, which then reaches all of its results.
+__device__ inline unsigned length_of(const int* lengths, int sequence) {
+  return lengths ? lengths[sequence] : -1;
+}

@@ -1,5 +1,5 @@
-// One warp adds up the batch's losses and files them under the step's number, on the device,
-// so that training never has to stop for the host to read them.
+// One warp adds up the batch's losses and stores the sum under the step's number. The history stays
+// on the device, so that training never has to stop for the host to read a loss.
 extern "C" __global__ void note_loss(const float* loss, int batch, const int* step, float* history) {
   float sum = 0;
   for (int b = threadIdx.x; b < batch; b += 32) sum += loss[b];
