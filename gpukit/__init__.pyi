@@ -17,7 +17,7 @@ from .errors import (
 from .lab.experiment import Experiment as Experiment
 from .measure.counters import counters as counters
 from .measure.inputs import random as random
-from .measure.matching import matches as matches
+from .measure.check.matching import matches as matches
 from .measure.profiler import profile as profile
 from .measure.race import bench as bench, race as race
 from .measure.trial import Trial as Trial

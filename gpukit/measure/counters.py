@@ -1,17 +1,19 @@
-"""``gpukit.counters``, and the kernels and counters of a race's contenders."""
+"""Hardware counters are read for one function, or for each contender of a race."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
 from gpukit.measure import kernels, timer as timing
+from gpukit.measure.check.entry import Entry
+from gpukit.measure.check.referee import Referee
+from gpukit.measure.check.start import save_start
 from gpukit.measure.kernels import Subject
-from gpukit.measure.referee import Entry, Referee
-from gpukit.measure.start import Start
 from gpukit.measure.trial import Trial
-from gpukit.results.timing import Race
+from gpukit.results.timing import Race, Timing
 
 
 def counters(
@@ -21,7 +23,7 @@ def counters(
     reset: Callable[[], Any] | None = None,
     cold: bool = True,
 ) -> Any:
-    """A pandas row for each kernel that ``fn`` launches, with its hardware counters.
+    """Return a pandas row for each kernel that ``fn`` launches, with its hardware counters.
 
     ``fn`` is called many times, each from the values that its arrays hold now, and ``inputs`` end
     with those. The options are those of ``race``. Where counters cannot be read, a warning says
@@ -29,70 +31,84 @@ def counters(
     """
     import pandas as pd
 
-    timing.timer()
-    (trial := Trial({"fn": fn}, inputs=inputs, reset=reset)).validate()
-    start = Start(trial)
+    timing.timer()  # This refuses the emulator before any work is done.
+    trial = Trial({"fn": fn}, inputs=inputs, reset=reset)
+    trial.validate()
+    start = save_start(trial.contenders, None, inputs, reset)
     subject = Subject(fn, start.restore, cold)
-    with start.kept():
+    with start.put_back_on_error():
         subject.run()
         (found,) = kernels.trace([subject])
         try:
             kernels.count(subject, found)
         except UnavailableError as why:
-            kernels.say_once("hardware counters", str(why))
+            _warn_once("hardware counters", str(why))
         start.restore()
-    return pd.DataFrame([each.row() for each in found])
+    return pd.DataFrame([kernel.row() for kernel in found])
 
 
-def look_inside(referee: Referee, entries: Sequence[Entry], cold: bool, count: bool) -> None:
-    """Gives the timings their kernels, and if asked their counters, or the reason why not."""
-    subjects = [
-        Subject(
-            _guarded(referee, e), functools.partial(referee.prepare, e), cold, e.timing.wall_us or 0
-        )
-        for e in entries
-    ]
+def record_kernels(referee: Referee, cold: bool, with_counters: bool) -> None:
+    """Give each remaining contender its kernels and their counters, or the reason why not."""
+    entries = referee.remaining
+    subjects = [_subject_of(referee, entry, cold) for entry in entries]
     try:
         traced = kernels.trace(subjects)
     except UnavailableError as why:
         for entry in entries:
-            entry.timing.uncounted = str(why)
-        return kernels.say_once("each contender's kernels", str(why))
+            entry.measured.uncounted = str(why)
+        _warn_once("each contender's kernels", str(why))
+        return
     for entry, subject, found in zip(entries, subjects, traced, strict=True):
-        entry.timing.kernels = found
+        entry.measured.kernels = found
+        if not with_counters:
+            continue
         try:
-            if count:
-                kernels.count(subject, found)
+            kernels.count(subject, found)
         except UnavailableError as why:
-            entry.timing.uncounted = str(why)
+            entry.measured.uncounted = str(why)
             if found:
-                kernels.say_once("hardware counters", str(why))
-
-
-def _guarded(referee: Referee, entry: Entry) -> Work:
-    def work() -> None:
-        with referee.attempt(entry):
-            entry.work()
-
-    return work
+                _warn_once("hardware counters", str(why))
 
 
 def add_counters(race: Race, trial: Trial, names: list[str]) -> None:
-    """To a race that is over, from its trial made anew, if that still launches the same kernels."""
+    """Add counters to a race that is over. ``trial`` is the race's trial, made anew."""
     chosen = {name: trial.contenders[name] for name in names if name in trial.contenders}
     if not chosen:
         return
-    referee = Referee(Trial(chosen, inputs=trial.inputs, reset=trial.reset))
-    for entry in referee.standing:
-        entry.timing.wall_us = race[entry.name].wall_us
-    with referee.kept():
-        look_inside(referee, referee.standing, race.cold, count=True)
-    referee.finish(referee.standing)
-    for entry in referee.entries:
-        then, now = race[entry.name], entry.timing
-        old, new = ({each.key: each for each in t.kernels or ()} for t in (then, now))
-        if now.uncounted or old.keys() != new.keys():
-            then.uncounted = now.uncounted or "it no longer launches the kernels that were timed"
-            continue
-        for key, kernel in old.items():
-            kernel.counters = new[key].counters
+    start = save_start(chosen, None, trial.inputs, trial.reset)
+    referee = Referee(start, chosen, None)
+    referee.check()
+    for entry in referee.remaining:
+        entry.measured.wall_us = race[entry.name].wall_us
+    with start.put_back_on_error():
+        record_kernels(referee, race.cold, with_counters=True)
+    referee.restore(referee.remaining)
+    for name, counted in referee.timings().items():
+        _copy_counters(counted, race[name])
+
+
+def _copy_counters(counted: Timing, timed: Timing) -> None:
+    """Copy counters only between the same kernels, or they would explain some other time."""
+    counted_kernels = {kernel.key: kernel for kernel in counted.kernels or ()}
+    timed_kernels = {kernel.key: kernel for kernel in timed.kernels or ()}
+    if counted.uncounted:
+        timed.uncounted = counted.uncounted
+    elif counted_kernels.keys() != timed_kernels.keys():
+        timed.uncounted = "it no longer launches the kernels that were timed"
+    else:
+        for key, kernel in timed_kernels.items():
+            kernel.counters = counted_kernels[key].counters
+
+
+def _subject_of(referee: Referee, entry: Entry, cold: bool) -> Subject:
+    def work() -> None:
+        with entry.dropping_out_on_error():
+            entry.work()
+
+    restore = functools.partial(referee.prepare, entry)
+    return Subject(work, restore, cold, entry.measured.wall_us or 0)
+
+
+@functools.cache
+def _warn_once(missing: str, reason: str) -> None:
+    warnings.warn(f"gpukit goes on without {missing}: {reason}", RuntimeWarning, stacklevel=2)

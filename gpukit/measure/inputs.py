@@ -1,4 +1,4 @@
-"""Random device arrays, and samples of their slices small enough to check on the host."""
+"""This makes random device arrays, and picks slices of them that the host can check quickly."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ from gpukit.device.arrays import C_TYPES, empty, view_of
 from gpukit.device.interface import DeviceArray
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
 
-_WHOLE = 2**18  # arrays of up to this many elements are checked in full
+_WHOLE = 2**18  # An array of up to this many elements is checked in full.
 
 
 def random(
     shape: int | Sequence[int], dtype: DTypeLike = "float32", seed: int | None = None
 ) -> DeviceArray:
-    """Standard normal numbers, made on the device."""
+    """Return standard normal numbers, made on the device."""
     if np.dtype(dtype) not in C_TYPES:
         raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, not {dtype}")
     array = empty(shape, dtype)
@@ -30,16 +30,17 @@ def random(
 
 
 def shifted(shape: Sequence[int], dtype: DTypeLike, seed: int, offset: int) -> DeviceArray:
-    """Random numbers that start ``offset`` elements after an aligned address."""
+    """Return random numbers that start ``offset`` elements after an aligned address."""
     if not offset:
         return random(shape, dtype, seed)
     return random(math.prod(shape) + offset, dtype, seed)[offset:].reshape(*shape)
 
 
 class Sample:
-    """The same slices of any array with this outer and inner size, as the rows of a host array.
+    """A sample reads the same slices of any array with these sizes, as the rows of a host array.
 
-    They are four runs of adjacent slices: the first, the last, and two at random.
+    ``slices`` is (outer, length, inner), for slices that run along the middle axis.
+    A sample takes four runs of adjacent slices: the first, the last, and two at random.
     Of very long slices, the first and the last are enough.
     """
 
@@ -51,13 +52,16 @@ class Sample:
             columns = min(wanted, self._inner)
             rows = min(wanted // columns, self._outer)
             last = (self._outer - rows, self._inner - columns)
-            drawn = np.random.default_rng(seed).integers(0, last, (2, 2), endpoint=True).tolist()
-            starts = sorted({(0, 0), last, *map(tuple, drawn if length <= _WHOLE else [])})
-            self._runs = [(row, rows, column, columns) for row, column in starts]
+            starts = {(0, 0), last}
+            if length <= _WHOLE:
+                drawn = np.random.default_rng(seed).integers(0, last, (2, 2), endpoint=True)
+                starts |= {(row, column) for row, column in drawn.tolist()}
+            self._runs = [(row, rows, column, columns) for row, column in sorted(starts)]
 
     def __call__(self, array: Any) -> np.ndarray:
         view = transfer.dense(view_of(array, "result"))
-        length, size = view.size // (self._outer * self._inner), view.dtype.itemsize
+        length = view.size // (self._outer * self._inner)
+        size = view.dtype.itemsize
         strides = (length * self._inner * size, size, self._inner * size)
         runs = [
             view._replace(

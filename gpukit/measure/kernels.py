@@ -1,11 +1,9 @@
-"""Finding out which kernels a function launches, and reading their hardware counters.
+"""This finds out which kernels a function launches, and reads their hardware counters.
 
 Both happen apart from the timed samples, and start from the same state as those do.
 """
 
-import functools
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,19 +18,22 @@ from gpukit.errors import UnavailableError
 from gpukit.measure import timer as timing
 from gpukit.results.kernels import KernelRun
 
-MOST_COUNTED = 256  # launches; later ones are taken to be like those of their kernel before them
-_MARK, _LONGEST_NAME = "gpukit_mark", 140
+MOST_COUNTED = 256  # Later launches are taken to be like earlier ones of the same kernel.
+_MARK = "gpukit_mark"
+_LONGEST_NAME = 140
 _RESOURCES = ("registers", "shared_bytes", "local_bytes")
-_QUICK_US = 2000  # work under this is traced three times
+_QUICK_US = 2000  # Work that is quicker than this is traced three times, and the median is kept.
 
 
 class Subject:
-    """A function, and what brings the GPU to the state that each call starts from."""
+    """A subject is a function, with what brings the GPU to the state that each call starts from."""
 
     def __init__(self, work: Work, restore: Callable[[], Any], cold: bool, us: float = 0) -> None:
-        self._work, self._restore, self._cold = work, restore, cold
+        self._work = work
+        self._restore = restore
+        self._cold = cold
         self.repeats = 3 if us < _QUICK_US else 1
-        self.order: list[Any] = []  # the key of each launch
+        self.order: list[Any] = []  # Tracing fills in the name and geometry of each launch.
 
     def prepare(self) -> None:
         if not self._cold:
@@ -58,7 +59,7 @@ def _mark() -> None:
 
 
 def trace(subjects: Sequence[Subject]) -> list[list[KernelRun]]:
-    """The kernels of each. Launches of a mark set a call's own apart."""
+    """Return the kernels of each subject. A marker kernel is launched round each call."""
     with current().tracing(calls=False) as seen:
         for subject in subjects:
             for _ in range(subject.repeats):
@@ -76,7 +77,8 @@ def trace(subjects: Sequence[Subject]) -> list[list[KernelRun]]:
         raise UnavailableError(
             "CUPTI missed some launches: another profiler may have taken it over"
         )
-    calls, found = iter(stretches[1::2]), []
+    calls = iter(stretches[1::2])  # The stretches between them prepared the next call.
+    found = []
     for subject in subjects:
         repeated = [next(calls) for _ in range(subject.repeats)]
         repeated.sort(key=lambda call: sum(raw.end - raw.start for raw in call))
@@ -99,26 +101,26 @@ def _distinct(subject: Subject, call: list[Raw]) -> list[KernelRun]:
 
 
 def count(subject: Subject, kernels: list[KernelRun]) -> None:
-    """Gives counters to the kernels that ``trace`` found."""
-    if not (order := subject.order[:MOST_COUNTED]):
+    """Give counters to the kernels that ``trace`` found."""
+    order = subject.order[:MOST_COUNTED]
+    if not order:
         raise UnavailableError("it launches no kernel")
-    read = current().count(subject.prepare, subject.run, len(order) + 1)
-    if len(read) != len(order) + (len(subject.order) > len(order)):
+    # Asking for one launch more than was traced shows whether this call makes more.
+    readings = current().count(subject.prepare, subject.run, len(order) + 1)
+    if len(readings) != min(len(subject.order), len(order) + 1):
         raise UnavailableError("its launches are inside a graph, or change from call to call")
-    alike = defaultdict(list)
-    for key, values in zip(order, read, strict=False):
-        alike[key].append(values)
+    readings_of = defaultdict(list)
+    for key, reading in zip(order, readings, strict=False):
+        readings_of[key].append(reading)
     for kernel, key in zip(kernels, dict.fromkeys(subject.order), strict=True):
-        means = {
-            name: np.mean([each[name] for each in alike[key]]) for name in read[0] if alike[key]
-        }
-        kernel.counters = {
-            name: round(float(mean), 2) if name.endswith("_pct") else round(mean * kernel.calls)
-            for name, mean in means.items()
-            if 0 <= mean < math.inf
-        } or None
+        kernel.counters = _totals(readings_of[key], kernel.calls) or None
 
 
-@functools.cache
-def say_once(missing: str, reason: str) -> None:
-    warnings.warn(f"gpukit goes on without {missing}: {reason}", RuntimeWarning, stacklevel=2)
+def _totals(readings: list[dict[str, float]], calls: int) -> dict[str, float]:
+    """Return the mean of each percentage, and the sum over all calls of each other counter."""
+    totals: dict[str, float] = {}
+    for name in readings[0] if readings else ():
+        mean = float(np.mean([reading[name] for reading in readings]))
+        if 0 <= mean < math.inf:
+            totals[name] = round(mean, 2) if name.endswith("_pct") else round(mean * calls)
+    return totals

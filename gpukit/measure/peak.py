@@ -1,4 +1,4 @@
-"""The arithmetic limit: how fast cuBLAS multiplies two large matrices on this GPU."""
+"""The arithmetic limit is the rate at which cuBLAS multiplies two large matrices on this GPU."""
 
 import functools
 from collections.abc import Iterable
@@ -12,22 +12,22 @@ from gpukit.measure import timer as timing
 from gpukit.measure.inputs import random
 from gpukit.results.timing import Peak
 
-SIDE = 4096  # large enough for the full rate, and too brief for the GPU to throttle
+SIDE = 4096  # This is large enough for the full rate, and too brief for the GPU to throttle.
 
 
 def peak_for(dtypes: Iterable[np.dtype]) -> Peak:
-    """For the narrowest float among these, since sums are often wider than what is multiplied."""
+    """Return the peak for the narrowest float here, as sums are often wider than their terms."""
     floats = [dtype for dtype in dtypes if dtype in C_TYPES]
     return _measured(min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype("float32")))
 
 
 @functools.cache
 def _measured(dtype: np.dtype) -> Peak:
-    a, b = (random((SIDE, SIDE), dtype, seed) for seed in (0, 1))
-    c, shape = (
-        allocate((SIDE, SIDE), dtype),
-        Gemm(SIDE, SIDE, SIDE, False, True, False, dtype, dtype),
-    )
-    (product := functools.partial(current().gemm, shape, a.ptr, b.ptr, c.ptr))()
+    a = random((SIDE, SIDE), dtype, seed=0)
+    b = random((SIDE, SIDE), dtype, seed=1)
+    c = allocate((SIDE, SIDE), dtype)
+    shape = Gemm(SIDE, SIDE, SIDE, False, True, False, dtype, dtype)
+    product = functools.partial(current().gemm, shape, a.ptr, b.ptr, c.ptr)
+    product()  # The first call loads cuBLAS's kernel.
     us = np.median([timing.timer().sample(product, 0.05, cold=False) or np.inf for _ in range(7)])
     return Peak(dtype=dtype.name, tflop_per_s=round(2 * SIDE**3 / float(us) / 1e6, 2))

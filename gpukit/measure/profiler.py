@@ -1,4 +1,4 @@
-"""``with gpukit.profile() as p:``"""
+"""The profiler records a timeline of what the GPU and the host did during a block of code."""
 
 import bisect
 from collections.abc import Iterator
@@ -21,9 +21,10 @@ def profile() -> Iterator[Profile]:
 
     The profile is filled in when the block ends, which waits for the GPU.
     """
-    result, spare = Profile(gpu=current().name), allocate((1,), np.dtype("int32"))
+    result = Profile(gpu=current().name)
+    spare = allocate((1,), np.dtype("int32"))
     with current().tracing() as trace:
-        empty_launch()  # the first launch that CUPTI sees stalls, and so does the first copy
+        empty_launch()  # The first launch that CUPTI sees stalls, and so does the first copy.
         current().upload(spare.ptr, np.zeros(spare.shape, spare.dtype))
         current().synchronize()
         with tracing.setting("spans", tracing.Spans(trace.now)) as spans:
@@ -31,7 +32,7 @@ def profile() -> Iterator[Profile]:
             yield result
             current().synchronize()
             ended = trace.now()
-    if not trace.activities:  # not even the launch above
+    if not trace.activities:  # It should at least have seen the empty launch.
         raise UnavailableError("CUPTI recorded nothing: another profiler may have taken it over")
     fill(result, trace, spans.finished, began, ended)
 
@@ -43,7 +44,8 @@ def fill(result: Profile, trace: Trace, spans: list[tracing.Span], began: int, e
         return (nanoseconds - began) / 1000
 
     ordered = sorted(spans, key=lambda span: (span.start, span.depth))
-    starts, open_at_depth = [span.start for span in ordered], dict[int, int]()
+    starts = [span.start for span in ordered]
+    open_at_depth: dict[int, int] = {}
     for number, span in enumerate(ordered):
         open_at_depth[span.depth] = number
         parent = open_at_depth.get(span.depth - 1, -1)

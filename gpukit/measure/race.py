@@ -1,4 +1,4 @@
-"""Racing contenders: check each, time them all beside the limit, and check each again."""
+"""A race checks each contender, times them all beside the limit, and checks each again."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -10,17 +10,20 @@ from gpukit.device.tracing import Watch
 from gpukit.errors import OutOfMemoryError
 from gpukit.identity.contents import settled
 from gpukit.measure import timer as timing
-from gpukit.measure.buffers import Buffer
-from gpukit.measure.counters import look_inside
+from gpukit.measure.check.buffers import Buffer
+from gpukit.measure.check.entry import Entry, remaining
+from gpukit.measure.check.matching import Check
+from gpukit.measure.check.referee import Referee
+from gpukit.measure.check.start import save_start
+from gpukit.measure.counters import record_kernels
 from gpukit.measure.inputs import random
-from gpukit.measure.matching import Check
 from gpukit.measure.peak import peak_for
-from gpukit.measure.referee import Entry, Referee
 from gpukit.measure.sampling import Runner, sample_rounds
 from gpukit.measure.trial import Trial
-from gpukit.results.timing import COPIES, EMPTY, Conditions, Race, Timing
+from gpukit.results.timing import COPIES, EMPTY, Conditions, Peak, Race, Timing
 
-SMALL_US = 50  # below this, the time of an empty launch is shown too
+SMALL_US = 50  # If a contender is quicker than this, an empty launch is timed too.
+_SURELY_NOT_SMALL_US = 20_000  # A call that takes this long by the wall clock is not tried.
 
 
 def bench(
@@ -72,74 +75,104 @@ def race(
     return measure(trial, cold, budget, seed, counters)[0]
 
 
-def verify(trial: Trial) -> tuple[Race, list[Watch]]:
-    """The race with both of its checks and no timing, and what each contender launched."""
-    referee = Referee(trial)
-    with referee.kept():
-        referee.recheck({entry: entry.work for entry in referee.standing})
-    referee.finish(referee.standing)
-    timings = {entry.name: entry.timing for entry in referee.entries}
-    return Race(timings=timings, nbytes=trial.nbytes), [entry.watch for entry in referee.entries]
-
-
 def measure(
     trial: Trial, cold: bool, budget: float, seed: int | None, counters: bool = False
 ) -> tuple[Race, list[Watch]]:
-    timing.timer()  # refuse the emulator before any work is done
+    """Run a race, step by step. Return its result, and what each contender launched."""
+    timing.timer()  # This refuses the emulator before any work is done.
+    trial.validate()
     with current().keeping_memory():
-        referee = Referee(trial)
-        with referee.kept(), settled():
-            yardsticks, conditions = _time(referee, trial, cold, budget, seed)
-            look_inside(referee, referee.standing, cold, counters)
-        referee.finish(referee.standing)
-    timings = {entry.name: entry.timing for entry in (*referee.entries, *yardsticks)}
+        start = save_start(trial.contenders, trial.check, trial.inputs, trial.reset)
+        referee = Referee(start, trial.contenders, trial.check)
+        referee.check()
+        with start.put_back_on_error(), settled():
+            runners = _runners(referee, trial)
+            yardsticks = _yardsticks(runners, trial.nbytes, cold)
+            everyone = runners + [Runner(referee, entry) for entry in remaining(yardsticks)]
+
+            conditions = _time(everyone, cold, budget, seed)
+            if not _check_again(referee, runners):
+                # A shared array was changing between samples. From now on it is restored.
+                conditions = _time(everyone, cold, budget, seed)
+                _check_again(referee, runners)
+
+            record_kernels(referee, cold, with_counters=counters)
+        referee.restore(referee.remaining)
+
+    timings = referee.timings() | {entry.name: entry.to_timing() for entry in yardsticks}
     result = Race(timings=timings, nbytes=trial.nbytes, cold=cold, conditions=conditions)
     if trial.flops:
-        arrays = (b.view for entry in referee.entries for b in entry.reach if not b.view.on_host)
-        dtypes = [*(view.dtype for view in arrays), *(entry.dtype for entry in referee.entries)]
-        result.flops, result.peak = float(trial.flops), peak_for(dtypes)
+        result.flops = float(trial.flops)
+        result.peak = _arithmetic_peak(referee.entries)
     return result, [entry.watch for entry in referee.entries]
 
 
-def _time(
-    referee: Referee, trial: Trial, cold: bool, budget: float, seed: int | None
-) -> tuple[list[Entry], Conditions | None]:
-    graphed, walled = trial.named("graph"), trial.named("wall")
-    runners = [Runner(referee, e, e.name in graphed, e.name in walled) for e in referee.standing]
-    if not referee.standing:
-        return [], None
-    quick = (runner for runner in runners if (runner.entry.timing.wall_us or 0) < 20_000)
-    yardsticks = _yardsticks(trial.nbytes, any(runner.sample(cold) < SMALL_US for runner in quick))
-    everyone = runners + [Runner(referee, entry) for entry in yardsticks if entry.standing]
-    for _ in range(2):
-        conditions = sample_rounds(everyone, cold, budget, seed)
-        if referee.recheck({runner.entry: runner.work for runner in runners}):
-            break
-    return yardsticks, conditions
+def verify(trial: Trial) -> tuple[Race, list[Watch]]:
+    """Run a race with both of its checks and no timing, which is all that the emulator can do."""
+    trial.validate()
+    start = save_start(trial.contenders, trial.check, trial.inputs, trial.reset)
+    referee = Referee(start, trial.contenders, trial.check)
+    referee.check()
+    with start.put_back_on_error():
+        referee.check_again({entry: entry.work for entry in referee.remaining})
+    referee.restore(referee.remaining)
+    result = Race(timings=referee.timings(), nbytes=trial.nbytes)
+    return result, [entry.watch for entry in referee.entries]
 
 
-def _yardsticks(nbytes: int | None, small: bool) -> list[Entry]:
-    works: dict[str, Work] = {EMPTY: timing.empty_launch} if small else {}
-    skipped = []
-    try:
-        works |= _copies(nbytes) if nbytes else {}
-    except OutOfMemoryError as error:
-        skipped = [
-            Entry(n, timing.empty_launch, [], Timing(status="skipped", note=str(error)))
-            for n in COPIES
-        ]
+def _runners(referee: Referee, trial: Trial) -> list[Runner]:
+    from_graph = trial.named("graph")
+    by_wall_clock = trial.named("wall")
     return [
-        Entry(name, work, [], Timing(status="checked", checked=True))
-        for name, work in works.items()
-    ] + skipped
+        Runner(referee, entry, entry.name in from_graph, entry.name in by_wall_clock)
+        for entry in referee.remaining
+    ]
+
+
+def _time(runners: list[Runner], cold: bool, budget: float, seed: int | None) -> Conditions | None:
+    if not any(runner.entry.in_race for runner in runners):
+        return None
+    return sample_rounds(runners, cold, budget, seed)
+
+
+def _check_again(referee: Referee, runners: list[Runner]) -> bool:
+    return referee.check_again({runner.entry: runner.work for runner in runners})
+
+
+def _yardsticks(runners: list[Runner], nbytes: int | None, cold: bool) -> list[Entry]:
+    """Return what is timed beside the contenders: an empty launch, and copies of ``nbytes``."""
+    if not any(runner.entry.in_race for runner in runners):
+        return []
+    entries = []
+    if any(_is_small(runner, cold) for runner in runners):
+        entries.append(Entry(EMPTY, timing.empty_launch, checked=True))
+    if nbytes:
+        try:
+            entries += [Entry(name, work, checked=True) for name, work in _copies(nbytes).items()]
+        except OutOfMemoryError as error:
+            for name in COPIES:
+                entries.append(Entry(name, timing.empty_launch, dropout="skipped", note=str(error)))
+    return entries
+
+
+def _is_small(runner: Runner, cold: bool) -> bool:
+    return runner.wall_us < _SURELY_NOT_SMALL_US and runner.sample(cold) < SMALL_US
 
 
 def _copies(nbytes: int) -> dict[str, Work]:
-    """Two ways to read half of ``nbytes`` and write the other half."""
-    count = ceil_div(nbytes, 32)
-    source, target = (Buffer(random(4 * count), "buffer").save() for _ in range(2))
-    kernel, geometry = builtin("measure/copy.cu", "copy"), geometry_of(ceil_div(count, 256), 256)
+    """Return two ways to read half of ``nbytes`` and write the other half."""
+    vectors = ceil_div(nbytes, 32)  # Each vector has 16 bytes, and is both read and written.
+    source = Buffer(random(4 * vectors), "buffer").save()
+    target = Buffer(random(4 * vectors), "buffer").save()
+    kernel = builtin("measure/copy.cu", "copy")
+    geometry = geometry_of(ceil_div(vectors, 256), 256)
     return {
-        "copy kernel": lambda: kernel.launch(geometry, source.ptr, target.ptr, count),
-        "memcpy": lambda: current().copy(target.ptr, source.ptr, 16 * count),
+        "copy kernel": lambda: kernel.launch(geometry, source.ptr, target.ptr, vectors),
+        "memcpy": lambda: current().copy(target.ptr, source.ptr, 16 * vectors),
     }
+
+
+def _arithmetic_peak(entries: list[Entry]) -> Peak:
+    views = [buffer.view for entry in entries for buffer in entry.reach]
+    dtypes = [view.dtype for view in views if not view.on_host]
+    return peak_for(dtypes + [entry.dtype for entry in entries])

@@ -1,4 +1,4 @@
-"""The current device's timer, and times by the wall clock."""
+"""This gives the current device's timer, and takes times by the wall clock."""
 
 import time
 from collections.abc import Callable
@@ -17,7 +17,7 @@ def timer() -> Timer:
 
 
 def on_gpu() -> bool:
-    """Or else under the emulator, which checks results and has no speed."""
+    """Return False under the emulator, which checks results and has no speed."""
     return not current().emulated
 
 
@@ -26,13 +26,17 @@ def empty_launch() -> None:
 
 
 def eager_times(work: Work, prepare: Callable[[], bool]) -> tuple[float, float]:
-    """Microseconds until a repeated call returns, and until the GPU has finished a lone one.
+    """Return the microseconds until a call returns, and until the GPU has finished it.
 
     ``prepare`` runs before each call, and says whether it had anything to do.
     """
-    device, times = current(), list[tuple[float, float]]()
+    device = current()
+    times: list[tuple[float, float]] = []
     began = time.perf_counter()
-    while len(times) < 50 and time.perf_counter() - began < (0.1 if len(times) < 5 else 0.005):
+    while len(times) < 50:
+        allowed_seconds = 0.1 if len(times) < 5 else 0.005
+        if times and time.perf_counter() - began >= allowed_seconds:
+            break
         prepare()
         device.synchronize()
         start = time.perf_counter()
@@ -41,7 +45,8 @@ def eager_times(work: Work, prepare: Callable[[], bool]) -> tuple[float, float]:
         device.synchronize()
         times.append((returned - start, time.perf_counter() - start))
     host, wall = 1e6 * np.median(times, axis=0)
-    if host < 200 and wall < 10_000 and not prepare():  # a host that has waited is slow for a while
+    # A host that has just waited is slow for a while, so quick calls are timed again in a row.
+    if host < 200 and wall < 10_000 and not prepare():
         stamps = []
         for _ in range(12):
             work()

@@ -1,18 +1,18 @@
-"""Everything that one race needs, as an experiment's set-up function hands it over."""
+"""A trial holds everything that one race needs. An experiment's setup function returns one."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gpukit.device.interface import Work
-from gpukit.measure.buffers import is_array
-from gpukit.measure.matching import Check
+from gpukit.measure.check.buffers import is_array
+from gpukit.measure.check.matching import Check
 from gpukit.results.timing import ARITHMETIC, COPIES, EMPTY, LIMIT
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The arguments of ``gpukit.race``, kept for later."""
+    """A trial keeps the arguments of ``gpukit.race`` for later."""
 
     contenders: Mapping[str, Work]
     check: Check | str | None = None
@@ -24,7 +24,7 @@ class Trial:
     flops: float | None = None
 
     def named(self, option: str) -> set[str]:
-        """The contenders that ``graph`` or ``wall`` applies to."""
+        """Return the contenders that the option ``graph`` or ``wall`` applies to."""
         chosen = getattr(self, option)
         names = set(self.contenders if chosen is True else chosen or ())
         if unknown := names - set(self.contenders):
@@ -32,6 +32,10 @@ class Trial:
         return names
 
     def validate(self) -> None:
+        """Raise an error that names the first argument that makes no sense."""
+        reserved = {*COPIES, LIMIT, EMPTY}
+        if self.flops:
+            reserved.add(ARITHMETIC)
         if not isinstance(self.contenders, Mapping) or not self.contenders:
             raise TypeError("contenders must be a dict of at least one name and function")
         for name, work in self.contenders.items():
@@ -39,7 +43,7 @@ class Trial:
                 raise TypeError(
                     f"contender {name!r} must be a name with a function of no arguments"
                 )
-            if name in (*COPIES, LIMIT, EMPTY, *[ARITHMETIC] * bool(self.flops)):
+            if name in reserved:
                 raise ValueError(f"the name {name!r} is kept for the limit: choose another")
         for option in ("graph", "wall"):
             self.named(option)

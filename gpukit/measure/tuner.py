@@ -1,4 +1,4 @@
-"""Choosing a kernel's parameters by timing them, without mistaking luck for gain."""
+"""The tuner chooses a kernel's parameters by timing them, without mistaking luck for gain."""
 
 import functools
 import inspect
@@ -15,36 +15,38 @@ from pydantic import BaseModel, Field
 from gpukit.errors import CompileError, DeviceError, UnavailableError
 from gpukit.identity import contents, made
 from gpukit.measure import timer as timing, tuning_cache
-from gpukit.measure.matching import Check
-from gpukit.measure.referee import Entry, Referee
+from gpukit.measure.check.entry import Entry
+from gpukit.measure.check.matching import Check
+from gpukit.measure.check.referee import Referee
+from gpukit.measure.check.start import save_start
 from gpukit.measure.sampling import Runner, sample_rounds
 from gpukit.measure.trial import Trial
 from gpukit.results.statistics import Estimate, paired_ratio
 from gpukit.results.sweep import plain
 
 MOST_CANDIDATES = 10_000
-FIRST_LOOK = 3  # samples of each candidate before any is dropped
-CLEAR_LOSS = 1.1  # a candidate is dropped if its best sample is this far above another's worst
+FIRST_LOOK = 3  # Each candidate gets this many samples before any is dropped.
+CLEAR_LOSS = 1.1  # A candidate is dropped if its best sample is this far above another's worst.
 
 
 class Candidate(BaseModel):
     config: dict[str, Any]
-    outcome: str  # winner, finalist, dropped, wrong, failed or skipped
+    outcome: str  # This is winner, finalist, dropped, wrong, failed or skipped.
     us: float | None = None
     note: str = ""
 
 
 class Tuning(BaseModel):
-    """The winner. Its time and gain come from samples that played no part in choosing it."""
+    """A tuning names the winner. Its time and gain come from samples that did not choose it."""
 
     best: dict[str, Any]
-    time: Estimate  # in microseconds
-    baseline: dict[str, Any]  # the first candidate that worked
-    speedup: Estimate  # of the winner over the baseline
+    time: Estimate  # The winner takes this many microseconds.
+    baseline: dict[str, Any]  # This is the first candidate that worked.
+    speedup: Estimate  # The winner is this much faster than the baseline.
     candidates: list[Candidate]
     cached: bool = False
-    checked: bool = Field(default=False, exclude=True)  # by a check that can fail, in this call
-    doubt: str = Field(default="", exclude=True)  # why the time cannot be trusted
+    checked: bool = Field(default=False, exclude=True)  # It passed a real check in this call.
+    doubt: str = Field(default="", exclude=True)  # This says why the time cannot be trusted.
 
     def table(self) -> Any:
         return pd.DataFrame(c.config | c.model_dump(exclude={"config"}) for c in self.candidates)
@@ -86,59 +88,92 @@ def tune(
     check, inputs, reset: as in ``race``. Pass None to tune without looking at the results.
     constraints: functions of some of the parameters, by name, that a combination must satisfy.
     """
-    timing.timer()
+    timing.timer()  # This refuses the emulator before any work is done.
     configs = _combinations(space, list(constraints))
 
-    def examine(chosen: list[dict[str, Any]]) -> Referee:
+    def check_candidates(chosen: list[dict[str, Any]]) -> Referee:
         works = {
-            f"candidate {n + 1}": functools.partial(run, *args, **config)
-            for n, config in enumerate(chosen)
+            f"candidate {number}": functools.partial(run, *args, **config)
+            for number, config in enumerate(chosen, start=1)
         }
-        return Referee(Trial(works, check, inputs=inputs, reset=reset))
+        Trial(works, check, inputs=inputs, reset=reset).validate()
+        referee = Referee(save_start(works, check, inputs, reset), works, check)
+        referee.check()
+        return referee
 
-    entry = tuning_cache.Entry(run, args, configs, cold)
-    if cache and (stored := entry.read(Tuning)) and stored.best in map(plain, configs):
-        best = configs[[plain(config) for config in configs].index(stored.best)]
-        referee = examine([best])
-        referee.finish(referee.standing)
-        if referee.standing and entry.still_holds((found := referee.standing[0]).watch):
-            fresh = {"best": best, "cached": True, "checked": found.timing.checked}
-            return stored.model_copy(update=fresh)
+    slot = tuning_cache.Slot(run, args, configs, cold)
+    if cache and (remembered := _remembered(slot, configs, check_candidates)):
+        return remembered
 
-    with made.noting() as work:
-        referee = examine(configs)
+    with made.noting() as made_from:
+        referee = check_candidates(configs)
     config_of = dict(zip(referee.entries, configs, strict=True))
-    candidates = {e: Candidate(config=plain(c), outcome="dropped") for e, c in config_of.items()}
-    with referee.kept(), contents.settled():
+    candidates = {
+        entry: Candidate(config=plain(config), outcome="dropped")
+        for entry, config in config_of.items()
+    }
+    with referee.start.put_back_on_error(), contents.settled():
         chosen = _choose(referee, candidates, cold, budget)
-    referee.finish(chosen[:1])
-    for each, candidate in candidates.items():
-        candidate.note = each.timing.note
-        if not each.standing:
-            candidate.outcome, candidate.us = _outcome(each), None
+    referee.restore(chosen[:1])
+    _note_outcomes(candidates)
     if not chosen:
         reasons = "\n".join(f"  {c.config}: {c.note}" for c in list(candidates.values())[:10])
         raise UnavailableError(f"none of the {len(configs)} candidates works:\n{reasons}")
+
     winner, baseline = chosen
-    candidates[winner].outcome = "winner"
-    result = Tuning(
-        best=plain(config_of[winner]),
-        time=winner.timing.time,
-        baseline=plain(config_of[baseline]),
-        speedup=paired_ratio(baseline.timing.samples, winner.timing.samples, winner.timing.tick),
-        candidates=list(candidates.values()),
-        checked=winner.timing.checked,
-        doubt=winner.timing.doubt,
-    )
+    result = _tuning_of(winner, baseline, candidates)
     if cache and not result.doubt:
-        entry.write(result, winner.watch, work)
+        slot.write(result, winner.watch, made_from)
     return result.model_copy(update={"best": config_of[winner]})
 
 
-def _outcome(entry: Entry) -> str:
-    """A launch that gpukit itself refuses is an expected part of a space, and only skipped."""
-    refused = issubclass(entry.raised or Exception, CompileError | DeviceError | ValueError)
-    return "skipped" if refused else entry.timing.result or "skipped"
+def _remembered(
+    slot: tuning_cache.Slot,
+    configs: list[dict[str, Any]],
+    check_candidates: Callable[[list[dict[str, Any]]], Referee],
+) -> Tuning | None:
+    """Return the stored tuning, if its winner is still right and still launches the same code."""
+    stored = slot.read(Tuning)
+    if stored is None:
+        return None
+    best = next((config for config in configs if plain(config) == stored.best), None)
+    if best is None:
+        return None
+    referee = check_candidates([best])
+    referee.restore(referee.remaining)
+    (winner,) = referee.entries
+    if not (winner.in_race and slot.still_holds(winner.watch)):
+        return None
+    return stored.model_copy(update={"best": best, "cached": True, "checked": winner.checked})
+
+
+def _note_outcomes(candidates: dict[Entry, Candidate]) -> None:
+    for entry, candidate in candidates.items():
+        candidate.note = entry.note
+        if not entry.in_race:
+            candidate.outcome = _outcome_of_dropout(entry)
+            candidate.us = None
+
+
+def _outcome_of_dropout(entry: Entry) -> str:
+    # A launch that gpukit itself refuses is an expected part of a space, and is only skipped.
+    if entry.raised and issubclass(entry.raised, CompileError | DeviceError | ValueError):
+        return "skipped"
+    return entry.dropout if entry.dropout in ("wrong", "failed") else "skipped"
+
+
+def _tuning_of(winner: Entry, baseline: Entry, candidates: dict[Entry, Candidate]) -> Tuning:
+    candidates[winner].outcome = "winner"
+    fastest = winner.to_timing()
+    return Tuning(
+        best=candidates[winner].config,
+        time=fastest.time,
+        baseline=candidates[baseline].config,
+        speedup=paired_ratio(baseline.measured.samples, fastest.samples, fastest.tick),
+        candidates=list(candidates.values()),
+        checked=fastest.checked,
+        doubt=fastest.doubt,
+    )
 
 
 def _combinations(
@@ -171,31 +206,45 @@ def _combinations(
 def _choose(
     referee: Referee, candidates: dict[Entry, Candidate], cold: bool, budget: float
 ) -> list[Entry]:
-    """The winner and the baseline, timed afresh and checked again. Nothing if all drop out."""
-    runners = {entry: Runner(referee, entry) for entry in referee.standing}
-    while referee.standing:
-        winner = _contest([runners[e] for e in referee.standing], candidates, cold, budget)
-        pair = [winner, referee.standing[0]] if winner else []
-        if pair:
-            sample_rounds([runners[entry] for entry in dict.fromkeys(pair)], cold, budget, None)
-            undisturbed = referee.recheck({entry: entry.work for entry in pair})
-            if undisturbed and all(entry.standing for entry in pair):
-                return pair
+    """Return the winner and the baseline, timed afresh and checked again, unless all drop out."""
+    runners = {entry: Runner(referee, entry) for entry in referee.remaining}
+    while referee.remaining:
+        finalists = _finalists([runners[entry] for entry in referee.remaining], candidates, cold)
+        winner = _fastest(finalists, candidates, cold, budget)
+        if winner is None:
+            continue
+        pair = [winner, referee.remaining[0]]
+        sample_rounds([runners[entry] for entry in dict.fromkeys(pair)], cold, budget, None)
+        undisturbed = referee.check_again({entry: entry.work for entry in pair})
+        if undisturbed and all(entry.in_race for entry in pair):
+            return pair
     return []
 
 
-def _contest(
-    runners: list[Runner], candidates: dict[Entry, Candidate], cold: bool, budget: float
+def _finalists(
+    runners: list[Runner], candidates: dict[Entry, Candidate], cold: bool
+) -> list[Runner]:
+    """Take a few samples of each candidate, and drop those that clearly lose."""
+    rounds = np.array([[runner.sample(cold) for runner in runners] for _ in range(FIRST_LOOK)])
+    samples_of = {
+        runner: samples
+        for runner, samples in zip(runners, rounds.T, strict=True)
+        if runner.entry.in_race
+    }
+    for runner, samples in samples_of.items():
+        candidates[runner.entry].us = float(min(samples))
+    cutoff = CLEAR_LOSS * min(map(max, samples_of.values()), default=0)
+    return [runner for runner, samples in samples_of.items() if min(samples) <= cutoff]
+
+
+def _fastest(
+    finalists: list[Runner], candidates: dict[Entry, Candidate], cold: bool, budget: float
 ) -> Entry | None:
-    looks = np.array([[runner.sample(cold) for runner in runners] for _ in range(FIRST_LOOK)])
-    samples = {r: taken for r, taken in zip(runners, looks.T, strict=True) if r.entry.standing}
-    bar = CLEAR_LOSS * min(map(max, samples.values()), default=0)
-    finalists = [runner for runner, taken in samples.items() if min(taken) <= bar]
-    for runner, taken in samples.items():
-        candidates[runner.entry].us = float(min(taken))
     if finalists:
         sample_rounds(finalists, cold, budget, None)
-    timed = [runner.entry for runner in finalists if runner.entry.standing]
-    for entry in timed:
-        candidates[entry].outcome, candidates[entry].us = "finalist", entry.timing.time.value
-    return min(timed, key=lambda entry: entry.timing.time.value, default=None)
+    entries = [runner.entry for runner in finalists if runner.entry.in_race]
+    times = {entry: entry.to_timing().time.value for entry in entries}
+    for entry, us in times.items():
+        candidates[entry].outcome = "finalist"
+        candidates[entry].us = us
+    return min(times, key=times.__getitem__, default=None)

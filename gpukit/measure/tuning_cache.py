@@ -1,4 +1,4 @@
-"""The tuner's winners on disk: a small file for each, replaced in one step.
+"""The tuner keeps its winners on disk, in a small file for each that is replaced in one step.
 
 Writers therefore need no lock, and a file that cannot be read only costs tuning again.
 """
@@ -23,11 +23,13 @@ Model = TypeVar("Model", bound=BaseModel)
 class _Stored(BaseModel):
     version: Literal[2] = 2
     result: dict[str, Any]
-    winner: list[str]  # digests of the kernels that it launched
-    seal: Seal  # of all the candidates
+    winner: list[str]  # These are digests of the kernels that the winner launched.
+    seal: Seal  # The seal covers the code of all the candidates.
 
 
-class Entry:
+class Slot:
+    """A slot is the place in the cache for one tuning problem. It may be empty."""
+
     def __init__(
         self,
         run: Callable[..., Any],
@@ -35,7 +37,8 @@ class Entry:
         configs: list[dict[str, Any]],
         cold: bool,
     ) -> None:
-        device, self._given = current(), (run, args, configs, cold)
+        device = current()
+        self._problem = (run, args, configs, cold)
         self._reached = reach.of((run, tuple(args)))
         key = contents.of_text(
             device.name, device.limits, self._reached.digest, plain(configs), cold
@@ -52,12 +55,12 @@ class Entry:
 
     def _stored(self) -> _Stored | tuning_cache_1.Stored | None:
         if not self._path.exists():
-            return tuning_cache_1.read(*self._given, self._reached)
+            return tuning_cache_1.read(*self._problem, self._reached)
         stored = _Stored.model_validate_json(self._path.read_bytes())
         return stored if stored.seal.holds() else None
 
     def still_holds(self, winner: Watch) -> bool:
-        """Whether the stored winner launches the same source now, be it from a file or a string."""
+        """Return whether the winner still launches the same source, from a file or a string."""
         return winner.machine_code == self._winner
 
     def write(self, result: BaseModel, winner: Watch, work: made.Made) -> None:

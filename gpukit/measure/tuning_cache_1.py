@@ -1,4 +1,4 @@
-"""Reading a winner that was stored in version 1 of the tuner's cache.
+"""This reads a winner that was stored in version 1 of the tuner's cache.
 
 That version did not note the Python that ``run`` calls. So its winner is taken over only if gpukit
 launched it, and every file of that Python is older than the entry.
@@ -24,8 +24,8 @@ from gpukit.results.sweep import plain
 class Stored(BaseModel):
     version: int
     result: dict[str, Any]
-    winner: list[str]  # digests of the kernels that it launched
-    files: dict[Path, str]  # that any candidate was compiled from, with their digests
+    winner: list[str]  # These are digests of the kernels that the winner launched.
+    files: dict[Path, str]  # The candidates were compiled from these files, with these digests.
 
 
 def read(
@@ -48,7 +48,7 @@ def read(
 
 
 def _identity(thing: Any) -> Any:
-    """What of an argument or function can change the winner: for an array, not its values."""
+    """Return what version 1 put in its key for an argument or a function."""
     if hasattr(thing, "dtype") and getattr(thing, "shape", None):
         return [str(thing.dtype), list(thing.shape)]
     if isinstance(thing, list | tuple):

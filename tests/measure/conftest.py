@@ -34,7 +34,7 @@ def clock(monkeypatch):
     fake = FakeTimer()
     monkeypatch.setattr(timer, "timer", lambda: fake)
     monkeypatch.setattr(timer, "eager_times", lambda work, prepare: (1.0, 2.0))
-    monkeypatch.setattr(race, "look_inside", lambda *_: None)
+    monkeypatch.setattr(race, "record_kernels", lambda *_, **__: None)
     copies, memcpy = race._copies, {"memcpy": lambda: fake.takes(fake.copy)}
     monkeypatch.setattr(race, "_copies", lambda nbytes: copies(nbytes) | memcpy)
     return fake

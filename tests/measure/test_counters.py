@@ -5,7 +5,7 @@ import pytest
 
 import gpukit
 from gpukit.device.current import current
-from gpukit.measure import kernels
+from gpukit.measure.counters import _warn_once
 
 pytestmark = pytest.mark.gpu
 N = 2**24
@@ -73,7 +73,7 @@ def test_where_counters_are_not_allowed_the_race_goes_on_and_says_so_once(monkey
         raise gpukit.UnavailableError("not for you")
 
     monkeypatch.setattr(current(), "count", refuse)
-    kernels.say_once.cache_clear()
+    _warn_once.cache_clear()
     x = gpukit.random(2**16)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")

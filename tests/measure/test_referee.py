@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.measure import start
+from gpukit.measure.check import start
 from gpukit.measure.race import verify
 from tests.helpers import normal
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.measure import sampling, timer
+from gpukit.measure import sampling, throttling, timer
 from gpukit.results.claims import judge
 
 CALM = {"sm_mhz": 1980, "memory_mhz": 2619, "celsius": 40, "throttled": [], "other_processes": 0}
@@ -33,6 +33,7 @@ def test_an_impossible_time_is_flagged_and_gets_no_verdict(clock, us, nbytes, wo
 
 def test_rounds_are_dropped_while_the_gpu_throttles(clock, monkeypatch):
     monkeypatch.setattr(sampling, "REPORTING_LAG", 0.002)
+    monkeypatch.setattr(throttling, "REPORTING_LAG", 0.002)
     asked = itertools.count()
 
     def conditions():
@@ -45,7 +46,7 @@ def test_rounds_are_dropped_while_the_gpu_throttles(clock, monkeypatch):
 
 
 def test_a_gpu_that_never_stops_throttling_gives_no_verdict(clock, monkeypatch):
-    monkeypatch.setattr(sampling, "COOLING_SECONDS", 0.1)
+    monkeypatch.setattr(throttling, "COOLING_SECONDS", 0.1)
     clock.reported = CALM | {"throttled": ["power brake"]}
     race = gpukit.race({"a": lambda: clock.takes(200), "b": lambda: clock.takes(100)}, budget=0)
     assert verdict(race).outcome == "not measured" and "throttling" in verdict(race).reason
