@@ -1,20 +1,28 @@
-"""The figures of gpukit's own notebooks, for yours. docs/first-experiment.md lists them."""
+"""Your notebooks can draw the figures that gpukit's own do. docs/notebooks.md lists them."""
 
-from gpukit.report.explore import against
-from gpukit.report.figures import (
-    bars,
-    canvas,
-    heat,
-    ladder,
-    legend,
-    lines,
-    log_scale,
-    stacked,
-)
-from gpukit.report.launches import launches
-from gpukit.report.limits import embedded, roofline, utilisation
+from gpukit.plots.charts import bars, lines, points, stacked
+from gpukit.plots.grids import decision_tree, heat, heat_maps
+from gpukit.plots.parts import canvas, legend, log_scale
+from gpukit.plots.style import palette
+from gpukit.report.figures import ladder
 from gpukit.report.listing import source
 from gpukit.report.markdown import differences
-from gpukit.report.panels import decision_tree, heat_maps, points
-from gpukit.report.style import palette
-from gpukit.report.timeline import timelines
+from gpukit.results.profile import timelines
+
+__all__ = [
+    "bars",
+    "canvas",
+    "decision_tree",
+    "differences",
+    "heat",
+    "heat_maps",
+    "ladder",
+    "legend",
+    "lines",
+    "log_scale",
+    "palette",
+    "points",
+    "source",
+    "stacked",
+    "timelines",
+]

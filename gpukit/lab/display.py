@@ -1,5 +1,6 @@
-"""Displaying an experiment's banner, figures, verdicts and summary in its notebook."""
+"""This displays an experiment's banner, figures, verdicts and summary in its notebook."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -15,7 +16,7 @@ from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatterMathtext
 
-from gpukit.report import figures, style
+from gpukit.plots import parts, style
 from gpukit.report.templating import macro
 from gpukit.results.claims import Verdict
 from gpukit.results.explanation import Explanation
@@ -103,17 +104,23 @@ def _table(table: pd.DataFrame) -> str:
 
 def _show_figure(figure: Figure, anchor: str) -> None:
     title = figure.get_suptitle() or figure.axes[0].get_title("left") or figure.axes[0].get_title()
-    alt, numbers = " ".join(title.split()) or "A figure", figures.numbers_of(figure)
+    alt = " ".join(title.split()) or "A figure"
     for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
         if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
             style.plain_numbers(axis)
     details = {"alt": alt, "width": round(100 * figure.get_figwidth()), "anchor": anchor}
+    numbers = parts.numbers_of(figure)
     if not numbers.empty:
-        thinned = numbers[:: -(-len(numbers) // MOST_NUMBERS)]
-        note = f"<p>{len(thinned):,} of {len(numbers):,} rows, evenly spaced.</p>"
-        details["numbers"] = note * (len(thinned) < len(numbers)) + _table(thinned)
+        details["numbers"] = _thinned_table(numbers)
     data = {"image/svg+xml": style.as_svg(figure), "text/plain": alt}
     _display(data, metadata={"image/svg+xml": details})
+
+
+def _thinned_table(numbers: pd.DataFrame) -> str:
+    if len(numbers) <= MOST_NUMBERS:
+        return _table(numbers)
+    thinned = numbers[:: math.ceil(len(numbers) / MOST_NUMBERS)]
+    return f"<p>{len(thinned):,} of {len(numbers):,} rows, evenly spaced.</p>{_table(thinned)}"
 
 
 def end(summary: Summary, folder: Path, command: str) -> None:

@@ -1,8 +1,8 @@
-"""Linking each verdict to a figure that shows the cases behind it."""
+"""Each verdict is linked to a figure that shows the cases behind it."""
 
 from collections.abc import Callable
 
-from gpukit.report import explore
+from gpukit.report.figures import times_behind
 from gpukit.results.claims import Verdict
 from gpukit.results.evidence import Used
 from gpukit.results.record import Case
@@ -25,7 +25,7 @@ def link(
         return
     rests_on_times = any(name for _, name in used)
     if rests_on_times and not any(keys <= shown for shown in figures.values()):
-        show(explore.times_behind, verdict.claim, used)
+        show(times_behind, verdict.claim, used)
     anchors = list(figures)
     nearest_first = [*reversed(anchors[:earlier]), *anchors[earlier:]]
     verdict.figure = next((anchor for anchor in nearest_first if keys <= figures[anchor]), "")

@@ -1,4 +1,4 @@
-"""Why one contender is slower than another: a table of rules over their hardware counters.
+"""A table of rules over hardware counters says why one contender is slower than another.
 
 A rule looks at the slower and the faster, and if it applies gives the factor by which its cause
 could slow a kernel, and a sentence. Causes that could account for the whole difference come first,
@@ -13,8 +13,8 @@ from typing import NamedTuple
 from gpukit.results.kernels import SECTOR_BYTES
 from gpukit.results.statistics import readable
 
-Counts = defaultdict[str, float]  # the counters, and what explanation.counts adds
-Found = tuple[float, str] | None
+Counts = defaultdict[str, float]  # These are the counters, with times and launches added.
+Found = tuple[float, str] | None  # A rule that applies gives a factor and a sentence.
 
 UNITS = {
     "dram_pct": "DRAM",
@@ -36,145 +36,164 @@ _STALLS = {
     "arithmetic": "for an arithmetic unit",
     "dependency": "for the instruction before",
 }
-BUSY = 60  # per cent of its peak, from which a unit is what bounds a kernel
+BUSY = 60  # A unit that is at this per cent of its peak is what bounds a kernel.
 
 
-def bound(c: Counts) -> str:
-    """What holds one contender back."""
-    unit, outside = max(UNITS, key=c.__getitem__), 1 - c["kernel_us"] / c["us"]
+def bound(counts: Counts) -> str:
+    """Say what holds one contender back."""
+    outside = 1 - counts["kernel_us"] / counts["us"]
     if outside > 0.5:
         return (
             f"spends {outside:.0%} of its time outside its kernels: on launches, copies or the host"
         )
-    if c[unit] >= BUSY:
-        return f"is bound by {UNITS[unit]}, at {c[unit]:.0f}% of the peak"
-    stall = max(_STALLS, key=lambda name: c[f"stall_{name}_pct"])
+    unit = max(UNITS, key=counts.__getitem__)
+    if counts[unit] >= BUSY:
+        return f"is bound by {UNITS[unit]}, at {counts[unit]:.0f}% of the peak"
+    stall = max(_STALLS, key=lambda name: counts[f"stall_{name}_pct"])
     return (
-        f"keeps no unit over {math.ceil(c[unit])}% busy, and its warps wait {_STALLS[stall]} "
-        f"{c[f'stall_{stall}_pct']:.0f}% of the time"
+        f"keeps no unit over {math.ceil(counts[unit])}% busy, and its warps wait {_STALLS[stall]} "
+        f"{counts[f'stall_{stall}_pct']:.0f}% of the time"
     )
 
 
-def _over(a: float, b: float) -> float:
-    return a / b if b else math.inf if a else 1
+def _ratio(a: float, b: float) -> float:
+    if b:
+        return a / b
+    return math.inf if a else 1
 
 
-def _launches(s: Counts, f: Counts) -> Found:
-    launches = f"makes {s['launches']:,.0f} launches against {f['launches']:,.0f}"
-    idle, each = s["us"] - s["kernel_us"], s["kernel_us"] / s["launches"]
-    if s["repeated_us"] >= (s["us"] - f["us"]) / 2:
+def _launches(slow: Counts, fast: Counts) -> Found:
+    launches = f"makes {slow['launches']:,.0f} launches against {fast['launches']:,.0f}"
+    difference = slow["us"] - fast["us"]
+    if slow["repeated_us"] >= difference / 2:
         return math.inf, (
-            f"{launches}: it runs the same kernels {s['repeated_launches']:,.0f} more times, which "
-            f"takes {s['repeated_us']:,.0f} µs, where the two differ by {s['us'] - f['us']:,.0f}"
+            f"{launches}: it runs the same kernels {slow['repeated_launches']:,.0f} more times, "
+            f"which takes {slow['repeated_us']:,.0f} µs, where the two differ by {difference:,.0f}"
         )
-    if idle - (f["us"] - f["kernel_us"]) >= (s["us"] - f["us"]) / 2:
-        return math.inf, f"{launches}, and runs no kernel for {idle:,.0f} of its {s['us']:,.0f} µs"
-    if s["launches"] >= max(1.2 * f["launches"], 8) and each < 5:
-        return math.inf, f"{launches}, too short at {each:.1f} µs each to keep the GPU busy"
+    idle = _idle_us(slow)
+    if idle - _idle_us(fast) >= difference / 2:
+        idling = f"runs no kernel for {idle:,.0f} of its {slow['us']:,.0f} µs"
+        return math.inf, f"{launches}, and {idling}"
+    us_each = slow["kernel_us"] / slow["launches"]
+    if slow["launches"] >= max(1.2 * fast["launches"], 8) and us_each < 5:
+        return math.inf, f"{launches}, too short at {us_each:.1f} µs each to keep the GPU busy"
     return None
 
 
-def _spills(s: Counts, f: Counts) -> Found:
-    local, theirs = (c["local_load_sectors"] + c["local_store_sectors"] for c in (s, f))
-    share = _over(local, s["load_sectors"] + s["store_sectors"])
-    if share < 0.25 or local < 2 * theirs:
+def _idle_us(counts: Counts) -> float:
+    return counts["us"] - counts["kernel_us"]
+
+
+def _spills(slow: Counts, fast: Counts) -> Found:
+    sectors = _local_sectors(slow)
+    share = _ratio(sectors, slow["load_sectors"] + slow["store_sectors"])
+    if share < 0.25 or sectors < 2 * _local_sectors(fast):
         return None
-    moved = f"{readable(local * SECTOR_BYTES / 1e6)} MB"
-    return (
-        1 + share,
-        f"spills: it moves {moved} through local memory, {share:.1f}× its global traffic",
+    moved = f"{readable(sectors * SECTOR_BYTES / 1e6)} MB"
+    sentence = f"spills: it moves {moved} through local memory, {share:.1f}× its global traffic"
+    return 1 + share, sentence
+
+
+def _local_sectors(counts: Counts) -> float:
+    return counts["local_load_sectors"] + counts["local_store_sectors"]
+
+
+def _atomics(slow: Counts, fast: Counts) -> Found:
+    busy = slow["atomics_pct"]
+    slow_time = busy * slow["kernel_us"]
+    fast_time = fast["atomics_pct"] * fast["kernel_us"]
+    if busy < 20 or slow_time < 2 * fast_time:
+        return None
+    sentence = f"has atomics that contend: they keep one L2 slice busy {busy:.0f}% of the time"
+    return _ratio(slow_time, fast_time), sentence
+
+
+def _tensor_cores(slow: Counts, fast: Counts) -> Found:
+    busy = fast["tensor_pct"]
+    if busy < 5 or slow["tensor_pct"] > 0.5:
+        return None
+    return math.inf, f"uses no tensor cores, where the other keeps them {busy:.0f}% busy"
+
+
+def _parallelism(slow: Counts, fast: Counts) -> Found:
+    filled = slow["threads_pct"]
+    filled_by_fast = fast["threads_pct"]
+    if filled > min(filled_by_fast / 1.5, 35) or max(slow[unit] for unit in UNITS) >= BUSY:
+        return None
+    return _ratio(filled_by_fast, filled), (
+        f"runs too few threads at once: in {slow['blocks']:,.0f} blocks, they fill {filled:.2g}% "
+        f"of the GPU's room for threads, against {filled_by_fast:.2g}%"
     )
 
 
-def _atomics(s: Counts, f: Counts) -> Found:
-    mine, theirs = (c["atomics_pct"] * c["kernel_us"] for c in (s, f))
-    if s["atomics_pct"] < 20 or mine < 2 * theirs:
+def _bank_conflicts(slow: Counts, fast: Counts) -> Found:
+    conflicts = slow["bank_conflicts"]
+    accesses = slow["shared_accesses"]
+    if conflicts < max(0.3 * accesses, 2 * fast["bank_conflicts"], 1) or slow["l1_pct"] < 25:
         return None
-    return _over(mine, theirs), (
-        f"has atomics that contend: they keep one L2 slice busy {s['atomics_pct']:.0f}% of the time"
-    )
-
-
-def _tensor_cores(s: Counts, f: Counts) -> Found:
-    if f["tensor_pct"] < 5 or s["tensor_pct"] > 0.5:
-        return None
-    return math.inf, f"uses no tensor cores, where the other keeps them {f['tensor_pct']:.0f}% busy"
-
-
-def _parallelism(s: Counts, f: Counts) -> Found:
-    mine, theirs = s["threads_pct"], f["threads_pct"]
-    if mine > min(theirs / 1.5, 35) or max(s[unit] for unit in UNITS) >= BUSY:
-        return None
-    return _over(theirs, mine), (
-        f"runs too few threads at once: in {s['blocks']:,.0f} blocks, they fill {mine:.2g}% of "
-        f"the GPU's room for threads, against {theirs:.2g}%"
-    )
-
-
-def _bank_conflicts(s: Counts, f: Counts) -> Found:
-    conflicts, accesses = s["bank_conflicts"], s["shared_accesses"]
-    if conflicts < max(0.3 * accesses, 2 * f["bank_conflicts"], 1) or s["l1_pct"] < 25:
-        return None
-    ways = _over(accesses, max(accesses - conflicts, 0))
-    share = min(_over(conflicts, accesses), 1)
+    ways = _ratio(accesses, max(accesses - conflicts, 0))
+    share = min(_ratio(conflicts, accesses), 1)
     return ways, f"has bank conflicts, which are {share:.0%} of its use of shared memory"
 
 
 def _coalescing(kind: str) -> Callable[[Counts, Counts], Found]:
     """Sectors per request grow with an access's width too, so the total must have grown as well."""
 
-    def rule(s: Counts, f: Counts) -> Found:
-        more, each = _over(s[f"{kind}_sectors"], f[f"{kind}_sectors"]), s[f"sectors_per_{kind}"]
-        scattered = each > 1.4 * f[f"sectors_per_{kind}"] or each > 17
-        if not 1.5 <= more < math.inf or not scattered or more < 1.4 * _over(_dram(s), _dram(f)):
+    def rule(slow: Counts, fast: Counts) -> Found:
+        more = _ratio(slow[f"{kind}_sectors"], fast[f"{kind}_sectors"])
+        per_request = slow[f"sectors_per_{kind}"]
+        scattered = per_request > 1.4 * fast[f"sectors_per_{kind}"] or per_request > 17
+        just_more_data = more < 1.4 * _ratio(_dram_bytes(slow), _dram_bytes(fast))
+        if not 1.5 <= more < math.inf or not scattered or just_more_data:
             return None
         return more, (
-            f"has uncoalesced {kind}s: a warp's {kind} touches {each:.3g} sectors of 32 bytes, "
-            f"which comes to {more:.1f}× as many in all"
+            f"has uncoalesced {kind}s: a warp's {kind} touches {per_request:.3g} sectors of 32 "
+            f"bytes, which comes to {more:.1f}× as many in all"
         )
 
     return rule
 
 
-def _dram(c: Counts) -> float:
-    return c["dram_read_bytes"] + c["dram_write_bytes"]
+def _dram_bytes(counts: Counts) -> float:
+    return counts["dram_read_bytes"] + counts["dram_write_bytes"]
 
 
-def _traffic(s: Counts, f: Counts) -> Found:
-    more = _over(_dram(s), _dram(f))
-    if not 1.2 <= more < math.inf or s["dram_pct"] < 20:
+def _traffic(slow: Counts, fast: Counts) -> Found:
+    moved = _dram_bytes(slow)
+    more = _ratio(moved, _dram_bytes(fast))
+    if not 1.2 <= more < math.inf or slow["dram_pct"] < 20:
         return None
-    needed = (
-        f", and {_dram(s) / s['nbytes']:.1f}× the bytes that it needs"
-        if _dram(s) > s["nbytes"] > 0
-        else ""
-    )
-    return more, f"moves {more:.1f}× as many bytes to and from DRAM{needed}"
+    sentence = f"moves {more:.1f}× as many bytes to and from DRAM"
+    if moved > slow["nbytes"] > 0:
+        sentence += f", and {moved / slow['nbytes']:.1f}× the bytes that it needs"
+    return more, sentence
 
 
-def _divergence(s: Counts, f: Counts) -> Found:
-    fewer = _over(f["active_threads"], s["active_threads"])
-    if not 1.35 <= fewer < math.inf or s["instructions"] < 1.2 * f["instructions"]:
+def _divergence(slow: Counts, fast: Counts) -> Found:
+    fewer = _ratio(fast["active_threads"], slow["active_threads"])
+    if not 1.35 <= fewer < math.inf or slow["instructions"] < 1.2 * fast["instructions"]:
         return None
     return fewer, (
-        f"diverges: {s['active_threads']:.0f} of a warp's 32 threads take part in an instruction, "
-        f"against {f['active_threads']:.0f}"
+        f"diverges: {slow['active_threads']:.0f} of a warp's 32 threads take part in an "
+        f"instruction, against {fast['active_threads']:.0f}"
     )
 
 
-def _instructions(s: Counts, f: Counts) -> Found:
-    more = _over(s["instructions"], f["instructions"])
-    if not 1.25 <= more < math.inf or s["issue_pct"] < 30:
+def _instructions(slow: Counts, fast: Counts) -> Found:
+    more = _ratio(slow["instructions"], fast["instructions"])
+    if not 1.25 <= more < math.inf or slow["issue_pct"] < 30:
         return None
     return more, f"executes {more:.1f}× as many instructions"
 
 
-def _barriers(s: Counts, f: Counts) -> Found:
-    mine, theirs = s["stall_barrier_pct"], f["stall_barrier_pct"]
-    if mine < max(theirs + 10, 1.5 * theirs):
+def _barriers(slow: Counts, fast: Counts) -> Found:
+    waits = slow["stall_barrier_pct"]
+    fast_waits = fast["stall_barrier_pct"]
+    if waits < max(fast_waits + 10, 1.5 * fast_waits):
         return None
-    waits = f"has warps that wait at barriers {mine:.0f}% of the time, against {theirs:.0f}%"
-    return _over(100 - theirs, 100 - mine), waits
+    return _ratio(100 - fast_waits, 100 - waits), (
+        f"has warps that wait at barriers {waits:.0f}% of the time, against {fast_waits:.0f}%"
+    )
 
 
 RULES = {
@@ -199,7 +218,7 @@ class Cause(NamedTuple):
 
 
 def causes(slower: Counts, faster: Counts, counted: bool = True) -> list[Cause]:
-    """The weightiest first. A factor within a fifth of the difference accounts for it.
+    """Return the weightiest causes first. A factor near the whole difference accounts for it.
 
     A difference in launches shows in the kernels' durations, so it needs nothing ``counted``.
     """

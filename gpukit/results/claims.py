@@ -1,16 +1,16 @@
-"""From a measured ratio and what was claimed of it, to a verdict. docs/method.md has the rules."""
+"""This module judges a measured ratio against what was claimed. docs/method.md has the rules."""
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from itertools import takewhile
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from gpukit.results import evidence
-from gpukit.results.statistics import Estimate
-from gpukit.results.timing import NotMeasured, Race
+from gpukit.results.statistics import Estimate, Speedup
+from gpukit.results.timing import NotMeasured, Race, Timing
 
 Outcome = Literal[
     "reproduced",
@@ -20,20 +20,20 @@ Outcome = Literal[
     "inconclusive",
     "wrong",
     "not measured",
-    "same direction",  # never given, but found in the reports of release bace42e
 ]
 
-# In logarithms, and as shares of the claimed effect:
-BAND = (0.75, 1.25)  # effects of about the claimed size
-TRACE = 0.1  # anything less bears out nothing
-LEVEL = 0.02  # a ratio within this of 1 bears out a claim of no difference
+# An effect is the logarithm of a ratio. These two are shares of the effect that was claimed.
+BAND = (0.75, 1.25)  # An effect in this range is of about the claimed size.
+TRACE = 0.1  # A smaller effect than this bears out nothing.
 
+NO_DIFFERENCE = 0.02  # A ratio within this of 1 bears out a claim of no difference.
 
 Measure = Callable[[], Estimate]
+Value = TypeVar("Value")
 
 
 class Alternative(BaseModel):
-    """What the verdict would be, had we assumed something else."""
+    """This is what the verdict would be, had we assumed something else."""
 
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
@@ -43,45 +43,51 @@ class Alternative(BaseModel):
 
 
 class Verdict(BaseModel):
+    """This holds a claim, its outcome, and all that a reader needs to weigh that outcome."""
+
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
     claim: str
     outcome: Outcome
-    quantity: str = ""  # what the ratio is of
+    quantity: str = ""  # This says what the ratio is of.
     claimed: str
     claimed_on: str
     measured: Estimate | None = None
     measured_on: str
-    share: bool = False  # of a whole, and so shown as a percentage
-    reason: str = ""  # why there is no measurement
+    share: bool = False  # The quantity is a share of a whole, and is shown as a percentage.
+    reason: str = ""  # This says why there is no measurement.
     caveats: list[str] = []
-    kernels_alone: float | None = None  # the ratio by kernel durations, if launches weigh in it
-    bounds: dict[str, float] = {}  # about, above and below, as they were claimed
-    figure: str = ""  # the anchor of the one that shows its cases
-    reading: str = ""  # the claim's words, where the bounds are our reading of them
-    note: str = ""  # anything else to know of the claim itself
-    assuming: str = ""  # what we chose where the claim left something open
+    kernels_alone: float | None = None  # This is the kernels' own ratio, if launches weigh in it.
+    bounds: dict[str, float] = {}  # The claim gave these values for about, above and below.
+    figure: str = ""  # This is the anchor of the figure that shows the claim's cases.
+    reading: str = ""  # These are the claim's words, where the bounds are our reading of them.
+    note: str = ""  # This is anything else that there is to know of the claim itself.
+    assuming: str = ""  # We chose this where the claim left something open.
     alternatives: list[Alternative] = []
-    why: str = ""  # why the measurement differs from the claim
+    why: str = ""  # This says why the measurement differs from the claim.
 
     @property
     def found(self) -> str:
-        """What was measured, in the claim's own units, or why nothing was."""
+        """This says what was measured, in the claim's own units, or why nothing was."""
         if self.measured is None:
             return self.reason
-        alone = f" ({self.kernels_alone:.2f}× by the kernels alone)" if self.kernels_alone else ""
-        return self.measured.percent() if self.share else f"{self.measured}{alone}"
+        if self.share:
+            return self.measured.percent()
+        if self.kernels_alone:
+            return f"{self.measured} ({self.kernels_alone:.2f}× by the kernels alone)"
+        return str(self.measured)
 
     @property
     def account(self) -> str:
-        """The verdict's grounds in whole sentences, as every page and the terminal give them."""
+        """Every page and the terminal give the verdict's grounds in these sentences."""
         if self.measured is None:
             return f"{self._bar()} It cannot be judged: {self.reason.removesuffix('.')}."
         measurement = f"{self.quantity or 'The ratio'} is {self.found} on {self.measured_on}."
         parts = [measurement, self._bar(), self.note, self._assumption(), self._difference()]
-        return " ".join(filter(None, parts))
+        return " ".join(part for part in parts if part)
 
     def _bar(self) -> str:
+        """Say what the measurement is held to, and whether that figure is the claim's or ours."""
         if self.reading:
             return (
                 f"The claim was made on {self.claimed_on}. "
@@ -90,13 +96,15 @@ class Verdict(BaseModel):
         return f"The claim, made on {self.claimed_on}, is that it is {self.claimed}."
 
     def _assumption(self) -> str:
+        """Say what we assumed, and what the other assumptions make of the verdict."""
         if not (self.assuming and self.measured):
             return ""
         assumed = f"We assumed {self.assuming}, which the claim leaves open."
         if not self.alternatives:
             return assumed
         values = [self.measured.value, *(each.value for each in self.alternatives)]
-        least, most = (_shown(value, self.share) for value in (min(values), max(values)))
+        least = _shown(min(values), self.share)
+        most = _shown(max(values), self.share)
         span = f"Over the values that we tried it runs from {least} to {most}"
         changed: dict[str, list[str]] = {}
         for each in self.alternatives:
@@ -104,10 +112,11 @@ class Verdict(BaseModel):
                 changed.setdefault(each.outcome, []).append(each.assuming)
         if not changed:
             return f"{assumed} {span}, with the same verdict."
-        others = (f"“{outcome}” with {' or '.join(values)}" for outcome, values in changed.items())
+        others = [f"“{outcome}” with {' or '.join(names)}" for outcome, names in changed.items()]
         return f"{assumed} {span}, and the verdict would be {', and '.join(others)}."
 
     def _difference(self) -> str:
+        """Say why the claim was not reproduced, as far as we know."""
         if self.outcome == "reproduced":
             return ""
         if self.outcome == "inconclusive":
@@ -126,6 +135,8 @@ def _shown(value: float, share: bool) -> str:
 
 
 class Target(BaseModel):
+    """This is a goal that we set for our own kernel, and how near the kernel came."""
+
     text: str
     goal: str
     reached: str
@@ -135,14 +146,26 @@ class Target(BaseModel):
 def outcome_of(
     measured: Estimate, about: float | None, above: float | None, below: float | None
 ) -> Outcome:
+    """Judge a ratio against ``about``, or else against the bounds ``above`` and ``below``."""
     if any(map(math.isnan, measured)):
         return "inconclusive"
     if about == 1:
-        return _against_bounds(measured, 1 / (1 + LEVEL), 1 + LEVEL)
+        return _against_bounds(measured, 1 / (1 + NO_DIFFERENCE), 1 + NO_DIFFERENCE)
     if about is None:
         return _against_bounds(measured, above, below)
-    value, *ends = ((math.log(x) if x > 0 else -math.inf) / math.log(about) for x in measured)
-    (low, high), (least, most) = sorted(ends), BAND
+    return _against_value(measured, about)
+
+
+def _against_value(measured: Estimate, about: float) -> Outcome:
+    def share_of_effect(ratio: float) -> float:
+        """Map no difference to 0, and the claimed ratio to 1."""
+        effect = math.log(ratio) if ratio > 0 else -math.inf
+        return effect / math.log(about)
+
+    value = share_of_effect(measured.value)
+    # The ends change places if the claimed ratio is below 1.
+    low, high = sorted([share_of_effect(measured.low), share_of_effect(measured.high)])
+    least, most = BAND
     if least <= value <= most and high - low <= most - least:
         return "reproduced"
     if low <= most and high >= least:
@@ -157,11 +180,12 @@ def _against_bounds(measured: Estimate, above: float | None, below: float | None
     _, low, high = measured
     if (above is None or above < low) and (below is None or high < below):
         return "reproduced"
-    outside = (above is not None and high <= above) or (below is not None and below <= low)
-    return "contradicted" if outside else "inconclusive"
+    too_low = above is not None and high <= above
+    too_high = below is not None and below <= low
+    return "contradicted" if too_low or too_high else "inconclusive"
 
 
-def _of_share(
+def _outcome_of_share(
     measured: Estimate, about: float | None, above: float | None, below: float | None
 ) -> Outcome:
     """A share is judged as the ratio of the part to the rest."""
@@ -169,17 +193,47 @@ def _of_share(
     def odds(share: float) -> float:
         return math.inf if share >= 1 else max(share, 0) / (1 - share)
 
-    bounds = (None if each is None else odds(each) for each in (about, above, below))
+    bounds = [None if each is None else odds(each) for each in (about, above, below)]
     return outcome_of(Estimate(*map(odds, measured)), *bounds)
 
 
-def judge(claim: str, measure: Measure, races: Sequence[Race] = (), **stated: Any) -> Verdict:
-    """``stated`` has the bounds and the fields of a verdict that are known beforehand.
+def trusted(measure: Callable[[], Value]) -> Value:
+    """Return what ``measure`` gives, or raise ``NotMeasured`` if it read a time that is in doubt.
 
-    ``races`` are all that the claim may rest on, should ``measure`` itself look at none.
+    A race refuses to give such a time, but ``race[name].time`` gives it and records that it did.
     """
-    about, above, below = (stated.pop(word, None) for word in ("about", "above", "below"))
-    share = bool(stated.get("share"))
+    with evidence.collecting() as used:
+        try:
+            value = measure()
+        except NotMeasured:
+            _refuse_times_in_doubt(used)  # The first thing to go wrong is the reason to give.
+            raise
+    _refuse_times_in_doubt(used)
+    return value
+
+
+def _refuse_times_in_doubt(used: evidence.Used) -> None:
+    for result, _ in used:
+        if isinstance(result, Timing):
+            raise NotMeasured(f"there is no time: the contender is {result}")
+
+
+def judge(
+    claim: str,
+    measure: Measure,
+    races: Sequence[Race] = (),
+    *,
+    about: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    share: bool = False,
+    **known: Any,
+) -> Verdict:
+    """Call ``measure``, and judge its estimate against the claimed value or bounds.
+
+    ``races`` are all that the claim may rest on, should ``measure`` itself read none.
+    ``known`` has the other fields of the verdict that are known beforehand.
+    """
     given = {"about": about, "above": above, "below": below}
     bounds = {word: value for word, value in given.items() if value is not None}
     if not bounds or (about is not None and len(bounds) > 1) or min(bounds.values()) <= 0:
@@ -188,51 +242,43 @@ def judge(claim: str, measure: Measure, races: Sequence[Race] = (), **stated: An
         raise ValueError("a share lies between 0 and 1: for 76%, write 0.76")
 
     claimed = " and ".join(f"{word} {_shown(value, share)}" for word, value in bounds.items())
-    verdict = Verdict(claim=claim, outcome="not measured", claimed=claimed, bounds=bounds, **stated)
+    verdict = Verdict(
+        claim=claim, outcome="not measured", claimed=claimed, bounds=bounds, share=share, **known
+    )
     with evidence.collecting() as used:
         try:
-            verdict.measured = measure()
+            verdict.measured = trusted(measure)
         except NotMeasured as why:
             verdict.reason = str(why)
-    rested_on = [(name, race.timings[name]) for race, name in used if name in race.timings]
-    if wrong := next(((n, t) for n, t in rested_on if t.result == "wrong"), None):
-        verdict.outcome, verdict.measured = "wrong", None
-        verdict.reason = f"{wrong[0]} failed its check: {wrong[1].note}"
+
+    wrong = _first_wrong(used)
+    if wrong:
+        verdict.outcome = "wrong"
+        verdict.measured = None
+        verdict.reason = wrong
     elif verdict.measured is not None:
-        rule = _of_share if share else outcome_of
+        rule = _outcome_of_share if share else outcome_of
         verdict.outcome = rule(verdict.measured, about, above, below)
-        verdict.caveats = _caveats(used or [(r, name) for r in races for name in r.contenders])
+        everything = [(race, name) for race in races for name in race.contenders]
+        verdict.caveats = _caveats(used or everything)
         verdict.kernels_alone = _kernels_alone(verdict.measured, used)
     return verdict
 
 
-def add_grounds(
-    verdict: Verdict, why: str | Callable[[], object], otherwise: Mapping[str, Measure]
-) -> None:
-    """Works out why a measured verdict differs, and what other assumptions would make of it."""
-    if verdict.measured is None:
-        return
-    stated = {"claimed_on": "", "measured_on": "", "share": verdict.share, **verdict.bounds}
-    for assuming, measure in otherwise.items():
-        other = judge("", measure, (), **stated)
-        if other.measured:
-            found = Alternative(
-                assuming=assuming, value=other.measured.value, outcome=other.outcome
-            )
-            verdict.alternatives.append(found)
-    if verdict.outcome != "reproduced":
-        with suppress(NotMeasured), evidence.collecting():
-            verdict.why = str(why() if callable(why) else why)
+def _first_wrong(used: evidence.Used) -> str:
+    """Say which contender that was read is wrong, unless a time in doubt was read before it."""
+    for race, name in takewhile(lambda entry: isinstance(entry[0], Race), used):
+        timing = race.timings.get(name)
+        if timing and timing.result == "wrong":
+            return f"{name} failed its check: {timing.note}"
+    return ""
 
 
 def _kernels_alone(measured: Estimate, used: evidence.Used) -> float | None:
-    """Only where the claim is one speed-up, which shows by its value."""
-    timed = {(id(race), name): (race, name) for race, name in used if race.timed(name)}
-    for (race, name), (same, over) in (
-        itertools.permutations(timed.values(), 2) if len(timed) == 2 else ()
-    ):
-        if race is same and name and over and race.speedup(name, over).value == measured.value:
-            return race.kernel_speedup(name, over)  # type: ignore[no-any-return]
+    """Return the kernels' own ratio, if the claim is one speed-up and rests on no other time."""
+    times = {(id(race), name) for race, name in used if race.timed(name)}
+    if isinstance(measured, Speedup) and len(times) == 2:
+        return measured.kernels_alone
     return None
 
 
@@ -246,9 +292,27 @@ def _caveats(used: evidence.Used) -> list[str]:
         timing = race.timings[name]
         if timing.result == "unchecked":
             found.add(f"{name} is unchecked")
-        elif timing.result in ("wrong", "failed") or timing.doubt:
-            found.add(f"cases are left out ({name}: {timing.standing})")
+        elif timing.has_problem:
+            found.add(f"cases are left out ({name}: {timing.shown_status})")
     return sorted(found)
+
+
+def add_grounds(
+    verdict: Verdict, why: str | Callable[[], object], otherwise: Mapping[str, Measure]
+) -> None:
+    """Add to a measured verdict why it differs, and what other assumptions would make of it."""
+    if verdict.measured is None:
+        return
+    stated: dict[str, Any] = {"share": verdict.share, **verdict.bounds}
+    for assuming, measure in otherwise.items():
+        other = judge("", measure, claimed_on="", measured_on="", **stated)
+        if other.measured:
+            verdict.alternatives.append(
+                Alternative(assuming=assuming, value=other.measured.value, outcome=other.outcome)
+            )
+    if verdict.outcome != "reproduced":
+        with suppress(NotMeasured):
+            verdict.why = str(trusted(why) if callable(why) else why)
 
 
 def assess(
@@ -258,13 +322,14 @@ def assess(
     at_most: float | None,
     style: str,
 ) -> Target:
-    """Whether one of our own goals was met. ``style`` formats a value, as in ``"{:.1%}"``."""
+    """Say whether one of our own goals was met. ``style`` formats a value, as ``"{:.1%}"`` does."""
     bound = at_most if at_least is None else at_least
     if bound is None or (at_least is not None and at_most is not None):
         raise ValueError("a target needs either at_least= or at_most=")
-    goal = f"{'at most' if at_least is None else 'at least'} {style.format(bound)}"
+    direction = "at most" if at_least is None else "at least"
+    goal = f"{direction} {style.format(bound)}"
     try:
-        value = measure()
+        value = trusted(measure)
     except NotMeasured as why:
         return Target(text=text, goal=goal, reached=str(why), outcome="not measured")
     met = value <= bound if at_least is None else value >= bound

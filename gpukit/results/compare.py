@@ -1,4 +1,7 @@
-"""Two runs, case by case, allowing for the noise between runs and for the number of cases."""
+"""This module compares two runs case by case.
+
+It allows for the noise between runs, and for the number of cases.
+"""
 
 import math
 from collections import Counter
@@ -13,30 +16,40 @@ from gpukit.results.record import Case, Record, load
 from gpukit.results.statistics import CONFIDENCE, Estimate
 from gpukit.results.timing import COPIES, EMPTY, Timing
 
-# The allowance for how far a median moves from one process to the next with nothing changed, as a
-# standard deviation: a share of the time, and microseconds. docs/method.md has the measurements.
-RUN_NOISE_SHARE, RUN_NOISE_US = 0.005, 0.12
-FOREIGN_NOISE_US = 0.3  # for what gpukit did not launch, and whose memory may lie anywhere
-FALSE_ALARMS = 0.01  # the chance that a whole comparison of unchanged code shows any difference
+# A median moves from one process to the next with nothing changed. The standard deviation that is
+# allowed for that has two parts: a share of the time, and some microseconds.
+RUN_NOISE_SHARE = 0.005
+RUN_NOISE_US = 0.12
+# Work that gpukit did not launch gets more microseconds, because its memory may lie anywhere.
+FOREIGN_NOISE_US = 0.3
+
+FALSE_ALARMS = 0.01  # A whole comparison of unchanged code shows a difference this often.
+
+# An interval that allows a slowdown by both of these amounts rules out no regression.
+TOO_WIDE_SHARE = 0.25
+TOO_WIDE_US = 5
+
 FAILURES = ("slower", "newly wrong", "newly failed")
-TOO_WIDE_SHARE, TOO_WIDE_US = 0.25, 5  # an interval that allows both rules out no regression
 OTHER_METHOD = "timed differently"
 
 
 class Row(NamedTuple):
+    """A row compares one contender in one case."""
+
     case: str
     contender: str
     old: Timing | None
     new: Timing | None
-    ratio: Estimate | None  # new time over old
+    ratio: Estimate | None  # This is the new time over the old.
     verdict: str
-    alone: bool = False  # whether its whole case is in one run only
+    in_one_run: bool = False  # The other run lacks the whole case, and not only this contender.
 
     @property
     def doubt(self) -> str:
-        """Why, short of a regression, it does not show that all is well."""
+        """This says why the row, though it may be no regression, does not show that all is well."""
         if self.new is None:
-            return "is gone" if self.alone or (self.old and self.old.result) else ""
+            ran_before = self.old and self.old.result
+            return "is gone" if self.in_one_run or ran_before else ""
         if self.new.on_purpose and self.new.result == "wrong":
             return ""
         if self.new.result not in ("right", ""):
@@ -44,10 +57,12 @@ class Row(NamedTuple):
         if self.new.doubt or (self.old and self.old.samples and not self.ratio):
             return "has no time to compare"
         if self.verdict == "no difference" and self.ratio and self.old:
-            slower = self.ratio.high - 1
-            if slower > TOO_WIDE_SHARE and slower * self.old.time.value > TOO_WIDE_US:
+            slowdown = self.ratio.high - 1
+            if slowdown > TOO_WIDE_SHARE and slowdown * self.old.time.value > TOO_WIDE_US:
                 return "is too noisy to tell"
-        return f"is {OTHER_METHOD}" * (self.verdict == OTHER_METHOD)
+        if self.verdict == OTHER_METHOD:
+            return f"is {OTHER_METHOD}"
+        return ""
 
 
 @dataclass(frozen=True)
@@ -56,8 +71,8 @@ class Comparison:
     new_gpu: str
     threshold: float
     rows: list[Row]
-    timers: tuple[str, str] | None = None  # of the two runs, if they differ
-    crowded: bool = False
+    timers: tuple[str, str] | None = None  # These are the old and the new timer, if they differ.
+    other_processes: bool = False  # Another process used the GPU during either run.
 
     @property
     def same_gpu(self) -> bool:
@@ -69,44 +84,55 @@ class Comparison:
 
     @property
     def shown(self) -> list[Row]:
-        """Cases on one side only are summed up in the headline, unless something is amiss."""
+        """A case that only one run has is left to the headline, unless it is wrong or failed."""
         return [
-            r for r in self.rows if not r.alone or (r.new and r.new.result in ("wrong", "failed"))
+            row
+            for row in self.rows
+            if not row.in_one_run or (row.new and row.new.result in ("wrong", "failed"))
         ]
 
     def doubts(self) -> list[str]:
-        whole = {
-            "the runs have no timed case in common": not any(row.ratio for row in self.rows),
-            "the runs are from different GPUs": not self.same_gpu,
-            "another process was using the GPU": self.crowded,
-        }
-        found = [text for text, holds in whole.items() if holds]
-        rows = Counter((row.contender, row.doubt) for row in self.rows if row.doubt)
-        return found + [f"{name} {why} in {n} of the cases" for (name, why), n in rows.items()]
+        """List each reason why the comparison does not show that all is well."""
+        found = []
+        if not any(row.ratio for row in self.rows):
+            found.append("the runs have no timed case in common")
+        if not self.same_gpu:
+            found.append("the runs are from different GPUs")
+        if self.other_processes:
+            found.append("another process was using the GPU")
+        counts = Counter((row.contender, row.doubt) for row in self.rows if row.doubt)
+        for (name, why), count in counts.items():
+            found.append(f"{name} {why} in {count} of the cases")
+        return found
 
     @property
     def headline(self) -> str:
         verdicts = Counter(row.verdict for row in self.shown).most_common()
-        counts = ", ".join(f"{n} {verdict}" for verdict, n in verdicts) or "no case in common"
-        text = f"On {self.new_gpu}, with a threshold of {100 * self.threshold:g}%: {counts}."
-        if not self.same_gpu:
-            text = (
-                f"Old on {self.old_gpu}, new on {self.new_gpu}, so no regression verdict: {counts}."
-            )
-        alone = Counter(side for side, _ in {(r.verdict, r.case) for r in self.rows if r.alone})
-        text += "".join(f" Cases {side}: {count:,}." for side, count in sorted(alone.items()))
+        tally = ", ".join(f"{n} {verdict}" for verdict, n in verdicts) or "no case in common"
+        if self.same_gpu:
+            text = f"On {self.new_gpu}, with a threshold of {100 * self.threshold:g}%: {tally}."
+        else:
+            gpus = f"Old on {self.old_gpu}, new on {self.new_gpu}"
+            text = f"{gpus}, so no regression verdict: {tally}."
+        for side in ("only in new", "only in old"):
+            cases = {row.case for row in self.rows if row.in_one_run and row.verdict == side}
+            if cases:
+                text += f" Cases {side}: {len(cases):,}."
         if self.timers:
+            old, new = self.timers
             text += (
-                " The runs were timed by different methods (old: {}; new: {}). Their times get no "
-                "verdict: measure both with one release.".format(*self.timers)
+                f" The runs were timed by different methods (old: {old}; new: {new}). Their times "
+                "get no verdict: measure both with one release."
             )
         elif any(row.verdict == OTHER_METHOD for row in self.rows):
             text += " Times taken by different methods (gated, graph, ungated) get no verdict."
-        return text + " Another process was using the GPU." * self.crowded
+        if self.other_processes:
+            text += " Another process was using the GPU."
+        return text
 
 
 def load_run(path: Path) -> list[Record]:
-    """One record, or all those in a folder."""
+    """Read one record, or all those in a folder."""
     paths = sorted(path.glob("*.json")) if path.is_dir() else [path]
     if not paths:
         raise RecordError(f"{path}: the folder holds no record")
@@ -118,66 +144,106 @@ def load_run(path: Path) -> list[Record]:
     return records
 
 
-def _entries(records: Sequence[Record]) -> dict[tuple[str, str, bool, str], tuple[str, Timing]]:
-    def label(record: Record, case: Case) -> str:
-        return f"{record.notebook} / {case.sweep}: {case.label}" + " (warm)" * (not case.cold)
+class _CaseId(NamedTuple):
+    """Cases of two runs are compared if they agree in all of these."""
 
+    notebook: str
+    key: str
+    cold: bool
+
+
+def _cases(records: Sequence[Record]) -> dict[_CaseId, Case]:
     return {
-        (record.notebook, case.key, case.cold, name): (label(record, case), timing)
+        _CaseId(record.notebook, case.key, case.cold): case
         for record in records
         for case in record.cases
+    }
+
+
+def _timings(cases: dict[_CaseId, Case]) -> dict[tuple[_CaseId, str], Timing]:
+    return {
+        (case_id, name): timing
+        for case_id, case in cases.items()
         for name, timing in case.timings.items()
         if name not in (*COPIES, EMPTY)
     }
 
 
+def _label(notebook: str, case: Case) -> str:
+    label = f"{notebook} / {case.sweep}: {case.label}"
+    return label if case.cold else f"{label} (warm)"
+
+
+def _changed_timers(old: Sequence[Record], new: Sequence[Record]) -> dict[str, tuple[str, str]]:
+    """Return the old and the new timer of each notebook whose records disagree on it."""
+    old_timers = {record.notebook: record.timer for record in old}
+    return {
+        record.notebook: (old_timers[record.notebook], record.timer)
+        for record in new
+        if record.notebook in old_timers and old_timers[record.notebook] != record.timer
+    }
+
+
 def _variance(timing: Timing) -> float:
-    """Of the logarithm of a run's median: what its samples show, and what they cannot."""
-    time, noise = timing.time, RUN_NOISE_US if timing.launches else FOREIGN_NOISE_US
+    """Return the variance of a median's logarithm: that within its run, and that between runs."""
+    time = timing.time
     if time.low <= 0:
         return math.inf
     within = math.log(time.high / time.low) / (2 * NormalDist().inv_cdf((1 + CONFIDENCE) / 2))
-    return within**2 + RUN_NOISE_SHARE**2 + (noise / time.value) ** 2
+    noise_us = RUN_NOISE_US if timing.launches else FOREIGN_NOISE_US
+    return within**2 + RUN_NOISE_SHARE**2 + (noise_us / time.value) ** 2
+
+
+def _ratio(old: Timing, new: Timing, deviations: float) -> Estimate:
+    """Return the new time over the old, in an interval of so many standard deviations each way."""
+    margin = math.exp(deviations * math.sqrt(_variance(old) + _variance(new)))
+    ratio = new.time.value / old.time.value
+    return Estimate(ratio, ratio / margin, ratio * margin)
 
 
 def compare(old: Sequence[Record], new: Sequence[Record], threshold: float) -> Comparison:
     """A change counts if its interval leaves out zero and its size is above ``threshold``."""
-    before, after = _entries(old), _entries(new)
-    gpus = old[0].machine.gpu, new[0].machine.gpu
-    tests = sum(bool(before[k][1].samples and after[k][1].samples) for k in before.keys() & after)
-    spread = NormalDist().inv_cdf(1 - FALSE_ALARMS / (2 * max(tests, 1)))  # Bonferroni's correction
+    old_gpu, new_gpu = old[0].machine.gpu, new[0].machine.gpu
+    old_cases, new_cases = _cases(old), _cases(new)
+    before, after = _timings(old_cases), _timings(new_cases)
+    cases = old_cases | new_cases
+    in_both = {case_id for case_id, _ in before} & {case_id for case_id, _ in after}
+    timers = _changed_timers(old, new)
 
-    was_timer = {record.notebook: record.timer for record in old}
-    timers = {
-        record.notebook: (was_timer[record.notebook], record.timer)
-        for record in new
-        if was_timer.get(record.notebook, record.timer) != record.timer
-    }
+    # Bonferroni's correction shares the chance of a false alarm among all the pairs of times.
+    pairs = sum(1 for key in before.keys() & after if before[key].samples and after[key].samples)
+    deviations = NormalDist().inv_cdf(1 - FALSE_ALARMS / (2 * max(pairs, 1)))
 
-    rows, in_both = [], {key[:-1] for key in before} & {key[:-1] for key in after}
-    for key, (label, _) in (before | after).items():
-        was, now = (side[key][1] if key in side else None for side in (before, after))
+    rows = []
+    for case_id, name in before | after:
+        was = before.get((case_id, name))
+        now = after.get((case_id, name))
         ratio = None
-        if was and now and was.standing == now.standing == "timed":
-            reach = math.exp(spread * math.sqrt(_variance(was) + _variance(now)))
-            change = now.time.value / was.time.value
-            ratio = Estimate(change, change / reach, change * reach)
-        verdict = _verdict(was, now, ratio, threshold if gpus[0] == gpus[1] else None)
-        if ratio and was and now and (key[0] in timers or was.method != now.method):
+        other_method = False
+        if was and now and was.shown_status == now.shown_status == "timed":
+            ratio = _ratio(was, now, deviations)
+            other_method = case_id.notebook in timers or was.method != now.method
+        if other_method:
             verdict = OTHER_METHOD
-        rows.append(Row(label, key[-1], was, now, ratio, verdict, key[:-1] not in in_both))
-    conditions = (case.conditions for record in (*old, *new) for case in record.cases)
-    crowded = any(each and each.other_processes for each in conditions)
-    return Comparison(*gpus, threshold, rows, next(iter(timers.values()), None), crowded)
+        else:
+            verdict = _verdict(was, now, ratio, threshold if old_gpu == new_gpu else None)
+        label = _label(case_id.notebook, cases[case_id])
+        rows.append(Row(label, name, was, now, ratio, verdict, case_id not in in_both))
+
+    conditions = [case.conditions for record in (*old, *new) for case in record.cases]
+    other_processes = any(each and each.other_processes for each in conditions)
+    first_timers = next(iter(timers.values()), None)
+    return Comparison(old_gpu, new_gpu, threshold, rows, first_timers, other_processes)
 
 
 def _verdict(
     old: Timing | None, new: Timing | None, ratio: Estimate | None, threshold: float | None
 ) -> str:
+    """Name the change. Runs from two GPUs have no ``threshold``, and get no regression verdict."""
     if old is None or new is None:
         return "only in new" if old is None else "only in old"
     if new.status in ("wrong", "failed"):
-        return f"{'still' if old.status == new.status else 'newly'} {new.status}"
+        return f"still {new.status}" if old.status == new.status else f"newly {new.status}"
     if ratio is None:
         if old.status in ("wrong", "failed") and new.samples:
             return "now right" if new.checked else "now unchecked"

@@ -1,4 +1,4 @@
-"""The kernels that a contender ran, whoever launched them, with their hardware counters.
+"""This module describes the kernels that a contender ran, with their hardware counters.
 
 A counter whose name ends in ``_pct`` is a percentage of what the hardware could have done while the
 kernel ran. Any other is a count. docs/counters.md says what each one means.
@@ -12,16 +12,23 @@ from pydantic import BaseModel, Field
 SECTOR_BYTES = 32
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
+# Each of these ratios is its first counter over its second.
+_RATIOS = {
+    "sectors_per_load": ("load_sectors", "load_requests"),
+    "sectors_per_store": ("store_sectors", "store_requests"),
+    "active_threads": ("thread_instructions", "instructions"),
+}
+
 
 class KernelRun(BaseModel):
-    """Launches of one kernel in one shape. Its time and its counts are for all of them together."""
+    """This sums up the launches of one kernel in one shape. Its time and counts cover them all."""
 
     name: str
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     registers: int
     shared_bytes: int
-    local_bytes: int  # of each thread
+    local_bytes: int  # Each thread has this much local memory.
     calls: int
     us: Amount
     counters: dict[str, Amount] | None = None
@@ -38,27 +45,20 @@ class KernelRun(BaseModel):
 
 
 def with_ratios(counters: dict[str, float]) -> dict[str, float]:
-    ratios = {
-        "sectors_per_load": ("load_sectors", "load_requests"),
-        "sectors_per_store": ("store_sectors", "store_requests"),
-        "active_threads": ("thread_instructions", "instructions"),
-    }
-    return counters | {
-        name: counters[above] / counters[below]
-        for name, (above, below) in ratios.items()
-        if above in counters and counters.get(below)
-    }
+    """Return the counters, followed by each ratio that can be worked out from them."""
+    found = dict(counters)
+    for name, (above, below) in _RATIOS.items():
+        if above in counters and counters.get(below):
+            found[name] = counters[above] / counters[below]
+    return found
 
 
 def combined(kernels: Sequence[KernelRun]) -> dict[str, float]:
-    """Counts are added up, and percentages are weighted by time."""
-    counted = [(each.us, each.counters) for each in kernels if each.counters]
-    whole = sum(us for us, _ in counted) or 1
-    return with_ratios(
-        {
-            name: sum(
-                c.get(name, 0) * (us / whole if name.endswith("_pct") else 1) for us, c in counted
-            )
-            for name in dict.fromkeys(name for _, each in counted for name in each)
-        }
-    )
+    """Combine several kernels' counters: add up the counts, and weight the percentages by time."""
+    counted_us = sum(kernel.us for kernel in kernels if kernel.counters) or 1
+    terms: dict[str, list[float]] = {}
+    for kernel in kernels:
+        for name, amount in (kernel.counters or {}).items():
+            weight = kernel.us / counted_us if name.endswith("_pct") else 1
+            terms.setdefault(name, []).append(amount * weight)
+    return with_ratios({name: sum(each) for name, each in terms.items()})

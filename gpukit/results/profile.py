@@ -1,7 +1,9 @@
-"""What a profile holds, and the tables that are drawn from it. Times are in microseconds."""
+"""A profile holds the GPU's activities and the host's spans. Its times are in microseconds."""
 
 import json
 import os
+from collections import defaultdict
+from collections.abc import Mapping
 from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,30 +13,35 @@ import pandas as pd
 from pydantic import BaseModel
 
 from gpukit import files
-from gpukit.results.drawing import figure
 
-TO_DEVICE, TO_HOST = "host to device", "device to host"
+TO_DEVICE = "host to device"
+TO_HOST = "device to host"
 OUTSIDE = "(outside any span)"
 
 
 class Activity(NamedTuple):
-    kind: str  # kernel, memset, or the direction of a copy
+    kind: str  # This is "kernel", "memset", or the direction of a copy.
     name: str
     start: float
     end: float
     stream: int
     nbytes: int
-    span: int  # the innermost that it was queued in, or -1
+    span: int  # It was queued in this innermost span, or in none if this is -1.
+
+    @property
+    def is_transfer(self) -> bool:
+        """Return whether it is a copy between the host and the device."""
+        return self.kind in (TO_DEVICE, TO_HOST)
 
 
 class Span(NamedTuple):
-    """A named range of the host's work."""
+    """A span is a named range of the host's work."""
 
     name: str
     start: float
     end: float
-    parent: int  # the span round it, or -1
-    operation: bool  # whether it is a call of one of gpukit's operations
+    parent: int  # This span lies inside that one, or in none if this is -1.
+    operation: bool  # It is a call of one of gpukit's operations.
 
 
 class Profile(BaseModel):
@@ -44,7 +51,7 @@ class Profile(BaseModel):
     spans: list[Span] = []
 
     def table(self, by: str = "name") -> pd.DataFrame:
-        """nvprof's summary of the GPU's time, by kernel ``"name"`` or by innermost ``"span"``."""
+        """Sum the GPU's time as nvprof did, by kernel ``"name"`` or by innermost ``"span"``."""
         if by not in ("name", "span"):
             raise ValueError(f"by must be 'name' or 'span', not {by!r}")
         names = [a.name if by == "name" else self.name_of(a.span) for a in self.activities]
@@ -60,9 +67,9 @@ class Profile(BaseModel):
         return self.spans[span].name if span >= 0 else OUTSIDE
 
     def busy_intervals(self) -> np.ndarray:
-        """Rows of start and end, in which at least one kernel ran. Copies leave the GPU idle."""
+        """Return each start and end between which a kernel ran. Transfers leave the GPU idle."""
         merged: list[list[float]] = []
-        working = [a for a in self.activities if a.kind not in (TO_DEVICE, TO_HOST)]
+        working = [a for a in self.activities if not a.is_transfer]
         for start, end in sorted((a.start, a.end) for a in working):
             if merged and start <= merged[-1][1]:
                 merged[-1][1] = max(merged[-1][1], end)
@@ -72,7 +79,7 @@ class Profile(BaseModel):
 
     @property
     def busy(self) -> float:
-        """The share of the wall time in which the GPU was at work."""
+        """Return the share of the wall time in which the GPU was at work."""
         return float(np.diff(self.busy_intervals()).sum() / self.wall_us) if self.wall_us else 0.0
 
     @property
@@ -84,52 +91,65 @@ class Profile(BaseModel):
         return sum(a.nbytes for a in self.activities if a.kind == TO_HOST)
 
     def operations(self) -> pd.DataFrame:
-        """Where the wall time went, by gpukit's operations and your own innermost spans.
+        """Return where the wall time went, by gpukit's operations and your own innermost spans.
 
         A call's time is the GPU's work that it queued, and the GPU's idling during it.
         """
-        owners: list[int] = []
-        for number, span in enumerate(self.spans):
-            inherited = span.parent >= 0 and self.spans[owners[span.parent]].operation
-            owners.append(owners[span.parent] if inherited else number)
-        owners.append(-1)  # of what was in no span
-
-        busy = self.busy_intervals()
-        so_far = np.cumsum(np.diff(busy.ravel(), prepend=0) * np.tile([0, 1], len(busy)))
-        edges = np.array([*(span[1:3] for span in self.spans), (0, self.wall_us)])
-        idle = np.diff(edges - np.interp(edges, [-1, *busy.ravel()], [0, *so_far]))[:, 0]
-        own_idle = idle.copy()
-        np.subtract.at(own_idle, [span.parent for span in self.spans], idle[:-1])
-
+        owners = self._owners()
         rows = [
-            (owner, 0.0, max(idled, 0.0), 0) for owner, idled in zip(owners, own_idle, strict=True)
+            (owner, 0.0, max(idle, 0.0), 0)
+            for owner, idle in zip(owners, self._own_idle_times(), strict=True)
         ]
         for a in self.activities:
-            copy = a.kind in (TO_DEVICE, TO_HOST)
-            rows.append((owners[a.span], 0.0 if copy else a.end - a.start, 0.0, a.nbytes * copy))
-        calls = (
-            pd.DataFrame(rows, columns=["owner", "work", "idle", "copied"]).groupby("owner").sum()
-        )
-        calls = calls.assign(
-            time=calls.work + calls.idle, name=[self.name_of(n) for n in calls.index]
-        )
+            if a.is_transfer:
+                rows.append((owners[a.span], 0.0, 0.0, a.nbytes))
+            else:
+                rows.append((owners[a.span], a.end - a.start, 0.0, 0))
+        calls = pd.DataFrame(rows, columns=["owner", "work", "idle", "copied"])
+        calls = calls.groupby("owner").sum()
+        calls["time"] = calls.work + calls.idle
+        calls["name"] = [self.name_of(owner) for owner in calls.index]
+
         groups = calls.groupby("name")
         table = groups.time.agg(Calls="size", Total="sum", Min="min", Max="max", Mean="mean")
-        worked, copied = groups.work.sum() > 0, groups.copied.sum()
-        table.insert(
-            0, "Where", np.where(worked, np.where(copied, "GPU, with copies", "GPU"), "host")
-        )
-        table = table.assign(**{"Bytes copied": copied, "GPU idle": groups.idle.sum()})
+        copied = groups.copied.sum()
+        where = np.select([groups.work.sum() <= 0, copied > 0], ["host", "GPU, with copies"], "GPU")
+        table.insert(0, "Where", where)
+        table["Bytes copied"] = copied
+        table["GPU idle"] = groups.idle.sum()
         return table.sort_values("Total", ascending=False).rename_axis("Operation").reset_index()
 
+    def _owners(self) -> list[int]:
+        """Return the span that each span's time counts for: the operation round it, or itself.
+
+        A last entry, which the index -1 finds, stands for what was in no span.
+        """
+        owners: list[int] = []
+        for number, span in enumerate(self.spans):
+            in_operation = span.parent >= 0 and self.spans[owners[span.parent]].operation
+            owners.append(owners[span.parent] if in_operation else number)
+        return [*owners, -1]
+
+    def _own_idle_times(self) -> np.ndarray:
+        """Return the GPU's idle time in each span but outside its children, then in no span."""
+        busy = self.busy_intervals()
+        # The time worked so far rises during each busy interval, and is level between them.
+        worked = np.cumsum(np.diff(busy.ravel(), prepend=0) * np.tile([0, 1], len(busy)))
+        edges = np.array([*((span.start, span.end) for span in self.spans), (0, self.wall_us)])
+        idled = edges - np.interp(edges, [-1, *busy.ravel()], [0, *worked])
+        idle = idled[:, 1] - idled[:, 0]
+        own_idle: np.ndarray = idle.copy()
+        np.subtract.at(own_idle, [span.parent for span in self.spans], idle[:-1])
+        return own_idle
+
     def blame(self) -> list[str]:
-        """The operations that did not stay on the GPU, and left it idle for over 2% of the time."""
+        """Name the operations that left the GPU, and kept it idle for over 2% of the time."""
         table = self.operations().sort_values("GPU idle", ascending=False)
         guilty = (table.Where != "GPU") & (table["GPU idle"] > 0.02 * self.wall_us)
         return [name for name in table.Operation[guilty] if name != OUTSIDE]
 
     def diff(self, old: "Profile", by: str = "name") -> pd.DataFrame:
-        """Calls and time in ``old`` and in this profile, the largest change first."""
+        """Return the calls and time in ``old`` and in this profile, the largest change first."""
         sides = {"old": old.table(by), "new": self.table(by)}
         columns = {
             f"{what} {side}": table.set_index("Name")[what]
@@ -143,8 +163,8 @@ class Profile(BaseModel):
         )
 
     def timeline(self) -> Any:
-        """A figure of the host's spans above the GPU's kernels and copies."""
-        return figure("timelines", {"": self}, f"The GPU was busy for {self.busy:.0%} of the time")
+        """Draw the host's spans above the GPU's kernels and copies."""
+        return timelines({"": self}, f"The GPU was busy for {self.busy:.0%} of the time")
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace, which ui.perfetto.dev opens."""
@@ -179,3 +199,19 @@ class Profile(BaseModel):
     def _repr_html_(self) -> str:
         table = self.table().to_html(index=False, float_format="{:.2f}".format)
         return f"<p>{escape(self._headline())}</p>{table}"
+
+
+def timelines(profiles: Mapping[str, Profile], title: str, shared_time: bool = True) -> Any:
+    """Draw a panel for each profile. The host's row shows the outermost spans."""
+    from gpukit.plots import timeline
+
+    drawn = {}
+    for name, profile in profiles.items():
+        host = defaultdict(list)
+        for span in profile.spans:
+            if span.parent < 0:
+                host[span.name].append((span.start, span.end))
+        copies = [(a.start, a.end) for a in profile.activities if a.is_transfer]
+        kernels = profile.busy_intervals().tolist()
+        drawn[name] = timeline.Timeline(copies, kernels, host, profile.wall_us, profile.busy)
+    return timeline.draw(drawn, title, shared_time)

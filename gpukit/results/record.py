@@ -1,4 +1,4 @@
-"""The stored record of a run. docs/record.md describes the format."""
+"""This module reads and writes the record of a run. docs/record.md describes the format."""
 
 import hashlib
 import json
@@ -21,15 +21,20 @@ from gpukit.revisions.paths import without_paths
 
 VERSION = 3
 TIMER = "every stream, with pinned cache lines released"
-FIRST_TIMER = "one stream, with pinned cache lines left in place"  # that of version 1
-MOST_BYTES, MOST_DEPTH = 64 * 2**20, 32  # a published record is under 2 MB, and 7 deep
+FIRST_TIMER = "one stream, with pinned cache lines left in place"  # Version 1 was timed so.
+
+# A published record is under 2 MB, and is nested 7 deep.
+MOST_BYTES = 64 * 2**20
+MOST_DEPTH = 32
+
+_SOURCE_SUFFIXES = (".cu", ".cuh", ".h", ".hpp")
 
 
 class Machine(BaseModel):
     gpu: str
     compute_capability: str = ""
     multiprocessors: int = 0
-    resident_threads: int = 0  # on each multiprocessor
+    resident_threads: int = 0  # Each multiprocessor can hold this many.
     memory_bytes: int = 0
     l2_bytes: int = 0
     driver: str = ""
@@ -37,25 +42,28 @@ class Machine(BaseModel):
 
 
 class Revision(BaseModel):
-    name: str  # as it was asked for, or "work tree"
+    name: str  # This is the name that was asked for, or "work tree".
     commit: str
 
     def __str__(self) -> str:
         if self.commit.startswith(self.name):
             return self.commit[:10]
-        return f"{self.name} ({'on ' * (self.name == WORK_TREE)}{self.commit[:10] or 'no commit'})"
+        commit = self.commit[:10] or "no commit"
+        if self.name == WORK_TREE:
+            return f"{self.name} (on {commit})"
+        return f"{self.name} ({commit})"
 
 
 class Case(Race):
-    """One race of a sweep, or one observation: a profile, say, or a training curve."""
+    """A case is one race of a sweep, or one observation such as a profile or a training curve."""
 
     sweep: str
     parameters: dict[str, Any]
     observation: Any = None
-    code: str | None = None  # a digest of the source of the function that made it
+    code: str | None = None  # This is a digest of the source of the function that made the case.
 
     def take_out_paths(self) -> None:
-        """A contender's name and its error may hold any text."""
+        """Remove this machine's folders from contenders' names and notes, which hold any text."""
         self.timings = {without_paths(name): timing for name, timing in self.timings.items()}
         for timing in self.timings.values():
             timing.note = without_paths(timing.note)
@@ -86,47 +94,61 @@ class Record(BaseModel):
     parameters: dict[str, Any]
     seed: int
     seconds: float = 0
-    timer: str = TIMER  # times can be compared only if this is the same
-    sources: dict[str, str] = {}  # each file that was built or run, with its SHA-256
-    revisions: list[Revision] = []  # that files were taken from
-    diff: str = ""  # of those files
-    no_change: str = ""  # why the run raced a revision against itself, if it did
+    timer: str = TIMER  # Two records' times can be compared only if they agree on this.
+    sources: dict[str, str] = {}  # This has the SHA-256 of each file that was built or run.
+    revisions: list[Revision] = []  # Files were taken from these revisions.
+    diff: str = ""  # This shows how those files differ between the revisions.
+    no_change: str = ""  # This says why the run raced a revision against itself, if it did.
     cases: list[Case] = []
 
     def save(self, path: Path) -> None:
-        """Write it in one step, a case to a line so that changes can be read."""
+        """Write the record in one step, with a case to a line so that changes can be read."""
         head = self.model_dump_json(exclude={"cases"}, indent=1).removesuffix("\n}")
         cases = ",\n".join(case.model_dump_json(exclude_none=True) for case in self.cases)
         text = f'{head},\n "cases": [\n{cases}\n]}}\n'.encode()
-        _within_limits(text, f"{path} was not written: it would be")
+        _parse_within_limits(text, f"{path} was not written: it would be")
         replace_record(path, text)
 
     def changed_sources(self) -> list[str]:
-        """A reader who lacks a user's own files has nothing to hold against the record."""
-        known = [label for label, digest in self.sources.items() if digest]
-        here = [label for label in known if label.startswith("kernels/") or hash_of(label)]
-        return [label for label in here if hash_of(label) != self.sources[label]]
+        """List the source files that are no longer as they were when the record was made.
+
+        A user's own file counts only if it is here, since most readers of a record will lack it.
+        """
+        changed = []
+        for label, recorded in self.sources.items():
+            if not recorded:  # A file that git ignores has no digest.
+                continue
+            now = hash_of(label)
+            if now != recorded and (now or label.startswith("kernels/")):
+                changed.append(label)
+        return changed
 
 
 def case_key(sweep: str, parameters: dict[str, Any]) -> str:
+    """Return the text that identifies a case within its record."""
     return json.dumps([sweep, parameters], sort_keys=True)
 
 
+def as_shown(value: Any) -> Any:
+    """Return a parameter's value as tables and labels show it, with a tuple in place of a list."""
+    return tuple(value) if isinstance(value, list) else value
+
+
 def describe(parameters: dict[str, Any]) -> str:
-    shown = {key: tuple(v) if isinstance(v, list) else v for key, v in parameters.items()}
-    return ", ".join(f"{key} {value}" for key, value in shown.items())
+    """Write parameters as a label, such as "shape (2, 3), axis 0"."""
+    return ", ".join(f"{key} {as_shown(value)}" for key, value in parameters.items())
 
 
 def source_path(label: str, beside: Path | None = None) -> Path | None:
-    """The kernel file that a record names, if it is here. A record cannot name a file elsewhere."""
+    """Find the kernel file that a record names, in gpukit's folder or in ``beside``.
+
+    No other file is found, or somebody's record could pull a private file into a report.
+    """
     for root in (files.ROOT, (beside or Path.cwd()).resolve()):
         path = (root / label).resolve()
-        if path.is_relative_to(root) and path.suffix in _SOURCES and path.is_file():
+        if path.is_relative_to(root) and path.suffix in _SOURCE_SUFFIXES and path.is_file():
             return path
     return None
-
-
-_SOURCES = (".cu", ".cuh", ".h", ".hpp")
 
 
 def hash_of(label: str) -> str | None:
@@ -135,32 +157,37 @@ def hash_of(label: str) -> str | None:
 
 
 def bytes_of(case: Case, beside: int) -> int:
-    """What it adds to a record that holds ``beside`` bytes already, if the record can take it."""
-    text = f"[[{case.model_dump_json(exclude_none=True)}]]".encode()  # as deep as in the file
-    _within_limits(text, f"With this case of {case.sweep!r} the record would be", beside)
+    """Return a case's size, or refuse it if a record of ``beside`` bytes has no room for it."""
+    # The brackets nest the case as deep as it will be in the file.
+    text = f"[[{case.model_dump_json(exclude_none=True)}]]".encode()
+    _parse_within_limits(text, f"With this case of {case.sweep!r} the record would be", beside)
     return len(text)
 
 
-def _within_limits(text: bytes, what: str, beside: int = 0) -> Any:
-    """The JSON's content."""
+def _parse_within_limits(text: bytes, subject: str, beside: int = 0) -> Any:
+    """Parse JSON, or raise an error that begins with ``subject`` if it is too large or too deep."""
     if len(text) + beside > MOST_BYTES:
-        raise RecordError(f"{what} larger than the {MOST_BYTES >> 20} MB that a record may be")
+        raise RecordError(f"{subject} larger than the {MOST_BYTES >> 20} MB that a record may be")
     with suppress(RecursionError):
-        if _depth(content := json.loads(text)) <= MOST_DEPTH:
+        content = json.loads(text)
+        if _depth(content) <= MOST_DEPTH:
             return content
-    raise RecordError(f"{what} nested more than the {MOST_DEPTH} deep that a record may be")
+    raise RecordError(f"{subject} nested more than the {MOST_DEPTH} deep that a record may be")
 
 
 def _depth(content: Any) -> int:
-    inside = list(content.values()) if isinstance(content, dict) else content
-    return 1 + max(map(_depth, inside), default=0) if isinstance(inside, list) else 0
+    if isinstance(content, dict):
+        content = list(content.values())
+    if not isinstance(content, list):
+        return 0
+    return 1 + max(map(_depth, content), default=0)
 
 
 def load(path: Path) -> Record:
     """Read a record, or say in one line why it cannot be read."""
     try:
         with path.open("rb") as file:
-            content = _within_limits(file.read(MOST_BYTES + 1), f"{path}:")
+            content = _parse_within_limits(file.read(MOST_BYTES + 1), f"{path}:")
     except OSError as error:
         raise RecordError(f"{path}: {error.strerror}") from None
     except RecordError:
@@ -184,8 +211,9 @@ def load(path: Path) -> Record:
 
 
 def _from_version_1(record: Record) -> Record:
-    """It has no tick, and shows that there was a check only by the error that was measured."""
-    tick = tick_of(us for case in record.cases for t in case.timings.values() for us in t.samples)
+    """Fill in what version 1 lacks. It shows a check only by the error that the check measured."""
+    timings = [timing for case in record.cases for timing in case.timings.values()]
+    tick = tick_of(us for timing in timings for us in timing.samples)
     for case in record.cases:
         for name, timing in case.timings.items():
             if timing.samples:
@@ -195,8 +223,9 @@ def _from_version_1(record: Record) -> Record:
 
 
 def replace_record(path: Path, content: bytes) -> None:
-    """A different record that was at ``path`` is kept, in the folder ``earlier`` beside it."""
-    if path.is_file() and (old := path.read_bytes()) != content:
+    """Write a record. A different one at ``path`` is kept, in the folder ``earlier`` beside it."""
+    old = path.read_bytes() if path.is_file() else None
+    if old is not None and old != content:
         when = datetime.fromtimestamp(path.stat().st_mtime).strftime("%Y%m%d-%H%M%S")
         name = f"{path.stem}-{when}-{hashlib.sha256(old).hexdigest()[:6]}.json"
         (path.parent / "earlier").mkdir(exist_ok=True)
@@ -205,9 +234,11 @@ def replace_record(path: Path, content: bytes) -> None:
 
 
 def listing(cases: Iterable[Case], sweep: str) -> str:
-    """What a record holds of one sweep, for a message."""
-    values: dict[str, dict[str, None]] = {}
+    """List each parameter of one sweep with the values that it takes, for a message."""
+    values: dict[str, list[str]] = {}
     for case in cases:
-        for key, value in case.parameters.items() if case.sweep == sweep else ():
-            values.setdefault(key, {})[json.dumps(value)] = None
-    return "; ".join(f"{key}: {', '.join(found)}" for key, found in values.items()) or "nothing"
+        if case.sweep == sweep:
+            for key, value in case.parameters.items():
+                values.setdefault(key, []).append(json.dumps(value))
+    parts = [f"{key}: {', '.join(dict.fromkeys(texts))}" for key, texts in values.items()]
+    return "; ".join(parts) or "nothing"

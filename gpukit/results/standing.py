@@ -1,4 +1,4 @@
-"""Where our tuned kernel stands against the peers and the limit, and the goals it is held to."""
+"""These functions say where our tuned kernel stands against its peers and the copy limit."""
 
 import statistics
 from collections.abc import Sequence
@@ -15,26 +15,36 @@ OURS = "tuned"
 LARGE_BYTES = 200e6
 
 
-def _against_peers(sweep: Sweep, peers: Sequence[str], name: str = OURS) -> list[tuple[Case, str]]:
-    if not (cases := sweep.timed(name)):
+def _with_fastest_peer(
+    sweep: Sweep, peers: Sequence[str], name: str = OURS
+) -> list[tuple[Case, str]]:
+    """Pair each case in which ``name`` and a peer were timed with its fastest peer."""
+    cases = sweep.timed(name)
+    if not cases:
         raise NotMeasured(f"no case has a time for a contender called {name}")
-    pairs = [(case, case.fastest(*peers) if peers else None) for case in cases]
-    if not (found := [(case, peer) for case, peer in pairs if peer]):
+    pairs = []
+    for case in cases:
+        peer = case.fastest(*peers) if peers else None
+        if peer:
+            pairs.append((case, peer))
+    if not pairs:
         raise NotMeasured("no peer was timed")
-    return found
+    return pairs
 
 
 def over_peers(sweep: Sweep, peers: Sequence[str]) -> float:
-    """The geometric mean of our speed-up over each case's fastest peer."""
-    pairs = _against_peers(sweep, peers)
+    """Return the geometric mean of our speed-up over each case's fastest peer."""
+    pairs = _with_fastest_peer(sweep, peers)
     return geometric_mean(case.speedup(OURS, peer) for case, peer in pairs).value
 
 
 def standing(text: str, sweep: Sweep, peers: Sequence[str], name: str = OURS) -> Standing:
+    """Sum up how ``name`` does against its peers and the limit, or say why that cannot be done."""
     try:
-        gains = [case.speedup(name, peer) for case, peer in _against_peers(sweep, peers, name)]
+        pairs = _with_fastest_peer(sweep, peers, name)
     except NotMeasured as why:
         return Standing(text=text, reason=str(why))
+    gains = [case.speedup(name, peer) for case, peer in pairs]
     shares = [case.speedup(name, LIMIT).value for case in sweep.timed(name, LIMIT)]
     return Standing(
         text=text,
@@ -50,14 +60,14 @@ def standing(text: str, sweep: Sweep, peers: Sequence[str], name: str = OURS) ->
 def behind(
     sweep: Sweep, peers: Sequence[str], share: float = 0.03, us: float = 0.5, name: str = OURS
 ) -> int:
-    """The number of cases in which a peer is ahead by more than both margins."""
-    pairs = _against_peers(sweep, peers, name)
+    """Count the cases in which a peer is ahead by more than both margins."""
+    pairs = _with_fastest_peer(sweep, peers, name)
     times = [(case.time(name).value, case.time(peer).value) for case, peer in pairs]
     return sum(ours - theirs > max(share * theirs, us) for ours, theirs in times)
 
 
 def least_of_limit(sweep: Sweep, nbytes: float = LARGE_BYTES) -> float:
-    """Our lowest share of the copy limit, over the cases that move at least ``nbytes``."""
+    """Return our lowest share of the copy limit, over the cases that move at least ``nbytes``."""
     large = [case for case in sweep.timed(OURS, LIMIT) if (case.nbytes or 0) >= nbytes]
     if not large:
         raise NotMeasured(f"no timed case moves {nbytes / 1e6:.0f} MB")
@@ -65,35 +75,38 @@ def least_of_limit(sweep: Sweep, nbytes: float = LARGE_BYTES) -> float:
 
 
 def most_extra_memory(sweep: Sweep) -> float:
-    """As a share of the input, which is at least a third of the bytes that a case moves."""
+    """Return the most extra memory that we hold in any case, as a share of the input.
+
+    The input is at least a third of the bytes that a case moves, so this errs on the high side.
+    """
     cases = sweep.timed(OURS).some()
     return max(3 * (case[OURS].extra_bytes or 0) / (case.nbytes or 1) for case in cases)
 
 
 def most_host_us(sweep: Sweep) -> float:
+    """Return the longest that one of our calls keeps the host."""
     return max(case[OURS].host_us or 0 for case in sweep.timed(OURS).some())
 
 
 def table(sweep: Sweep, peers: Sequence[str]) -> pd.DataFrame:
-    """Every contender's microseconds or why it has none, then our two ratios."""
+    """Tabulate each contender's microseconds or why it has none, and then our two ratios."""
     rows = []
     for case in sweep.some():
-        row = {
-            found["contender"]: f"{found['us']:,.1f}"
-            if found["status"] == "timed"
-            else found["status"]
-            for found in case.rows()
-        }
+        row = {}
+        for each in case.rows():
+            timed = each["status"] == "timed"
+            row[each["contender"]] = f"{each['us']:,.1f}" if timed else each["status"]
         peer = case.fastest(*peers) if peers and case.timed(OURS) else None
         row["tuned over fastest peer"] = f"{case.speedup(OURS, peer).value:.2f}×" if peer else ""
-        timed = case.timed(OURS) and case.timed(LIMIT)
-        row["tuned, share of limit"] = f"{case.speedup(OURS, LIMIT).value:.1%}" if timed else ""
+        row["tuned, share of limit"] = ""
+        if case.timed(OURS) and case.timed(LIMIT):
+            row["tuned, share of limit"] = f"{case.speedup(OURS, LIMIT).value:.1%}"
         rows.append(beside(case, row))
     return pd.DataFrame(rows).fillna("")
 
 
 def launches(sweep: Sweep, contender: str = OURS) -> pd.DataFrame:
-    """How a contender was launched, and what the compiler gave it."""
+    """Tabulate a contender's first launch in each case, and what the compiler gave its kernel."""
     rows = [
         {
             "case": case.label,

@@ -1,21 +1,24 @@
-"""Estimates and their 99% intervals. tests/results/test_intervals.py simulates every kind."""
+"""These functions give estimates with 99% intervals.
+
+tests/results/test_intervals.py simulates every kind, to show that it misses no more often.
+"""
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import special
 
 CONFIDENCE = 0.99
 _TAIL = (1 - CONFIDENCE) / 2
-FEWEST_CASES = 20  # in simulations, fewer skewed cases gave intervals that missed too often
-PROMISED_TICK = 0.5  # microseconds: all that CUDA promises of its events
+FEWEST_CASES = 20  # In simulations, fewer skewed cases gave intervals that missed too often.
+PROMISED_TICK = 0.5  # CUDA promises only that its events resolve this many microseconds.
 
 
 class Estimate(NamedTuple):
-    """A value and its interval, which runs from 0 to infinity if the data give none."""
+    """This is a value with its interval, which runs from 0 to infinity if the data give none."""
 
     value: float
     low: float
@@ -35,42 +38,67 @@ class Estimate(NamedTuple):
         return f"{self.value:{form}}{unit} {interval}"
 
     def over(self, other: "Estimate") -> "Estimate":
-        """The ratio of two independent positive estimates, with a cautious interval."""
+        """Return the ratio of two independent positive estimates, with a cautious interval."""
         high = self.high / other.low if other.low else math.inf
         return Estimate(self.value / other.value, self.low / other.high, high)
 
 
+class Speedup(Estimate):
+    """This estimate is one contender's speed-up over another in one race.
+
+    ``kernels_alone`` is the same ratio by the kernels' own durations, where launches weigh in the
+    times. A verdict gives it beside the speed-up.
+    """
+
+    kernels_alone: float | None = None
+
+    @classmethod
+    def of(cls, ratio: Estimate, kernels_alone: float | None) -> Self:
+        speedup = cls(*ratio)
+        speedup.kernels_alone = kernels_alone
+        return speedup
+
+    def __repr__(self) -> str:
+        return repr(Estimate(*self))
+
+
 def tick_of(readings: Iterable[float]) -> float:
-    """The step that a clock counts in: the smallest between two of its readings."""
+    """Return the step that a clock counts in, which is the smallest between two of its readings."""
     steps = np.diff(np.unique(list(readings)))
-    steps = steps[steps > 0.0025]  # less is the rounding of the readings themselves
+    steps = steps[steps > 0.0025]  # A smaller step is only the rounding of the readings.
     if not steps.size:
         return PROMISED_TICK
-    return round(float(np.median(steps[steps < 1.5 * steps.min()])), 3)
+    single_steps = steps[steps < 1.5 * steps.min()]
+    return round(float(np.median(single_steps)), 3)
 
 
 @functools.cache
 def _outside(count: int, confidence: float) -> int:
-    """How many sorted samples lie outside each end of the interval, or -1 if there are too few."""
-    return int(np.sum(2 * special.bdtr(np.arange(count), count, 0.5) <= 1 - confidence)) - 1
+    """Count the sorted samples outside each end of the interval. Too few samples give -1."""
+    chances_of_a_miss = 2 * special.bdtr(np.arange(count), count, 0.5)
+    return int(np.sum(chances_of_a_miss <= 1 - confidence)) - 1
 
 
 def median(
     samples: Sequence[float] | np.ndarray, confidence: float = CONFIDENCE, tick: float = 0
 ) -> Estimate:
-    """The median of positive samples, with the sign test's interval, widened by a ``tick``."""
+    """Return the median of positive samples. The sign test's interval is widened by ``tick``."""
     ordered = np.sort(samples)
-    middle, outside = float(np.median(ordered)), _outside(len(ordered), confidence)
+    middle = float(np.median(ordered))
+    outside = _outside(len(ordered), confidence)
     if outside < 0:
         return Estimate(middle, 0.0, math.inf)
-    low, high = float(ordered[outside]), float(ordered[-1 - outside])
-    return Estimate(middle, max(low - tick, 0.0) if tick else low, high + tick)
+    low = float(ordered[outside])
+    high = float(ordered[-1 - outside])
+    if tick:
+        return Estimate(middle, max(low - tick, 0.0), high + tick)
+    return Estimate(middle, low, high)
 
 
 def paired_ratio(above: Sequence[float], below: Sequence[float], tick: float = 0) -> Estimate:
-    """The median ratio of samples that were taken in the same rounds, so that drift cancels.
+    """Return the median ratio of samples that were taken in the same rounds, so that drift cancels.
 
-    The clock may have put either sample of a pair a tick away from the other.
+    The interval allows for the clock having put either sample of a pair a tick away from the other.
     """
     top, bottom = np.asarray(above), np.asarray(below)
     with np.errstate(divide="ignore"):
@@ -80,53 +108,69 @@ def paired_ratio(above: Sequence[float], below: Sequence[float], tick: float = 0
 
 
 def geometric_mean(estimates: Iterable[Estimate]) -> Estimate:
-    """Averaging the ends too treats the errors as fully correlated, which is cautious."""
+    """Return the geometric mean of the values, and of each end of their intervals.
+
+    Averaging the ends treats the errors as fully correlated, which is cautious.
+    """
+    parts = list(estimates)
     with np.errstate(divide="ignore"):
-        return Estimate(*map(float, np.exp(np.log(list(estimates)).mean(axis=0))))
+        return _combined(np.exp(np.log(parts).mean(axis=0)), parts)
 
 
 def across_cases(ratios: Sequence[float] | np.ndarray) -> Estimate:
-    """The geometric mean of a ratio over cases drawn at random.
+    """Return the geometric mean of a ratio over cases that were drawn at random.
 
     Each end is the further of Student's and the studentised bootstrap's, which allows for skew.
     Both are taken at 99.6%, because at their own 99% they miss more often than that.
     """
-    logs, tail = np.log(np.asarray(ratios, float)), 0.002
-    count, mean = len(logs), logs.mean()
+    tail = 0.002
+    logs = np.log(np.asarray(ratios, float))
+    count = len(logs)
+    mean = logs.mean()
     if count < FEWEST_CASES:
         return Estimate(float(np.exp(mean)), 0.0, math.inf)
-    again = np.random.default_rng(0).choice(logs, (4000, count))
+    resamples = np.random.default_rng(0).choice(logs, (4000, count))
     student = special.stdtrit(count - 1, 1 - tail)
     with np.errstate(all="ignore"):
-        pivots = np.nan_to_num((again.mean(1) - mean) / again.std(1, ddof=1)) * count**0.5
+        pivots = np.nan_to_num((resamples.mean(1) - mean) / resamples.std(1, ddof=1)) * count**0.5
         least, most = np.quantile(pivots, [tail, 1 - tail], method="nearest")
-        reach = np.array([0, -max(most, student), max(-least, student)])
-        spread = logs.std(ddof=1) / count**0.5
-        return Estimate(*map(float, np.exp(mean + (reach * spread if spread else np.zeros(3)))))
+        standard_error = logs.std(ddof=1) / count**0.5
+        offsets = np.zeros(3)  # These lead from the mean to the value, the low end and the high.
+        if standard_error:
+            offsets = np.array([0, -max(most, student), max(-least, student)]) * standard_error
+        return Estimate(*map(float, np.exp(mean + offsets)))
 
 
 def smallest(estimates: Iterable[Estimate]) -> Estimate:
-    values, lows, highs = _widened(estimates)
-    return Estimate(float(values.min()), float(lows.min()), float(highs.min()))
+    """Return the smallest of the estimates, with an interval that allows for their number."""
+    return _extreme(np.min, list(estimates))
 
 
 def largest(estimates: Iterable[Estimate]) -> Estimate:
-    values, lows, highs = _widened(estimates)
-    return Estimate(float(values.max()), float(lows.max()), float(highs.max()))
+    """Return the largest of the estimates, with an interval that allows for their number."""
+    return _extreme(np.max, list(estimates))
 
 
-def _widened(estimates: Iterable[Estimate]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Intervals that hold all at once, or the extreme of many would be the luckiest.
+def _extreme(pick: Callable[[np.ndarray], float], parts: list[Estimate]) -> Estimate:
+    """Widen the intervals until all hold at once, or the extreme of many would be the luckiest.
 
     This is Bonferroni's correction, for tails as long as Student's with four degrees of freedom.
     """
-    values, lows, highs = np.array(list(estimates), float).T
+    values, lows, highs = np.array(parts, float).T
     growth = special.stdtrit(4, _TAIL / len(values)) / special.stdtrit(4, _TAIL)
     with np.errstate(all="ignore"):
-        wider = (highs / lows) ** ((growth - 1) / 2)
-        return values, lows / wider, highs * wider
+        widening = (highs / lows) ** ((growth - 1) / 2)
+        return _combined([pick(values), pick(lows / widening), pick(highs * widening)], parts)
+
+
+def _combined(numbers: Iterable[float], parts: list[Estimate]) -> Estimate:
+    """Make the estimate that sums up ``parts``. That of a single speed-up is still a speed-up."""
+    estimate = Estimate(*map(float, numbers))
+    if len(parts) == 1 and isinstance(parts[0], Speedup):
+        return Speedup.of(estimate, parts[0].kernels_alone)
+    return estimate
 
 
 def readable(number: float) -> str:
-    """Four significant digits, or a large number in full."""
+    """Write a number to four significant digits, or a large one in full."""
     return f"{number:,.0f}" if abs(number) >= 1000 else f"{number:.4g}"

@@ -1,4 +1,4 @@
-"""``gpukit.load``: a stored run, to be explored with no GPU."""
+"""``gpukit.load`` opens a stored run, which can then be explored with no GPU."""
 
 import os
 import textwrap
@@ -22,14 +22,17 @@ class _NoSweep(GpukitError, KeyError):
 
 
 class Run(Mapping[str, Sweep]):
-    """Its sweeps by name. With several records, a name is ``notebook/sweep``."""
+    """A run maps names to sweeps. If it has several records, a name is ``notebook/sweep``."""
 
     def __init__(self, records: Sequence[Record]) -> None:
-        self.machine, self._cases = records[0].machine, defaultdict[str, list[Case]](list)
+        self.machine = records[0].machine
+        self._cases: dict[str, list[Case]] = defaultdict(list)
         for record in records:
+            prefix = f"{record.notebook}/" if len(records) > 1 else ""
             for case in record.cases:
-                self._cases[f"{record.notebook}/" * (len(records) > 1) + case.sweep].append(case)
-        names, when = ", ".join(each.notebook for each in records), records[0].created
+                self._cases[prefix + case.sweep].append(case)
+        names = ", ".join(record.notebook for record in records)
+        when = records[0].created
         self._title = f"{names}, measured on {self.machine.gpu}, {when:%Y-%m-%d}"
 
     @property
@@ -51,17 +54,18 @@ class Run(Mapping[str, Sweep]):
         return self.sweeps
 
     def table(self) -> pd.DataFrame:
-        """A row for each sweep, case and contender."""
+        """Return a row for each sweep, case and contender."""
         return self._joined({name: sweep.table() for name, sweep in self.items()})
 
     def counters(self) -> pd.DataFrame:
-        """A row for each kernel whose hardware counters were read, with its sweep and case."""
+        """Return a row for each kernel whose counters were read, with its sweep and case."""
         table = self._joined({name: sweep.counters() for name, sweep in self.items()})
         read = table[table.instructions.notna()] if "instructions" in table else table[:0]
         return read.dropna(axis=1, how="all").reset_index(drop=True)
 
     @staticmethod
     def _joined(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
+        """Stack the sweeps' tables, with each sweep's name in a first column."""
         raced = {name: table for name, table in tables.items() if not table.empty}
         if not raced:
             return pd.DataFrame()
@@ -69,16 +73,12 @@ class Run(Mapping[str, Sweep]):
         return whole.reset_index(0).reset_index(drop=True)
 
     def _contents(self) -> pd.DataFrame:
-        rows = [
-            (
-                name,
-                len(cases),
-                ", ".join(dict.fromkeys(n for case in cases for n in case.contenders))
-                or "observed",
-                textwrap.shorten(listing(cases, cases[0].sweep), 200),
-            )
-            for name, cases in self._cases.items()
-        ]
+        """Return a row for each sweep, which is what a run displays."""
+        rows = []
+        for name, cases in self._cases.items():
+            contenders = dict.fromkeys(each for case in cases for each in case.contenders)
+            parameters = textwrap.shorten(listing(cases, cases[0].sweep), 200)
+            rows.append((name, len(cases), ", ".join(contenders) or "observed", parameters))
         return pd.DataFrame(rows, columns=["sweep", "cases", "contenders", "parameters"])
 
     def __repr__(self) -> str:
@@ -89,9 +89,11 @@ class Run(Mapping[str, Sweep]):
 
 
 def load(name: str | os.PathLike[str]) -> Run:
-    """A published notebook's name, a record's path, or a folder of records."""
+    """Open a run by a published notebook's name, a record's path, or a folder of records."""
     published = {path.stem: path for path in sorted(files.PUBLISHED.glob("*.json"))}
-    path = published.get(name, Path(name)) if isinstance(name, str) else Path(name)
-    if not (path := path.expanduser()).exists():
+    path = Path(name).expanduser()
+    if isinstance(name, str) and name in published:
+        path = published[name]
+    if not path.exists():
         raise RecordError(str(unknown("published run, record or folder", str(name), published)))
     return Run(load_run(path))

@@ -1,4 +1,4 @@
-"""What a finished notebook tells its report and the index page."""
+"""A summary is what a finished notebook tells its report and the index page."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,27 +10,29 @@ from pydantic import BaseModel
 
 from gpukit.results.claims import Target, Verdict
 from gpukit.results.record import Case, Machine, Revision
+from gpukit.results.timing import Timing
 
 MIME = "application/vnd.gpukit.summary+json"
 # These are problems of a whole sweep or run, and not of one contender.
-EDITED, NO_CHANGE = "edited", "no change"
+EDITED = "edited"
+NO_CHANGE = "no change"
 
 
 class Standing(BaseModel):
-    """A contender over some cases, against each one's fastest peer and the copy limit."""
+    """This says how a contender does against each case's fastest peer and the copy limit."""
 
     text: str
-    reason: str = ""  # why there are no figures, if there are none
+    reason: str = ""  # This says why there are no figures, if there are none.
     cases: int = 0
-    over_peer: float = 0  # a geometric mean
+    over_peer: float = 0  # This is the geometric mean of the speed-ups.
     least_over_peer: float = 0
-    losses: int = 0  # cases in which a peer is measurably faster
-    of_limit: float | None = None  # a median
+    losses: int = 0  # A peer is measurably faster in this many cases.
+    of_limit: float | None = None  # This is the median share of the copy limit.
     least_of_limit: float | None = None
 
 
 class Problem(BaseModel):
-    """A contender that is wrong, failed, unchecked or in doubt, in some of the cases."""
+    """This says that a contender is wrong, failed, unchecked or in doubt in some of the cases."""
 
     contender: str
     outcome: str
@@ -42,29 +44,40 @@ class Problem(BaseModel):
 
 
 def problems_in(cases: Iterable[Case]) -> list[Problem]:
+    """Return one problem for each contender and outcome, the gravest first and the expected last."""
     groups = defaultdict(list)
     for case in cases:
         for name, timing in case.problems().items():
-            kinds = [timing.result] * (timing.result != "right") + ["in doubt"] * bool(timing.doubt)
-            for kind in kinds:
-                groups[timing.on_purpose and kind == "wrong", kind, name].append((case, timing))
-    order, found = ["wrong", "failed", "unchecked", "in doubt"], []
-    for on_purpose, kind, name in sorted(groups, key=lambda key: (key[0], order.index(key[1]))):
-        (case, timing), *others = groups[on_purpose, kind, name]
-        what = ("" if kind == "failed" else "is ") + kind
-        where = f"in {len(others) + 1} cases, first in" if others else "in"
-        place = ", ".join(filter(None, [case.sweep, case.label]))
-        why = timing.doubt if kind == "in doubt" else timing.note or "no check is recorded"
-        detail = f"{what} {where} {place}: {why}"
-        found.append(Problem(contender=name, outcome=kind, detail=detail, on_purpose=on_purpose))
-    return found
+            if timing.result != "right":
+                on_purpose = timing.on_purpose and timing.result == "wrong"
+                groups[name, timing.result, on_purpose].append((case, timing))
+            if timing.doubt:
+                groups[name, "in doubt", False].append((case, timing))
+    problems = [
+        Problem(
+            contender=name, outcome=outcome, detail=_detail(outcome, found), on_purpose=on_purpose
+        )
+        for (name, outcome, on_purpose), found in groups.items()
+    ]
+    order = ["wrong", "failed", "unchecked", "in doubt"]
+    return sorted(problems, key=lambda each: (each.on_purpose, order.index(each.outcome)))
+
+
+def _detail(outcome: str, found: list[tuple[Case, Timing]]) -> str:
+    """Write what follows the contender's name, as in "is wrong in sizes, n 4: ..."."""
+    case, timing = found[0]
+    what = "failed" if outcome == "failed" else f"is {outcome}"
+    where = f"in {len(found)} cases, first in" if len(found) > 1 else "in"
+    place = ", ".join(part for part in (case.sweep, case.label) if part)
+    why = timing.doubt if outcome == "in doubt" else timing.note
+    return f"{what} {where} {place}: {why or 'no check is recorded'}"
 
 
 class Summary(BaseModel):
     name: str
     title: str = ""
-    question: str = ""  # its first paragraph
-    banner: str  # where the times came from
+    question: str = ""  # This is the notebook's first paragraph.
+    banner: str  # This says where the times came from.
     machine: Machine
     measured: datetime
     parameters: dict[str, Any]
@@ -73,12 +86,12 @@ class Summary(BaseModel):
     targets: list[Target]
     standings: list[Standing] = []
     sources: list[str]
-    private: list[str] = []  # sources that git ignores, which are named and never shown
+    private: list[str] = []  # Git ignores these sources, so they are named and never shown.
     revisions: list[Revision] = []
     diff: str = ""
     conditions: str
-    nothing_ran: bool = False  # of the contenders that it has
-    untimed: list[str]  # contenders that could not run here, and why
+    nothing_ran: bool = False  # The run has cases, but no contender of theirs could run.
+    untimed: list[str]  # Each line names a contender that could not run here, and says why.
 
     @property
     def tally(self) -> str:
@@ -87,24 +100,30 @@ class Summary(BaseModel):
 
     @property
     def answer(self) -> str:
-        """How the claims fared, and the first of them in particular."""
+        """The answer says how the claims fared, and the first of them in particular."""
         if not self.verdicts:
             return ""
-        first, count = self.verdicts[0], len(self.verdicts)
+        first = self.verdicts[0]
         claim = re.sub(r"^\d+[a-z]?\. ", "", first.claim).removesuffix(".")
         text = f"“{claim}”, claimed on {first.claimed_on}: {first.outcome}"
         if first.measured:
             text += f", at {first.found.partition(' ')[0]} on {first.measured_on}"
-        return f"{text}." + f" Of all {count} claims: {self.tally}." * (count > 1)
+        if len(self.verdicts) > 1:
+            return f"{text}. Of all {len(self.verdicts)} claims: {self.tally}."
+        return f"{text}."
 
     @property
     def standing_sentence(self) -> str:
-        ranked = [f"{s.over_peer:.2f}× ({s.text})" for s in self.standings if not s.reason]
-        return f"Over the fastest peer, ours runs at {', '.join(ranked)}." * bool(ranked)
+        gains = [f"{s.over_peer:.2f}× ({s.text})" for s in self.standings if not s.reason]
+        return f"Over the fastest peer, ours runs at {', '.join(gains)}." if gains else ""
 
     def __str__(self) -> str:
-        lines = [f"{'Expected' if p.on_purpose else p.outcome.upper()}: {p}" for p in self.problems]
-        lines += ["UNCHECKED: no contender could run here."] * self.nothing_ran
+        lines = []
+        for problem in self.problems:
+            heading = "Expected" if problem.on_purpose else problem.outcome.upper()
+            lines.append(f"{heading}: {problem}")
+        if self.nothing_ran:
+            lines.append("UNCHECKED: no contender could run here.")
         lines.append(self.banner)
         for verdict in self.verdicts:
             lines += [f"  {verdict}", f"  {'':<20}  {verdict.account}"]
@@ -113,7 +132,7 @@ class Summary(BaseModel):
 
     @property
     def sound(self) -> bool:
-        """Whether every contender that ran is right, but for those known to be wrong."""
+        """A run is sound if every contender that ran is right, but for those known to be wrong."""
         excused = (
             each.on_purpose or each.outcome in ("in doubt", EDITED) for each in self.problems
         )

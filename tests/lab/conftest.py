@@ -22,7 +22,7 @@ def timed(monkeypatch):
 def cell(tmp_path, monkeypatch, capsys):
     """Runs a cell as JupyterLab does, and gives what it showed. A name of None is a terminal's."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("gpukit.report.style.as_svg", lambda figure: "<svg/>")
+    monkeypatch.setattr("gpukit.plots.style.as_svg", lambda figure: "<svg/>")
     shell = InteractiveShell.instance(ipython_dir=str(tmp_path / ".ipython"))
     gpukit.load_ipython_extension(shell)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gpukit.report.figures import numbers_of
+from gpukit.plots.parts import numbers_of
 from gpukit.results.causes import RULES
 from gpukit.results.kernels import KernelRun
 from gpukit.results.timing import NotMeasured, Peak, Race, Timing

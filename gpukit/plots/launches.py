@@ -1,25 +1,27 @@
-"""The figure for a difference that lies in launches: each kernel's count, and the time in it."""
+"""This figure shows a difference that lies in launches: each kernel's count, and its time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import matplotlib.pyplot as plt
 import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 
-from gpukit.report import figures, style
-from gpukit.results.explanation import Side
+from gpukit.plots import parts, style
 
 MOST_KERNELS = 6
 LONGEST_NAME = 30
-_OTHERS, _IDLE = "all other kernels", "no kernel running"
+_OTHERS = "all other kernels"
+_IDLE = "no kernel running"
+
+Kernels = Sequence[tuple[str, str, int, float]]  # A row is (kernel, contender, launches, µs).
 
 
-def launches(sides: Mapping[str, Side], title: str) -> Figure:
+def launches(kernels: Kernels, idle_us: Mapping[str, float], title: str) -> Figure:
     style.apply()
-    table = _by_kernel(sides)
+    table = _by_kernel(kernels, idle_us)
     height = 1.9 + 0.4 * table.kernel.nunique()
-    figure, panels = figures.canvas(title, 2, height, sharey=True)
+    figure, panels = parts.canvas(title, 2, height, sharey=True)
     colours = style.palette(table.contender)
     labels = {"launches": "launches in a call", "time (µs)": "time in a call (µs)"}
     for axes, (column, label) in zip(panels, labels.items(), strict=True):
@@ -29,27 +31,22 @@ def launches(sides: Mapping[str, Side], title: str) -> Figure:
             axes.bar_label(group, fmt="{:,.0f}", fontsize=7.5, padding=2)
         axes.set(xlabel=label, ylabel="")
         axes.margins(x=0.15)
-    figures.keep_numbers(figure, table)
-    figures.legend(figure)
+    parts.keep_numbers(figure, table)
+    parts.legend(figure)
     plt.close(figure)  # Otherwise Jupyter would show it twice.
     return figure
 
 
-def _by_kernel(sides: Mapping[str, Side]) -> pd.DataFrame:
+def _by_kernel(kernels: Kernels, idle_us: Mapping[str, float]) -> pd.DataFrame:
     """The kernels that take longest come first, and the time outside any kernel last."""
-    rows = [
-        (_short(each.name), name, each.calls, each.us)
-        for name, side in sides.items()
-        for each in side.kernels
-    ]
+    rows = [(_short(name), *rest) for name, *rest in kernels]
     table = pd.DataFrame(rows, columns=["kernel", "contender", "launches", "time (µs)"])
     longest = table.groupby("kernel")["time (µs)"].sum().nlargest(MOST_KERNELS).index
     table["kernel"] = table.kernel.where(table.kernel.isin(longest), _OTHERS)
-    for name, side in sides.items():
-        idle = max(side.us - sum(each.us for each in side.kernels), 0)
-        table.loc[len(table)] = [_IDLE, name, 0, idle]
+    for contender, us in idle_us.items():
+        table.loc[len(table)] = [_IDLE, contender, 0, us]
     order = [each for each in (*longest, _OTHERS, _IDLE) if each in set(table.kernel)]
-    every_pair = pd.MultiIndex.from_product([order, sides], names=["kernel", "contender"])
+    every_pair = pd.MultiIndex.from_product([order, idle_us], names=["kernel", "contender"])
     totals = table.groupby(["kernel", "contender"]).sum()
     return totals.reindex(every_pair, fill_value=0).reset_index()
 

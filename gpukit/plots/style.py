@@ -1,9 +1,11 @@
-"""One look for every figure, and one colour for each contender wherever it appears."""
+"""Every figure has one look, and each contender has one colour wherever it appears."""
 
+import base64
 import io
 import re
 import zlib
 from collections.abc import Iterable
+from html import escape
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,14 +14,25 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-DPI = 260  # of the few parts of a figure that are not drawn as vectors
-MOST_POINTS = 1000  # in a panel; more would make a page large, and are drawn as pixels
+DPI = 260  # This applies to the few parts of a figure that are not drawn as vectors.
+MOST_POINTS = 1000  # A panel with more points is drawn as pixels, to keep the page small.
 WIDTH = 7.6  # inches
 
-# Okabe and Ito's palette, with three of Paul Tol's: both are safe for colour-blind readers.
-BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
-SKY, PINK, GREY = "#56B4E9", "#CC79A7", "#888888"
-INDIGO, OLIVE, WINE = "#332288", "#999933", "#882255"
+# These two rows of a table of times are yardsticks, and are drawn unlike the contenders.
+COPY_LIMIT = "copy limit"
+EMPTY_LAUNCH = "empty launch"
+
+# This is Okabe and Ito's palette, with three of Paul Tol's. Both suit colour-blind readers.
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+VERMILION = "#D55E00"
+SKY = "#56B4E9"
+PINK = "#CC79A7"
+GREY = "#888888"
+INDIGO = "#332288"
+OLIVE = "#999933"
+WINE = "#882255"
 
 _COLOURS = {
     "tuned": BLUE,
@@ -60,8 +73,8 @@ _COLOURS = {
     "over 2×": BLUE,
     "the discussion": "#000000",
     "one pair of samples": "#bbbbbb",
-    "copy limit": "#000000",
-    "empty launch": GREY,
+    COPY_LIMIT: "#000000",
+    EMPTY_LAUNCH: GREY,
 }
 _OTHERS = (SKY, INDIGO, GREEN, ORANGE, VERMILION, PINK, OLIVE, WINE, BLUE)
 
@@ -77,7 +90,7 @@ def palette(names: Iterable[str]) -> dict[str, str]:
 
 
 def plain_numbers(axis: Axis) -> None:
-    """For a logarithmic axis, whose own labels are mathematics, which ``apply`` turns off."""
+    """Label a logarithmic axis. Its own labels need math text, which ``apply`` turns off."""
     axis.set_major_formatter(
         FuncFormatter(lambda value, _: f"{value:,.10g}" if abs(value) > 1e-3 else f"{value:.0e}")
     )
@@ -85,7 +98,7 @@ def plain_numbers(axis: Axis) -> None:
 
 
 def as_svg(figure: Figure) -> str:
-    """The figure is closed."""
+    """Return the figure as SVG, and close it."""
     for axes in figure.axes:
         points = [line.get_xydata() for line in axes.lines]
         points += [each.get_offsets() for each in axes.collections]
@@ -97,6 +110,12 @@ def as_svg(figure: Figure) -> str:
     return re.sub(r"\s+", " ", image.getvalue())
 
 
+def as_html_image(figure: Figure) -> str:
+    alt = escape(figure.get_suptitle())
+    encoded = base64.b64encode(as_svg(figure).encode()).decode()
+    return f'<img alt="{alt}" src="data:image/svg+xml;base64,{encoded}">'
+
+
 def apply() -> None:
     settings = {
         "figure.constrained_layout.use": True,
@@ -104,9 +123,9 @@ def apply() -> None:
         "axes.titlesize": 10,
         "grid.color": "#e6e6e6",
         "legend.frameon": False,
-        "svg.fonttype": "none",  # text stays text, which is a third of the size
-        "svg.hashsalt": "gpukit",  # the same figure is the same text
-        "text.parse_math": False,  # a label with two dollar signs is still text
+        "svg.fonttype": "none",  # Text stays text, which takes a third of the space.
+        "svg.hashsalt": "gpukit",  # The same figure then gives the same SVG.
+        "text.parse_math": False,  # A label with two dollar signs is still text.
     }
     sns.set_theme(
         "paper", "whitegrid", [BLUE, ORANGE, GREEN, VERMILION, SKY], font_scale=1.1, rc=settings

@@ -1,0 +1,190 @@
+"""These draw lines, bars and points. Each takes a table, and a title that was computed from it."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
+
+from gpukit.plots import parts, style
+from gpukit.plots.parts import LABELS, canvas, keep_numbers, legend, legend_label, log_scale
+
+_POINT_MARKERS = "os^DXvP*"
+
+
+def lines(
+    table: pd.DataFrame,
+    x: str,
+    y: str = "us",
+    *,
+    title: str,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+    hue: str = "contender",
+    panels: str | None = None,
+    marks: Mapping[float, str] | None = None,
+    level: float | None = None,
+    log: bool = True,
+) -> Figure:
+    """Draw ``y`` against a logarithmic ``x``, with the interval as a band if the table has one."""
+    table = table.dropna(subset=y) if hue in table else table.assign(**{hue: ""})
+    groups = parts.split(table, panels)
+    colours = style.palette(table[hue])
+    figure, all_axes = canvas(title, len(groups), sharey=True)
+    for axes, (name, rows) in zip(all_axes, groups, strict=True):
+        parts.draw_series(axes, rows, x, y, hue, colours)
+        for position, text in (marks or {}).items():
+            axes.axvline(position, color=style.GREY, ls=":", label=text)
+        if level is not None:
+            axes.axhline(level, color=style.GREY, lw=1)
+        axes.set(xlabel=xlabel or x, title=name)
+        log_scale(axes, "x")
+    if log:
+        log_scale(all_axes[0], "y")
+    else:
+        all_axes[0].set_ylim(bottom=0)
+    all_axes[0].set_ylabel(ylabel or LABELS.get(y, y))
+    interval = ["low", "high"] if y in parts.WITH_INTERVAL else []
+    keep_numbers(figure, table[_distinct(panels, hue, x, y, *interval)])
+    legend(figure)
+    return figure
+
+
+def bars(
+    table: pd.DataFrame,
+    by: Sequence[str],
+    value: str = "of_limit",
+    *,
+    title: str,
+    label: str | None = None,
+    hue: str = "contender",
+    level: float | None = None,
+) -> Figure:
+    """Draw a group of horizontal bars for each case. The columns ``by`` name the cases."""
+    table = table.dropna(subset=value)
+    if value == "of_limit":
+        if not label and "tflop_per_s" in table:
+            label = "speed (% of the limit)"
+        table = table[table[hue] != style.COPY_LIMIT].assign(of_limit=100 * table.of_limit)
+        level = 100
+    numbers = table[_distinct(*by, hue, value)]
+    cases = [" · ".join(map(str, row)) for row in table[list(by)].itertuples(index=False)]
+    colours = {legend_label(name): colour for name, colour in style.palette(table[hue]).items()}
+    table = table.assign(group=[textwrap.fill(case, 44) for case in cases])
+    table[hue] = table[hue].map(legend_label)
+
+    side_by_side = table.groupby("group").size().max()
+    height = 1.5 + table.group.nunique() * (0.14 + 0.125 * side_by_side)
+    figure, (axes,) = canvas(title, height=height)
+    sns.barplot(
+        table, y="group", x=value, hue=hue, palette=colours, saturation=1, ax=axes, errorbar=None
+    )
+    digits = _digits_for(table[value].max())
+    backing = {"color": "white", "pad": 0.2}
+    for group in axes.containers:
+        axes.bar_label(group, fmt=digits, fontsize=7.5, padding=2, bbox=backing)
+    if level is not None:
+        axes.axvline(level, color="black", ls="--", lw=1, zorder=0.9)
+    axes.set_xlabel(label or LABELS.get(value, value))
+    axes.set_ylabel(" · ".join(by) if len(by) > 1 else "")
+    axes.margins(x=0.07)
+    keep_numbers(figure, numbers)
+    legend(figure, show=side_by_side > 1)
+    return figure
+
+
+def stacked(table: pd.DataFrame, title: str, label: str) -> Figure:
+    """Draw a horizontal bar for each row, with a segment for each column."""
+    figure, (axes,) = canvas(title, height=1.9 + 0.45 * len(table))
+    table.plot.barh(
+        stacked=True, color=style.palette(table.columns), legend=False, width=0.7, ax=axes
+    )
+    axes.invert_yaxis()
+    axes.grid(visible=False, axis="y")
+    axes.set(xlabel=label, ylabel="")
+    keep_numbers(figure, table.reset_index(names=""))
+    legend(figure)
+    return figure
+
+
+def points(
+    table: pd.DataFrame,
+    x: str,
+    y: str,
+    *,
+    title: str,
+    hue: str | None = None,
+    panels: str | None = None,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+    log: str = "",
+    level: float | None = None,
+    joined: bool = False,
+) -> Figure:
+    """Draw a point for each row. ``log`` names the logarithmic axes: "x", "y" or "xy".
+
+    If ``y`` holds names, each gets a row and ``x`` has the values. ``level`` draws a line at that
+    value, and columns ``low`` and ``high`` are an interval round it.
+    """
+    table = table.dropna(subset=[x, y])
+    named = not pd.api.types.is_numeric_dtype(table[y])
+    places, names = pd.factorize(table[y]) if named else (table[y], [])
+    if named and table.groupby(_distinct(y, hue, panels)).size().max() > 1:
+        places = places + np.random.default_rng(0).uniform(-0.2, 0.2, len(table))
+    drawn = table.assign(_place=places, _hue=table[hue] if hue else "")
+    value, error_bar = (x, "xerr") if named else (y, "yerr")
+
+    groups = parts.split(drawn, panels)
+    height = max(3.8, 1.6 + 0.21 * len(names))
+    figure, all_axes = canvas(title, len(groups), height, sharex=not joined, sharey=True)
+    for axes, (name, rows) in zip(all_axes, groups, strict=True):
+        for number, (label, colour) in enumerate(style.palette(drawn._hue).items()):
+            series = rows[rows._hue == label]
+            if series.empty:
+                continue
+            look: dict[str, Any] = {"color": colour, "label": label}
+            if joined:  # A later line is thinner, so that it cannot hide an earlier one.
+                axes.plot(series[x], series._place, lw=1 if number else 2.5, **look)
+                continue
+            if "low" in series and series.low.notna().all():
+                look[error_bar] = series[value] - series.low, series.high - series[value]
+            marker = _POINT_MARKERS[number % len(_POINT_MARKERS)]
+            size = _marker_size(len(series), len(table))
+            axes.errorbar(series[x], series._place, fmt=marker, ms=size, **look)
+        if level is not None:
+            draw_line = axes.axvline if named else axes.axhline
+            draw_line(level, color="black", ls="--", lw=1)
+        axes.set(title=name, xlabel=xlabel or x)
+
+    first = all_axes[0]
+    first.set_ylabel(y if ylabel is None else ylabel)
+    for which in log:
+        log_scale(first, which)
+    if "x" in log and len(groups) > 2:  # Narrow panels have room for few long numbers.
+        first.xaxis.set_major_locator(LogLocator(numticks=3))
+    if named:
+        first.set_yticks(range(len(names)), list(names))
+        first.set_ylim(len(names) - 0.5, -0.5)
+    keep_numbers(figure, table)
+    legend(figure, show=bool(hue))
+    return figure
+
+
+def _distinct(*columns: str | None) -> list[str]:
+    return [column for column in dict.fromkeys(columns) if column]
+
+
+def _digits_for(largest: float) -> str:
+    if largest > 30:
+        return "{:,.0f}"
+    return "{:.1f}" if largest > 5 else "{:.2f}"
+
+
+def _marker_size(in_series: int, in_all: int) -> float:
+    if in_series > 500:
+        return 1.5
+    return 4 if in_all > 12 else 8

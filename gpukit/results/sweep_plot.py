@@ -1,0 +1,76 @@
+"""This module arranges a sweep's cases in the panels of ``Sweep.plot``, and words its title."""
+
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from gpukit.parameters import unknown
+from gpukit.plots.sweep import time_panels
+from gpukit.results.record import Case, as_shown, describe
+
+MOST_PANELS = 12
+
+
+def time_against(x: str, cases: list[Case], times: pd.DataFrame) -> Figure:
+    """Draw time against the parameter ``x``. ``times`` is the table of these cases.
+
+    Each combination of the other parameters gets a panel. If that would make too many panels, all
+    the cases share one, as points without lines.
+    """
+    names = list(dict.fromkeys(name for case in cases for name in case.parameters))
+    if x not in names:
+        raise unknown("parameter", x, names or ["none"])
+    others = [name for name in names if _varies_apart(cases, name, x)]
+
+    # Positive numbers go on a logarithmic axis. Any other values are spaced evenly, as categories.
+    values: list[Any] = [case.parameters.get(x) for case in cases]
+    numeric = all(type(value) in (int, float) and value > 0 for value in values)
+    if numeric:
+        categories = None
+        places = values
+        last = max(cases, key=lambda case: case.parameters[x])
+    else:
+        labels = [str(as_shown(value)) for value in values]
+        categories = list(dict.fromkeys(labels))
+        places = [categories.index(label) for label in labels]
+        last = cases[-1]
+
+    panels: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for case, place in zip(cases, places, strict=True):
+        timed = [row | {"place": place} for row in case.rows() if row["status"] == "timed"]
+        panels[_describe(case, others)] += timed
+    too_many = len(panels) > MOST_PANELS
+    if too_many:
+        panels = {"": [row for rows in panels.values() for row in rows]}
+
+    return time_panels(
+        panels,
+        times,
+        title=_title(last, [x, *others]),
+        xlabel=x,
+        categories=categories,
+        joined=numeric and not too_many,
+    )
+
+
+def _varies_apart(cases: list[Case], name: str, x: str) -> bool:
+    """Say whether ``name`` tells apart cases with one ``x``. A size that follows a shape does not."""
+    alone = {repr(case.parameters.get(x)) for case in cases}
+    together = {repr([case.parameters.get(x), case.parameters.get(name)]) for case in cases}
+    return len(together) > len(alone)
+
+
+def _describe(case: Case, names: list[str]) -> str:
+    return describe({name: case.parameters.get(name) for name in names})
+
+
+def _title(case: Case, names: list[str]) -> str:
+    """Say which contender is fastest in this case, and by how much it beats the first."""
+    first = next(name for name in case.timings if case.timed(name))
+    fastest = case.fastest()
+    title = f"At {_describe(case, names)}, {fastest} has the lowest time"
+    if fastest and fastest != first:
+        title += f": {case.speedup(fastest, first)} the speed of {first}"
+    return title

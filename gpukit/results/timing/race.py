@@ -1,0 +1,223 @@
+"""A ``Race`` compares the timings of contenders that ran in the same rounds."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from gpukit.results import evidence, explanation
+from gpukit.results.statistics import Estimate, Speedup, paired_ratio
+from gpukit.results.timing import display
+from gpukit.results.timing.plausibility import doubt_impossible_times
+from gpukit.results.timing.schema import (
+    ARITHMETIC,
+    COPIES,
+    EMPTY,
+    LIMIT,
+    WHOLE_CASE,
+    Conditions,
+    NotMeasured,
+    Peak,
+    Timing,
+)
+
+# Where more than this share of a time lies outside kernels, their own ratio is given beside it.
+LAUNCH_SHARE = 0.2
+
+
+class Race(BaseModel):
+    """This holds the timings of contenders that ran in the same rounds, so that samples pair up."""
+
+    timings: dict[str, Timing]
+    nbytes: int | None = None  # The work has to read and write this many bytes.
+    cold: bool = True
+    conditions: Conditions | None = None
+    flops: float | None = Field(default=None, gt=0)  # The work has to do this much arithmetic.
+    peak: Peak | None = None
+
+    @model_validator(mode="after")
+    def _rounds_agree(self) -> Self:
+        counts = {len(timing.samples) for timing in self.timings.values() if timing.samples}
+        if len(counts) > 1:
+            raise ValueError("the contenders of a race must have as many samples as each other")
+        return self
+
+    @model_validator(mode="after")
+    def _doubt_the_impossible(self) -> Self:
+        doubt_impossible_times(self.timings, self.contenders, self.cold)
+        return self
+
+    @property
+    def contenders(self) -> list[str]:
+        """The contenders are all that was raced, but for the copies and the empty launch."""
+        return [name for name in self.timings if name not in (*COPIES, EMPTY, WHOLE_CASE)]
+
+    def __getitem__(self, name: str) -> Timing:
+        if name == LIMIT:
+            name = self.fastest(*COPIES) or LIMIT
+        return self.timings[name]
+
+    def problems(self) -> dict[str, Timing]:
+        """Return the wrong, failed and unchecked contenders in that order, then those in doubt."""
+        order = {"wrong": 0, "failed": 1, "unchecked": 2}
+        names = [name for name in self.contenders if self[name].has_problem]
+        names.sort(key=lambda name: order.get(self[name].result, len(order)))
+        return {name: self[name] for name in names}
+
+    def timed(self, name: str | None) -> bool:
+        """Say whether ``name`` has a time that is not in doubt."""
+        if name == LIMIT:
+            return self.fastest(*COPIES) is not None
+        return name in self.timings and self.timings[name].shown_status == "timed"
+
+    def fastest(self, *names: str) -> str | None:
+        """Name the fastest of these, or of all contenders. A wrong one has no time to win with."""
+        timed = [name for name in names or self.contenders if self.timed(name)]
+        return min(timed, key=lambda name: self[name].time.value, default=None)
+
+    def time(self, name: str) -> Estimate:
+        """Return a contender's median in microseconds, with its interval."""
+        return self._trusted(name).time
+
+    def speedup(self, name: str, over: str) -> Estimate:
+        """Return how many times faster ``name`` is. The two differ if the interval leaves out 1."""
+        evidence.note(self, name)  # A claim rests on ``name`` even if ``over`` has no time.
+        other = self._trusted(over)
+        this = self._trusted(name)
+        ratio = paired_ratio(other.samples, this.samples, max(other.tick, this.tick))
+        return Speedup.of(ratio, kernels_alone=self.kernel_speedup(name, over))
+
+    def _trusted(self, name: str) -> Timing:
+        """Return a timing that a verdict may rest on, or raise an error that says why it cannot."""
+        evidence.note(self, name)
+        if not self.timed(name):
+            why = self.timings.get(name) or self.timings.get(WHOLE_CASE) or "it was not in the race"
+            raise NotMeasured(f"{name} was not timed ({why})")
+        return self[name]
+
+    def kernel_speedup(self, name: str, over: str) -> float | None:
+        """Return the speed-up of the kernels alone, if much of either time lies outside them."""
+        this = self[name].kernel_us
+        other = self[over].kernel_us
+        if not (this and other and self.timed(name) and self.timed(over)):
+            return None
+        share_in_kernels = min(this / self[name].time.value, other / self[over].time.value)
+        return other / this if share_in_kernels < 1 - LAUNCH_SHARE else None
+
+    @property
+    def arithmetic_us(self) -> float:
+        """This is the time that ``flops`` takes at the peak rate, or 0 if either is unknown."""
+        return self.flops / self.peak.tflop_per_s / 1e6 if self.flops and self.peak else 0
+
+    def counters(self, *contenders: str) -> Any:
+        """Return a pandas row with the counters of each kernel of these contenders, or of all."""
+        import pandas as pd
+
+        rows = []
+        for name in contenders or self.contenders:
+            rows += [{"contender": name} | kernel.row() for kernel in self[name].kernels or ()]
+        return pd.DataFrame(rows)
+
+    def explain(self, name: str, over: str) -> explanation.Explanation:
+        """Say what bounds each of the two, and what the counters show of the difference."""
+        speedup = self.speedup(name, over)
+        sides = {}
+        for each in (name, over):
+            timing = self[each]
+            sides[each] = explanation.Side(
+                timing.time.value, timing.kernels or [], timing.why_counters_fall_short()
+            )
+        found = explanation.explain(name, over, speedup, sides, self.nbytes, self.label)
+        kernels_alone = self.kernel_speedup(name, over)
+        if kernels_alone and name != over:
+            found.sentences.append(
+                f"By their kernels alone, {name} is {kernels_alone:.2f}× as fast."
+            )
+        return found
+
+    @property
+    def label(self) -> str:
+        """A race that stands alone has no label. A case of a sweep is labelled by its parameters."""
+        return ""
+
+    def roofline(self) -> Any:
+        """Draw the contenders under the limits of memory and of arithmetic."""
+        return roofline([self])
+
+    def table(self) -> Any:
+        """Return a pandas row for each contender."""
+        import pandas as pd
+
+        return pd.DataFrame(self.rows()).set_index("contender")
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Return the rows of ``table``. The two copies appear as one row, the copy limit."""
+        names = [name for name in self.timings if name not in COPIES]
+        if self.timed(LIMIT):
+            names.append(LIMIT)
+        rows = []
+        for name in names:
+            evidence.note(self, name if self.timed(name) else None)
+            row = self[name].row(name, self._rates(name))
+            if name not in self.contenders:
+                row["result"] = ""
+            rows.append(row)
+        if self.peak and self.arithmetic_us:
+            rows.append(
+                {
+                    "contender": ARITHMETIC,
+                    "status": "derived",
+                    "us": self.arithmetic_us,
+                    "note": f"at the rate of a large {self.peak.dtype} product by cuBLAS",
+                    "result": "",
+                    "tflop_per_s": self.peak.tflop_per_s,
+                }
+            )
+        return rows
+
+    def _rates(self, name: str) -> dict[str, float]:
+        """Work out bandwidth, arithmetic rate and the share of whichever limit is the longer."""
+        us = self[name].time.value if self.timed(name) else math.nan
+        rates = {}
+        if self.nbytes and name != EMPTY:
+            rates["gb_per_s"] = self.nbytes / us / 1e3
+            if self.timed(LIMIT) and self.timed(name):
+                rates["of_limit"] = self.speedup(name, LIMIT).value
+        if self.flops:
+            # The copies and the empty launch do no arithmetic.
+            computing_us = us if name in self.contenders else math.nan
+            rates["tflop_per_s"] = self.flops / computing_us / 1e6
+            copy_us = self[LIMIT].time.value if self.timed(LIMIT) else 0
+            if self.arithmetic_us > copy_us:
+                rates["of_limit"] = self.arithmetic_us / computing_us
+        return rates
+
+    def __str__(self) -> str:
+        problems_first = self.problems() | self.timings
+        return "\n".join(f"{name}: {timing}" for name, timing in problems_first.items())
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return display.warnings(self.problems()) + display.table(self.rows())
+
+
+def roofline(races: Iterable[Race]) -> Any:
+    """Draw the contenders of these races under their fastest copy and each dtype's peak rate."""
+    from gpukit.plots import limits
+
+    rows = []
+    tb_per_s = 0.0
+    peaks = {}
+    for race in races:
+        if not (race.flops and race.peak and race.nbytes and race.timed(LIMIT)):
+            continue
+        tb_per_s = max(tb_per_s, race.nbytes / race[LIMIT].time.value / 1e6)
+        peaks[race.peak.dtype] = race.peak.tflop_per_s
+        for row in race.rows():
+            if row["contender"] in race.contenders and row["status"] == "timed":
+                rows.append({"flop per byte": race.flops / race.nbytes} | row)
+    if not rows:
+        raise NotMeasured("a roofline needs a timed trial with both nbytes and flops")
+    return limits.roofline(rows, tb_per_s, peaks)

@@ -1,0 +1,189 @@
+"""These classes are the parts of a race that a record stores. docs/record.md describes them."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from gpukit.errors import GpukitError
+from gpukit.results import evidence
+from gpukit.results.kernels import KernelRun
+from gpukit.results.statistics import Estimate, median
+from gpukit.results.timing import display
+
+# These names appear in a race or its table beside those of the contenders.
+COPIES = ("copy kernel", "memcpy")
+LIMIT = "copy limit"  # This stands for whichever of the copies was faster.
+ARITHMETIC = "arithmetic limit"
+EMPTY = "empty launch"
+WHOLE_CASE = "whole case"  # This stands for every contender of a case that did not run.
+
+# Counters explain a call only if the kernels without them take at most this share of its kernels'
+# time.
+MOST_UNCOUNTED_SHARE = 0.05
+
+Status = Literal["timed", "checked", "unchecked", "wrong", "failed", "unavailable", "skipped"]
+Microseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class NotMeasured(GpukitError, LookupError):
+    """A time that was asked for is not there. The message says why."""
+
+
+class Launch(BaseModel):
+    """This describes one launch that was made through gpukit, and what its kernel needs."""
+
+    kernel: str
+    file: str
+    blocks: int
+    threads: int
+    cluster: int = 1
+    registers: int | None = None
+    shared_bytes: int | None = None
+    local_bytes: int | None = None
+    # The occupancy is the share of a multiprocessor's threads that can be resident.
+    occupancy: float | None = None
+
+
+class Conditions(BaseModel):
+    """This describes the state of the GPU during a race."""
+
+    sm_mhz: int
+    memory_mhz: int
+    celsius: int
+    throttled: list[str]
+    other_processes: int
+    dropped_rounds: int = 0  # A round is dropped if the GPU throttled during it.
+
+
+class Peak(BaseModel):
+    """This is the rate that a large matrix product by cuBLAS reached on this GPU."""
+
+    dtype: str
+    tflop_per_s: float = Field(gt=0)
+
+
+class Timing(BaseModel):
+    """This is one contender's result. It has samples only if its status is ``timed``."""
+
+    status: Status
+    note: str = ""
+    checked: bool = False  # It passed a check that can fail, or is a copy or an empty launch.
+    error: float | None = None  # The check measured this error.
+    on_purpose: bool = False  # The notebook expects the contender to be wrong.
+    samples: list[Microseconds] = []
+    tick: float = Field(default=0, ge=0, allow_inf_nan=False)  # A sample may be this many µs off.
+    doubt: str = ""  # This says why the samples cannot be trusted. It is empty if they can.
+    method: Literal["gated", "graph", "ungated"] = "gated"
+    wall_us: float | None = None  # An eager call takes this long until the GPU has finished.
+    host_us: float | None = None  # An eager call takes this long to return.
+    extra_bytes: int | None = None  # gpukit held at most this much at once, beyond the results.
+    launches: list[Launch] = []  # These are the distinct launches that went through gpukit.
+    kernels: list[KernelRun] | None = None  # These kernels ran, whoever launched them.
+    uncounted: str | None = None  # This says why the kernels or their counters could not be read.
+
+    @model_validator(mode="after")
+    def _samples_match_status(self) -> Self:
+        if (self.status == "timed") != bool(self.samples):
+            raise ValueError("a timing has samples if, and only if, its status is 'timed'")
+        return self
+
+    @property
+    def result(self) -> str:
+        """The result is right, wrong, failed or unchecked. It is empty if nothing ran."""
+        if self.status in ("unavailable", "skipped"):
+            return ""
+        if self.status in ("wrong", "failed"):
+            return self.status
+        return "right" if self.checked or self.status == "checked" else "unchecked"
+
+    @property
+    def shown_status(self) -> str:
+        """Tables show the status, or "in doubt" for a time that no verdict may rest on."""
+        return "in doubt" if self.doubt and self.samples else self.status
+
+    @property
+    def time(self) -> Estimate:
+        """The time is the median of the samples in microseconds, with its interval."""
+        if not self.samples:
+            raise NotMeasured(f"there is no time: the contender is {self}")
+        if self.doubt:
+            evidence.note(self, None)  # A claim that reads this time must not get a verdict.
+        return median(self.samples, tick=self.tick)
+
+    @property
+    def kernel_us(self) -> float | None:
+        """This adds up the kernels' own durations, so it leaves out launches, copies and gaps."""
+        return sum(each.us for each in self.kernels) if self.kernels else None
+
+    @property
+    def counted(self) -> bool:
+        """This is true if hardware counters were read for any of the kernels."""
+        return any(each.counters for each in self.kernels or ())
+
+    def why_counters_fall_short(self) -> str:
+        """Say why the counters cannot speak for the whole call, or return "" if they can."""
+        if not self.counted:
+            return self.uncounted or "none were recorded"
+        uncounted_us = sum(each.us for each in self.kernels or () if not each.counters)
+        if uncounted_us > MOST_UNCOUNTED_SHARE * (self.kernel_us or 0):
+            return "it makes too many launches to count"
+        return ""
+
+    def disqualify(self, status: Status, note: str) -> None:
+        """Give the contender a status without a time, and forget its samples and its check."""
+        self.status = status
+        self.note = note
+        self.samples = []
+        self.checked = False
+        self.error = None
+        self.doubt = ""
+
+    def add_note(self, note: str) -> None:
+        self.note = f"{self.note}; {note}" if self.note else note
+
+    def row(self, name: str, rates: dict[str, float]) -> dict[str, Any]:
+        """Return a row of a table. ``rates`` has the columns that only the race can work out."""
+        us = low = high = math.nan
+        if self.shown_status == "timed":
+            us, low, high = self.time
+        row = {
+            "contender": name,
+            "status": self.shown_status,
+            "us": us,
+            "low": low,
+            "high": high,
+            "gb_per_s": math.nan,
+            "of_limit": math.nan,
+            **rates,
+            "note": self.doubt or self.note,
+            "error": self.error,
+            "method": self.method,
+            "wall_us": self.wall_us,
+            "result": self.result,
+        }
+        if self.kernels:
+            row["kernel_us"] = self.kernel_us
+        return row
+
+    @property
+    def has_problem(self) -> bool:
+        """This is true if the contender is wrong, failed or unchecked, or its time is in doubt."""
+        return self.result in ("wrong", "failed", "unchecked") or bool(self.doubt)
+
+    def __str__(self) -> str:
+        if not self.samples:
+            return f"{self.status}: {self.note}" if self.note else self.status
+        time = median(self.samples, tick=self.tick)
+        text = f"{time.value:.2f} µs [{time.low:.2f}, {time.high:.2f}], {len(self.samples)} samples"
+        if self.doubt:
+            return f"in doubt: {self.doubt} ({text})"
+        if self.result == "unchecked":
+            text = f"unchecked: {text}"
+        return f"{text} ({self.note})" if self.note else text
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        problems = {"": self} if self.has_problem else {}
+        return display.warnings(problems) + display.table([self.row("", {})])
