@@ -17,8 +17,9 @@ ROOT = _PACKAGE / "bundled" if _INSTALLED else _PACKAGE.parent
 KERNELS = ROOT / "kernels"
 NOTEBOOKS = ROOT / "notebooks"
 PUBLISHED = ROOT / "reports" / "h100"
+# A file that holds the mark for its suffix was written by gpukit, and may be replaced.
 _OUR_MARKS = {
-    ".html": rb'(?s)<link rel="icon" href="data:,">.*\.badge \{',
+    ".html": rb'<body class="gpukit">',
     ".md": rb"(?s)\A(### .*(Measured on|measured in this run|CPU emulator)|.*\| old .{1,2}s \|)",
     ".csv": rb"\A\W*sweep\b",
     ".ipynb": rb'"papermill": \{',
@@ -30,7 +31,7 @@ def in_checkout() -> bool:
 
 
 def runs_folder() -> Path:
-    """Where a run's results go when no folder is named."""
+    """Return the folder that a run's results go to when none is named."""
     chosen = os.environ.get("GPUKIT_OUT")
     if chosen:
         return Path(chosen)
@@ -60,7 +61,7 @@ def _no_cache(folder: Path, error: OSError) -> UsageError:
 
 
 def is_foreign(path: Path) -> bool:
-    """Whether a file stands where a result would go, and gpukit did not write it."""
+    """Say whether a file that gpukit did not write stands where a result would go."""
     return path.exists() and not re.search(_OUR_MARKS[path.suffix], path.read_bytes())
 
 
@@ -73,7 +74,7 @@ def require_free(folder: Path, name: str, *suffixes: str) -> None:
 
 
 def index_in(folder: Path) -> Path:
-    """The page that lists a folder's reports, which gives way to a user's own."""
+    """Return the path of a folder's list of reports, which gives way to a user's index.html."""
     return folder / ("gpukit-index.html" if is_foreign(folder / "index.html") else "index.html")
 
 

@@ -4,21 +4,31 @@ import ast
 import difflib
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import typing
 from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+)
 
 import yaml
 from pydantic import Field, TypeAdapter, ValidationError
 
 from gpukit.errors import UsageError
 
-PATHS = ("record", "out", "corpus")  # parameters that name a place, and are never published
+PATHS = ("record", "out", "corpus")  # These parameters name a place, and are never published.
 SOURCES = ("auto", "gpu", "recorded")
-MOST_BYTES, MOST_DEPTH = 2**20, 16  # of a parameter file or value
+MOST_BYTES = 2**20  # This and the depth limit a parameter file, or a single value.
+MOST_DEPTH = 16
 
-# For annotations, beside Python's own types and Literal.
+# A parameter's annotation may use these types, as well as Python's own and Literal.
 Item = TypeVar("Item")
 Size = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
@@ -26,10 +36,17 @@ NonEmpty = Annotated[list[Item], Field(min_length=1)]
 DType = Literal["float32", "float64", "float16", "bfloat16"]
 Direction = Literal["forward", "backward"]
 
-_TYPES: dict[str, Any] = {t.__name__: t for t in (int, float, str, bool, list, dict, tuple)}
-_TYPES |= {"Size": Size, "Count": Count, "NonEmpty": NonEmpty, "DType": DType}
-_TYPES |= {"Direction": Direction, "List": list, "Tuple": tuple}
-_WRITTEN = (int, float, str, list, tuple, dict, type(None))
+# An annotation is evaluated with these names alone. They are the types that a record can hold.
+_TYPES: dict[str, Any] = {
+    **{kind.__name__: kind for kind in (int, float, str, bool, list, dict, tuple)},
+    **{name: getattr(typing, name) for name in ("Literal", "Optional", "List", "Tuple")},
+    "typing": typing,
+    "Size": Size,
+    "Count": Count,
+    "NonEmpty": NonEmpty,
+    "DType": DType,
+    "Direction": Direction,
+}
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
 
 
@@ -44,7 +61,7 @@ class Parameter(NamedTuple):
 
 
 class _Expression:
-    """A default, such as ``2**20``, that only running the notebook can give."""
+    """Stands for a default, such as ``2**20``, whose value only running the notebook can give."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -54,7 +71,7 @@ class _Expression:
 
 
 def declared(cell: str) -> dict[str, Parameter]:
-    """The names that a cell sets. Without an annotation, the value gives the type."""
+    """Return the names that a cell sets. Without an annotation, the value gives the type."""
     try:
         statements = ast.parse(re.sub(r"(?m)^[%!].*$", "", cell)).body
     except SyntaxError:
@@ -80,29 +97,25 @@ def declared(cell: str) -> dict[str, Parameter]:
     return found
 
 
-def _annotated_type(note: ast.expr) -> Any:
-    """None for a type that a record could not hold, such as an array's."""
-    match note:
-        case ast.Name(id=name):
-            return _TYPES.get(name)
-        case ast.Subscript(value=ast.Name(id=name) | ast.Attribute(attr=name), slice=inside):
-            items = inside.elts if isinstance(inside, ast.Tuple) else [inside]
-            values = tuple(item.value for item in items if isinstance(item, ast.Constant))
-            if name == "Literal":
-                return Literal[values] if len(values) == len(items) else None
-            kinds: Any = tuple(
-                ... if ast.unparse(i) == "..." else _annotated_type(i) for i in items
-            )
-            if name == "Optional":
-                return kinds[0] and kinds[0] | None
-            if name in ("list", "List", "tuple", "Tuple", "NonEmpty") and all(kinds):
-                return _TYPES[name][kinds]
-        case (
-            ast.BinOp(op=ast.BitOr(), left=one, right=ast.Constant(value=None))
-            | ast.BinOp(op=ast.BitOr(), left=ast.Constant(value=None), right=one)
-        ):
-            return (kind := _annotated_type(one)) and kind | None
-    return None
+def _annotated_type(annotation: ast.expr) -> Any:
+    """Evaluate an annotation. Return None for a type that no record holds, such as an array's."""
+    try:
+        kind = eval(ast.unparse(annotation), {"__builtins__": {}, **_TYPES})
+    except (NameError, AttributeError, TypeError):
+        return None
+    return kind if _can_convert(kind) else None
+
+
+def _can_convert(kind: Any) -> bool:
+    """Say whether text has one reading as this type. For ``int | str`` it has two."""
+    kind = _bare(kind)
+    origin = get_origin(kind)
+    inside = [each for each in get_args(kind) if each not in (..., type(None))]
+    if origin in (Union, UnionType):
+        return len(inside) == 1 and _can_convert(inside[0])
+    if origin in (list, tuple):
+        return all(_can_convert(each) for each in inside)
+    return origin is Literal or kind in (int, float, str, bool, list, dict, tuple)
 
 
 def _type_of(value: Any) -> Any:
@@ -114,7 +127,7 @@ def _type_of(value: Any) -> Any:
 
 
 def convert(name: str, value: Any, kind: Any) -> Any:
-    """``value`` as ``kind``. For a list, ``"[1,64]"``, ``"1,64"`` and ``64`` will all do."""
+    """Return ``value`` as ``kind``. For a list, ``"[1,64]"``, ``"1,64"`` and ``64`` all do."""
     try:
         return TypeAdapter(kind).validate_python(_shaped(value, kind))
     except (ValidationError, yaml.YAMLError, TypeError) as error:
@@ -130,14 +143,22 @@ def _bare(kind: Any) -> Any:
 
 
 def _spelled(kind: Any) -> str:
-    origin, inside = get_origin(kind := _bare(kind)), get_args(kind)
+    """Write a type as an error message shows it."""
+    kind = _bare(kind)
+    origin = get_origin(kind)
+    inside = get_args(kind)
     if origin is Literal:
         return " or ".join(map(repr, inside))
     if origin in (list, tuple):
         return f"{origin.__name__}[{', '.join(map(_spelled, inside))}]"
     if origin:
-        return f"{_spelled(inside[0])} or None"
+        return f"{_spelled(_beside_none(kind))} or None"
     return "..." if kind is ... else kind.__name__
+
+
+def _beside_none(kind: Any) -> Any:
+    """Return the ``X`` of ``X | None``."""
+    return next(each for each in get_args(kind) if each is not type(None))
 
 
 def _holds_many(kind: Any) -> bool:
@@ -145,24 +166,16 @@ def _holds_many(kind: Any) -> bool:
 
 
 def _shaped(value: Any, kind: Any) -> Any:
-    origin, inside = get_origin(kind := _bare(kind)), get_args(kind)
-    if origin in (Union, UnionType):
-        return None if value in (None, "None", "null", "~") else _shaped(value, inside[0])
-    if origin is Literal:
-        return next((each for each in inside if str(each) == str(value).strip()), value)
+    """Undo the ways in which people type a value, so that pydantic can check what is left."""
+    kind = _bare(kind)
+    if get_origin(kind) in (Union, UnionType):
+        if value in (None, "None", "null", "~"):
+            return None
+        return _shaped(value, _beside_none(kind))
+    if get_origin(kind) is Literal:
+        return next((each for each in get_args(kind) if str(each) == str(value).strip()), value)
     if _holds_many(kind):
-        items = [each for each in inside if each is not ...] or [Any]
-        if isinstance(value, str):
-            text = value.strip()
-            if items != [str] or origin is tuple:
-                text = text.replace("(", "[").replace(")", "]")
-            value = _parse(f"[{text}]")
-            if len(value) == 1 and isinstance(value[0], list):  # it had brackets of its own
-                (value,) = value
-        value = list(value) if isinstance(value, list | tuple | range) else [value]
-        if _holds_many(items[0]) and value and not isinstance(value[0], list | tuple):
-            value = [value]  # one shape, where a list of shapes is wanted
-        return [_shaped(each, items[min(n, len(items) - 1)]) for n, each in enumerate(value)]
+        return _shaped_items(value, kind)
     if kind is str:
         return str(value) if isinstance(value, int | float) else value
     if kind in (int, float) and isinstance(value, bool):
@@ -179,8 +192,24 @@ def _shaped(value: Any, kind: Any) -> Any:
     return value.strip() if isinstance(value, str) else value
 
 
+def _shaped_items(value: Any, kind: Any) -> list[Any]:
+    item_types = [each for each in get_args(kind) if each is not ...] or [Any]
+    if isinstance(value, str):
+        text = value.strip()
+        if item_types != [str] or get_origin(kind) is tuple:
+            text = text.replace("(", "[").replace(")", "]")
+        value = _parse(f"[{text}]")
+        if len(value) == 1 and isinstance(value[0], list):
+            (value,) = value  # The text had brackets of its own.
+    items = list(value) if isinstance(value, list | tuple | range) else [value]
+    if _holds_many(item_types[0]) and items and not isinstance(items[0], list | tuple):
+        items = [items]  # One shape was given, where a list of shapes is wanted.
+    last = len(item_types) - 1
+    return [_shaped(item, item_types[min(n, last)]) for n, item in enumerate(items)]
+
+
 def _parse(text: str | bytes, as_text: bool = True) -> Any:
-    """YAML, once it is known to be of modest size. Aliases could make a small text huge."""
+    """Read YAML, once it is known to be of modest size. Aliases could make a small text huge."""
     if len(text) > MOST_BYTES:
         raise yaml.YAMLError(f"it is longer than {MOST_BYTES >> 20} MB")
     depth = 0
@@ -206,7 +235,7 @@ class _AsText(yaml.BaseLoader):
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """A YAML (or JSON) file of names and values."""
+    """Read a YAML or JSON file of names and values."""
     try:
         with path.open("rb") as file:
             content = _parse(file.read(MOST_BYTES + 1))
@@ -231,48 +260,51 @@ def unknown(what: str, name: str, known: Iterable[str]) -> UsageError:
     return UsageError(f"There is no {what} called {name!r}.{hint}")
 
 
-def _injected_at(cells: list[str]) -> int | None:
-    return max(
-        (n for n, cell in enumerate(cells) if cell.startswith("# Parameters\n")), default=None
-    )
-
-
-def injected(namespace: Mapping[str, Any]) -> set[str]:
-    """The parameters that papermill has set in a running notebook."""
-    at = _injected_at(cells := namespace.get("In", []))
-    return set() if at is None else set(declared(cells[at]))
+def injected(namespace: Mapping[str, Any]) -> dict[str, Parameter]:
+    """Return the parameters that papermill has set in a running notebook."""
+    cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
+    return declared(cells[-1]) if cells else {}
 
 
 def settle(namespace: dict[str, Any]) -> dict[str, Any]:
-    """Convert, in place, the parameters of a running notebook.
+    """Convert the parameters of a running notebook in place, and return them.
 
     Plain papermill passes ``-p sizes "[1,64]"`` on as text, so the notebook has to read it.
-    A running notebook cannot see its cells' tags. So a parameter is what has an annotation, what
-    papermill has set, or one of the five that an experiment reads.
+    A running notebook cannot see its cells' tags. So a parameter is a name that has an annotation,
+    one that papermill has set, or one of the five settings that every experiment reads.
     """
-    cells, given = namespace.get("In", []), injected(namespace)
-    first: dict[str, Parameter] = {}
-    for cell in cells:
+    known: dict[str, Parameter] = {}
+    for cell in namespace.get("In", []):
         for name, found in declared(cell).items():
-            first[name] = found if found.annotated else first.get(name, found)
+            if found.annotated or name not in known:
+                known[name] = found
+    given = injected(namespace)
     values = {}
-    for name, found in first.items():
+    for name, found in known.items():
         if name not in namespace:
             continue
-        if found.annotated or _is_read_by_experiments(name, found.default, namespace[name]):
-            values[name] = convert(name, namespace[name], found.type)
-        elif name in given - {"source", *PATHS} and isinstance(namespace[name], _WRITTEN):
-            with suppress(UsageError):  # only a guess at the type: it may have changed since
-                values[name] = convert(name, namespace[name], found.type)
-    namespace.update(values)
+        if found.annotated or _is_setting(name, found.default, namespace[name]):
+            values[name] = namespace[name] = convert(name, namespace[name], found.type)
+        elif name in given and given[name].constant and name not in ("source", *PATHS):
+            values[name] = convert(name, given[name].default, found.type)
+            # A later cell may have put something else under the name, and that must stay.
+            if repr(namespace[name]) == repr(given[name].default):
+                namespace[name] = values[name]
     return values
 
 
-def _is_read_by_experiments(name: str, default: Any, value: Any) -> bool:
-    """Without an annotation, ``source`` may hold a kernel, and ``out`` an array."""
+def _is_setting(name: str, default: Any, value: Any) -> bool:
+    """Say whether a name without an annotation is one of the settings that an experiment reads.
+
+    The names are common ones: in somebody's notebook ``source`` may hold a kernel's text, and
+    ``out`` an array or the name of a plot.
+    """
     if name in ("seed", "cold"):
         return isinstance(default, int) and isinstance(value, int | float | str)
     if not (isinstance(default, str) and isinstance(value, str)):
         return False
-    meant = {"source": default in SOURCES, "out": not default}
-    return meant.get(name, name == "record" and (not default or default.endswith(".json")))
+    if name == "source":
+        return default in SOURCES
+    if name == "record":
+        return default == "" or default.endswith(".json")
+    return name == "out" and default == ""

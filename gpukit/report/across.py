@@ -13,7 +13,7 @@ UNDECIDED = ("not measured", "inconclusive")
 
 
 def page(folders: Sequence[Path]) -> str:
-    """Each folder holds the reports of one GPU."""
+    """Return the page for some folders, each of which holds the reports of one GPU."""
     runs = {folder: list(reports_in(folder).values()) for folder in dict.fromkeys(folders)}
     for folder, summaries in runs.items():
         if not summaries:
@@ -24,7 +24,9 @@ def page(folders: Sequence[Path]) -> str:
     twice = {gpu for gpu, count in Counter(gpus.values()).items() if count > 1}
     claims: dict[str, dict[str, list[tuple[str, Verdict]]]] = defaultdict(lambda: defaultdict(list))
     for number, (folder, summaries) in enumerate(runs.items(), start=1):
-        name = gpus[folder] = gpus[folder] + f" (run {number})" * (gpus[folder] in twice)
+        if gpus[folder] in twice:
+            gpus[folder] += f" (run {number})"
+        name = gpus[folder]
         for summary in summaries:
             for verdict in summary.verdicts:
                 claims[summary.title or summary.name][verdict.claim].append((name, verdict))

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 
 import pandas as pd
-from tabulate import tabulate
 
 from gpukit.report.markdown import as_text, table as markdown_table
 from gpukit.report.templating import render
@@ -18,11 +17,13 @@ COLUMNS = ("case", "contender", "old µs", "new µs", "change", "interval", "ver
 def _time(timing: Timing | None) -> str:
     if timing is None:
         return ""
-    return f"{timing.time.value:,.2f}" if timing.standing == "timed" else timing.standing
+    if timing.shown_status != "timed":
+        return timing.shown_status
+    return f"{timing.time.value:,.2f}"
 
 
 def cells(comparison: Comparison) -> Iterator[list[str]]:
-    """What needs attention comes first."""
+    """Yield the table's rows. Those that need attention come first."""
     quiet = ("no difference", "side by side")
     ordered = sorted(
         comparison.shown, key=lambda r: (r.verdict not in FAILURES, r.verdict in quiet)
@@ -35,7 +36,10 @@ def cells(comparison: Comparison) -> Iterator[list[str]]:
 
 def terminal(comparison: Comparison) -> str:
     rows = [[re.sub(r"[\x00-\x1f\x7f]", " ", cell) for cell in row] for row in cells(comparison)]
-    return f"{tabulate(rows, COLUMNS, disable_numparse=True)}\n\n{comparison.headline}"
+    widths = [max(map(len, column)) for column in zip(COLUMNS, *rows, strict=True)]
+    rule = ["-" * width for width in widths]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (COLUMNS, rule, *rows)]
+    return "\n".join([*lines, "", comparison.headline])
 
 
 def markdown(comparison: Comparison) -> str:
@@ -50,13 +54,15 @@ def html(comparison: Comparison) -> str:
 
 
 def _side_by_side(comparison: Comparison, rows: list[Row]) -> tuple[str, str]:
-    """Paired bars for a few cases. For many, each case is a point against the line of no change."""
-    import seaborn as sns  # only now: a comparison in the terminal need not wait for it
+    """Draw paired bars for a few cases. For many, each case is a point near a diagonal."""
+    # These imports are slow, and a comparison in the terminal does not need them.
+    import seaborn as sns
 
-    from gpukit.report import figures, style
+    from gpukit.plots import charts, parts, style
 
     style.apply()
-    old, new = f"old, {comparison.old_gpu}", f"new, {comparison.new_gpu}"
+    old = f"old, {comparison.old_gpu}"
+    new = f"new, {comparison.new_gpu}"
     table = pd.DataFrame(
         [
             (row.case.partition(": ")[2], row.contender, row.old.time.value, row.new.time.value)
@@ -70,14 +76,14 @@ def _side_by_side(comparison: Comparison, rows: list[Row]) -> tuple[str, str]:
     )
     if len(table) <= 20 and not table.duplicated(["case", "contender"]).any():
         long = table.melt(["case", "contender"], var_name="run", value_name="us")
-        figure = figures.bars(long, ["case", "contender"], "us", hue="run", title=title)
+        figure = charts.bars(long, ["case", "contender"], "us", hue="run", title=title)
     else:
-        figure, (axes,) = figures.canvas(title, height=5.5)
+        figure, (axes,) = parts.canvas(title, height=5.5)
         colours = style.palette(table.contender)
         sns.scatterplot(table, x=old, y=new, hue="contender", palette=colours, ax=axes, s=18)
         ends = [table[[old, new]].min(axis=None), table[[old, new]].max(axis=None)]
         axes.plot(ends, ends, color=style.GREY, lw=1, zorder=0.9)
         axes.set(xlabel=f"{old} (µs)", ylabel=f"{new} (µs)")
-        figures.log_scale(axes, "x")
-        figures.log_scale(axes, "y")
+        parts.log_scale(axes, "x")
+        parts.log_scale(axes, "y")
     return base64.b64encode(style.as_svg(figure).encode()).decode(), title

@@ -27,9 +27,11 @@ _IMAGES = ("image/svg+xml", "image/png", "image/jpeg")
 
 
 class Block(NamedTuple):
-    kind: str  # prose, code, text, figure or output
+    """A piece of a report, whose kind is prose, code, text, figure or output."""
+
+    kind: str
     content: str
-    details: Mapping[str, Any] = {}  # of a figure
+    details: Mapping[str, Any] = {}  # Only a figure has details and a number.
     number: int = 0
 
 
@@ -42,20 +44,22 @@ def summary_of(notebook: Any) -> Summary | None:
 
 
 def page(notebook: Any, path: Path, command: str, index: Path) -> str:
-    """The opening Markdown cell is the question. The answer follows it, and then the rest."""
+    """Return the report. The opening Markdown cell is its question, and the answer follows."""
     blocks = [block for cell in notebook.cells for block in _blocks(cell, path.parent)]
     question = Markup(blocks.pop(0).content) if blocks and blocks[0].kind == "prose" else Markup()
-    heading, first = (re.search(rf"(?s)<{tag}>(.*?)</{tag}>", question) for tag in ("h1", "p"))
-    title = Markup(heading[1]).striptags() if heading else path.stem
-    summary, sources, times = summary_of(notebook), {}, b""
+    title = _text_of("h1", question) or path.stem
+    summary = summary_of(notebook)
+    sources: dict[str, str] = {}
+    times = b""
     if summary:
-        summary.title, summary.question = title, Markup(first[1] if first else "").striptags()
-        sources, table = (
-            _sources(summary.sources, path.parent),
-            index.parent / f"{summary.name}.csv",
-        )
-        times = table.read_bytes() if table.is_file() else b""
-    blocks = list(_numbered(blocks, first=1 + bool(summary and summary.verdicts)))
+        summary.title = title
+        summary.question = _text_of("p", question)
+        sources = _sources(summary.sources, path.parent)
+        table = index.parent / f"{summary.name}.csv"
+        if table.is_file():
+            times = table.read_bytes()
+    has_claim_chart = bool(summary and summary.verdicts)
+    blocks = list(_numbered(blocks, first=2 if has_claim_chart else 1))
     text = render(
         "report.html",
         title=title,
@@ -73,16 +77,26 @@ def page(notebook: Any, path: Path, command: str, index: Path) -> str:
     return _with_contents(text)
 
 
+def _text_of(tag: str, markup: Markup) -> str:
+    """Return the plain text of the first element with this tag, or "" if there is none."""
+    found = re.search(rf"(?s)<{tag}>(.*?)</{tag}>", markup)
+    return Markup(found[1]).striptags() if found else ""
+
+
 def _sources(labels: list[str], folder: Path) -> dict[str, str]:
-    """The referee's own kernels, and the common files that only they need, are no part of a run."""
+    """Return the text of the kernel files that the report shows.
+
+    The referee's own kernels are left out, as are the common files if only the referee used them.
+    A file that git ignores is private, so its text is never published.
+    """
     shown = [each for each in labels if not each.startswith("kernels/measure/")]
     if all(each.startswith("kernels/common/") for each in shown if each.startswith("kernels/")):
         shown = [each for each in shown if not each.startswith("kernels/")]
     paths = {label: source_path(label, folder) for label in shown}
     found = {label: path for label, path in paths.items() if path}
-    # An older record does not mark the files that git ignores.
     private = git.ignored(path for path in found.values() if not path.is_relative_to(files.KERNELS))
-    texts, room = {}, MOST_SOURCE_BYTES
+    texts = {}
+    room = MOST_SOURCE_BYTES
     for label, path in sorted(found.items(), key=lambda each: each[1].suffix != ".cu"):
         room -= path.stat().st_size
         if path not in private and room >= 0:
@@ -91,7 +105,7 @@ def _sources(labels: list[str], folder: Path) -> dict[str, str]:
 
 
 def _code(text: str, language: str) -> Markup:
-    """Spaces, names and punctuation have no colour, and their tags would be most of the page."""
+    """Highlight code. Tags round text that has no colour are dropped, or they fill the page."""
     marked = highlight(text, get_lexer_by_name(language), HtmlFormatter())
     return Markup(re.sub(r'<span class="[wnp]">([^<]*)</span>', r"\1", marked))
 
@@ -107,10 +121,11 @@ def _blocks(cell: Any, folder: Path) -> Iterator[Block]:
     else:
         yield Block("code", in_code(cell.source))
     for output in cell.outputs:
-        data, metadata = output.get("data", {}), output.get("metadata", {})
+        data = output.get("data", {})
+        metadata = output.get("metadata", {})
         if metadata.get("gpukit") == "notebook only":
             continue
-        if output.get("name") == "stdout":  # stderr is progress and warnings
+        if output.get("name") == "stdout":  # Progress and warnings, on stderr, are left out.
             yield Block("text", in_code(strip_ansi(output.text)))
         elif kind := next((each for each in _IMAGES if each in data), None):
             image = base64.b64encode(data[kind].encode()).decode() if "svg" in kind else data[kind]
@@ -124,7 +139,7 @@ def _blocks(cell: Any, folder: Path) -> Iterator[Block]:
 
 
 def _numbered(blocks: list[Block], first: int) -> Iterator[Block]:
-    """Figures get their numbers, and code with nothing between becomes one fold."""
+    """Give the figures their numbers, and join neighbouring cells of code into one fold."""
     numbers = itertools.count(first)
     for kind, run in itertools.groupby(blocks, lambda block: block.kind):
         if kind == "code":
@@ -148,7 +163,7 @@ def _with_contents(text: str) -> str:
 
 
 def summary_in(page: Path) -> Summary | None:
-    """Each report carries its own summary. Anybody else's page has none."""
+    """Return the summary that a report carries in itself, or None for any other page."""
     found = _EMBEDDED.search(page.read_text("utf-8", "replace"))
     try:
         return Summary.model_validate_json(json.loads(found[1])) if found else None

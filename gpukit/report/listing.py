@@ -10,9 +10,9 @@ from gpukit import files
 
 
 def source(path: str | os.PathLike[str], start: str = "", end: str = "") -> Markdown:
-    """A file of yours or of gpukit's ``kernels/``, highlighted.
+    """Show a file of yours or of gpukit's ``kernels/``, highlighted.
 
-    With ``start`` or ``end``, from the line that holds the one up to the next that holds the other.
+    The listing runs from the first line that holds ``start`` up to the next that holds ``end``.
     """
     file = Path(path) if Path(path).is_file() else files.KERNELS / path
     lines = file.read_text("utf-8-sig", "replace").splitlines()
@@ -24,6 +24,7 @@ def source(path: str | os.PathLike[str], start: str = "", end: str = "") -> Mark
         return found[0]
 
     first = line_with(start, 0)
-    code = "\n".join(lines[first : line_with(end, first + 1) if end else None]).strip("\n")
+    last = line_with(end, first + 1) if end else len(lines)
+    code = "\n".join(lines[first:last]).strip("\n")
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
     return Markdown(f"{fence}cpp\n// {file.parent.name}/{file.name}\n{code}\n{fence}")

@@ -10,7 +10,7 @@ from gpukit.results.record import Record
 from gpukit.results.summary import Summary
 from gpukit.results.timing import ARITHMETIC
 
-MOST_ROWS = 24  # of times, past which a summary is no longer short
+MOST_ROWS = 24  # A summary with more times than this lists none, so that it stays short.
 
 
 def as_text(text: str) -> str:
@@ -23,7 +23,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def differences(aspects: Mapping[str, tuple[str, str]]) -> Markdown:
-    """A table of the original beside this experiment, with a row of two texts for each aspect."""
+    """Show the original beside this experiment, with a row of two texts for each aspect."""
     rows = ([aspect, theirs, ours] for aspect, (theirs, ours) in aspects.items())
     return Markdown(table(["What", "The original", "Here"], rows))
 

@@ -20,7 +20,7 @@ _IMAGE = re.compile(r"""<img\b[^>]*?\bsrc=(["'])(.*?)\1[^>]*>""", re.IGNORECASE 
 def _mathml(tex: str, display: str) -> str:
     try:
         tree = convert_to_element(tex, display=display)
-    except Exception:  # it has a class for each way in which TeX can be malformed
+    except Exception:  # The converter has a class of error for each way that TeX is malformed.
         return f"<code>{html.escape(tex)}</code>"
     # Its symbols are numeric references, and all other text must stay escaped.
     return re.sub(r"&amp;(#x[0-9A-Fa-f]+;)", r"&\1", ElementTree.tostring(tree, "unicode"))
@@ -37,7 +37,7 @@ class _Renderer(IPythonRenderer):
         return _mathml(f"\\begin{{{name}}}{body}\\end{{{name}}}", "block")
 
     def _embed_image_or_attachment(self, src: str) -> str:
-        return src  # as_html does that, for HTML's images too
+        return src  # as_html embeds the images, those in raw HTML included.
 
 
 def as_html(
@@ -47,9 +47,10 @@ def as_html(
         source = unquote(html.unescape(tag[2]))
         if source.startswith("data:"):
             return tag[0]
-        if re.match(r"(https?:)?//", source):  # the page itself fetches nothing
+        if re.match(r"(https?:)?//", source):  # A report never fetches anything.
             return f'<a href="{html.escape(source)}">An image on the web</a>'
-        kind, path = mimetypes.guess_type(source)[0] or "", folder / source
+        kind = mimetypes.guess_type(source)[0] or ""
+        path = folder / source
         if pasted := (attachments or {}).get(source.removeprefix("attachment:")):
             kind, data = next(iter(pasted.items()))
         elif (

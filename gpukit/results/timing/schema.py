@@ -130,15 +130,6 @@ class Timing(BaseModel):
             return "it makes too many launches to count"
         return ""
 
-    def disqualify(self, status: Status, note: str) -> None:
-        """Give the contender a status without a time, and forget its samples and its check."""
-        self.status = status
-        self.note = note
-        self.samples = []
-        self.checked = False
-        self.error = None
-        self.doubt = ""
-
     def add_note(self, note: str) -> None:
         self.note = f"{self.note}; {note}" if self.note else note
 
