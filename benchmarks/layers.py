@@ -18,7 +18,7 @@ import torch
 
 import gpukit
 import gpukit.torch
-from gpukit.device.tracing import watching
+from gpukit.device.watch import watching
 
 Work = Callable[[], Any]
 Row = tuple[str, Work, Work, float]  # what, ours, the other, and the most that the ratio may be

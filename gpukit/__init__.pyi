@@ -4,7 +4,8 @@ from .device.graph import Graph as Graph
 from .device.kernel import Kernel as Kernel
 from .device.module import Module as Module
 from .device.ownership import stream as stream
-from .device.tracing import no_transfers as no_transfers, span as span
+from .device.spans import span as span
+from .device.transfer_guard import no_transfers as no_transfers
 from .errors import (
     CompileError as CompileError,
     DeviceError as DeviceError,
@@ -15,9 +16,9 @@ from .errors import (
     UnavailableError as UnavailableError,
 )
 from .lab.experiment import Experiment as Experiment
+from .measure.check.matching import matches as matches
 from .measure.counters import counters as counters
 from .measure.inputs import random as random
-from .measure.check.matching import matches as matches
 from .measure.profiler import profile as profile
 from .measure.race import bench as bench, race as race
 from .measure.trial import Trial as Trial

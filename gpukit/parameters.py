@@ -3,8 +3,8 @@
 import ast
 import difflib
 import re
-from collections.abc import Iterable, Mapping
 import typing
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import UnionType
 from typing import (

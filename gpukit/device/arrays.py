@@ -15,8 +15,9 @@ from numpy.typing import DTypeLike
 from gpukit.device import dlpack, ownership
 from gpukit.device.current import current
 from gpukit.device.interface import DeviceArray
-from gpukit.device.ownership import Lane, Usage, borrow, here
-from gpukit.device.tracing import permit_transfer, state
+from gpukit.device.ownership import StreamScope, Usage, borrow, this_thread
+from gpukit.device.transfer_guard import permit_transfer
+from gpukit.device.watch import watcher
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 C_TYPES = {
@@ -25,15 +26,21 @@ C_TYPES = {
     np.dtype("float16"): "Half",
     BFLOAT16: "BFloat",
 }
-POISON = 0xFF  # in every byte, this is NaN in all four float types and -1 in an integer
+POISON = 0xFF  # With this in every byte, each float type reads NaN and an integer reads -1.
 
 
 class View(NamedTuple):
+    """Where an array lies and how it is laid out.
+
+    The strides are in bytes, and are None for a C-contiguous array. The owner keeps the memory
+    alive. For an array on the host, it is the NumPy array itself.
+    """
+
     ptr: int
     shape: tuple[int, ...]
     dtype: np.dtype
-    strides: tuple[int, ...] | None  # in bytes; None when C-contiguous
-    owner: Any  # keeps the memory alive; the NumPy array itself when on the host
+    strides: tuple[int, ...] | None
+    owner: Any
     on_host: bool = False
     writable: bool = True
 
@@ -51,7 +58,7 @@ class View(NamedTuple):
         return self.strides or dense_strides(self.shape, self.dtype.itemsize)
 
     def rows(self, first: int, count: int) -> "View":
-        """Of a dense array: ``[first : first + count]``."""
+        """Return ``[first : first + count]`` of a dense array."""
         step = math.prod(self.shape[1:]) * self.dtype.itemsize
         return View(self.ptr + first * step, (count, *self.shape[1:]), self.dtype, None, self.owner)
 
@@ -65,7 +72,7 @@ class View(NamedTuple):
         return self._replace(shape=shape, strides=_unusual(shape, steps, self.dtype), owner=owner)
 
 
-_view = functools.partial(tuple.__new__, View)  # a third of the time that View(...) takes
+_view = functools.partial(tuple.__new__, View)  # This takes a third of the time of View(...).
 
 
 def address(view: View | None) -> int:
@@ -80,7 +87,7 @@ def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 def _unusual(
     shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: np.dtype
 ) -> tuple[int, ...] | None:
-    """The strides, or None if they are those of a C-contiguous array."""
+    """Return the strides, or None if they are those of a C-contiguous array."""
     if strides is None or 0 in shape:
         return None
     expected = dtype.itemsize
@@ -100,7 +107,7 @@ def view_of(array: Any, name: str, writes: bool = False) -> View:
         shape, dtype = array.shape, array.dtype
         return View(array.ptr, shape, dtype, _unusual(shape, array.strides, dtype), array)
     if view := _borrowed(array, name, writes):
-        if here.capture:
+        if this_thread.capture:
             ownership.use(view.owner, None, writes)
         return view
     try:
@@ -112,18 +119,20 @@ def view_of(array: Any, name: str, writes: bool = False) -> View:
 
 
 def _borrowed(array: Any, name: str, writes: bool) -> View | None:
-    """Another library's device array."""
-    if getattr(array, "is_cuda", False):  # PyTorch's own interfaces cost more than a launch
+    """Describe and borrow another library's device array. Return None for anything else."""
+    # A tensor is read directly, since PyTorch's own interfaces cost more than a launch.
+    if getattr(array, "is_cuda", False):
         if index := array.get_device():
             require_first_gpu(index, name)
-        if (handle := sys.modules["torch"]._C._cuda_getCurrentRawStream(0)) != here.stream:
-            borrow(Lane(handle))
+        if (handle := sys.modules["torch"]._C._cuda_getCurrentRawStream(0)) != this_thread.stream:
+            borrow(StreamScope(handle))
         return tensor_view(array)
-    if hasattr(array, "gpudata"):  # PyCUDA's, whose dtype may be bfloat16
+    # A PyCUDA array is read directly too, since its interface cannot say bfloat16.
+    if hasattr(array, "gpudata"):
         base = array
         while base is not None and not getattr(base, "usage", None):
             base = getattr(base, "base", None)
-        if base is not None:  # a view that PyCUDA made of one of ours
+        if base is not None:  # PyCUDA made this view of one of our arrays.
             ownership.use(base, base.usage, writes)
         borrow(ownership.DEFAULT)
         shape, dtype = array.shape, array.dtype
@@ -131,17 +140,21 @@ def _borrowed(array: Any, name: str, writes: bool) -> View | None:
         return View(int(array.gpudata or 0), shape, dtype, unusual, array)
     if hasattr(array, "__dlpack_device__") and dlpack.on_gpu(array):
         require_first_gpu(array.__dlpack_device__()[1], name)
-        lender = ownership.cupy_lane() if type(array).__module__.startswith("cupy") else None
-        pointer, shape, dtype, strides, capsule = dlpack.read(array, -1 if lender else here.stream)
+        lender = ownership.cupy_scope() if type(array).__module__.startswith("cupy") else None
+        pointer, shape, dtype, strides, capsule = dlpack.read(
+            array, -1 if lender else this_thread.stream
+        )
         borrow(lender, capsule)
         return View(pointer, shape, dtype, _unusual(shape, strides, dtype), capsule)
     if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
-        (pointer, read_only), handle = interface["data"], interface.get("stream")
+        pointer, read_only = interface["data"]
+        handle = interface.get("stream")
         require_first_gpu(current().index_of(pointer), name)
         if interface.get("mask") is not None:
             raise TypeError(f"{name} has a mask, which gpukit would not heed")
-        borrow(None if handle is None else Lane(handle, array), array)
-        shape, code = tuple(interface["shape"]), interface["typestr"]
+        borrow(None if handle is None else StreamScope(handle, array), array)
+        shape = tuple(interface["shape"])
+        code = interface["typestr"]
         dtype = BFLOAT16 if code[1:] == "V2" else np.dtype(code)
         unusual = _unusual(shape, tuple(interface.get("strides") or ()) or None, dtype)
         return View(pointer, shape, dtype, unusual, array, writable=not read_only)
@@ -149,21 +162,23 @@ def _borrowed(array: Any, name: str, writes: bool) -> View | None:
 
 
 def read_again(*kept: Any) -> None:
-    """Before a later call reads the views among these, perhaps on another stream."""
+    """Wait for the views that an earlier call kept, which may have been on another stream."""
     for each in kept:
         if not isinstance(each, View):
             read_again(*each if isinstance(each, tuple | list) else ())
         elif usage := getattr(each.owner, "usage", None):
             ownership.use(each.owner, usage, writes=False)
-        elif not each.on_host and state.allocator is None:
+        elif not each.on_host and this_thread.allocator is None:
             ownership.use(each.owner, None, writes=False)
-            for lane in ownership.library_lanes():
-                borrow(lane)
+            for scope in ownership.library_scopes():
+                borrow(scope)
 
 
 def tensor_view(tensor: Any) -> View:
-    """Of a PyTorch tensor, whose memory is taken to be the device's."""
-    shape, dtype, strides = tuple(tensor.shape), _dtype_named(tensor.dtype), None
+    """Describe a PyTorch tensor, whose memory is taken to be the device's."""
+    shape = tuple(tensor.shape)
+    dtype = _dtype_named(tensor.dtype)
+    strides = None
     if not tensor.is_contiguous():
         strides = _unusual(shape, tuple(step * dtype.itemsize for step in tensor.stride()), dtype)
     return _view((tensor.data_ptr(), shape, dtype, strides, tensor, False, True))
@@ -182,19 +197,20 @@ def require_first_gpu(index: int, name: str) -> None:
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype) -> View:
-    if state.allocator is not None:
-        return view_of(state.allocator(shape, dtype), "a new array")
-    array = (device := current()).allocate(shape, dtype)
+    if this_thread.allocator is not None:
+        return view_of(this_thread.allocator(shape, dtype), "a new array")
+    device = current()
+    array = device.allocate(shape, dtype)
     pointer = array.ptr
-    if state.watch is not None:
-        state.watch.note(array.nbytes)
-        weakref.finalize(array, state.watch.note, -array.nbytes)
+    if watcher.watch is not None:
+        watcher.watch.note(array.nbytes)
+        weakref.finalize(array, watcher.watch.note, -array.nbytes)
         device.fill(pointer, POISON, array.nbytes)
     return _view((pointer, shape, dtype, None, array, False, True))
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> DeviceArray:
-    """An uninitialised device array from the memory pool."""
+    """Return an uninitialised device array from the memory pool."""
     sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
     if min(sizes, default=0) < 0:
         raise ValueError(f"shape must not be negative, got {shape}")
@@ -204,7 +220,7 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> DeviceArr
 
 
 def to_device(array: Any) -> DeviceArray:
-    """A contiguous device copy of a host array."""
+    """Return a contiguous device copy of a host array."""
     view = view_of(array, "array")
     if not view.on_host:
         raise TypeError("array is already on the device")
@@ -214,7 +230,7 @@ def to_device(array: Any) -> DeviceArray:
 
 
 def upload(host: np.ndarray, target: View) -> None:
-    """Into a dense device array of the same shape and dtype."""
+    """Copy a host array into a dense device array of the same shape and dtype."""
     if (host.shape, host.dtype.newbyteorder("=")) != (target.shape, target.dtype) or target.strides:
         raise ValueError(
             f"expected a {target.dtype} array of shape {target.shape}, for dense memory"

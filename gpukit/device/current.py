@@ -1,12 +1,14 @@
 """The device that is in use."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from gpukit.device.interface import Device
 
 _device: Device | None = None
-# Set as gpukit is imported. The back ends build on this folder, so it cannot import them.
+# Importing gpukit sets this. The back ends build on this folder, so it cannot import them.
 open_device: Any = None
 _opening = threading.Lock()
 
@@ -17,3 +19,15 @@ def current() -> Device:
         with _opening:
             _device = _device or open_device()
     return _device
+
+
+@contextmanager
+def limited_to(**limits: int) -> Iterator[None]:
+    """Plan launches as if the device had these limits, such as ``cluster=1`` for no clusters."""
+    device = current()
+    real = device.limits
+    device.limits = real._replace(**limits)
+    try:
+        yield
+    finally:
+        device.limits = real

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpukit.device import ownership
 from gpukit.device.current import current
-from gpukit.device.ownership import Capture, Usage, here
+from gpukit.device.ownership import Capture, Usage, this_thread
 
 
 class Graph:
@@ -18,22 +18,23 @@ class Graph:
     """
 
     def __init__(self, work: Callable[[], Any], warm_up: Callable[[], Any] | None = None) -> None:
-        self._work, self._owned = work, Capture(Usage())  # its closure may hold the only inputs
+        self._work = work  # Its closure may hold the only references to the inputs.
+        self._owned = Capture(Usage())
         self._launch, self._result = current().capture(work, warm_up or work, self._owning)
         self._owned.uses[self._owned.usage] = True
 
     @contextmanager
     def _owning(self) -> Iterator[None]:
-        here.capture = self._owned
+        this_thread.capture = self._owned
         try:
             yield
         finally:
-            here.capture = None
+            this_thread.capture = None
 
     def __call__(self) -> Any:
         with ownership.borrowing():
-            for lane in [] if current().emulated else ownership.library_lanes():
-                ownership.borrow(lane)
+            for scope in [] if current().emulated else ownership.library_scopes():
+                ownership.borrow(scope)
             for usage, writes in self._owned.uses.items():
                 ownership.use(self, usage, writes)
             self._launch()

@@ -17,7 +17,7 @@ from gpukit.device.interface import Device, Dim3, Function, Geometry
 from gpukit.device.ownership import borrowing
 from gpukit.device.signature import Signature, declared_in
 from gpukit.device.source import Source, assemble
-from gpukit.device.tracing import state
+from gpukit.device.watch import watcher
 from gpukit.identity import contents, made
 from gpukit.revisions import folders
 
@@ -52,14 +52,15 @@ class Kernel:
                 raise TypeError(
                     f"A Kernel's keywords become #define lines. For {key}, use gpukit.Module."
                 )
-        self.name, self.defines = name, defines
+        self.name = name
+        self.defines = defines
         self._loaded: tuple[Device, Source, Function, Signature] | None = None
         self._checked = 0.0
         self._maker = folders.running()
         self._machine_code: tuple[Path | None, str] | None = None
 
     def _made_of(self) -> tuple[Any, ...]:
-        """For identity/reach.py. A file's contents are noted when the kernel is used."""
+        """Tell identity/reach.py what this is. A file's contents are noted when it is used."""
         return str(self._origin), self.name, self.defines
 
     def __repr__(self) -> str:
@@ -79,12 +80,12 @@ class Kernel:
             geometry = geometry_of(grid, block, shared, cluster)
             _, source, function, signature = self._load()
             packed = signature.convert(arguments)
-            if state.watch is not None:
-                state.watch.launches.append((source, function, geometry))
+            if watcher.watch is not None:
+                watcher.watch.launches.append((source, function, geometry))
             function.launch(geometry, packed)
 
     def resources(self, block: int = 256, shared: int = 0) -> dict[str, Any]:
-        """Registers, shared and spilled bytes, and occupancy. The emulator knows none of them."""
+        """Return registers, shared and spilled bytes, and occupancy. The emulator knows none."""
         return self._load()[2].resources(geometry_of(1, block, shared))
 
     def _repr_html_(self) -> str:
@@ -96,7 +97,9 @@ class Kernel:
         return f"<p><code>{escape(repr(self))}</code></p>{nothing if table.empty else shown}"
 
     def _load(self) -> tuple[Device, Source, Function, Signature]:
-        device, loaded, now = current(), self._loaded, time.monotonic()
+        device = current()
+        loaded = self._loaded
+        now = time.monotonic()
         if loaded and loaded[0] is device and now - self._checked < self._edit_check_interval:
             return loaded
         if not loaded or loaded[0] is not device or contents.changed(loaded[1].read):
@@ -124,8 +127,8 @@ class Builtin(Kernel):
 
     def launch(self, geometry: Geometry, *arguments: Any) -> None:
         _, source, function, signature = self._load()
-        if state.watch is not None:
-            state.watch.launches.append((source, function, geometry))
+        if watcher.watch is not None:
+            watcher.watch.launches.append((source, function, geometry))
         function.launch(geometry, signature.pack(*arguments))
 
 
@@ -139,14 +142,15 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(n: int) -> int:
-    """The smallest that is at least ``n``."""
+    """Return the smallest power of two that is at least ``n``."""
     return 1 << max(n - 1, 0).bit_length()
 
 
 def geometry_of(
     grid: int | Sequence[int], block: int | Sequence[int], shared: int = 0, cluster: int = 1
 ) -> Geometry:
-    blocks, threads = _dim3("grid", grid, _MOST_BLOCKS), _dim3("block", block, _MOST_THREADS)
+    blocks = _dim3("grid", grid, _MOST_BLOCKS)
+    threads = _dim3("block", block, _MOST_THREADS)
     if math.prod(threads) > 1024:
         raise ValueError(f"block {block} has more than 1024 threads")
     if operator.index(shared) < 0:

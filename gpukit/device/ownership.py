@@ -1,14 +1,33 @@
 """Who owns a stream or an array, and who waits for whom. docs/operations.md states the rule.
 
-A ``Lane`` is one spell of work on a stream. A ``Usage`` says which lanes have touched an
-allocation of ours. Another library's array has no such record, so its library's stream, the
-lender, is waited for before a call and made to wait after it.
+An example with two streams::
+
+    with gpukit.stream(a):
+        y = gpukit.softmax(x)    # 1
+    with gpukit.stream(b):
+        z = gpukit.softmax(y)    # 2
+    with gpukit.stream(a):
+        y.set(zeros)             # 3
+
+Each ``with`` block is a ``StreamScope``. The memory of ``y`` has a ``Usage``, which lists the scopes that
+wrote it last and those that have read it since.
+
+1. The first scope writes ``y``. As its block ends, an event is recorded on stream ``a``.
+2. The second scope reads ``y``, so it first waits for that event. Other readers need not wait
+   for this one.
+3. The third scope writes ``y``, so it first waits for the writer and for every reader.
+
+All of this waiting is done by the GPU. The host never blocks.
+
+Another library's array has no ``Usage``, since we cannot see what that library does with it. The
+library's current stream is called the lender. Our stream waits for the lender before a call,
+which is ``borrow``, and the lender waits for our stream after it, which is ``hand_back``.
 """
 
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,128 +36,154 @@ from gpukit.device.current import current
 from gpukit.errors import UsageError
 
 
-class Lane:
+class StreamScope:
+    """A stretch of work on one stream, such as a ``with gpukit.stream(...)`` block."""
+
     __slots__ = ("_end", "_stream", "handle")
 
     def __init__(self, handle: int, stream: Any = None) -> None:
-        self.handle = 0 if handle == 1 else handle  # the protocols call the default stream 1
-        self._stream = stream  # only to keep it alive
+        # DLPack and the CUDA array interface give the default stream the number 1.
+        self.handle = 0 if handle == 1 else handle
+        self._stream = stream  # This reference keeps the stream alive.
+        # Once closed, this holds the graph that the work went into and the event at its end.
         self._end: tuple[int, Any] | None = None
 
     @property
     def capture(self) -> int:
-        """The graph that it is captured into, or 0."""
+        """The id of the graph that the work is captured into, or 0 if there is none."""
         return self._end[0] if self._end else self.handle and current().capture_id(self.handle)
 
     def close(self) -> None:
-        """From now on an event stands for the stream, which may be destroyed."""
-        self._end, self._stream = (self.capture, current().record(self.handle)), None
+        """Let an event stand for the stream from now on, since its owner may destroy it."""
+        self._end = (self.capture, current().record(self.handle))
+        self._stream = None
 
-    def wait_for(self, other: "Lane") -> None:
-        """A graph cannot wait for work outside it: that is left to whoever replays it."""
+    def wait_for(self, other: "StreamScope") -> None:
+        """Make later work here wait for what ``other`` has queued.
+
+        A graph cannot wait for work outside it, so that is left to whoever replays the graph.
+        """
         end = other._end
         if (end or other.handle != self.handle) and other.capture == self.capture:
             current().wait(self.handle, end[1] if end else current().record(other.handle))
 
 
-DEFAULT = Lane(0)
+DEFAULT = StreamScope(0)
 
 
 class Usage:
+    """The scopes that have touched one allocation of ours."""
+
     __slots__ = ("lenders", "users", "writers")
 
     def __init__(self) -> None:
-        self.writers: tuple[Lane, ...] = (here.lane,)
-        self.users: tuple[Lane, ...] = self.writers  # they, and those that have read since
-        self.lenders: tuple[Lane, ...] = ()  # of libraries that wrap it, and use it at any time
+        self.writers: tuple[StreamScope, ...] = (this_thread.scope,)
+        # The users are the last writers, and the scopes that have read the memory since.
+        self.users: tuple[StreamScope, ...] = self.writers
+        # Libraries that have wrapped the memory may use it on these scopes at any time.
+        self.lenders: tuple[StreamScope, ...] = ()
 
     def use(self, writes: bool) -> None:
-        """The current lane is about to."""
-        lane = here.lane
-        if writes and not self.users == self.writers == (lane,):
-            self.finish_before(lane)
-            self.users = self.writers = (lane,)
-        elif lane not in self.users:
+        """Make the current scope wait until it may read or write the memory, and note its use."""
+        scope = this_thread.scope
+        if writes and not self.users == self.writers == (scope,):
+            self.finish_before(scope)
+            self.users = self.writers = (scope,)
+        elif scope not in self.users:
             for writer in self.writers:
-                lane.wait_for(writer)
-            # A later spell on a stream stands for an earlier one, so the list stays short.
-            for earlier in (each for each in self.users if each.handle == lane.handle):
-                lane.wait_for(earlier)
-            self.users = (*(each for each in self.users if each.handle != lane.handle), lane)
+                scope.wait_for(writer)
+            # A later scope on a stream stands for an earlier one, so the list stays short.
+            for earlier in (each for each in self.users if each.handle == scope.handle):
+                scope.wait_for(earlier)
+            self.users = (*(each for each in self.users if each.handle != scope.handle), scope)
         for lender in self.lenders:
             borrow(lender)
 
-    def finish_before(self, lane: Lane) -> None:
+    def finish_before(self, scope: StreamScope) -> None:
         for user in (*self.users, *self.lenders):
-            lane.wait_for(user)
+            scope.wait_for(user)
 
-    def share(self, lane: Lane) -> None:
-        """Somebody took the address, and may write on the current lane or on this one."""
+    def share(self, scope: StreamScope) -> None:
+        """Note that the address was taken, and may be written on the current scope or this one."""
         self.use(writes=True)
-        if lane.handle != here.lane.handle:
-            lane.wait_for(here.lane)
-            self.users = self.writers = (here.lane, lane)
+        if scope.handle != this_thread.scope.handle:
+            scope.wait_for(this_thread.scope)
+            self.users = self.writers = (this_thread.scope, scope)
 
-    def lend(self, lane: Lane) -> None:
-        self.finish_before(lane)
-        if all(lane.handle != each.handle for each in self.lenders):
-            self.lenders += (lane,)
+    def lend(self, scope: StreamScope) -> None:
+        self.finish_before(scope)
+        if all(scope.handle != each.handle for each in self.lenders):
+            self.lenders += (scope,)
 
 
 @dataclass
 class Capture:
-    """What a graph owns."""
+    """What a graph owns, and so keeps alive for its replays."""
 
-    usage: Usage  # of all the memory that was allocated in it
-    idle: dict[Any, list[Any]] = field(default_factory=dict)  # that memory, while no array has it
-    arrays: list[Any] = field(default_factory=list)  # from outside
-    uses: dict[Usage, bool] = field(default_factory=dict)  # and whether it writes them
+    # All the memory that was allocated during the capture shares this usage.
+    usage: Usage
+    # Blocks of that memory wait here while no array has them.
+    idle: dict[Any, list[Any]] = field(default_factory=dict)
+    # These arrays come from outside the graph. ``uses`` says whether the graph writes each.
+    arrays: list[Any] = field(default_factory=list)
+    uses: dict[Usage, bool] = field(default_factory=dict)
 
 
-class _Here(threading.local):
-    borrowed: list[tuple[Lane | None, Any]] | None = None  # in the call under way
+class _ThisThread(threading.local):
+    """Where the current thread queues its work, and what that work holds."""
+
+    # The call that is under way has borrowed these arrays, each from its lender.
+    borrowed: list[tuple[StreamScope | None, Any]] | None = None
     capture: Capture | None = None
-    workspace: Any = None  # cuBLAS's, which only one stream at a time can use
+    # This is cuBLAS's workspace, which only one stream at a time may use.
+    workspace: Any = None
+    # When another library calls us, its allocator makes our results and scratch space.
+    allocator: Callable[[tuple[int, ...], Any], Any] | None = None
 
     def __init__(self) -> None:
-        self.lane, self.stream = Lane(0), 0
+        self.scope = StreamScope(0)
+        self.stream = 0
 
 
-here = _Here()
+this_thread = _ThisThread()
+# Arrays without a lender are held here, each list with the event after which it may be freed.
 _unreturned: deque[tuple[Any, Any]] = deque()
 
 
 def use(array: Any, usage: Usage | None, writes: bool) -> None:
-    """Before every use of a device array. Only ours have a ``usage``."""
+    """Call this before every use of a device array. Only our arrays have a ``usage``."""
     if usage:
         usage.use(writes)
-    if (capture := here.capture) and usage is not capture.usage:
+    if (capture := this_thread.capture) and usage is not capture.usage:
         capture.arrays.append(array)
         if usage:
             capture.uses[usage] = writes or capture.uses.get(usage, False)
 
 
-def borrow(lender: Lane | None, array: Any = None) -> None:
-    """Without a lender to hand it back to, ``array`` is held until the call's work is done."""
+def borrow(lender: StreamScope | None, array: Any = None) -> None:
+    """Wait for the lender. Without one, hold ``array`` until the call's work is done."""
     if lender:
-        if lender.handle == here.stream:
+        if lender.handle == this_thread.stream:
             return
-        if lender.capture and not here.lane.capture:
+        if lender.capture and not this_thread.scope.capture:
             raise UsageError(
                 "This array's stream is being captured into a graph, and gpukit's is not: "
                 "put the call inside `with gpukit.stream(that_stream):`"
             )
-        here.lane.wait_for(lender)
-    if here.borrowed is not None:
-        here.borrowed.append((lender, array))
+        this_thread.scope.wait_for(lender)
+    if this_thread.borrowed is not None:
+        this_thread.borrowed.append((lender, array))
 
 
-def hand_back(borrowed: list[tuple[Lane | None, Any]]) -> None:
+def hand_back(borrowed: list[tuple[StreamScope | None, Any]]) -> None:
+    """Make each lender wait for our work, and let go of held arrays whose work is done."""
     for lender in {lender.handle: lender for lender, _ in borrowed if lender}.values():
-        lender.wait_for(here.lane)
-    if (held := [array for lender, array in borrowed if not lender]) and not here.lane.capture:
+        lender.wait_for(this_thread.scope)
+    if (
+        held := [array for lender, array in borrowed if not lender]
+    ) and not this_thread.scope.capture:
         device = current()
-        _unreturned.append((device.record(here.stream), held))
+        _unreturned.append((device.record(this_thread.stream), held))
         for _ in range(len(_unreturned)):
             if not device.reached((oldest := _unreturned.popleft())[0]):
                 _unreturned.append(oldest)
@@ -146,13 +191,30 @@ def hand_back(borrowed: list[tuple[Lane | None, Any]]) -> None:
 
 @contextmanager
 def borrowing() -> Iterator[None]:
-    """Round a call that may be given other libraries' arrays."""
-    outer, here.borrowed = here.borrowed, []
+    """Put this round a call that may be given other libraries' arrays."""
+    outer = this_thread.borrowed
+    this_thread.borrowed = []
     try:
         yield
     finally:
-        borrowed, here.borrowed = here.borrowed, outer
-        hand_back(borrowed)
+        borrowed = this_thread.borrowed
+        this_thread.borrowed = outer
+        hand_back(borrowed or [])
+
+
+def run_as_guest(handle: int, allocator: Any, work: Callable[..., Any], *arguments: Any) -> Any:
+    """Run ``work`` on another library's stream, with its allocator. That library orders the work.
+
+    This is a function because two context managers would cost as much as a launch.
+    """
+    outer = this_thread.stream, this_thread.workspace, this_thread.allocator
+    this_thread.stream = handle
+    this_thread.workspace = None
+    this_thread.allocator = allocator
+    try:
+        return work(*arguments)
+    finally:
+        this_thread.stream, this_thread.workspace, this_thread.allocator = outer
 
 
 def running_torch() -> Any:
@@ -160,29 +222,35 @@ def running_torch() -> Any:
     return torch if torch and torch.cuda.is_initialized() else None
 
 
-def cupy_lane() -> Lane:
+def cupy_scope() -> StreamScope:
     chosen = sys.modules["cupy"].cuda.get_current_stream()
-    return Lane(chosen.ptr, chosen)
+    return StreamScope(chosen.ptr, chosen)
 
 
-def library_lanes() -> list[Lane]:
-    """The default stream, and those that PyTorch and CuPy are on."""
-    lanes = [DEFAULT, cupy_lane()] if "cupy" in sys.modules else [DEFAULT]
+def library_scopes() -> list[StreamScope]:
+    """Return the default stream, and the streams that PyTorch and CuPy are on."""
+    scopes = [DEFAULT, cupy_scope()] if "cupy" in sys.modules else [DEFAULT]
     if torch := running_torch():
-        lanes.append(Lane(torch._C._cuda_getCurrentRawStream(0)))
-    return lanes
+        scopes.append(StreamScope(torch._C._cuda_getCurrentRawStream(0)))
+    return scopes
 
 
 @contextmanager
 def stream(chosen: Any) -> Iterator[int]:
     """Queue this thread's work on a PyCUDA, CuPy or PyTorch stream, or on a raw handle."""
-    lane, outer = Lane(handle_of(chosen, "stream"), chosen), (here.lane, here.workspace)
-    here.lane, here.stream, here.workspace = lane, lane.handle, None
+    scope = StreamScope(handle_of(chosen, "stream"), chosen)
+    outer = this_thread.scope
+    outer_workspace = this_thread.workspace
+    this_thread.scope = scope
+    this_thread.stream = scope.handle
+    this_thread.workspace = None
     try:
-        yield lane.handle
+        yield scope.handle
     finally:
-        (here.lane, here.workspace), here.stream = outer, outer[0].handle
-        lane.close()
+        this_thread.scope = outer
+        this_thread.stream = outer.handle
+        this_thread.workspace = outer_workspace
+        scope.close()
 
 
 def handle_of(chosen: Any, what: str) -> int:

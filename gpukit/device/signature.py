@@ -9,7 +9,7 @@ import numpy as np
 
 from gpukit.device.arrays import BFLOAT16, View, view_of
 from gpukit.device.current import current
-from gpukit.device.ownership import handle_of, here
+from gpukit.device.ownership import handle_of, this_thread
 
 _MARK = b"gpukit:params:1\0"
 _SCALARS = {
@@ -114,7 +114,7 @@ def _value(name: str, argument: Any, parameter: Parameter) -> Any:
 
 def _pointer(name: str, argument: Any, parameter: Parameter, places: Collection[str]) -> int:
     if parameter.kind == STREAM:
-        return here.stream if argument is None else handle_of(argument, name)
+        return this_thread.stream if argument is None else handle_of(argument, name)
     if argument is None:
         return current().cublas_handle() if parameter.kind == CUBLAS else 0
     if parameter.kind in (OPAQUE, CUBLAS) and isinstance(argument, int):

@@ -12,7 +12,7 @@ from gpukit.errors import CompileError
 from gpukit.identity import contents
 from gpukit.revisions.folders import label_of
 
-MOST_CACHED = 4096  # compiled kernels on disk, of about 40 KB each
+MOST_CACHED = 4096  # The disk cache keeps this many compiled kernels, of about 40 KB each.
 _INCLUDE = re.compile(r'^\s*#\s*include\s*(?:"([^"]+)"|<(/[^>]+)>)')
 _BEYOND_KERNEL = re.compile(r"open source file|No such file|host|not supported on|cuda[A-Z]|cublas")
 _ONCE = re.compile(r"^\s*#\s*pragma\s+once\b")
@@ -22,10 +22,12 @@ _SIGNATURE = (Path(__file__).parent / "signature.h").read_text()
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # of the kernel
+    """A kernel's name and whole text, with each file that went into it and that file's digest."""
+
+    name: str
     text: str
-    read: dict[Path, str]  # each file that went into the text, with its digest
-    label: str  # of the main file, for messages
+    read: dict[Path, str]
+    label: str  # Messages call the main file by this label.
 
     @property
     def digest(self) -> str:
@@ -33,7 +35,7 @@ class Source:
 
     @property
     def whole(self) -> str:
-        """kinds.h is kept out of the digest, by which tuned winners are remembered."""
+        """The text with kinds.h, which the digest leaves out since it changes no machine code."""
         return _KINDS + self.text
 
 
@@ -68,9 +70,11 @@ def assemble(origin: Path | str, name: str, defines: Mapping[str, object]) -> So
         return lines
 
     if isinstance(origin, Path):
-        label, body = label_of(origin), expand_file(origin, ())
+        label = label_of(origin)
+        body = expand_file(origin, ())
     else:
-        label, body = "<source>", expand(origin, "<source>", Path.cwd(), ())
+        label = "<source>"
+        body = expand(origin, label, Path.cwd(), ())
     tail = [f'#line 1 "the kernel\'s name, {name}"', f"GPUKIT_EXPORT({name})"]
     return Source(name, "\n".join([_SIGNATURE, *defined(defines), *body, *tail, ""]), read, label)
 
@@ -86,7 +90,7 @@ def compiled(
     build: Callable[[], bytes],
     still_holds: Callable[[bytes], bool] = bool,
 ) -> tuple[Path, bytes]:
-    """The binary from the disk cache, built first if it is absent, damaged or no longer holds."""
+    """Return the binary from the disk cache. Build it first if it is absent, damaged or stale."""
     key = hashlib.sha256(f"{compiler}\n{source.whole}".encode()).hexdigest()[:32]
     path = files.cache_folder("kernels") / key
     try:
@@ -105,7 +109,7 @@ def compiled(
 def _make_room(folder: Path) -> None:
     """A full cache loses its older half."""
     if len(paths := list(folder.iterdir())) >= MOST_CACHED:
-        with suppress(FileNotFoundError):  # another process is doing the same
+        with suppress(FileNotFoundError):  # Another process may be doing the same.
             for path in sorted(paths, key=lambda path: path.stat().st_mtime)[: len(paths) // 2]:
                 path.unlink()
 

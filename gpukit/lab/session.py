@@ -15,7 +15,7 @@ from tqdm import tqdm
 from gpukit import files, git
 from gpukit.backends import doctor
 from gpukit.device.current import current
-from gpukit.device.tracing import Watch
+from gpukit.device.watch import Watch
 from gpukit.errors import UnavailableError
 from gpukit.identity import contents, made, reach
 from gpukit.lab.journal import Entry, Journal

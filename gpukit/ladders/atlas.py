@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device.current import current
+from gpukit.device.current import limited_to
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
 from gpukit.ladders import layernorm, maxout, softmax
@@ -149,12 +149,8 @@ def _lacks(name: str, operation: str) -> None:
 
 
 def without_clusters(work: Work) -> Any:
-    device = current()
-    limits, device.limits = device.limits, device.limits._replace(cluster=1)
-    try:
+    with limited_to(cluster=1):
         return work()
-    finally:
-        device.limits = limits
 
 
 def reads_twice(timing: Timing) -> bool:

@@ -11,8 +11,8 @@ from gpukit.device.arrays import to_device
 from gpukit.device.interface import Work
 from gpukit.device.transfer import to_host
 from gpukit.ladders.line_up import line_up
-from gpukit.measure.inputs import random
 from gpukit.measure.check.matching import Check, matches
+from gpukit.measure.inputs import random
 from gpukit.measure.trial import Trial
 from gpukit.ops.crf import VARIANTS, crf_backward, crf_decode, crf_loss
 from gpukit.peers import Recipe, library

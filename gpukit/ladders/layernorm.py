@@ -19,8 +19,8 @@ from gpukit.device.interface import Work
 from gpukit.device.transfer import to_host
 from gpukit.errors import UnavailableError
 from gpukit.ladders.line_up import is_forward, liger, line_up
-from gpukit.measure.inputs import Sample, random, shifted
 from gpukit.measure.check.matching import matches, rounding_of
+from gpukit.measure.inputs import Sample, random, shifted
 from gpukit.measure.trial import Trial
 from gpukit.ops.layernorm import block_per_row
 from gpukit.ops.layernorm.backward import layernorm_backward

@@ -7,8 +7,8 @@ from typing import Any
 from gpukit import reference
 from gpukit.device.interface import Work
 from gpukit.ladders.line_up import is_forward, line_up
-from gpukit.measure.inputs import Sample, shifted
 from gpukit.measure.check.matching import matches
+from gpukit.measure.inputs import Sample, shifted
 from gpukit.measure.trial import Trial
 from gpukit.ops.maxout import VARIANTS, maxout, maxout_backward
 from gpukit.ops.reduction.plan import Slices

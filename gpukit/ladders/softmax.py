@@ -11,8 +11,8 @@ from gpukit import reference
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
 from gpukit.ladders.line_up import is_forward, liger, line_up
-from gpukit.measure.inputs import Sample, shifted
 from gpukit.measure.check.matching import Check, matches, rounding_of
+from gpukit.measure.inputs import Sample, shifted
 from gpukit.measure.trial import Trial
 from gpukit.ops.arguments import one_axis
 from gpukit.ops.softmax import VARIANTS, fold, softmax, softmax_backward

@@ -13,7 +13,7 @@ import numpy as np
 from gpukit.device.current import current
 from gpukit.device.interface import Raw, Work
 from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.tracing import counting
+from gpukit.device.watch import counting
 from gpukit.errors import UnavailableError
 from gpukit.measure import timer as timing
 from gpukit.results.kernels import KernelRun

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from gpukit.device import tracing
 from gpukit.device.arrays import allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Trace
+from gpukit.device.spans import Span, recording_spans
 from gpukit.errors import UnavailableError
 from gpukit.measure.timer import empty_launch
 from gpukit.results.profile import Activity, Profile, Span
@@ -27,7 +27,7 @@ def profile() -> Iterator[Profile]:
         empty_launch()  # The first launch that CUPTI sees stalls, and so does the first copy.
         current().upload(spare.ptr, np.zeros(spare.shape, spare.dtype))
         current().synchronize()
-        with tracing.setting("spans", tracing.Spans(trace.now)) as spans:
+        with recording_spans(trace.now) as spans:
             began = trace.now()
             yield result
             current().synchronize()
@@ -37,7 +37,7 @@ def profile() -> Iterator[Profile]:
     fill(result, trace, spans.finished, began, ended)
 
 
-def fill(result: Profile, trace: Trace, spans: list[tracing.Span], began: int, ended: int) -> None:
+def fill(result: Profile, trace: Trace, spans: list[Span], began: int, ended: int) -> None:
     """Times become microseconds from ``began``, and each activity gets the span that queued it."""
 
     def since(nanoseconds: int) -> float:

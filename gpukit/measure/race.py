@@ -6,7 +6,7 @@ from typing import Any
 from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
-from gpukit.device.tracing import Watch
+from gpukit.device.watch import Watch
 from gpukit.errors import OutOfMemoryError
 from gpukit.identity.contents import settled
 from gpukit.measure import timer as timing

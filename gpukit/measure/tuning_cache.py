@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from gpukit import files
 from gpukit.device.current import current
-from gpukit.device.tracing import Watch
+from gpukit.device.watch import Watch
 from gpukit.identity import contents, made, reach
 from gpukit.measure import tuning_cache_1
 from gpukit.results.sweep import plain

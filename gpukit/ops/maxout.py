@@ -12,8 +12,8 @@ from gpukit.device.arrays import C_TYPES, View, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
 from gpukit.device.kernel import builtin, ceil_div, geometry_of, power_of_two
-from gpukit.device.tracing import operation
 from gpukit.ops.arguments import alignment, choose, floating, integer, like, produce, returned
+from gpukit.ops.operation import operation
 from gpukit.ops.reduction.plan import widest_vector
 from gpukit.reference.maxout import Maxout
 

@@ -11,9 +11,9 @@ import numpy as np
 from gpukit.device.arrays import View, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
-from gpukit.device.tracing import operation
 from gpukit.ops import composed, composed_julia
 from gpukit.ops.arguments import alignment, axis_set, choose, floating, like, produce
+from gpukit.ops.operation import operation
 from gpukit.ops.reduction.launches import Launch, SliceKernel, planned
 from gpukit.ops.reduction.plan import LATENCY_BOUND_BYTES, TWO_WAVES_BYTES, Choice, Job, Slices
 

@@ -9,14 +9,17 @@ import torch
 
 from gpukit.backends import emulator_requested
 from gpukit.device.arrays import View, require_first_gpu, tensor_view
-from gpukit.device.ownership import here
-from gpukit.device.tracing import state
+from gpukit.device.ownership import run_as_guest, this_thread
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def stream_for(first: Any, *others: Any) -> int:
-    """CPU tensors are the emulator's device memory, and else refused: nothing is copied quietly."""
+    """Return the stream that PyTorch is on for these tensors.
+
+    Under the emulator, CPU tensors are device memory. Otherwise they are refused, so that nothing
+    is copied unnoticed.
+    """
     index = first.get_device()
     for each in others:
         if each is not None and each.get_device() != index:
@@ -27,7 +30,7 @@ def stream_for(first: Any, *others: Any) -> int:
         return torch._C._cuda_getCurrentRawStream(0)  # type: ignore[no-any-return]
     if not (first.is_cpu and emulator_requested()):
         raise ValueError(f"gpukit needs tensors on the GPU, not on {first.device}")
-    if here.capture:
+    if this_thread.capture:
         raise ValueError("the emulator's graphs cannot hold PyTorch's work")
     return 0
 
@@ -43,7 +46,7 @@ def _allocate(new: Callable[..., Any], shape: tuple[int, ...], dtype: np.dtype) 
 
 
 def allocating(new: Callable[..., Any]) -> Callable[[tuple[int, ...], np.dtype], View]:
-    """``new`` is a tensor's ``new_empty`` or ``new_zeros``."""
+    """Make an allocator of a tensor's ``new_empty`` or ``new_zeros``."""
     return functools.partial(_allocate, new)
 
 
@@ -52,17 +55,7 @@ def call(operation: Callable[..., Any], *arguments: Any, zeroed: bool = False) -
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
     new = tensors[0].new_zeros if zeroed else tensors[0].new_empty
     views = [tensor_view(each) if isinstance(each, torch.Tensor) else each for each in arguments]
-    return launch_on(stream_for(*tensors), allocating(new), operation, *views)
-
-
-def launch_on(stream: int, allocator: Any, work: Callable[..., Any], *arguments: Any) -> Any:
-    """Spelled out, because two context managers would cost as much as a launch."""
-    outer = here.stream, here.workspace, state.allocator
-    here.stream, here.workspace, state.allocator = stream, None, allocator
-    try:
-        return work(*arguments)
-    finally:
-        here.stream, here.workspace, state.allocator = outer
+    return run_as_guest(stream_for(*tensors), allocating(new), operation, *views)
 
 
 def operator(
@@ -72,14 +65,18 @@ def operator(
     setup: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """``torch.ops.gpukit.NAME``, for torch.compile. Eager calls go round the dispatcher, which
-    costs more than the kernels do. One with no ``backward`` raises if it is differentiated."""
+    """Register ``torch.ops.gpukit.NAME`` for torch.compile, and return a function that calls it.
+
+    Eager calls go round the dispatcher, which costs more than the kernels do. An operator with no
+    ``backward`` raises if it is differentiated.
+    """
     name, bracket, signature = schema.partition("(")
 
     def refuse(*_: Any) -> Any:
         raise RuntimeError(f"gpukit has no second derivative, which here needs that of {name}")
 
-    keep, gradients = setup or (lambda ctx, inputs, output: None), backward or refuse
+    keep = setup or (lambda ctx, inputs, output: None)
+    gradients = backward or refuse
     made = torch.library.custom_op(
         f"gpukit::{name}", run, mutates_args=(), schema=bracket + signature
     )
@@ -93,7 +90,7 @@ def operator(
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
     eager: Any = type(f"gpukit_{name}", (torch.autograd.Function,), methods)
-    apply = super(torch.autograd.Function, eager).apply  # without the checks for torch.func
+    apply = super(torch.autograd.Function, eager).apply  # This skips the checks for torch.func.
 
     def dispatch(*inputs: Any) -> Any:
         if torch.compiler.is_compiling() or type(inputs[0]) not in _PLAIN:
@@ -106,12 +103,12 @@ def operator(
 
 
 def like(tensor: Any, *shape: Any, dtype: Any = None) -> Any:
-    """A result's description: contiguous, whatever the input's strides."""
+    """Describe a result for torch.compile. It is contiguous, whatever the input's strides."""
     return tensor.new_empty(*shape or [tensor.shape], dtype=dtype)
 
 
 def as_int32(values: Any, beside: Any) -> Any:
-    """Clamped first, so that a value out of range cannot wrap round into range."""
+    """Convert tags or lengths. They are clamped first, so that none can wrap round into range."""
     tensor = torch.as_tensor(values, device=beside.device)
     if tensor.is_floating_point():
         raise TypeError(f"tags and lengths must be integers, not {tensor.dtype}")
@@ -120,11 +117,11 @@ def as_int32(values: Any, beside: Any) -> Any:
 
 
 def autocast(dtype: Any, *tensors: Any) -> list[Any]:
-    """As autocast itself, it leaves float64 alone."""
+    """Convert tensors to ``dtype``. As autocast itself does, this leaves float64 alone."""
     return [t if t is None or t.dtype == torch.float64 else t.to(dtype) for t in tensors]
 
 
 def capturing(tensor: Any) -> bool:
-    """Whether the host may not look at values: a graph is being made."""
+    """Say whether a graph is being made, in which case the host may not look at values."""
     compiling = torch.compiler.is_compiling()
     return bool(compiling or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))

@@ -7,9 +7,9 @@ import torch
 
 import gpukit
 from gpukit.backends import emulator_requested
-from gpukit.device.tracing import operation
 from gpukit.ops.arguments import indices
 from gpukit.ops.crf import checked, device
+from gpukit.ops.operation import operation
 from gpukit.torch.bridge import as_int32, call, capturing, like, operator
 
 _REDUCTIONS = ("none", "sum", "mean", "token_mean")

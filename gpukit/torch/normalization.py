@@ -9,10 +9,11 @@ import torch
 
 from gpukit.device.arrays import tensor_view
 from gpukit.device.current import current
+from gpukit.device.ownership import run_as_guest
 from gpukit.ops.arguments import alignment, floating
 from gpukit.ops.layernorm import backward, forward
 from gpukit.ops.reduction.plan import Slices
-from gpukit.torch.bridge import allocating, autocast, launch_on, like, operator, stream_for
+from gpukit.torch.bridge import allocating, autocast, like, operator, stream_for
 
 
 @functools.lru_cache(maxsize=4096)
@@ -45,7 +46,7 @@ def _forward(x: Any, weight: Any, bias: Any, dims: int, eps: float) -> Any:
     y, aligned = torch.empty_like(x), alignment(at | weight_at | bias_at)
     launch, _, eps = _planned(shape, dims, dtype, eps, aligned, current().limits, weighted, biased)
     if 0 not in shape:
-        launch_on(
+        run_as_guest(
             stream, allocating(x.new_empty), launch(), at, weight_at, bias_at, y.data_ptr(), eps
         )
     return y
@@ -63,7 +64,7 @@ def _gradients(dy: Any, x: Any, weight: Any, dims: int, eps: float) -> Any:
     if 0 in shape:
         return dx, dweight.zero_(), dbias.zero_()
     results = dx.data_ptr(), dweight.data_ptr(), dbias.data_ptr()
-    launch_on(stream, allocating(x.new_empty), launch(), dy_at, at, weight_at, *results, eps)
+    run_as_guest(stream, allocating(x.new_empty), launch(), dy_at, at, weight_at, *results, eps)
     return dx, dweight, dbias
 
 

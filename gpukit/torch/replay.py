@@ -15,8 +15,8 @@ import torch
 
 from gpukit.device.arrays import View, tensor_view
 from gpukit.device.current import current
-from gpukit.device.tracing import state
-from gpukit.torch.bridge import allocating, launch_on, stream_for
+from gpukit.device.ownership import run_as_guest, this_thread
+from gpukit.torch.bridge import allocating, stream_for
 
 _ALIGNMENT = 512
 Shape = tuple[int, ...]
@@ -24,16 +24,19 @@ Allocator = Callable[[Shape, np.dtype], View]
 
 
 class _Needs:
-    """The results are tensors of their own. One more has cuBLAS's workspace and all scratch."""
+    """What a call allocates: a tensor for each result, and one more for all its scratch space."""
 
     def __init__(self, workspace: list[View], made: list[View], results: Any) -> None:
         self.tensors = [(tuple(each.shape), each.dtype) for each in results]
         numbers = {id(each): n for n, each in enumerate(results)}
-        self._parts, scratch = [], sum(view.nbytes for view in workspace)
+        self._parts = []
+        scratch = sum(view.nbytes for view in workspace)  # cuBLAS's workspace comes first.
         for view in made:
-            number = numbers.get(id(view.owner), -1)
-            self._parts.append((view.shape, view.dtype, number, scratch * (number < 0)))
-            scratch += -(-view.nbytes // _ALIGNMENT) * _ALIGNMENT * (number < 0)
+            if id(view.owner) in numbers:
+                self._parts.append((view.shape, view.dtype, numbers[id(view.owner)], 0))
+            else:
+                self._parts.append((view.shape, view.dtype, -1, scratch))
+                scratch += -(-view.nbytes // _ALIGNMENT) * _ALIGNMENT
         self.tensors.append(((scratch,), torch.uint8))
 
     def allocator(self, tensors: list[Any]) -> Allocator:
@@ -58,20 +61,22 @@ def _noting(made: list[View], new: Any) -> Allocator:
 
 
 def call(operation: Callable[..., Any], *arguments: Any) -> Any:
-    """All but the last argument are tensors or None, and the first is a tensor."""
+    """Call an operation. Its arguments are a tensor, more tensors or None, and last an option."""
     *arrays, option = arguments
-    stream, new, device = stream_for(*arrays), arrays[0].new_empty, current()
+    stream = stream_for(*arrays)
+    new = arrays[0].new_empty
+    device = current()
     described = [a if a is None else (a.shape, a.stride(), a.dtype) for a in arrays]
     known = _known(operation, option, device.limits, *described)
 
     def launches() -> None:
-        state.allocator = needs.allocator(tensors) if needs else _noting(made, new)
+        this_thread.allocator = needs.allocator(tensors) if needs else _noting(made, new)
         results[:] = operation(*(a if a is None else tensor_view(a) for a in arrays), option)
 
     if needs := known[0] if known else None:
         *results, scratch = tensors = [new(shape, dtype=dtype) for shape, dtype in needs.tensors]
         key = needs, *[a if a is None else a.data_ptr() for a in (*arrays, *tensors)]
-        launch_on(
+        run_as_guest(
             stream,
             lambda shape, dtype: View(scratch.data_ptr(), shape, dtype, None, scratch),
             device.replay,
@@ -79,7 +84,9 @@ def call(operation: Callable[..., Any], *arguments: Any) -> Any:
             launches,
         )
     else:
-        results, workspace, made = [], list[View](), list[View]()
-        launch_on(stream, _noting(workspace, new), device.replay, object(), launches)
+        results = []
+        workspace: list[View] = []
+        made: list[View] = []
+        run_as_guest(stream, _noting(workspace, new), device.replay, object(), launches)
         known.append(_Needs(workspace, made, results))
     return tuple(results)

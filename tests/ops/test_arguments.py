@@ -7,8 +7,8 @@ import pytest
 
 import gpukit
 from gpukit import reference
-from gpukit.device.tracing import watching
 from gpukit.device.transfer import to_host
+from gpukit.device.watch import watching
 from tests.helpers import assert_close, normal
 
 # Each takes gpukit or its reference, and one array.

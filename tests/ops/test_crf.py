@@ -6,7 +6,7 @@ import pytest
 import gpukit
 from gpukit import reference
 from gpukit.device.current import current
-from gpukit.device.tracing import watching
+from gpukit.device.watch import watching
 from gpukit.ops.crf import device
 from gpukit.ops.crf.plan import arrange, plan
 from tests.helpers import normal

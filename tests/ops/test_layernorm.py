@@ -4,7 +4,7 @@ import pytest
 import gpukit
 from gpukit import reference
 from gpukit.device.interface import Limits
-from gpukit.device.tracing import watching
+from gpukit.device.watch import watching
 from gpukit.ops.layernorm.block_per_row import KEEPS, READS_AGAIN, design
 from gpukit.ops.reduction.plan import Job, Slices
 from tests.helpers import DTYPES, ROW_PATHS, assert_close, normal

@@ -7,7 +7,7 @@ import gpukit
 from gpukit import reference
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
-from gpukit.device.tracing import watching
+from gpukit.device.watch import watching
 from gpukit.ops.lstm import passes
 from gpukit.ops.lstm.plan import Layer, arrange, plan
 from tests.helpers import DTYPES, normal

@@ -4,7 +4,7 @@ import scipy.special
 
 import gpukit
 from gpukit import reference
-from gpukit.device.tracing import watching
+from gpukit.device.watch import watching
 from tests.helpers import DTYPES, PATHS, assert_close, normal
 
 VARIANTS = ["tuned", "composed", pytest.param("cudnn", marks=pytest.mark.gpu)]

@@ -11,14 +11,14 @@ from gpukit.backends.cuda import context, memory
 from gpukit.device import dlpack, ownership, transfer
 from gpukit.device.arrays import upload, view_of
 from gpukit.device.current import current
-from gpukit.device.ownership import DEFAULT, Lane, Usage, here
-from gpukit.device.tracing import permit_transfer
+from gpukit.device.ownership import DEFAULT, StreamScope, Usage, this_thread
+from gpukit.device.transfer_guard import permit_transfer
 
 
 class Array(GPUArray):  # type: ignore[misc]
     """A ``GPUArray`` that knows who has used it, and speaks DLPack."""
 
-    usage: Usage | None = None  # those that PyCUDA's arithmetic makes have none
+    usage: Usage | None = None  # An array that PyCUDA's arithmetic makes has none.
 
     @property
     def gpudata(self) -> Any:
@@ -36,21 +36,24 @@ class Array(GPUArray):  # type: ignore[misc]
     def ptr(self) -> int:
         return int(self.__dict__["gpudata"] or 0)
 
-    def _lend(self, lanes: list[Lane]) -> None:
+    def _lend(self, scopes: list[StreamScope]) -> None:
         ownership.use(self, self.usage, writes=True)
-        for lane in lanes:
-            self.usage.lend(lane) if self.usage else lane.wait_for(DEFAULT)
+        for scope in scopes:
+            if self.usage:
+                self.usage.lend(scope)
+            else:
+                scope.wait_for(DEFAULT)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        self._lend(ownership.library_lanes())  # PyTorch does not heed the stream that is named
+        self._lend(ownership.library_scopes())  # PyTorch ignores the stream that is named below.
         return {
             "version": 3,
             "shape": self.shape,
             "strides": self.strides,
             "typestr": self.dtype.str,
             "data": (self.ptr, False),
-            "stream": None if here.lane.capture else 1,
+            "stream": None if this_thread.scope.capture else 1,
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -72,11 +75,16 @@ class Array(GPUArray):  # type: ignore[misc]
         if copy:
             transfer.copy(view_of(self, "array"), view_of(array, "copy"))
         if stream != -1:
-            consumer = Lane(stream or 0)
-            known = [lane for lane in ownership.library_lanes() if lane.handle == consumer.handle]
+            consumer = StreamScope(stream or 0)
+            known = [
+                scope for scope in ownership.library_scopes() if scope.handle == consumer.handle
+            ]
             array._lend(known)
-            if not known:  # a bare handle is valid only now
-                array.usage.finish_before(consumer) if array.usage else consumer.wait_for(DEFAULT)
+            # A bare handle is valid only now, so it waits once and is not kept as a lender.
+            if not known and array.usage:
+                array.usage.finish_before(consumer)
+            elif not known:
+                consumer.wait_for(DEFAULT)
         return dlpack.write(array)
 
     def __getitem__(self, index: Any) -> "Array":
@@ -89,17 +97,18 @@ class Array(GPUArray):  # type: ignore[misc]
         return self._viewed(GPUArray.transpose, axes)
 
     def _viewed(self, method: Any, *arguments: Any, **options: Any) -> "Array":
-        """Through a plain twin, since taking a view is no use of the memory."""
+        """Take a view through a plain GPUArray, so that it does not count as a use of memory."""
         context.attach()
         twin = GPUArray.__new__(GPUArray)
         vars(twin).update(vars(self), base=self)
         view = method(twin, *arguments, **options)
-        view.__class__, view.usage = Array, self.usage
+        view.__class__ = Array
+        view.usage = self.usage
         return view  # type: ignore[no-any-return]
 
     def get(self, *arguments: Any, **options: Any) -> Any:
         if not arguments and not options:
-            return transfer.to_host(self)  # which, unlike PyCUDA, takes any strides and bfloat16
+            return transfer.to_host(self)  # Unlike PyCUDA, this takes any strides and bfloat16.
         permit_transfer(self.nbytes, "to the host")
         with context.pushed():
             current().synchronize()
@@ -109,7 +118,7 @@ class Array(GPUArray):  # type: ignore[misc]
         with ownership.borrowing():
             view = view_of(self, "array", writes=True)
             if not arguments and not options and view.strides is None:
-                return upload(ary, view)  # on the current stream, and without waiting for it
+                return upload(ary, view)  # This uses the current stream, and does not wait for it.
         permit_transfer(self.nbytes, "to the device")
         with context.pushed():
             super().set(ary, *arguments, **options)
@@ -123,11 +132,13 @@ def _attributes(shape: tuple[int, ...], dtype: np.dtype) -> tuple[dict[str, Any]
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True) -> Array:
-    (attributes, nbytes), array = _attributes(shape, dtype), Array.__new__(Array)
+    attributes, nbytes = _attributes(shape, dtype)
+    array = Array.__new__(Array)
     array.__dict__ = own = attributes.copy()
     if nbytes:
         own["base"] = lease = memory.lease(nbytes, pooled)
-        own["gpudata"], own["usage"] = lease.block.pointer, lease.block.usage
+        own["gpudata"] = lease.block.pointer
+        own["usage"] = lease.block.usage
     return array
 
 

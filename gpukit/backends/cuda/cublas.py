@@ -11,8 +11,7 @@ import numpy as np
 from gpukit.backends import doctor
 from gpukit.backends.cuda import arrays, context
 from gpukit.device.interface import Gemm
-from gpukit.device.ownership import here
-from gpukit.device.tracing import state
+from gpukit.device.ownership import this_thread
 from gpukit.errors import DeviceError
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
@@ -37,18 +36,18 @@ class _Handle:
 
 def workspace() -> int:
     """One lasts as long as the block that chose the stream, and comes from the pool in use."""
-    if here.workspace is None:
-        here.workspace = (state.allocator or arrays.allocate)(*_WORKSPACE)
-    return int(here.workspace.ptr)
+    if this_thread.workspace is None:
+        this_thread.workspace = (this_thread.allocator or arrays.allocate)(*_WORKSPACE)
+    return int(this_thread.workspace.ptr)
 
 
 def handle(ours: bool = False) -> int:
     """On this thread's current stream. Unless the use is ``ours``, it may come back changed."""
     if not hasattr(_thread, "handle"):
         _thread.handle = _Handle()
-    own, wanted = _thread.handle, (here.stream, workspace())
+    own, wanted = _thread.handle, (this_thread.stream, workspace())
     if own.bound != wanted:
-        _library().set_stream(own.value, here.stream)
+        _library().set_stream(own.value, this_thread.stream)
         _library().set_workspace(own.value, wanted[1], _WORKSPACE[0][0])
     own.bound = wanted if ours else None
     return int(own.value)

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpukit.backends import doctor
 from gpukit.backends.cuda.context import attach
-from gpukit.device.ownership import here
+from gpukit.device.ownership import this_thread
 from gpukit.errors import UnavailableError
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
@@ -58,7 +58,7 @@ def softmax(
         _thread.tensor = _create("cudnnCreateTensorDescriptor")
         _thread.handle = _create("cudnnCreate")
     handle, tensor = _thread.handle, _thread.tensor
-    _call("cudnnSetStream", handle, ctypes.c_void_p(here.stream))
+    _call("cudnnSetStream", handle, ctypes.c_void_p(this_thread.stream))
     _call("cudnnSetTensor4dDescriptor", tensor, _NCHW, _TYPES[dtype.name], *shape, 1)
     scalar = ctypes.c_double if dtype == np.float64 else ctypes.c_float
     algorithm = _FAST if fast else _ACCURATE

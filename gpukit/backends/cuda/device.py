@@ -30,7 +30,7 @@ from gpukit.backends.cuda import (
 from gpukit.backends.cuda.context import attach, ok
 from gpukit.backends.cuda.functions import GpuFunction, configuration
 from gpukit.device.interface import Device, Geometry, Limits
-from gpukit.device.ownership import here, running_torch
+from gpukit.device.ownership import running_torch, this_thread
 from gpukit.device.source import Source, assemble
 
 _COOPERATIVE = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH
@@ -128,23 +128,23 @@ class Gpu(Device):
     def fill(self, pointer: int, byte: int, count: int) -> None:
         attach()
         if count:
-            ok(driver.cuMemsetD8Async(pointer, byte, count, here.stream))
+            ok(driver.cuMemsetD8Async(pointer, byte, count, this_thread.stream))
 
     def copy(self, target: int, source: int, count: int) -> None:
         attach()
-        ok(driver.cuMemcpyDtoDAsync(target, source, count, here.stream))
+        ok(driver.cuMemcpyDtoDAsync(target, source, count, this_thread.stream))
 
     def upload(self, pointer: int, host: np.ndarray) -> None:
         attach()
-        ok(driver.cuMemcpyHtoDAsync(pointer, host.ctypes.data, host.nbytes, here.stream))
+        ok(driver.cuMemcpyHtoDAsync(pointer, host.ctypes.data, host.nbytes, this_thread.stream))
         # The driver has read ordinary memory by now. Pinned memory, which has flags, comes later.
         if not driver.cuMemHostGetFlags(host.ctypes.data)[0]:
-            ok(driver.cuStreamSynchronize(here.stream))
+            ok(driver.cuStreamSynchronize(this_thread.stream))
 
     def download(self, host: np.ndarray, pointer: int) -> None:
         attach()
-        ok(driver.cuMemcpyDtoHAsync(host.ctypes.data, pointer, host.nbytes, here.stream))
-        ok(driver.cuStreamSynchronize(here.stream))
+        ok(driver.cuMemcpyDtoHAsync(host.ctypes.data, pointer, host.nbytes, this_thread.stream))
+        ok(driver.cuStreamSynchronize(this_thread.stream))
 
     def index_of(self, pointer: int) -> int:
         attach()

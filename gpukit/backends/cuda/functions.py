@@ -14,7 +14,7 @@ from gpukit.backends.cuda.context import attach, ok
 from gpukit.backends.cuda.nvrtc import compile_cubin
 from gpukit.backends.cuda.streams import capture_id
 from gpukit.device.interface import Geometry
-from gpukit.device.ownership import here
+from gpukit.device.ownership import this_thread
 from gpukit.device.signature import Signature, declared_in
 from gpukit.device.source import Source
 
@@ -27,7 +27,7 @@ _dropped: deque[Any] = deque()
 class Module:
     def __init__(self, binary: bytes, symbol: str, name: str, clusters: bool) -> None:
         self._name, self._shared_allowed, self._handle = name, 0, None
-        if len(_dropped) >= MOST_LOADED // 8 and not capture_id(here.stream):
+        if len(_dropped) >= MOST_LOADED // 8 and not capture_id(this_thread.stream):
             ok(driver.cuCtxSynchronize())  # their last launches may still be queued
             while _dropped:
                 ok(driver.cuModuleUnload(_dropped.pop()))
@@ -113,7 +113,11 @@ class GpuFunction:
 
     def launch(self, geometry: Geometry, arguments: bytes) -> None:
         attach()
-        module, stream, (block, size, extra) = loaded(*self._image), here.stream, _parameters.parts
+        module, stream, (block, size, extra) = (
+            loaded(*self._image),
+            this_thread.stream,
+            _parameters.parts,
+        )
         if geometry.shared:
             module.allow(geometry.shared)
         if stream and module not in _in_graphs and capture_id(stream):

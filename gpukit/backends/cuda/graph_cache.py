@@ -13,8 +13,8 @@ from cuda.bindings import driver
 
 from gpukit.backends.cuda import cublas, streams
 from gpukit.backends.cuda.context import attach, ok
-from gpukit.device.ownership import here, stream
-from gpukit.device.tracing import counting, state
+from gpukit.device.ownership import stream, this_thread
+from gpukit.device.watch import counting, watcher
 
 MOST_REMEMBERED = 256
 
@@ -24,11 +24,11 @@ class Captured:
     def capturing(self) -> Iterator[None]:
         """What is queued on the current stream goes into the graph, and does not run."""
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        ok(driver.cuStreamBeginCapture(here.stream, relaxed))
+        ok(driver.cuStreamBeginCapture(this_thread.stream, relaxed))
         try:
             yield
         finally:
-            captured = driver.cuStreamEndCapture(here.stream)
+            captured = driver.cuStreamEndCapture(this_thread.stream)
         graph = ok(captured, "capturing a graph")
         self.executable = ok(driver.cuGraphInstantiate(graph, 0))
         ok(driver.cuGraphDestroy(graph))
@@ -47,7 +47,7 @@ _remembered = _Remembered()
 def replay(key: Hashable, launches: Callable[[], None]) -> None:
     attach()
     graphs, key = _remembered.graphs, (cublas.workspace(), key)
-    if state.watch is not None or counting.is_set() or streams.capture_id(here.stream):
+    if watcher.watch is not None or counting.is_set() or streams.capture_id(this_thread.stream):
         return launches()
     if key not in graphs:  # capturing costs more than launching, so it waits for a second call
         graphs[key] = None
@@ -56,12 +56,12 @@ def replay(key: Hashable, launches: Callable[[], None]) -> None:
         return launches()
     graphs.move_to_end(key)
     graph = graphs[key] = graphs[key] or _capture(launches)
-    ok(driver.cuGraphLaunch(graph.executable, here.stream))
+    ok(driver.cuGraphLaunch(graph.executable, this_thread.stream))
 
 
 def _capture(launches: Callable[[], None]) -> Captured:
-    graph, workspace = Captured(), here.workspace
+    graph, workspace = Captured(), this_thread.workspace
     with stream(_remembered.side), graph.capturing():
-        here.workspace = workspace
+        this_thread.workspace = workspace
         launches()
     return graph

@@ -13,7 +13,7 @@ from gpukit.backends.cuda import memory, streams
 from gpukit.backends.cuda.context import attach, ok
 from gpukit.backends.cuda.graph_cache import Captured
 from gpukit.device.interface import Work
-from gpukit.device.ownership import here, running_torch, stream
+from gpukit.device.ownership import running_torch, stream, this_thread
 from gpukit.errors import DeviceError, GpukitError, UsageError
 
 _thread = threading.local()
@@ -25,7 +25,7 @@ _REFUSED = (
 
 def capture(work: Work, warm_up: Work, owning: Callable[[], Any]) -> tuple[Work, Any]:
     attach()
-    if streams.capture_id(here.stream):
+    if streams.capture_id(this_thread.stream):
         raise UsageError("a Graph cannot be made while another is captured")
     if not hasattr(_thread, "side"):
         # Since it blocks, work on the default stream fails the capture, and is not left out.
@@ -43,11 +43,11 @@ def capture(work: Work, warm_up: Work, owning: Callable[[], Any]) -> tuple[Work,
             try:
                 result = work()
             finally:
-                here.workspace = None  # which leaves it with the graph
+                this_thread.workspace = None  # which leaves it with the graph
 
     def launch(held: Any = held) -> None:
         attach()
-        ok(driver.cuGraphLaunch(graph.executable, here.stream))
+        ok(driver.cuGraphLaunch(graph.executable, this_thread.stream))
 
     return launch, result
 
@@ -88,11 +88,11 @@ class _TorchCaptured:
         except RuntimeError:
             # PyTorch would go on thinking that it captures, so it is given an empty one to end.
             mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            driver.cuStreamBeginCapture(here.stream, mode)
+            driver.cuStreamBeginCapture(this_thread.stream, mode)
             with suppress(RuntimeError):
                 self._graph.capture_end()
-            if streams.capture_id(here.stream):
-                driver.cuStreamEndCapture(here.stream)
+            if streams.capture_id(this_thread.stream):
+                driver.cuStreamEndCapture(this_thread.stream)
             raise
 
 

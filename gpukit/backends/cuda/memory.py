@@ -17,34 +17,37 @@ from cuda.bindings import driver
 
 from gpukit.backends.cuda import context, streams
 from gpukit.backends.cuda.context import attach, ok, relaxed
-from gpukit.device.ownership import Lane, Usage, here
+from gpukit.device.ownership import StreamScope, Usage, this_thread
 from gpukit.errors import DeviceError, OutOfMemoryError
 
 _TOTAL = context.device.total_memory()
-MOST_KEPT = _TOTAL // 64  # bytes of idle blocks that are kept here
-MOST_IDLE = _TOTAL // 8  # and that the driver's pool keeps from other processes
-_SMALLEST = 2**18  # what a kept block counts as, which bounds their number
+MOST_KEPT = _TOTAL // 64  # This module keeps at most so many bytes of idle blocks.
+MOST_IDLE = _TOTAL // 8  # The driver's pool keeps at most so many from other processes.
+_SMALLEST = 2**18  # A kept block counts as at least this large, which bounds their number.
 
-_idle: dict[Any, list["Block"]] = {}  # by the stream that wrote them last, and their size
+# Idle blocks are listed by the stream that wrote them last, and by their size.
+_idle: dict[Any, list["Block"]] = {}
 _kept_bytes = 0
-# The garbage collector finalises a whole cycle: it would free a block that its lease then kept.
+# The garbage collector finalises a whole cycle at once. Without these references it would free
+# a block that the block's lease then put among the idle ones.
 _leased: set["Block"] = set()
 _to_free: deque[tuple[int, int, Usage]] = deque()
 _unsettled_bytes = 0
 _pauses: list[None] = []
-_in_foreign_graphs: list["Block"] = []  # nothing says when such a graph is gone
+# Blocks in another library's graph are never freed, since nothing says when that graph is gone.
+_in_foreign_graphs: list["Block"] = []
 
 
 @functools.cache
-def pool() -> tuple[Any, Lane]:
-    """With a stream of its own, on which blocks wait for their users before they are freed."""
+def pool() -> tuple[Any, StreamScope]:
+    """Return the pool and its own stream, on which a block waits for its users before a free."""
     attach()
     properties = driver.CUmemPoolProps()
     properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     made = ok(driver.cuMemPoolCreate(properties), "making a memory pool")
     _keep_up_to(MOST_IDLE, made)
-    return made, Lane(streams.create())
+    return made, StreamScope(streams.create())
 
 
 def _keep_up_to(nbytes: int, handle: Any) -> None:
@@ -54,12 +57,12 @@ def _keep_up_to(nbytes: int, handle: Any) -> None:
 
 @contextmanager
 def keeping_all() -> Iterator[None]:
-    """Memory in use counts towards the bound, so large results would be mapped anew each time."""
+    """Lift the pool's bound, so that large results are not mapped anew in every timed call."""
     _keep_up_to(_TOTAL, pool()[0])
     try:
         yield
     finally:
-        with suppress(DeviceError):  # after a fault, whose own error says more
+        with suppress(DeviceError):  # This fails after a GPU fault, whose own error says more.
             _keep_up_to(MOST_IDLE, pool()[0])
 
 
@@ -67,18 +70,20 @@ class Block:
     __slots__ = ("__weakref__", "pointer", "size", "usage")
 
     def __init__(self, pointer: int, size: int) -> None:
-        self.pointer, self.size = pointer, size
-        self.usage = here.capture.usage if here.capture else Usage()
+        self.pointer = pointer
+        self.size = size
+        self.usage = this_thread.capture.usage if this_thread.capture else Usage()
         weakref.finalize(self, _free, (pointer, size, self.usage)).atexit = False
 
 
 class Lease:
-    """Keeps a block from the idle ones, until the arrays that use it are gone."""
+    """A lease keeps a block out of the idle lists until the arrays that use it are gone."""
 
     __slots__ = ("_home", "block")
 
     def __init__(self, block: Block, home: dict[Any, list[Block]] | None) -> None:
-        self.block, self._home = block, home
+        self.block = block
+        self._home = home
         _leased.add(block)
 
     def __del__(self, exiting: Any = sys.is_finalizing, leased: set[Block] = _leased) -> None:
@@ -96,11 +101,16 @@ class Lease:
 
 def lease(nbytes: int, pooled: bool) -> Lease:
     global _kept_bytes
-    size, capture, stream = -(-nbytes // 512) * 512, here.capture, here.stream
+    size = -(-nbytes // 512) * 512
+    capture = this_thread.capture
+    stream = this_thread.stream
     if stream and not capture and streams.capture_id(stream):
-        _in_foreign_graphs.append(block := Block(take(size, captured=True), size))
+        block = Block(take(size, captured=True), size)
+        _in_foreign_graphs.append(block)
         return Lease(block, None)
-    home = capture.idle if capture else _idle if pooled else None
+    home = _idle if pooled else None
+    if capture:
+        home = capture.idle
     try:
         block = (home or {})[stream, size].pop()
     except LookupError:
@@ -113,12 +123,12 @@ def lease(nbytes: int, pooled: bool) -> Lease:
 
 
 def take(size: int, captured: bool) -> int:
-    """A graph gets memory that is there before it runs, so that its addresses stay valid."""
+    """Allocate from the driver. A graph's memory exists before it runs, so its addresses hold."""
     attach()
     with relaxed():
         handle, own = pool()
         for _ in range(2 if size <= _TOTAL else 0):
-            stream = own.handle if captured else here.stream
+            stream = own.handle if captured else this_thread.stream
             result = driver.cuMemAllocFromPoolAsync(size, handle, stream)
             if result[0] != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 if captured:
@@ -143,7 +153,7 @@ def _free(*blocks: tuple[int, int, Usage]) -> None:
                 _unsettled_bytes += size
                 if _unsettled_bytes > MOST_KEPT and _settled(own.handle):
                     _unsettled_bytes = 0
-        except (IndexError, RuntimeError):  # another thread was quicker, or the GPU has faulted
+        except (IndexError, RuntimeError):  # Another thread was quicker, or the GPU has faulted.
             return
 
 
@@ -166,7 +176,7 @@ def give(pointer: int, stream: int) -> None:
 
 @contextmanager
 def nothing_freed() -> Iterator[None]:
-    """Freeing waits for the default stream, which would spoil a capture."""
+    """Put off all frees. A free waits for the default stream, which would spoil a capture."""
     _pauses.append(None)
     try:
         yield

@@ -31,7 +31,7 @@ _HEADERS = {
     "standard.h": _STANDARD,
     **{name: "" for each in _C for name in (f"{each}.h", f"c{each}")},
     **dict.fromkeys(["inttypes.h", "cinttypes", "limits", "type_traits", "utility"], ""),
-    "algorithm": "namespace std { using ::min, ::max; }",  # all of it that kernels commonly use
+    "algorithm": "namespace std { using ::min, ::max; }",  # Kernels seldom use more of it.
     # The real one refuses NVRTC, because it also has the algorithms that the host launches.
     "cub/cub.cuh": "".join(
         f"#include <cub/{scope}/{scope}_{name}.cuh>\n"
@@ -60,7 +60,7 @@ def _installed_headers() -> list[tuple[str, int]]:
 
 
 def compile_cubin(source: Source, architecture: str) -> tuple[str, bytes]:
-    """The kernel's name in the binary, and the binary for an architecture such as ``sm_90``."""
+    """Return the kernel's mangled name, and its binary for an architecture such as ``sm_90``."""
     options = [f"-arch={architecture}", "-std=c++17", "-default-device"]
     compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {options} {_STANDARD} {_installed_headers()}"
     _, stored = compiled(source, compiler, lambda: _either_way(source, options + _includes()))
@@ -69,7 +69,11 @@ def compile_cubin(source: Source, architecture: str) -> tuple[str, bytes]:
 
 
 def _either_way(source: Source, options: list[str]) -> bytes:
-    """The standard headers are slow, and may clash with a kernel's own definitions."""
+    """Compile without the standard headers, and with them only if that fails.
+
+    Neither way serves alone. The headers take longer than most kernels do, and they clash with a
+    kernel that defines ``uint64_t`` or the like for itself, as kernels written for NVRTC often do.
+    """
     try:
         return _build(source, options, {})
     except CompileError:

@@ -15,7 +15,7 @@ from gpukit.device.arrays import allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.ownership import here
+from gpukit.device.ownership import this_thread
 from gpukit.errors import UsageError
 from gpukit.results.statistics import tick_of
 
@@ -71,13 +71,13 @@ class EventTimer:
                     self._read(self._zeros.shape[0])
                 if not patience:
                     device.synchronize()
-                ok(driver.cuEventRecord(self._start, here.stream))
+                ok(driver.cuEventRecord(self._start, this_thread.stream))
                 ok(driver.cuCtxWaitEvent(context.context.handle, self._start), _EVERY_STREAM)
                 work()
                 if every_stream:
                     ok(driver.cuCtxRecordEvent(context.context.handle, self._done), _EVERY_STREAM)
-                    ok(driver.cuStreamWaitEvent(here.stream, self._done, 0))
-                ok(driver.cuEventRecord(self._end, here.stream))
+                    ok(driver.cuStreamWaitEvent(this_thread.stream, self._done, 0))
+                ok(driver.cuEventRecord(self._end, this_thread.stream))
             finally:
                 self._signals[0] = ticket
             ok(driver.cuEventSynchronize(self._end))

@@ -21,7 +21,7 @@ import numpy as np
 from gpukit.backends.emulator.compiler import HostCompiler, headers, with_dynamic_shared
 from gpukit.device.arrays import upload, view_of
 from gpukit.device.interface import Device, Gemm, Geometry, Limits, Work
-from gpukit.device.ownership import Usage, here
+from gpukit.device.ownership import Usage, this_thread
 from gpukit.device.source import Source, compile_error, compiled
 from gpukit.device.transfer import to_host
 from gpukit.errors import CompileError, DeviceError, OutOfMemoryError, UnavailableError
@@ -50,8 +50,10 @@ def _queued(method: Callable[..., Any]) -> Callable[..., None]:
     """A graph gets the call with its bare addresses, as on a GPU, and nothing runs yet."""
 
     def queue(*arguments: Any) -> None:
-        if here.capture:
-            return here.capture.idle.setdefault("calls", []).append(lambda: method(*arguments))
+        if this_thread.capture:
+            return this_thread.capture.idle.setdefault("calls", []).append(
+                lambda: method(*arguments)
+            )
         method(*arguments)
 
     return queue
@@ -131,7 +133,10 @@ class EmulatedArray:
     gpudata = 0
 
     def __init__(self, data: np.ndarray, usage: Usage | None = None) -> None:
-        self._data, self.usage = data, usage or (here.capture.usage if here.capture else Usage())
+        self._data, self.usage = (
+            data,
+            usage or (this_thread.capture.usage if this_thread.capture else Usage()),
+        )
         self.shape, self.dtype, self.strides = data.shape, data.dtype, data.strides
         self.size, self.nbytes, self.ndim = data.size, data.nbytes, data.ndim
         self.ptr = self.gpudata = data.ctypes.data
@@ -186,8 +191,8 @@ class Emulator(Device):
         for guard in (pages[:page], pages[-page:]):
             _LIBC.mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0)
         start = page + (usable - nbytes) // 16 * 16
-        if here.capture:
-            here.capture.idle.setdefault("memory", []).append(pages)
+        if this_thread.capture:
+            this_thread.capture.idle.setdefault("memory", []).append(pages)
         if nbytes % 16:
             _padded[pages.ctypes.data, start + nbytes, page + usable] = pages
         return EmulatedArray(pages[start : start + nbytes].view(dtype).reshape(shape))
@@ -204,7 +209,7 @@ class Emulator(Device):
     def run_module(self, name: str, run: Callable[[], bytes], for_a_gpu: bool) -> bytes:
         if for_a_gpu:
             raise DeviceError(f"{name} is built for a GPU: for the emulator, give no arch")
-        if not here.capture:
+        if not this_thread.capture:
             return run()
         _queued(run)()
         return bytes(4096)
@@ -212,7 +217,7 @@ class Emulator(Device):
     def capture(self, work: Work, warm_up: Work, owning: Callable[[], Any]) -> tuple[Work, Any]:
         warm_up()
         with owning():
-            result, owned = work(), here.capture
+            result, owned = work(), this_thread.capture
         assert owned
         calls = owned.idle.get("calls", [])
         return _queued(lambda: [call() for call in calls]), result

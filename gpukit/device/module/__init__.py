@@ -30,8 +30,8 @@ from gpukit.device.module.declarations import (
     reached_from,
 )
 from gpukit.device.module.library import Library
-from gpukit.device.ownership import borrowing, here
-from gpukit.device.tracing import state
+from gpukit.device.ownership import borrowing, this_thread
+from gpukit.device.watch import watcher
 from gpukit.errors import CompileError, DeviceError
 from gpukit.identity import contents, made
 from gpukit.revisions import folders
@@ -137,13 +137,15 @@ class Module:
 
     def _run(self, name: str, found: _Found, packed: bytes, sizes: Sequence[int] = ()) -> bytes:
         def run() -> bytes:
-            result, complaint = found.library.run(name, packed, sizes, here.stream, uses_cuda)
+            result, complaint = found.library.run(
+                name, packed, sizes, this_thread.stream, uses_cuda
+            )
             if complaint:
                 raise DeviceError(f"{name} in {self._paths[0].name} failed: {complaint}")
             return result
 
-        if state.watch is not None:
-            state.watch.modules.add(f"{found.library.machine_code[1]} {name} {sizes}")
+        if watcher.watch is not None:
+            watcher.watch.modules.add(f"{found.library.machine_code[1]} {name} {sizes}")
         made.note_built(found.library.linked, found.library.machine_code)
         uses_cuda = "device" in found.places
         return current().run_module(name, run, bool(self._arch)) if uses_cuda else run()

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from gpukit.device.current import current
 from gpukit.device.interface import Work
-from gpukit.device.tracing import Watch
+from gpukit.device.watch import Watch
 from gpukit.errors import GpukitError, UnavailableError, UsageError
 from gpukit.measure.check.buffers import Buffer
 from gpukit.measure.check.judging import WrongResult, one_line

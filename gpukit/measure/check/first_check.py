@@ -9,7 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gpukit.device.tracing import Watch, for_nsight, watching
+from gpukit.device.spans import for_nsight
+from gpukit.device.watch import Watch, watching
 from gpukit.measure.check import outputs
 from gpukit.measure.check.buffers import is_integer, names_of
 from gpukit.measure.check.checker import HOW_TO_DECLARE, Checker

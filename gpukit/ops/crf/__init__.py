@@ -14,10 +14,10 @@ import numpy as np
 
 from gpukit.device import transfer
 from gpukit.device.arrays import View, to_device, view_of
-from gpukit.device.tracing import operation
 from gpukit.ops.arguments import choose, indices, lengths_of, like, returned
 from gpukit.ops.crf import device, host, per_sequence
 from gpukit.ops.crf.device import Scores
+from gpukit.ops.operation import operation
 from gpukit.reference.crf import CrfGradients, CrfLoss, CrfPath
 
 MOST_TAGS = 1024

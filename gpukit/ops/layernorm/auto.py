@@ -8,8 +8,8 @@ import numpy as np
 
 from gpukit import reference
 from gpukit.device.transfer import to_host
-from gpukit.measure.inputs import Sample, random
 from gpukit.measure.check.matching import matches
+from gpukit.measure.inputs import Sample, random
 from gpukit.measure.timer import on_gpu
 from gpukit.measure.tuner import tune
 from gpukit.ops.reduction.plan import Slices

@@ -10,10 +10,10 @@ from gpukit.device.arrays import C_TYPES, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
 from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_two
-from gpukit.device.tracing import operation
 from gpukit.ops.arguments import alignment, choose, floating, like, real_dtype, returned
-from gpukit.ops.layernorm.forward import checked_eps, as_rows
+from gpukit.ops.layernorm.forward import as_rows, checked_eps
 from gpukit.ops.layernorm.jobs import BackwardJob
+from gpukit.ops.operation import operation
 from gpukit.ops.reduction import staging
 from gpukit.ops.reduction.launches import Launch, SliceKernel, direct, resident_groups, staged
 from gpukit.ops.reduction.plan import Slices, plan

@@ -9,7 +9,6 @@ import numpy as np
 from gpukit.device.arrays import View
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
-from gpukit.device.tracing import operation
 from gpukit.ops.arguments import (
     alignment,
     choose,
@@ -22,6 +21,7 @@ from gpukit.ops.arguments import (
 )
 from gpukit.ops.layernorm import block_per_row, long_rows
 from gpukit.ops.layernorm.jobs import WeightedJob
+from gpukit.ops.operation import operation
 from gpukit.ops.reduction.launches import Launch, SliceKernel, planned
 from gpukit.ops.reduction.plan import Job, Slices
 

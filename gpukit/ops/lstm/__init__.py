@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from gpukit.device import transfer
 from gpukit.device.arrays import View, allocate, read_again
-from gpukit.device.tracing import operation
 from gpukit.ops.arguments import choose, floating, integer, lengths_of, like, returned
 from gpukit.ops.lstm import passes
 from gpukit.ops.lstm.problem import Cell, Problem, Segment, convert, converted, narrowed
+from gpukit.ops.operation import operation
 from gpukit.reference.lstm import Lstm, LstmGradients
 
 

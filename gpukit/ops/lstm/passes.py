@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpukit.device.arrays import View, address, allocate
 from gpukit.device.current import current
-from gpukit.device.tracing import span
+from gpukit.device.spans import span
 from gpukit.ops.lstm import persistent, stepwise
 from gpukit.ops.lstm.plan import Layer, Plan, plan
 from gpukit.ops.lstm.problem import Cell, Problem, Segment, chore

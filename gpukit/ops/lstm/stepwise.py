@@ -4,7 +4,7 @@ from gpukit.device.arrays import C_TYPES, View, address, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Geometry
 from gpukit.device.kernel import Builtin, builtin, ceil_div, geometry_of
-from gpukit.device.tracing import span
+from gpukit.device.spans import span
 from gpukit.ops.arguments import alignment
 from gpukit.ops.lstm.problem import Cell, Problem, Segment, chore
 from gpukit.ops.matmul import product
