@@ -52,7 +52,8 @@ def gpu_present() -> bool:
 
 def visible_gpus() -> list[str]:
     """Each GPU that this process may use, as CUDA_VISIBLE_DEVICES would name it."""
-    driver, count = _driver(), ctypes.c_int()
+    driver = _driver()
+    count = ctypes.c_int()
     if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -64,7 +65,9 @@ def _hardware() -> Iterator[Finding]:
     if driver is None:
         yield Finding("driver", False, "no NVIDIA driver was found", remedy)
         return
-    version, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    version = ctypes.c_int()
+    major = ctypes.c_int()
+    minor = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
     supports = f"the driver supports CUDA {version.value // 1000}.{version.value % 1000 // 10}"
     yield Finding("driver", version.value >= OLDEST_CUDA, supports, remedy)

@@ -104,7 +104,8 @@ def view_of(array: Any, name: str, writes: bool = False) -> View:
         return array
     if type(usage := getattr(array, "usage", None)) is Usage:
         ownership.use(array, usage, writes)
-        shape, dtype = array.shape, array.dtype
+        shape = array.shape
+        dtype = array.dtype
         return View(array.ptr, shape, dtype, _unusual(shape, array.strides, dtype), array)
     if view := _borrowed(array, name, writes):
         if this_thread.capture:
@@ -135,7 +136,8 @@ def _borrowed(array: Any, name: str, writes: bool) -> View | None:
         if base is not None:  # PyCUDA made this view of one of our arrays.
             ownership.use(base, base.usage, writes)
         borrow(ownership.DEFAULT)
-        shape, dtype = array.shape, array.dtype
+        shape = array.shape
+        dtype = array.dtype
         unusual = _unusual(shape, array.strides, dtype)
         return View(int(array.gpudata or 0), shape, dtype, unusual, array)
     if hasattr(array, "__dlpack_device__") and dlpack.on_gpu(array):

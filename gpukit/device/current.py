@@ -22,7 +22,7 @@ def current() -> Device:
 
 
 @contextmanager
-def limited_to(**limits: int) -> Iterator[None]:
+def limited_to(**limits: Any) -> Iterator[None]:
     """Plan launches as if the device had these limits, such as ``cluster=1`` for no clusters."""
     device = current()
     real = device.limits

@@ -7,9 +7,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-CPU, CUDA, _MANAGED = 1, 2, 13
+CPU = 1
+CUDA = 2
+_MANAGED = 13
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BFLOAT, _BOOL = 4, 6
+_BFLOAT = 4
+_BOOL = 6
 
 
 class _Tensor(ctypes.Structure):
@@ -73,7 +76,8 @@ def write(array: Any) -> Any:
     unread = np.asarray(holder) if array.size else np.empty(array.shape, interface["typestr"])
     capsule = unread.__dlpack__()
     tensor = _tensor(capsule)
-    tensor.device_type, tensor.data = CUDA, array.ptr
+    tensor.device_type = CUDA
+    tensor.data = array.ptr
     if bfloat:
         tensor.code = _BFLOAT
     return capsule

@@ -9,8 +9,8 @@ An example with two streams::
     with gpukit.stream(a):
         y.set(zeros)             # 3
 
-Each ``with`` block is a ``StreamScope``. The memory of ``y`` has a ``Usage``, which lists the scopes that
-wrote it last and those that have read it since.
+Each ``with`` block is a ``StreamScope``. The memory of ``y`` has a ``Usage``, which lists the
+scopes that wrote it last and those that have read it since.
 
 1. The first scope writes ``y``. As its block ends, an event is recorded on stream ``a``.
 2. The second scope reads ``y``, so it first waits for that event. Other readers need not wait

@@ -66,7 +66,10 @@ def declared_in(binary: bytes) -> list[Parameter]:
 class Signature:
     def __init__(self, name: str, parameters: list[Parameter], written: Sequence[str] = ()) -> None:
         """``written`` has each parameter as the source declares it, for messages."""
-        self.name, self.parameters, self._written, layout = name, parameters, written, "<"
+        self.name = name
+        self.parameters = parameters
+        self._written = written
+        layout = "<"
         self.offsets = []
         for parameter in parameters:
             layout += "x" * (-struct.calcsize(layout) % parameter.alignment)
@@ -120,7 +123,8 @@ def _pointer(name: str, argument: Any, parameter: Parameter, places: Collection[
     if parameter.kind in (OPAQUE, CUBLAS) and isinstance(argument, int):
         return argument
     if hasattr(argument, "data_as"):  # an array's .ctypes, which says that the host's is meant
-        argument, places = argument._arr, ["host"]
+        argument = argument._arr
+        places = ["host"]
     view = view_of(argument, name, writes=parameter.pointer != READ_ONLY)
     if view.on_host and ("host" not in places or view.owner is not argument):
         wanted = "a device array: see gpukit.to_device" if "device" in places else "a NumPy array"

@@ -98,7 +98,8 @@ def compiled(
     except FileNotFoundError:
         stored = b""
     # The checksum goes at the end, where a loader that opens the file itself ignores it.
-    binary, checksum = stored[:-32], stored[-32:]
+    binary = stored[:-32]
+    checksum = stored[-32:]
     if hashlib.sha256(binary).digest() != checksum or not still_holds(binary):
         binary = build()
         _make_room(path.parent)

@@ -14,7 +14,7 @@ _NO_SPAN = nullcontext()
 _NSIGHT = "NVTX_INJECTION64_PATH" in os.environ and find_spec("nvtx")
 
 
-class Span(NamedTuple):
+class HostSpan(NamedTuple):
     name: str
     start: int
     end: int
@@ -28,7 +28,7 @@ class Spans:
 
     now: Callable[[], int]
     depth: int = 0
-    finished: list[Span] = field(default_factory=list)
+    finished: list[HostSpan] = field(default_factory=list)
 
     @contextmanager
     def named(self, name: str, operation: bool) -> Iterator[None]:
@@ -38,7 +38,7 @@ class Spans:
             yield
         finally:
             self.depth -= 1
-            self.finished.append(Span(name, start, self.now(), self.depth, operation))
+            self.finished.append(HostSpan(name, start, self.now(), self.depth, operation))
 
 
 class _Recorder(threading.local):

@@ -192,9 +192,9 @@ class Experiment:
             only if the claim is not reproduced. Without them, the verdict says that we do not know.
         """
         text = in_code(text)
-        stated = {"about": about, "above": above, "below": below, "share": share}
-        labels = {"quantity": quantity, "claimed_on": on, "measured_on": self.machine.gpu}
-        labels |= {"reading": reading, "note": note, "assuming": assuming}
+        stated: dict[str, Any] = {"about": about, "above": above, "below": below, "share": share}
+        labels: dict[str, Any] = {"quantity": quantity, "reading": reading, "note": note}
+        labels |= {"claimed_on": on, "measured_on": self.machine.gpu, "assuming": assuming}
         finding = Finding("claim", text, self._cell, code=findings.digest_of_claim(measure, stated))
         with evidence.collecting() as used:
             current = self._current(measure, finding.rests_on)

@@ -97,7 +97,7 @@ def _conditions(record: Record) -> str:
 
 def _untimed(record: Record) -> list[str]:
     """Give one line for each contender and reason. Reasons that differ only in numbers are one."""
-    groups = defaultdict(list)
+    groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for case in record.cases:
         for name, timing in case.timings.items():
             example = f"{case.label}: {timing.note}"

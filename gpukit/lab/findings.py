@@ -150,7 +150,8 @@ class Findings:
                 if (each.kind, each.name) not in made_again:
                     each.stale = "its cell failed when it was run again"
                     self._live.append(each)
-        self._of_this_cell, self._states = [], {}
+        self._of_this_cell = []
+        self._states = {}
 
 
 def _gives_way(old: Finding, new: Finding) -> bool:

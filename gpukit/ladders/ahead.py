@@ -49,7 +49,8 @@ def _crf(steps: int, batch: int, tags: int) -> None:
 
 
 def _slices(operation: str, direction: str, dtype: str, offset: int, **sizes: int) -> None:
-    shape, forward = (sizes["outer"], sizes["length"], sizes["inner"]), direction == "forward"
+    shape = (sizes["outer"], sizes["length"], sizes["inner"])
+    forward = direction == "forward"
     x = empty(math.prod(shape) + offset, dtype)[offset:].reshape(*shape[: 2 + (shape[2] > 1)])
     if operation == "softmax":
         softmax(x, 1) if forward else softmax_backward(x, softmax(x, 1, out=x), 1)

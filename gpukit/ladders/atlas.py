@@ -20,13 +20,15 @@ from gpukit.results.timing import Timing
 NO_CLUSTERS = "no clusters"  # our kernels, planned as for a GPU from before Hopper
 KINDS = list(itertools.product(("softmax", "layernorm", "maxout"), ("forward", "backward")))
 DTYPES = ("float32", "bfloat16", "float64", "float16")
-LEAST_BYTES, LONGEST = 2**15, 10_000_000
+LEAST_BYTES = 2**15
+LONGEST = 10_000_000
 LANDMARKS = (2, 50_257, LONGEST)  # lengths that every kind of case gets once
 
 
 def draw(count: int, megabytes: float, seed: int) -> list[dict[str, Any]]:
     """``count`` cases that each move up to about ``megabytes``. Fewer are the first of more."""
-    rng, cases = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    cases = []
     most = max(megabytes * 1e6, LEAST_BYTES)
     for number in range(count):
         turn, kind = divmod(number, len(KINDS))
@@ -35,7 +37,8 @@ def draw(count: int, megabytes: float, seed: int) -> list[dict[str, Any]]:
         each = _bytes_for_each(operation, direction, dtype)
         size = _log_uniform(rng, LEAST_BYTES, most) / each
         if turn < len(LANDMARKS) and LANDMARKS[turn] * 2 <= most:
-            length, inner = LANDMARKS[turn], 1
+            length = LANDMARKS[turn]
+            inner = 1
             size = _log_uniform(rng, most / 16, most) / each
         else:
             inner = _inner(rng, size / 2) if operation == "softmax" else 1
@@ -70,11 +73,13 @@ def draw_large(count: int, least: float, megabytes: float, seed: int) -> list[di
 
 def draw_lstms(count: int, seed: int) -> list[dict[str, Any]]:
     """Sizes are drawn again until a training step takes no more than some tens of milliseconds."""
-    rng, cases = np.random.default_rng([seed, 1]), list[dict[str, Any]]()
+    rng = np.random.default_rng([seed, 1])
+    cases = list[dict[str, Any]]()
     while len(cases) < count:
         steps, batch = (round(_log_uniform(rng, *ends)) for ends in [(20, 512), (0.6, 1024)])
         hidden, other = (max(_shaped(rng, _log_uniform(rng, 64, 2300)), 64) for _ in range(2))
-        width, ragged = other // 2 if rng.random() < 0.5 else hidden, rng.random() < 0.25
+        width = other // 2 if rng.random() < 0.5 else hidden
+        ragged = rng.random() < 0.25
         if hidden <= 2048 and steps * batch * (hidden + width) <= min(3e7, 3e10 / hidden):
             dtype = ("float16", "float32", "bfloat16", "float32", "float64")[len(cases) % 5]
             sizes = {"steps": steps, "batch": batch, "hidden": hidden, "width": width}
@@ -84,7 +89,8 @@ def draw_lstms(count: int, seed: int) -> list[dict[str, Any]]:
 
 def draw_crfs(count: int, seed: int) -> list[dict[str, Any]]:
     """The first have 2 and 1,024 tags. PyTorch keeps every pair of tags, which limits the size."""
-    rng, cases = np.random.default_rng([seed, 2]), list[dict[str, Any]]()
+    rng = np.random.default_rng([seed, 2])
+    cases = list[dict[str, Any]]()
     while len(cases) < count:
         ranges = [(16, 256), (0.6, 512), (2, 1024)]
         steps, batch, tags = (round(_log_uniform(rng, *ends)) for ends in ranges)

@@ -79,7 +79,8 @@ def _path_check(arrays: list[np.ndarray]) -> Check:
 
 
 def _torch_loss(emissions: Any, gold: Any, *chain: Any) -> Work:
-    torch, gold = library("torch"), gold.long()
+    torch = library("torch")
+    gold = gold.long()
     leaves = [tensor.detach().requires_grad_() for tensor in (emissions, *chain)]
     # The given path's score is linear in these counts, which costs the peer least.
     used = torch.nn.functional.one_hot(gold, emissions.shape[2]).float()
@@ -99,7 +100,8 @@ def _torch_loss(emissions: Any, gold: Any, *chain: Any) -> Work:
 
 
 def _pytorch_crf(task: str, emissions: Any, gold: Any, *chain: Any) -> Work:
-    torch, names = library("torch"), ("transitions", "start_transitions", "end_transitions")
+    torch = library("torch")
+    names = ("transitions", "start_transitions", "end_transitions")
     module = library("torchcrf").CRF(emissions.shape[2]).to(emissions.device)
     module.load_state_dict(dict(zip(names, chain, strict=True)))
     leaves = [emissions.detach().requires_grad_(), *(getattr(module, name) for name in names)]

@@ -64,7 +64,8 @@ def trial(
         return way(lambda x, *affine: layer_norm(x, (length,), *affine, eps=EPS))(*tensors)
 
     recipes = _recipes(native, from_liger)
-    rows_of_x, on_host = sample(x).astype(float), [to_host(array).astype(float) for array in affine]
+    rows_of_x = sample(x).astype(float)
+    on_host = [to_host(array).astype(float) for array in affine]
     terms = _spread(rows_of_x)[1] * np.abs(on_host[0] if fused else 1)
     check = matches(reference.layernorm(rows_of_x, *on_host), atol=rounding_of(terms, dtype) / 2)
     return Trial(
@@ -94,7 +95,8 @@ def _backward(
     """Peers get the mean and deviation that their forward would have saved. We get neither."""
 
     def native(way: Way, dy: Any, x: Any, weight: Any, bias: Any) -> Work:
-        ops, shape = library("torch").ops.aten, list(x.shape[1:])
+        ops = library("torch").ops.aten
+        shape = list(x.shape[1:])
         _, mean, rstd = ops.native_layer_norm(x, shape, weight, bias, EPS)
 
         def gradients(dy: Any, x: Any, *saved: Any) -> Any:

@@ -27,7 +27,9 @@ def inputs(
     steps: int, batch: int, hidden: int, dtype: str, seed: int = 0, width: int | None = None
 ) -> list[Any]:
     """dy, x, w_ih, w_hh and bias, at PyTorch's scale. ``width`` is x's, by default ``hidden``."""
-    rng, bound, width = np.random.default_rng(seed), hidden**-0.5, width or hidden
+    rng = np.random.default_rng(seed)
+    bound = hidden**-0.5
+    width = width or hidden
     shapes = [(4 * hidden, width), (4 * hidden, hidden), (4 * hidden,)]
     weights = [to_device(rng.uniform(-bound, bound, shape).astype(dtype)) for shape in shapes]
     sizes = enumerate((hidden, width))
@@ -107,7 +109,8 @@ def _cudnn(lengths: Any, dy: Any, x: Any, w_ih: Any, w_hh: Any, bias: Any) -> Wo
     given = leaf = x.detach()
     if lengths is not None:
         given, dy = (torch.nn.utils.rnn.pack_padded_sequence(a, lengths.tolist()) for a in (x, dy))
-        leaf, dy = given.data, dy.data
+        leaf = given.data
+        dy = dy.data
     leaf.requires_grad_()
 
     def step() -> tuple[Any, ...]:

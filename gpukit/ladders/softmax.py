@@ -32,7 +32,8 @@ def trial(
     sample = Sample(fold(tuple(shape), (axis,))[0], seed)
     x = shifted(shape, dtype, seed, offset)
     if is_forward(direction):
-        arrays, check = [x], matches(reference.softmax(sample(x)))
+        arrays = [x]
+        check = matches(reference.softmax(sample(x)))
         ours = functools.partial(_ours, softmax, x, axis)
     else:
         arrays = [shifted(shape, dtype, seed + 1, offset), softmax(x, axis, out=x)]

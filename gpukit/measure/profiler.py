@@ -9,7 +9,7 @@ import numpy as np
 from gpukit.device.arrays import allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Trace
-from gpukit.device.spans import Span, recording_spans
+from gpukit.device.spans import HostSpan, recording_spans
 from gpukit.errors import UnavailableError
 from gpukit.measure.timer import empty_launch
 from gpukit.results.profile import Activity, Profile, Span
@@ -37,7 +37,7 @@ def profile() -> Iterator[Profile]:
     fill(result, trace, spans.finished, began, ended)
 
 
-def fill(result: Profile, trace: Trace, spans: list[Span], began: int, ended: int) -> None:
+def fill(result: Profile, trace: Trace, spans: list[HostSpan], began: int, ended: int) -> None:
     """Times become microseconds from ``began``, and each activity gets the span that queued it."""
 
     def since(nanoseconds: int) -> float:

@@ -70,5 +70,6 @@ def product(
 
 def _sides(matrix: View, transposed: bool) -> tuple[int, int]:
     """Return the numbers of rows and of columns, after any transposing."""
-    rows, columns = math.prod(matrix.shape[:-1]), matrix.shape[-1]
+    rows = math.prod(matrix.shape[:-1])
+    columns = matrix.shape[-1]
     return (columns, rows) if transposed else (rows, columns)

@@ -1,4 +1,4 @@
-"""Every figure is built from these parts: a title, a legend, axes, and the numbers that it shows."""
+"""Every figure is built from these parts: a title, a legend, axes, and the numbers it shows."""
 
 import textwrap
 import weakref

@@ -40,7 +40,8 @@ class CrfPath(NamedTuple):
 
 
 def _state(emissions: ArrayLike, transitions: ArrayLike, *optional: ArrayLike | None) -> State:
-    scores, (start, end, lengths) = np.asarray(emissions, np.float64), optional
+    scores = np.asarray(emissions, np.float64)
+    start, end, lengths = optional
     time, batch, count = scores.shape
     first, last = (
         np.zeros(count) if a is None else np.asarray(a, np.float64) for a in (start, end)
@@ -112,7 +113,8 @@ def crf_decode(
     lengths: ArrayLike | None = None,
 ) -> CrfPath:
     state = _state(emissions, transitions, start, end, lengths)
-    tags, totals = np.full(state.emissions.shape[:2], -1, np.int32), np.zeros(len(state.lengths))
+    tags = np.full(state.emissions.shape[:2], -1, np.int32)
+    totals = np.zeros(len(state.lengths))
     for b, best in state.sequences():
         for t in range(1, len(best)):
             best[t] += (best[t - 1, :, None] + state.transitions).max(axis=0)

@@ -19,7 +19,8 @@ def softmax(x: ArrayLike, axis: Axes = -1, *, log: bool = False) -> np.ndarray:
 def softmax_backward(
     dy: ArrayLike, y: ArrayLike, axis: Axes = -1, *, log: bool = False
 ) -> np.ndarray:
-    gradient, result = np.asarray(dy, np.float64), np.asarray(y, np.float64)
+    gradient = np.asarray(dy, np.float64)
+    result = np.asarray(y, np.float64)
     if log:
         return gradient - np.exp(result) * gradient.sum(axis, keepdims=True)
     return result * (gradient - (gradient * result).sum(axis, keepdims=True))

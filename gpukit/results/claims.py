@@ -259,7 +259,7 @@ def judge(
     elif verdict.measured is not None:
         rule = _outcome_of_share if share else outcome_of
         verdict.outcome = rule(verdict.measured, about, above, below)
-        everything = [(race, name) for race in races for name in race.contenders]
+        everything: evidence.Used = [(race, name) for race in races for name in race.contenders]
         verdict.caveats = _caveats(used or everything)
         verdict.kernels_alone = _kernels_alone(verdict.measured, used)
     return verdict

@@ -77,7 +77,7 @@ class Explanation:
 
 
 def _counts(side: Side, rival: Side, nbytes: int | None) -> causes.Counts:
-    """Gather all that the rules ask about one contender: its counters, its times and its launches."""
+    """Gather what the rules ask about one contender: its counters, times and launches."""
     longest = max(side.kernels, key=lambda kernel: kernel.us)
     counts = defaultdict(float, combined(side.kernels))
     counts["us"] = side.us

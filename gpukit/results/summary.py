@@ -44,7 +44,7 @@ class Problem(BaseModel):
 
 
 def problems_in(cases: Iterable[Case]) -> list[Problem]:
-    """Return one problem for each contender and outcome, the gravest first and the expected last."""
+    """Return a problem for each contender and outcome, the gravest first and the expected last."""
     groups = defaultdict(list)
     for case in cases:
         for name, timing in case.problems().items():

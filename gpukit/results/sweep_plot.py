@@ -56,7 +56,7 @@ def time_against(x: str, cases: list[Case], times: pd.DataFrame) -> Figure:
 
 
 def _varies_apart(cases: list[Case], name: str, x: str) -> bool:
-    """Say whether ``name`` tells apart cases with one ``x``. A size that follows a shape does not."""
+    """Say whether ``name`` tells apart cases with one ``x``. A size set by a shape does not."""
     alone = {repr(case.parameters.get(x)) for case in cases}
     together = {repr([case.parameters.get(x), case.parameters.get(name)]) for case in cases}
     return len(together) > len(alone)

@@ -47,9 +47,11 @@ class Vocabulary:
 def pad(encoded: Sequence[np.ndarray], size: int) -> Batch:
     """A short batch is filled with sequences of length 0."""
     time = -(-max(map(len, encoded)) // STEP_MULTIPLE) * STEP_MULTIPLE
-    rows, lengths = np.zeros((time, size, FEATURES + 1), np.int32), np.zeros(size, np.int32)
+    rows = np.zeros((time, size, FEATURES + 1), np.int32)
+    lengths = np.zeros(size, np.int32)
     for column, sequence in enumerate(encoded):
-        rows[: len(sequence), column], lengths[column] = sequence, len(sequence)
+        rows[: len(sequence), column] = sequence
+        lengths[column] = len(sequence)
     return Batch(rows[..., :FEATURES], rows[..., FEATURES], lengths)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from gpukit import reference
 from gpukit.tagger.model import EMBEDDED, WIDTH, Weights
 
-lstm, lstm_backward = functools.partial(reference.lstm, dtype=np.float32), reference.lstm_backward
+lstm = functools.partial(reference.lstm, dtype=np.float32)
+lstm_backward = reference.lstm_backward
 
 
 def matmul(
@@ -19,7 +20,8 @@ def matmul(
     out: np.ndarray | None = None,
     add: bool = False,
 ) -> np.ndarray:
-    left, right = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
+    left = a.reshape(-1, a.shape[-1])
+    right = b.reshape(-1, b.shape[-1])
     if transpose_a:
         return left.T @ right
     result = (left @ (right.T if transpose_b else right)).reshape(*a.shape[:-1], -1)

@@ -10,7 +10,8 @@ import numpy as np
 
 import gpukit
 
-WIDTH, MARK_WIDTH = 32, 5
+WIDTH = 32
+MARK_WIDTH = 5
 EMBEDDED = 7 * WIDTH + MARK_WIDTH
 Weights = dict[str, Any]
 
@@ -22,7 +23,8 @@ class Sizes(NamedTuple):
 
 
 def initial_weights(rows: int, labels: int, sizes: Sizes, seed: int) -> Weights:
-    rng, (layers, mixed, cells) = np.random.default_rng(seed), sizes
+    rng = np.random.default_rng(seed)
+    layers, mixed, cells = sizes
 
     def scaled(inputs: int, outputs: int, gain: float = 1) -> np.ndarray:
         return rng.normal(0, gain * inputs**-0.5, (inputs, outputs))
@@ -52,7 +54,8 @@ def _chain(weights: Weights) -> list[Any]:
 def emissions_of(ops: Any, weights: Weights, features: Any, lengths: Any) -> tuple[Any, list[Any]]:
     """The CRF's input, and what backward needs of the way there."""
     embedded = ops.embed(weights["table"], features)
-    mixed, tape = ops.matmul(embedded, weights["project"]), [embedded]
+    mixed = ops.matmul(embedded, weights["project"])
+    tape = [embedded]
     for n in _layers(weights):
         recurrent = (weights[f"{name} {n}"] for name in ("w_ih", "w_hh", "bias"))
         y, _, _, state = ops.lstm(mixed, *recurrent, lengths=lengths, reverse=n % 2 == 1)

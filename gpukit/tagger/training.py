@@ -12,7 +12,8 @@ from gpukit.tagger import cpu, gpu, model
 from gpukit.tagger.batches import FEATURES, Batch, Vocabulary, pad
 from gpukit.tagger.corpus import Example
 
-CPU_ONLY, GRAPH = "CPU only", "tuned, from a graph"
+CPU_ONLY = "CPU only"
+GRAPH = "tuned, from a graph"
 
 
 class Trainer:
@@ -30,8 +31,11 @@ class Trainer:
         sizes: model.Sizes,
         seed: int = 0,
     ) -> None:
-        self.vocabulary, self._way = vocabulary, way
-        self._steps, self._rate, self._taken = steps, rate, 0
+        self.vocabulary = vocabulary
+        self._way = way
+        self._steps = steps
+        self._rate = rate
+        self._taken = 0
         self._variant = {CPU_ONLY: "per_sequence", GRAPH: "tuned"}.get(way, way)
         self._place: Callable[[Any], Any] = np.asarray if way == CPU_ONLY else gpukit.to_device
         start = model.initial_weights(vocabulary.size, len(vocabulary.labels), sizes, seed)
@@ -114,7 +118,8 @@ class Trainer:
         for first in range(0, len(examples), size):
             some = [self.vocabulary.encode(example) for example in examples[first : first + size]]
             features, _, lengths = pad(some, len(some))
-            ops, place = cpu if self._way == CPU_ONLY else gpu, self._place
+            ops = cpu if self._way == CPU_ONLY else gpu
+            place = self._place
             tags = model.decode(ops, self.weights, place(features), place(lengths), self._variant)
             paths = (tags if self._way == CPU_ONLY else tags.get()).T
             labels = self.vocabulary.labels

@@ -33,7 +33,8 @@ def crf_backward(dloss: Any, loss: Any, *kept: Any) -> Any:
 
 
 def _described(emissions: Any, *_: Any) -> Any:
-    batch, final = emissions.shape[1:2], like(emissions, emissions.shape[1:])
+    batch = emissions.shape[1:2]
+    final = like(emissions, emissions.shape[1:])
     steps = [like(emissions) for _ in range(3)]
     return like(emissions, batch), *steps, final, like(emissions, batch, dtype=torch.int32)
 
@@ -112,7 +113,8 @@ class CRF(torch.nn.Module):
         if not 1 <= num_tags <= 1024:
             raise ValueError(f"num_tags must lie between 1 and 1024, got {num_tags}")
         super().__init__()
-        self.num_tags, self.batch_first = num_tags, batch_first
+        self.num_tags = num_tags
+        self.batch_first = batch_first
         self.start_transitions = torch.nn.Parameter(torch.empty(num_tags))
         self.end_transitions = torch.nn.Parameter(torch.empty(num_tags))
         self.transitions = torch.nn.Parameter(torch.empty(num_tags, num_tags))
@@ -162,7 +164,8 @@ class CRF(torch.nn.Module):
             if mask.shape != emissions.shape[:2]:
                 raise ValueError(f"mask must have shape {tuple(emissions.shape[:2])}")
             on = (mask.t() if self.batch_first else mask).bool()
-            holed, lengths = (on[1:] & ~on[:-1]).any(0) | ~on[0], on.sum(0, dtype=torch.int32)
+            holed = (on[1:] & ~on[:-1]).any(0) | ~on[0]
+            lengths = on.sum(0, dtype=torch.int32)
             if capturing(on):
                 lengths = lengths.masked_fill(holed, -1)
             elif holed.any():

@@ -41,9 +41,12 @@ def _dense(tensor: Any) -> tuple[Any, int, Any]:
 
 
 def _forward(x: Any, weight: Any, bias: Any, dims: int, eps: float) -> Any:
-    stream, (x, at, (dtype, shape)) = stream_for(x, weight, bias), _dense(x)
-    (weight, weight_at, weighted), (bias, bias_at, biased) = _dense(weight), _dense(bias)
-    y, aligned = torch.empty_like(x), alignment(at | weight_at | bias_at)
+    stream = stream_for(x, weight, bias)
+    x, at, (dtype, shape) = _dense(x)
+    weight, weight_at, weighted = _dense(weight)
+    bias, bias_at, biased = _dense(bias)
+    y = torch.empty_like(x)
+    aligned = alignment(at | weight_at | bias_at)
     launch, _, eps = _planned(shape, dims, dtype, eps, aligned, current().limits, weighted, biased)
     if 0 not in shape:
         run_as_guest(
@@ -53,14 +56,17 @@ def _forward(x: Any, weight: Any, bias: Any, dims: int, eps: float) -> Any:
 
 
 def _gradients(dy: Any, x: Any, weight: Any, dims: int, eps: float) -> Any:
-    stream, (weight, weight_at, weighted) = stream_for(x, dy, weight), _dense(weight)
-    (dy, dy_at, given), (x, at, (dtype, shape)) = _dense(dy), _dense(x)
+    stream = stream_for(x, dy, weight)
+    weight, weight_at, weighted = _dense(weight)
+    dy, dy_at, given = _dense(dy)
+    x, at, (dtype, shape) = _dense(x)
     if given != (dtype, shape):
         raise ValueError("dy must have the shape and the dtype of x")
     aligned = alignment(at | dy_at | weight_at)
     _, launch, eps = _planned(shape, dims, dtype, eps, aligned, current().limits, weighted, None)
     dweight = x.new_empty(shape[-dims:]) if weight is None else torch.empty_like(weight)
-    dx, dbias = torch.empty_like(x), torch.empty_like(dweight)
+    dx = torch.empty_like(x)
+    dbias = torch.empty_like(dweight)
     if 0 in shape:
         return dx, dweight.zero_(), dbias.zero_()
     results = dx.data_ptr(), dweight.data_ptr(), dbias.data_ptr()

@@ -22,9 +22,11 @@ def _forward(*arguments: Any) -> Any:
 
 
 def _described(x: Any, w_ih: Any, w_hh: Any, *_: Any) -> Any:
-    (time, batch, _), hidden = x.shape, w_hh.shape[1]
+    time, batch, _ = x.shape
+    hidden = w_hh.shape[1]
     shapes = [(time, batch, hidden), (batch, hidden), (batch, hidden), (time, batch, 4 * hidden)]
-    steps, real = (time + 1, batch, hidden), torch.promote_types(x.dtype, torch.float32)
+    steps = (time + 1, batch, hidden)
+    real = torch.promote_types(x.dtype, torch.float32)
     return *(like(x, shape) for shape in shapes), like(x, steps), like(x, steps, dtype=real)
 
 
@@ -93,7 +95,8 @@ def _unpacking(batch_sizes: tuple[int, ...], device: Any) -> tuple[Any, Any]:
     with torch.inference_mode(False):
         sizes = torch.tensor(batch_sizes, device="cpu")
         inside = torch.arange(batch_sizes[0], device="cpu") < sizes[:, None]
-        rows, lengths = inside.flatten().nonzero()[:, 0], inside.sum(0, dtype=torch.int32)
+        rows = inside.flatten().nonzero()[:, 0]
+        lengths = inside.sum(0, dtype=torch.int32)
         return rows.to(device), lengths.to(device)
 
 
@@ -174,7 +177,8 @@ class LSTM(torch.nn.Module):
         return x, (torch.stack([h for h, _ in finals]), torch.stack([c for _, c in finals]))
 
     def _weights(self, which: str) -> tuple[Any, Any, Any]:
-        w_ih, w_hh = getattr(self, f"weight_ih_{which}"), getattr(self, f"weight_hh_{which}")
+        w_ih = getattr(self, f"weight_ih_{which}")
+        w_hh = getattr(self, f"weight_hh_{which}")
         if not self.bias:
             return w_ih, w_hh, w_hh.new_zeros(len(w_hh))
         return w_ih, w_hh, getattr(self, f"bias_ih_{which}") + getattr(self, f"bias_hh_{which}")

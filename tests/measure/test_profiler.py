@@ -8,7 +8,7 @@ import pytest
 import gpukit
 from gpukit.backends import doctor
 from gpukit.backends.cuda import cupti
-from gpukit.device.spans import Span
+from gpukit.device.spans import HostSpan
 from gpukit.ladders import lstm
 from gpukit.measure.profiler import fill
 from gpukit.results.profile import Profile
@@ -18,8 +18,8 @@ from gpukit.results.profile import Profile
 def made_up():
     """In microseconds: `step` spans 0 to 80 and holds `softmax`, 10 to 30. The wall time is 100."""
     spans = [
-        Span("softmax", 10_000, 30_000, 1, True),
-        Span("step", 0, 80_000, 0, False),
+        HostSpan("softmax", 10_000, 30_000, 1, True),
+        HostSpan("step", 0, 80_000, 0, False),
     ]
     rows = [
         ("kernel", "a", 20, 40, 7, 0, 15),

@@ -30,7 +30,8 @@ adopted = "pycuda.autoinit" in sys.modules and not primary_is_active()
 context = sys.modules["pycuda.autoinit"].context if adopted else device.retain_primary_context()
 if "pycuda.autoinit" not in sys.modules:
     _autoinit: Any = types.ModuleType("pycuda.autoinit")
-    _autoinit.context, _autoinit.device = context, device
+    _autoinit.context = context
+    _autoinit.device = device
     sys.modules["pycuda.autoinit"] = vars(sys.modules["pycuda"])["autoinit"] = _autoinit
 TWO_CONTEXTS = (
     "pycuda.autoinit has made a context apart from that of PyTorch, CuPy or JAX: "

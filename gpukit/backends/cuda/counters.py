@@ -53,7 +53,10 @@ METRICS = {
         "dependency": "wait",
     }.items()
 }
-_AUTO_RANGE, _USER_REPLAY, _BUSY, _NOT_ALLOWED = 1, 3, 26, 35
+_AUTO_RANGE = 1
+_USER_REPLAY = 3
+_BUSY = 26
+_NOT_ALLOWED = 35
 _waits = [
     0.02
 ] * 250  # one process counts at a time, and this is all that ours will wait for others
@@ -145,7 +148,8 @@ def count(prepare: Work, work: Work, launches: int) -> list[dict[str, float]]:
     """The work is run again for each pass. CUPTI's own replay would find the caches warm."""
     with _profiler() as profiler:
         host, known, image = schedule(_call("DeviceGetChipName", c_size_t(0), c_char_p())[1])
-        names, most = _names(known), c_size_t(launches)
+        names = _names(known)
+        most = c_size_t(launches)
         sizes = (*_span(names), most, c_uint32(launches), c_size_t())
         data = ctypes.create_string_buffer(
             _call("RangeProfilerGetCounterDataSize", profiler, *sizes)[5]
@@ -174,7 +178,8 @@ def count(prepare: Work, work: Work, launches: int) -> list[dict[str, float]]:
                 stop = _call("RangeProfilerStop", profiler, c_size_t(), c_size_t(), c_uint8())
             finished = stop[3]
         _call("RangeProfilerDecodeData", profiler, c_size_t())
-        found, values = [], (ctypes.c_double * len(known))()
+        found = []
+        values = (ctypes.c_double * len(known))()
         for n in range(_call("RangeProfilerGetCounterDataInfo", *_span(data), c_size_t())[2]):
             where = (*_span(data), c_size_t(n), *_span(names), _span(values)[0])
             _call("ProfilerHostEvaluateToGpuValues", host, *where)

@@ -15,7 +15,9 @@ from gpukit.device.ownership import this_thread
 from gpukit.errors import DeviceError
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
-_COMPUTE_32F, _COMPUTE_64F, _DEFAULT_ALGORITHM = 68, 70, -1
+_COMPUTE_32F = 68
+_COMPUTE_64F = 70
+_DEFAULT_ALGORITHM = -1
 _FULL_PRECISION = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, and no TF32
 _WORKSPACE = (32 * 2**20,), np.dtype("uint8")  # without one, cuBLAS would allocate inside graphs
 _library = functools.partial(doctor.load, "nvmath.bindings.cublas")
@@ -45,7 +47,8 @@ def handle(ours: bool = False) -> int:
     """On this thread's current stream. Unless the use is ``ours``, it may come back changed."""
     if not hasattr(_thread, "handle"):
         _thread.handle = _Handle()
-    own, wanted = _thread.handle, (this_thread.stream, workspace())
+    own = _thread.handle
+    wanted = (this_thread.stream, workspace())
     if own.bound != wanted:
         _library().set_stream(own.value, this_thread.stream)
         _library().set_workspace(own.value, wanted[1], _WORKSPACE[0][0])
@@ -56,7 +59,8 @@ def handle(ours: bool = False) -> int:
 @functools.cache
 def _types(inputs: np.dtype, result: np.dtype) -> tuple[int, int, int, int, int]:
     size = max(inputs.itemsize, 4)
-    zero, compute = ctypes.addressof(_SCALARS[size]), _COMPUTE_64F if size == 8 else _COMPUTE_32F
+    zero = ctypes.addressof(_SCALARS[size])
+    compute = _COMPUTE_64F if size == 8 else _COMPUTE_32F
     return _TYPES[inputs.name], _TYPES[result.name], compute, zero, zero + size
 
 
@@ -79,7 +83,8 @@ def gemm(shape: Gemm, a: int, b: int, c: int) -> None:
     if inputs.itemsize > 2 or k < 128 or not _may_lose_its_tail(m, n, k):
         return _gemm(shape, a, b, c, k, add)
     body = k - k % 128  # comes second, so that the large sum is rounded only once
-    skip_a, skip_b = 2 * body * (m if transpose_a else 1), 2 * body * (1 if transpose_b else n)
+    skip_a = 2 * body * (m if transpose_a else 1)
+    skip_b = 2 * body * (1 if transpose_b else n)
     _gemm(shape, a + skip_a, b + skip_b, c, k - body, add)
     _gemm(shape, a, b, c, body, True)
 

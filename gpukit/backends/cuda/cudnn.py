@@ -15,8 +15,11 @@ from gpukit.errors import UnavailableError
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
 _NCHW = 0
-_INSTANCE_MODE, _CHANNEL_MODE = 0, 1
-_FAST, _ACCURATE, _LOG = 0, 1, 2
+_INSTANCE_MODE = 0
+_CHANNEL_MODE = 1
+_FAST = 0
+_ACCURATE = 1
+_LOG = 2
 _thread = threading.local()  # a handle must not be shared between threads
 
 
@@ -57,7 +60,8 @@ def softmax(
     if not hasattr(_thread, "handle"):
         _thread.tensor = _create("cudnnCreateTensorDescriptor")
         _thread.handle = _create("cudnnCreate")
-    handle, tensor = _thread.handle, _thread.tensor
+    handle = _thread.handle
+    tensor = _thread.tensor
     _call("cudnnSetStream", handle, ctypes.c_void_p(this_thread.stream))
     _call("cudnnSetTensor4dDescriptor", tensor, _NCHW, _TYPES[dtype.name], *shape, 1)
     scalar = ctypes.c_double if dtype == np.float64 else ctypes.c_float

@@ -44,26 +44,30 @@ def readable(symbol: str) -> str:
 def _reader(cupti: Any, struct: str, fields: str) -> Callable[[int], Any]:
     """From a record's address to some of its fields. A struct's name ends in its version."""
     name = next(n for n in dir(cupti) if re.fullmatch(rf"activity_{struct}\d*_dtype", n))
-    names, layout = fields.split(), getattr(cupti, name).fields
+    names = fields.split()
+    layout = getattr(cupti, name).fields
     formats, offsets = zip(*(layout[field] for field in names), strict=True)
     part = np.dtype({"names": names, "formats": formats, "offsets": offsets})
     return lambda address: np.frombuffer(ctypes.string_at(address, part.itemsize), part).item()
 
 
 def _collect(cupti: Any, records: Iterator[tuple[int, int]], trace: Trace) -> None:
-    kinds, call = cupti.ActivityKind, _reader(cupti, "api", "correlation_id start")
+    kinds = cupti.ActivityKind
+    call = _reader(cupti, "api", "correlation_id start")
     kernel = _reader(cupti, "kernel", f"{_PLACE} name {_LAUNCH}")
     copy = _reader(cupti, "memcpy", f"{_PLACE} bytes copy_kind")
     memset = _reader(cupti, "memset", f"{_PLACE} bytes")
     for kind, address in records:
-        nbytes, launch = 0, tuple[int, ...]()
+        nbytes = 0
+        launch = tuple[int, ...]()
         if kind in (kinds.DRIVER, kinds.RUNTIME):
             caller, start = call(address)
             trace.called_at[caller] = start
             continue
         if kind == kinds.CONCURRENT_KERNEL:
             start, end, stream, caller, symbol, *sizes, static, dynamic, local = kernel(address)
-            what, name = "kernel", readable(ctypes.string_at(symbol).decode() if symbol else "")
+            what = "kernel"
+            name = readable(ctypes.string_at(symbol).decode() if symbol else "")
             launch = (*sizes, static + dynamic, local)
         elif kind == kinds.MEMCPY:
             start, end, stream, caller, nbytes, direction = copy(address)
@@ -71,7 +75,8 @@ def _collect(cupti: Any, records: Iterator[tuple[int, int]], trace: Trace) -> No
             name = f"[copy {what}]"
         elif kind == kinds.MEMSET:
             start, end, stream, caller, nbytes = memset(address)
-            what, name = "memset", "[memset]"
+            what = "memset"
+            name = "[memset]"
         else:
             continue
         trace.activities.append(Raw(what, name, start, end, stream, nbytes, caller, launch))
@@ -79,8 +84,10 @@ def _collect(cupti: Any, records: Iterator[tuple[int, int]], trace: Trace) -> No
 
 @contextmanager
 def tracing(calls: bool = True) -> Iterator[Trace]:
-    cupti, torch = doctor.load("cupti.cupti", "cupti"), sys.modules.get("torch")
-    kinds, trace = cupti.ActivityKind, Trace(cupti.get_timestamp)
+    cupti = doctor.load("cupti.cupti", "cupti")
+    torch = sys.modules.get("torch")
+    kinds = cupti.ActivityKind
+    trace = Trace(cupti.get_timestamp)
     if (torch and torch.autograd._profiler_enabled()) or not _in_use.acquire(blocking=False):
         raise UnavailableError(_TAKEN)
     with ExitStack() as stack:

@@ -24,7 +24,9 @@ _filled: list[np.ndarray] = []
 def _lend(address: Any, size: Any, most_records: Any) -> None:
     buffer = np.empty(_BYTES // 8, np.uint64).view(np.uint8)  # aligned to 8 bytes
     _lent[buffer.ctypes.data] = buffer
-    address[0], size[0], most_records[0] = buffer.ctypes.data, _BYTES, 0
+    address[0] = buffer.ctypes.data
+    size[0] = _BYTES
+    most_records[0] = 0
 
 
 @CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)

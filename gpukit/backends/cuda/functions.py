@@ -26,7 +26,9 @@ _dropped: deque[Any] = deque()
 
 class Module:
     def __init__(self, binary: bytes, symbol: str, name: str, clusters: bool) -> None:
-        self._name, self._shared_allowed, self._handle = name, 0, None
+        self._name = name
+        self._shared_allowed = 0
+        self._handle = None
         if len(_dropped) >= MOST_LOADED // 8 and not capture_id(this_thread.stream):
             ok(driver.cuCtxSynchronize())  # their last launches may still be queued
             while _dropped:
@@ -57,7 +59,8 @@ class _ParameterBlock(threading.local):
     """cuLaunchKernel's ``extra`` argument: where the packed parameters are, and their size."""
 
     def __init__(self) -> None:
-        block, size = ctypes.create_string_buffer(32768), ctypes.c_size_t()
+        block = ctypes.create_string_buffer(32768)
+        size = ctypes.c_size_t()
         self.extra = (ctypes.c_size_t * 5)(1, ctypes.addressof(block), 2, ctypes.addressof(size), 0)
         self.parts = block, size, ctypes.addressof(self.extra)
 
@@ -70,18 +73,23 @@ def configuration(geometry: Geometry, stream: int) -> Any:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
-    config.sharedMemBytes, config.hStream = geometry.shared, driver.CUstream(stream)
+    config.sharedMemBytes = geometry.shared
+    config.hStream = driver.CUstream(stream)
     if geometry.cluster > 1:
         cluster = driver.CUlaunchAttribute()
         cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = cluster.value.clusterDim
-        size.x, size.y, size.z = geometry.cluster, 1, 1
-        config.attrs, config.numAttrs = [cluster], 1
+        size.x = geometry.cluster
+        size.y = 1
+        size.z = 1
+        config.attrs = [cluster]
+        config.numAttrs = 1
     elif geometry.cooperative:
         together = driver.CUlaunchAttribute()
         together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
         together.value.cooperative = 1
-        config.attrs, config.numAttrs = [together], 1
+        config.attrs = [together]
+        config.numAttrs = 1
     return config
 
 
@@ -113,16 +121,15 @@ class GpuFunction:
 
     def launch(self, geometry: Geometry, arguments: bytes) -> None:
         attach()
-        module, stream, (block, size, extra) = (
-            loaded(*self._image),
-            this_thread.stream,
-            _parameters.parts,
-        )
+        module = loaded(*self._image)
+        stream = this_thread.stream
+        block, size, extra = _parameters.parts
         if geometry.shared:
             module.allow(geometry.shared)
         if stream and module not in _in_graphs and capture_id(stream):
             _in_graphs.add(module)
-        block.raw, size.value = arguments, len(arguments)
+        block.raw = arguments
+        size.value = len(arguments)
         config = configuration(geometry, stream)
         if geometry.cooperative:  # a graph takes its parameters only one by one
             start = ctypes.addressof(block)

@@ -46,7 +46,8 @@ _remembered = _Remembered()
 
 def replay(key: Hashable, launches: Callable[[], None]) -> None:
     attach()
-    graphs, key = _remembered.graphs, (cublas.workspace(), key)
+    graphs = _remembered.graphs
+    key = (cublas.workspace(), key)
     if watcher.watch is not None or counting.is_set() or streams.capture_id(this_thread.stream):
         return launches()
     if key not in graphs:  # capturing costs more than launching, so it waits for a second call
@@ -60,7 +61,8 @@ def replay(key: Hashable, launches: Callable[[], None]) -> None:
 
 
 def _capture(launches: Callable[[], None]) -> Captured:
-    graph, workspace = Captured(), this_thread.workspace
+    graph = Captured()
+    workspace = this_thread.workspace
     with stream(_remembered.side), graph.capturing():
         this_thread.workspace = workspace
         launches()

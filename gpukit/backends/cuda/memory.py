@@ -88,7 +88,8 @@ class Lease:
 
     def __del__(self, exiting: Any = sys.is_finalizing, leased: set[Block] = _leased) -> None:
         global _kept_bytes
-        block, home = self.block, self._home
+        block = self.block
+        home = self._home
         leased.discard(block)
         if home is None or exiting() or (home is _idle and block.size > MOST_KEPT):
             return

@@ -38,12 +38,15 @@ def driver_version() -> str:
 
 class Monitor:
     def __init__(self) -> None:
-        self._highest_mhz, self._asked, self._latest = 0, -math.inf, dict[str, Any]()
+        self._highest_mhz = 0
+        self._asked = -math.inf
+        self._latest = dict[str, Any]()
 
     def conditions(self) -> dict[str, Any] | None:
         """Clocks, throttling and other users of the GPU, or None where NVML does not say."""
         if time.monotonic() - self._asked > _FRESH_SECONDS:
-            self._asked, self._latest = time.monotonic(), self._ask()
+            self._asked = time.monotonic()
+            self._latest = self._ask()
         return self._latest or None
 
     def _ask(self) -> dict[str, Any]:

@@ -34,7 +34,8 @@ class EventTimer:
         # Two integers that the host and the gate both see, at the same address.
         self._signals_at = int(ok(driver.cuMemHostAlloc(16, driver.CU_MEMHOSTALLOC_DEVICEMAP)))
         self._signals = (ctypes.c_int64 * 2).from_address(self._signals_at)
-        self._signals[:], self._tickets = [0, 0], itertools.count(1)
+        self._signals[:] = [0, 0]
+        self._tickets = itertools.count(1)
         self._zeros = allocate((current().limits.l2_bytes // 4, 16), np.dtype("uint8"))
         current().fill(self._zeros.ptr, 0, self._zeros.nbytes)
         self._lock = threading.Lock()
@@ -57,7 +58,8 @@ class EventTimer:
         self, work: Work, patience: float, cold: bool, every_stream: bool = True
     ) -> float | None:
         with self._lock:
-            device, ticket = current(), next(self._tickets)
+            device = current()
+            ticket = next(self._tickets)
             if context.adopted and context.primary_is_active():
                 raise UsageError(f"{context.TWO_CONTEXTS}, or their work would not be timed")
             device.synchronize()

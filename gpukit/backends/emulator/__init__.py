@@ -104,7 +104,8 @@ class EmulatedFunction:
         except CompileError:
             built = _build(source, f'#include "standard.h"\n{text}', _KERNEL_FLAGS)
         self._library, self.binary = built
-        self._name, self._cluster = f"{source.name} ({source.label})", limits.cluster
+        self._name = f"{source.name} ({source.label})"
+        self._cluster = limits.cluster
 
     @_queued
     def launch(self, geometry: Geometry, arguments: bytes) -> None:
@@ -133,12 +134,14 @@ class EmulatedArray:
     gpudata = 0
 
     def __init__(self, data: np.ndarray, usage: Usage | None = None) -> None:
-        self._data, self.usage = (
-            data,
-            usage or (this_thread.capture.usage if this_thread.capture else Usage()),
-        )
-        self.shape, self.dtype, self.strides = data.shape, data.dtype, data.strides
-        self.size, self.nbytes, self.ndim = data.size, data.nbytes, data.ndim
+        self._data = data
+        self.usage = usage or (this_thread.capture.usage if this_thread.capture else Usage())
+        self.shape = data.shape
+        self.dtype = data.dtype
+        self.strides = data.strides
+        self.size = data.size
+        self.nbytes = data.nbytes
+        self.ndim = data.ndim
         self.ptr = self.gpudata = data.ctypes.data
 
     def get(self) -> np.ndarray:
@@ -180,7 +183,8 @@ class Emulator(Device):
     def allocate(
         self, shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True
     ) -> EmulatedArray:
-        nbytes, page = math.prod(shape) * dtype.itemsize, mmap.PAGESIZE
+        nbytes = math.prod(shape) * dtype.itemsize
+        page = mmap.PAGESIZE
         if nbytes > self.memory_bytes:
             raise OutOfMemoryError(
                 f"too large for the emulator: {nbytes:,} bytes needed, {self.memory_bytes:,} free"
@@ -217,7 +221,8 @@ class Emulator(Device):
     def capture(self, work: Work, warm_up: Work, owning: Callable[[], Any]) -> tuple[Work, Any]:
         warm_up()
         with owning():
-            result, owned = work(), this_thread.capture
+            result = work()
+            owned = this_thread.capture
         assert owned
         calls = owned.idle.get("calls", [])
         return _queued(lambda: [call() for call in calls]), result
@@ -245,7 +250,8 @@ class Emulator(Device):
             )
 
         m, n, k, transpose_a, transpose_b, add, inputs, result = shape
-        left, right = matrix(a, inputs, m, k, transpose_a), matrix(b, inputs, k, n, transpose_b)
+        left = matrix(a, inputs, m, k, transpose_a)
+        right = matrix(b, inputs, k, n, transpose_b)
         out = matrix(c, result, m, n, False)
         with np.errstate(all="ignore"):
             out[...] = left.astype(float) @ right.astype(float) + (out.astype(float) if add else 0)

@@ -33,7 +33,8 @@ def with_dynamic_shared(text: str) -> str:
 
 class HostCompiler(Nvcc):
     def __init__(self, flags: list[str], runtime: str) -> None:
-        self.system, self._runtime = HERE, runtime
+        self.system = HERE
+        self._runtime = runtime
         self.command = [os.environ.get("CXX", "g++"), *flags, f"-I{HERE / 'include'}"]
         self.identity = f"{self.command} {headers()} {runtime}"
 

@@ -69,10 +69,12 @@ class Module:
         defines: Mapping[str, Any] | None = None,
         arch: str | None = None,
     ) -> None:
-        self._paths, included = _resolved(path, Path.is_file), _resolved(include, Path.is_dir)
+        self._paths = _resolved(path, Path.is_file)
+        included = _resolved(include, Path.is_dir)
         words = "\n".join(shlex.split(flags) if isinstance(flags, str) else map(os.fspath, flags))
         named = re.search(r"(?m)^(?:-arch|--gpu-architecture)[=\n](sm_\w+)", words)
-        self._arch, self._defines = arch or (named and named[1]), dict(defines or {})
+        self._arch = arch or (named and named[1])
+        self._defines = dict(defines or {})
         if not self._paths or not re.fullmatch(r"sm_\d+[af]?", self._arch or "sm_90"):
             raise ValueError(f"a Module needs a file, and an arch such as 'sm_90', not {arch!r}")
         self._flags = [f"-I{folder}" for folder in included]
@@ -131,7 +133,8 @@ class Module:
     def _launch(
         self, name: str, *arguments: Any, grid: Any, block: Any, shared: int = 0, cluster: int = 1
     ) -> None:
-        found, sizes = self._find(name, KERNEL), geometry_of(grid, block, shared, cluster)
+        found = self._find(name, KERNEL)
+        sizes = geometry_of(grid, block, shared, cluster)
         packed = found.signature.convert(arguments)
         self._run(name, found, packed, [*sizes.grid, *sizes.block, shared, cluster])
 
@@ -155,7 +158,8 @@ class Module:
             compiler = Nvcc(self._arch) if self._arch else current().compiler()
             made.note_built({path: contents.of_file(path) for path in self._paths})
             self._unit = Unit(compiler, self._paths, self._flags, self._defines, self._maker)
-            self._library, self._found = None, {}
+            self._library = None
+            self._found = {}
         made.note_built(self._unit.read)
         return self._unit
 
@@ -204,7 +208,9 @@ class Module:
             return self._source().load({name: kind}, {})
         if re.fullmatch(r"[\w:]+", name) and name in self._built().exports:
             return self._built()
-        self._asked[name], self._library, self._found = kind, None, {}
+        self._asked[name] = kind
+        self._library = None
+        self._found = {}
         try:
             return self._built()
         except CompileError:

@@ -42,7 +42,9 @@ class Unit:
         defines: Mapping[str, Any],
         maker: Known | None = None,
     ) -> None:
-        self.compiler, self.label, self._maker = compiler, label_of(paths[0]), maker
+        self.compiler = compiler
+        self.label = label_of(paths[0])
+        self._maker = maker
         self._archives = [each for each in flags if each.endswith(_ARCHIVES) and each[0] != "-"]
         self._options = compiler.options([each for each in flags if each not in self._archives])
         self._text = "\n".join([*defined(defines), *(f'#include "{path}"' for path in paths), ""])
@@ -69,7 +71,8 @@ class Unit:
         """Headers that call themselves the system's, as CUB's do, are too much to parse."""
         system = {name for name, flags in _MARKER.findall(expanded) if flags[:4] == " 1 3"}
         _, *parts = _MARKER.split(expanded)
-        names, texts = parts[::3], parts[2::3]
+        names = parts[::3]
+        texts = parts[2::3]
         own = {name for name in set(names) - system if Path(name).resolve() in self.read}
         text = "".join(text for name, text in zip(names, texts, strict=True) if name in own)
         return declarations.declared(re.sub(r"(?m)^\s*#.*", "", text))
@@ -131,7 +134,8 @@ class Unit:
             self.compiler.compile(unit, self._options, code)
             linker = [f"--wrap={name}" for name in ("exit", "abort", "__assert_fail")]
             linker += [f"--version-script={script}", "--no-undefined", "--no-demangle", "--trace"]
-            objects, missing = [str(code), *self._archives], []
+            objects = [str(code), *self._archives]
+            missing = []
             try:
                 trace = self.compiler.link(objects, self._options, linker, library)
             except CompileError as error:

@@ -8,8 +8,13 @@ from typing import Any, NamedTuple
 import tree_sitter
 import tree_sitter_cuda
 
-FUNCTION, KERNEL, VARIABLE = "host function", "kernel", "device variable"
-HOST_VARIABLE, PROTOTYPE, ALIAS, OTHER = "host variable", "prototype", "alias", "other"
+FUNCTION = "host function"
+KERNEL = "kernel"
+VARIABLE = "device variable"
+HOST_VARIABLE = "host variable"
+PROTOTYPE = "prototype"
+ALIAS = "alias"
+OTHER = "other"
 METHODS = {FUNCTION: "function", KERNEL: "kernel", VARIABLE: "symbol"}  # of a Module
 _SCOPES = ("declaration_list", "linkage_specification", "template_declaration", "ERROR")
 _NAMES = ("identifier", "type_identifier", "qualified_identifier", "template_function")
@@ -72,9 +77,11 @@ def _of(node: Any, prefix: str, template: bool) -> Iterator[Declaration]:
         # The preprocessor turns __global__ and its like into attributes.
         marks = set(re.findall(r"(?:\b__|\(\(\s*)(global|host|device|constant|managed)", head))
         call = chain[-2] if chain[1:] and chain[-2].type == "function_declarator" else None
-        name, parameters = text_of(chain[-1]), []
+        name = text_of(chain[-1])
+        parameters = []
         if node.type == "type_definition":
-            kind, head = ALIAS, text_of(written_type) + "*" * len(chain[1:])
+            kind = ALIAS
+            head = text_of(written_type) + "*" * len(chain[1:])
         elif call and node.type == "declaration":
             kind = PROTOTYPE
         elif call:

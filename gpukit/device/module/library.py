@@ -34,7 +34,8 @@ class Library:
         linked: dict[Path, str],
         machine_code: tuple[Path | None, str],
     ) -> None:
-        self.linked, self.machine_code = linked, machine_code
+        self.linked = linked
+        self.machine_code = machine_code
         for path, digest in linked.items():
             if ".so" in path.suffixes:
                 _require_first_of_its_name(path, digest)
@@ -47,7 +48,8 @@ class Library:
         exports = (Export * len(names))()
         loaded.gpukit_export(exports)
         self.exports = dict(zip(names, exports, strict=True))
-        self.missing, self.used = missing, False
+        self.missing = missing
+        self.used = False
         self._run = loaded.gpukit_run
         self._run.restype = ctypes.c_char_p
 
@@ -55,7 +57,8 @@ class Library:
         self, name: str, arguments: bytes, geometry: Sequence[int], stream: int, uses_cuda: bool
     ) -> tuple[bytes, str]:
         """Its result, and what went wrong if anything did."""
-        self.used, result = True, ctypes.create_string_buffer(4096)
+        self.used = True
+        result = ctypes.create_string_buffer(4096)
         complaint = self._run(
             *(ctypes.byref(self.exports[name]), arguments, ctypes.c_size_t(len(arguments))),
             *((ctypes.c_uint * 8)(*geometry), ctypes.c_void_p(stream), result, uses_cuda),

@@ -10,7 +10,8 @@ from pathlib import Path
 _NOT_CODE = re.compile(rb"\.(comment|note|nv_fatbin|nvFatBin|nv_debug|debug)|\.rela?\.(nv_)?debug")
 # nvcc puts a digest of the source's path into the names of things that are private to a file.
 _OF_THE_PATH = re.compile(rb"[0-9a-f]{8}_\d+_unit_cu_\w{8}(_\d+)?")
-_SYMBOL_TABLE, _NO_BITS = 2, 8
+_SYMBOL_TABLE = 2
+_NO_BITS = 8
 
 
 def digest(objects: list[Path]) -> str:

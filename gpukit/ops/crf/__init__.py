@@ -77,7 +77,8 @@ def crf_loss(
     """
     on_host = choose(VARIANTS, variant)
     scores = checked(emissions, transitions, start, end, lengths)
-    (time, batch, count), dtype = scores.emissions.shape, scores.emissions.dtype
+    time, batch, count = scores.emissions.shape
+    dtype = scores.emissions.dtype
     gold = indices(tags, "tags", (time, batch))
     if gold.on_host and (scores.lengths is None or scores.lengths.on_host):
         inside = np.arange(time)[:, None] < (scores.lengths.owner if scores.lengths else time)

@@ -36,7 +36,8 @@ class Kept(NamedTuple):
 
 def _recurrence(name: str, emissions: View, per_step: bool, **defines: bool) -> Callable[..., None]:
     """Launches the kernel over all steps, giving it its range of steps as its last arguments."""
-    (time, batch, tags), dtype = emissions.shape, emissions.dtype
+    time, batch, tags = emissions.shape
+    dtype = emissions.dtype
     chosen = plan(tags, batch, dtype.itemsize, current().limits)
     sizes = {"TAGS": tags} | {key.upper(): size for key, size in chosen._asdict().items()}
     blocks = max(batch, 1) * chosen.cluster
@@ -53,17 +54,22 @@ def _recurrence(name: str, emissions: View, per_step: bool, **defines: bool) -> 
 
 
 def _dense(scores: Scores) -> Scores:
-    emissions, transitions = transfer.dense(scores.emissions), transfer.dense(scores.transitions)
+    emissions = transfer.dense(scores.emissions)
+    transitions = transfer.dense(scores.transitions)
     return Scores(emissions, transitions, *(view and transfer.dense(view) for view in scores[2:]))
 
 
 def loss(given: Scores, gold: View, per_step: bool) -> tuple[View, Kept]:
-    scores, tags = _dense(given), transfer.dense(gold)
-    shape, dtype = scores.emissions.shape, scores.emissions.dtype
+    scores = _dense(given)
+    tags = transfer.dense(gold)
+    shape = scores.emissions.shape
+    dtype = scores.emissions.dtype
     time, batch, count = shape
     alphas, peaks, inverses = (allocate(shape, dtype) for _ in range(3))
-    usable, final = allocate((batch,), _INT32), allocate((batch, count), dtype)
-    losses, levels = allocate((batch,), dtype), allocate((batch,), _DOUBLE) if per_step else None
+    usable = allocate((batch,), _INT32)
+    final = allocate((batch, count), dtype)
+    losses = allocate((batch,), dtype)
+    levels = allocate((batch,), _DOUBLE) if per_step else None
     _recurrence("loss", alphas, per_step)(
         *(scores.emissions, tags, *scores[1:]),
         *(alphas, peaks, inverses, levels, usable, final, losses, time, batch),
@@ -75,7 +81,9 @@ def backward(kept: Kept, per_step: bool, dloss: View | None) -> list[View]:
     """The gradients of the scores."""
     read_again(kept)
     alphas, peaks, inverses, final, usable, tags, transitions = map(transfer.dense, kept)
-    (time, batch, count), shape, dtype = alphas.shape, alphas.shape, alphas.dtype
+    time, batch, count = alphas.shape
+    shape = alphas.shape
+    dtype = alphas.dtype
     weights = dloss and transfer.dense(dloss)
     chosen = plan(count, batch, dtype.itemsize, current().limits)
     # A matrix for each sequence must take no more memory than twice the emissions do.
@@ -96,7 +104,8 @@ def backward(kept: Kept, per_step: bool, dloss: View | None) -> list[View]:
 
 def _pairs(inputs: list[View | None], flows: View) -> View:
     """Matrices that add up to the gradient of the transitions."""
-    (time, batch, tags), dtype = flows.shape, flows.dtype
+    time, batch, tags = flows.shape
+    dtype = flows.dtype
     side = min(ceil_div(tags, 4), 16)
     across = ceil_div(tags, 4 * side)
     to_fill_the_gpu = 4 * current().limits.multiprocessors // across**2
@@ -109,7 +118,8 @@ def _pairs(inputs: list[View | None], flows: View) -> View:
 
 
 def _totals(partials: View, demissions: View, usable: View) -> list[View]:
-    (_, batch, tags), dtype = demissions.shape, demissions.dtype
+    _, batch, tags = demissions.shape
+    dtype = demissions.dtype
     results = [allocate(shape, dtype) for shape in [(tags, tags), (tags,), (tags,)]]
     team = min(power_of_two(2**19 // tags**2), 32)  # many tags make many sums, of few parts each
     kernel = builtin("crf/pairs.cu", "crf_totals", T=C_TYPES[dtype], TAGS=tags, TEAM=team)
@@ -121,12 +131,14 @@ def _totals(partials: View, demissions: View, usable: View) -> list[View]:
 
 def decode(given: Scores, per_step: bool) -> tuple[View, View]:
     scores = _dense(given)
-    (time, batch, count), dtype = scores.emissions.shape, scores.emissions.dtype
+    time, batch, count = scores.emissions.shape
+    dtype = scores.emissions.dtype
     between = (
         [allocate((batch, count), dtype), allocate((batch,), _DOUBLE)] if per_step else [None] * 2
     )
     came_from = allocate((time, batch, count), _INT16)
-    tags, best = allocate((time, batch), _INT32), allocate((batch,), dtype)
+    tags = allocate((time, batch), _INT32)
+    best = allocate((batch,), dtype)
     _recurrence("decode", scores.emissions, per_step)(
         *scores, *between, came_from, tags, best, time, batch
     )

@@ -42,11 +42,13 @@ class GivenPaths:
         self.lengths = np.where(out_of_range, -1, chain.lengths)
         self.inside = inside & (self.lengths > 0)
         (self.used,) = (self.lengths > 0).nonzero()
-        self._chain, self._tags = chain, tags
+        self._chain = chain
+        self._tags = tags
 
         times, sequences = self.inside.nonzero()
         self._emitted = times, sequences, tags[times, sequences]
-        later, self._sequence_of_pair = times[times > 0], sequences[times > 0]
+        later = times[times > 0]
+        self._sequence_of_pair = sequences[times > 0]
         self._pairs = tags[later - 1, self._sequence_of_pair], tags[later, self._sequence_of_pair]
         self._first = np.zeros_like(self.used), self.used
         self._last = self.lengths[self.used] - 1, self.used
@@ -80,7 +82,8 @@ def loss(chain: Chain, tags: np.ndarray) -> tuple[np.ndarray, Callable[..., list
     column_peak = _peak(transitions, 0)
     factors = np.exp(transitions - column_peak)
 
-    alpha, steps = np.zeros((batch, count)), []
+    alpha = np.zeros((batch, count))
+    steps = []
     for t in range(given.lengths.max(initial=0)):
         (rows,) = given.inside[t].nonzero()
         before = alpha[rows]
@@ -100,7 +103,8 @@ def loss(chain: Chain, tags: np.ndarray) -> tuple[np.ndarray, Callable[..., list
     @np.errstate(all="ignore")
     def backward(dloss: np.ndarray | None) -> list[np.ndarray]:
         weights = np.ones(batch) if dloss is None else dloss
-        demissions, dtransitions = np.zeros(emissions.shape), np.zeros(transitions.shape)
+        demissions = np.zeros(emissions.shape)
+        dtransitions = np.zeros(transitions.shape)
         flow = final * weights[:, None]
         for t, rows, saved, sums in reversed(steps):
             demissions[t, rows] = here = flow[rows]
@@ -122,7 +126,8 @@ def decode(chain: Chain) -> tuple[np.ndarray, np.ndarray]:
     emissions, transitions, start, end, lengths = chain
     time, batch, count = emissions.shape
     into = np.ascontiguousarray(transitions.T)
-    best, came_from = np.zeros((batch, count)), np.zeros(emissions.shape, np.int16)
+    best = np.zeros((batch, count))
+    came_from = np.zeros(emissions.shape, np.int16)
     for t in range(lengths.max(initial=0)):
         (rows,) = (t < lengths).nonzero()
         if t == 0:
@@ -135,7 +140,8 @@ def decode(chain: Chain) -> tuple[np.ndarray, np.ndarray]:
         )
     scores = np.select([lengths < 0, lengths == 0], [np.nan, 0], (best + end).max(1))
 
-    tags, current = np.full((time, batch), -1, np.int32), (best + end).argmax(1)
+    tags = np.full((time, batch), -1, np.int32)
+    current = (best + end).argmax(1)
     for t in reversed(range(lengths.max(initial=0))):
         (rows,) = ((t < lengths) & (scores > -np.inf)).nonzero()
         tags[t, rows] = current[rows]

@@ -35,7 +35,8 @@ def loss(
     chain: Chain, tags: np.ndarray, via_device: bool = False
 ) -> tuple[np.ndarray, Callable[..., list[np.ndarray]]]:
     """With ``via_device``, what backward needs is sent to the GPU, and fetched from there again."""
-    emissions, scores = np.ascontiguousarray(chain.emissions), _scores(chain)
+    emissions = np.ascontiguousarray(chain.emissions)
+    scores = _scores(chain)
     if not (np.abs(scores) <= MOST_TRANSITION).all():
         raise ValueError(
             "the per_sequence CRF works on exponentials, so transitions, start and end must lie "
@@ -44,14 +45,17 @@ def loss(
     _, batch, count = emissions.shape
     given = GivenPaths(chain, tags)
     lengths = given.lengths.astype(np.int32)
-    factors, log_z = np.exp(scores), np.zeros(batch)
-    exps, alpha = np.zeros_like(emissions), np.zeros_like(emissions)
+    factors = np.exp(scores)
+    log_z = np.zeros(batch)
+    exps = np.zeros_like(emissions)
+    alpha = np.zeros_like(emissions)
     _call("crf_forward", emissions, factors, lengths, batch, count, exps, alpha, log_z)
     state = [to_device(array) if via_device else array for array in (exps, factors, alpha)]
 
     def backward(dloss: np.ndarray | None) -> list[np.ndarray]:
         weights = np.ones(batch, scores.dtype) if dloss is None else np.ascontiguousarray(dloss)
-        beta, demissions = np.empty_like(emissions), np.zeros_like(emissions)
+        beta = np.empty_like(emissions)
+        demissions = np.zeros_like(emissions)
         dtransitions = np.zeros((count, count), scores.dtype)
         inputs = (*map(to_host, state), lengths, weights, batch, count)
         _call("crf_gradient", *inputs, beta, demissions, dtransitions)
@@ -61,9 +65,11 @@ def loss(
 
 
 def decode(chain: Chain) -> tuple[np.ndarray, np.ndarray]:
-    emissions, lengths = np.ascontiguousarray(chain.emissions), chain.lengths.astype(np.int32)
+    emissions = np.ascontiguousarray(chain.emissions)
+    lengths = chain.lengths.astype(np.int32)
     time, batch, count = emissions.shape
-    best, came_from = np.empty((time, count), emissions.dtype), np.empty((time, count), np.int32)
+    best = np.empty((time, count), emissions.dtype)
+    came_from = np.empty((time, count), np.int32)
     paths = np.full((time, batch), -1, np.int32)
     path_scores = np.where(lengths < 0, np.nan, 0).astype(emissions.dtype)
     inputs = (emissions, _scores(chain), lengths, batch, count)

@@ -39,7 +39,8 @@ def arrange(tags: int, batch: int, itemsize: int, cluster: int, limits: Limits) 
     )
     while split > 1 and own * split > min(512, limits.threads):
         split //= 2
-    threads, terms = ceil_div(own * split, WARP) * WARP, ceil_div(tags, 4 * split) * 4
+    threads = ceil_div(own * split, WARP) * WARP
+    terms = ceil_div(tags, 4 * split) * 4
     spare = min(limits.registers // threads, 192) - 48  # registers, beside those to work in
     held = min(terms, max(min(spare, 96) // itemsize, 1) * 4)
     shared = (terms - held) * threads * itemsize

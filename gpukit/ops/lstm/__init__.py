@@ -78,12 +78,15 @@ def lstm(
     ``checkpoint_every`` is for the ``checkpoint`` variant, and is about the root of T by default.
     """
     discussed, keeps_steps = choose(VARIANTS, variant)
-    given, recurrent = floating(x, "x"), floating(w_hh, "w_hh")
+    given = floating(x, "x")
+    recurrent = floating(w_hh, "w_hh")
     if len(given.shape) != 3:
         raise ValueError(f"x must have shape (time, batch, inputs), not {given.shape}")
     if len(recurrent.shape) != 2:
         raise ValueError(f"w_hh must have shape (4 * hidden, hidden), not {recurrent.shape}")
-    (time, batch, inputs), hidden, dtype = given.shape, recurrent.shape[1], given.dtype
+    time, batch, inputs = given.shape
+    hidden = recurrent.shape[1]
+    dtype = given.dtype
     if max(time * batch, batch * 4 * hidden, inputs) >= 2**31:
         raise ValueError("x is too large: time * batch and batch * 4 * hidden must be under 2^31")
     weights = [
@@ -100,7 +103,8 @@ def lstm(
     problem = Problem(bool(reverse), *dense)
     y = allocate((time, batch, hidden), dtype)
     h, c = (view and transfer.dense(view) for view in initial)
-    runs, firsts = [], range(0, max(time, 1), every)
+    runs = []
+    firsts = range(0, max(time, 1), every)
     for first in reversed(firsts) if reverse else firsts:
         times = range(first, min(first + every, time))
         segment = passes.forward(problem, times, h, c, y, discussed)
@@ -128,8 +132,10 @@ def lstm_backward(
         )
     if variant not in (None, state._variant):
         raise ValueError(f"variant must be the state's own, {state._variant!r}, not {variant!r}")
-    problem, discussed = state._problem, VARIANTS[state._variant].discussed
-    dtype, shape = problem.dtype, (problem.batch, problem.hidden)
+    problem = state._problem
+    discussed = VARIANTS[state._variant].discussed
+    dtype = problem.dtype
+    shape = (problem.batch, problem.hidden)
     given = like(dy, "dy", dtype, (problem.time, *shape))
     final = _states({"dh": dh, "dc": dc}, dtype, shape)
 

@@ -23,7 +23,8 @@ def _prepared(
     kernel = builtin(
         f"lstm/{file}.cu", f"lstm_{file}", T=C_TYPES[dtype], ALIGNED=aligned, **defines
     )
-    blocks, cluster = chosen.blocks, 1 if chosen.spread else chosen.blocks
+    blocks = chosen.blocks
+    cluster = 1 if chosen.spread else chosen.blocks
     one_team = geometry_of(blocks, chosen.threads, chosen.shared_bytes, cluster)
     teams = limits.multiprocessors // blocks
     if not chosen.spread:  # blocks share a multiprocessor only if that spares a wave

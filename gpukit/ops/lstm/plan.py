@@ -54,10 +54,12 @@ class Plan(NamedTuple):
 def arrange(layer: Layer, blocks: int, spread: bool, threads: int) -> Plan | None:
     """The plan for a team of up to this many blocks, with as many sequences as have room."""
     hidden, itemsize, backward, limits = layer
-    tensor, quad = limits.tensor_cores and itemsize == 2, 4 * max(itemsize, 4)
+    tensor = limits.tensor_cores and itemsize == 2
+    quad = 4 * max(itemsize, 4)
     units = ceil_div(hidden, 4 * blocks) * 4
     blocks = ceil_div(hidden, units) if spread else blocks
-    whole, clustered = blocks * units // 4, blocks > 1 and not spread
+    whole = blocks * units // 4
+    clustered = blocks > 1 and not spread
     groups, pieces = (whole, units) if backward else (units, whole)
 
     def shape(split: int) -> tuple[int, int]:
@@ -79,11 +81,14 @@ def arrange(layer: Layer, blocks: int, spread: bool, threads: int) -> Plan | Non
         each = pitch + (0 if spread else (1 + clustered) * whole)
     else:
         each = (1 + clustered) * (pitch + (split // 4 * (units + 1) if tensor else units))
-    room, most, far = (limits.shared_bytes - 64) // quad - fixed, threads // units, 0
+    room = (limits.shared_bytes - 64) // quad - fixed
+    most = threads // units
+    far = 0
     # No larger team could hold more. float64 has no registers for loads that take so long.
     if spread and 2 * blocks > limits.multiprocessors and itemsize < 8:
         far = max(ceil_div(min(most, 4) * each - room, 4 * threads), 0)
-    batch, fixed = min(most, (room + 4 * threads * far) // each), fixed - 4 * threads * far
+    batch = min(most, (room + 4 * threads * far) // each)
+    fixed = fixed - 4 * threads * far
     if batch < 1 or not held or far > min(rounds * runs - held, MOST_FAR):
         return None
     at_once = (16 if batch > 8 else 8) if tensor else min(1 << batch.bit_length() - 1, 4)
@@ -120,8 +125,10 @@ def step_us(layer: Layer, chosen: Plan | None, batch: int) -> float:
     if chosen is None:
         return _product_us(layer, batch)
     take, waves = share_out(batch, chosen.batch, teams_that_fit(chosen, layer.limits))
-    vectors, passes = ceil_div(take, 8 if chosen.tensor else 1), ceil_div(take, chosen.at_once)
-    runs, size = chosen.rounds * chosen.runs, chosen.threads / 256
+    vectors = ceil_div(take, 8 if chosen.tensor else 1)
+    passes = ceil_div(take, chosen.at_once)
+    runs = chosen.rounds * chosen.runs
+    size = chosen.threads / 256
     # Backward, each block sends its own sums, which are twice as wide as halves.
     mail = take * layer.hidden / 1000 * (1 + (chosen.spread and chosen.tensor and layer.backward))
     counts = (
@@ -141,7 +148,8 @@ def step_us(layer: Layer, chosen: Plan | None, batch: int) -> float:
 def _product_us(layer: Layer, batch: int) -> float:
     """cuBLAS has only slow kernels for halves whose rows do not start on 16 bytes."""
     hidden, itemsize, backward, limits = layer
-    odd, share = itemsize == 2 and hidden % 8 > 0, batch * 132 / limits.multiprocessors
+    odd = itemsize == 2 and hidden % 8 > 0
+    share = batch * 132 / limits.multiprocessors
     depth = (3 if odd else 1) if itemsize == 2 else min(batch / 16, 1) ** 0.5
     counts = 1, depth * (1 + backward) * hidden / 1e3, (1 + 4 * odd) * share * hidden**2 / 1e8
     weights = 4 * hidden**2 * itemsize

@@ -23,8 +23,10 @@ class Problem:
     lengths: View | None
 
     def __post_init__(self) -> None:
-        (self.time, self.batch, _), self.hidden = self.x.shape, self.w_hh.shape[1]
-        self.dtype, self.real = self.x.dtype, real_dtype(self.x.dtype)
+        self.time, self.batch, _ = self.x.shape
+        self.hidden = self.w_hh.shape[1]
+        self.dtype = self.x.dtype
+        self.real = real_dtype(self.x.dtype)
 
 
 class Cell(NamedTuple):
@@ -52,7 +54,8 @@ class Segment(NamedTuple):
     ) -> "Segment":
         sizes = (len(times) + 1, problem.batch, problem.hidden)
         gates = allocate((len(times), problem.batch, 4 * problem.hidden), problem.dtype)
-        hs, cs = allocate(sizes, problem.dtype), allocate(sizes, problem.real)
+        hs = allocate(sizes, problem.dtype)
+        cs = allocate(sizes, problem.real)
         segment = cls(times.start, gates, hs, cs, problem.reverse)
         convert(h, c, segment.start, problem)
         return segment

@@ -21,7 +21,8 @@ def _groups(times: range, size: int) -> list[range]:
 
 
 def _kernel(name: str, problem: Problem, *arrays: View | None) -> tuple[Builtin, Geometry]:
-    units, limits = problem.batch * problem.hidden, current().limits
+    units = problem.batch * problem.hidden
+    limits = current().limits
     aligned = alignment(*map(address, arrays))
     # A small step is over as soon as its slowest thread is, so each should have little to do.
     most = 4 if units >= 1024 * limits.multiprocessors else 1
@@ -31,7 +32,8 @@ def _kernel(name: str, problem: Problem, *arrays: View | None) -> tuple[Builtin,
 
 
 def _repacked(problem: Problem) -> tuple[View, View]:
-    inputs, hidden = problem.x.shape[2], problem.hidden
+    inputs = problem.x.shape[2]
+    hidden = problem.hidden
     packed = allocate((inputs + hidden, 4 * hidden), problem.dtype)
     with span("repacking"):
         chore("repack", problem.dtype, [problem.w_ih, problem.w_hh], packed, inputs, hidden)
@@ -49,7 +51,8 @@ def forward(problem: Problem, segment: Segment, y: View | None, discussed: bool 
 
     def steps(times: range = segment.times) -> None:
         for time in times:
-            gates, before = segment.gates.row(time), segment.before(time)
+            gates = segment.gates.row(time)
+            before = segment.before(time)
             with span("step products"):
                 product(before.h, w_hh, gates, transpose_b=not discussed, add=True)
             arrays = (gates, problem.bias, *before, *segment.after(time), y and y.row(time))
@@ -60,7 +63,8 @@ def forward(problem: Problem, segment: Segment, y: View | None, discussed: bool 
     if w_ih:
         x = segment.part_of(problem.x)
         for group in _groups(segment.times, STEPS_TO_AN_INPUT_PRODUCT):
-            first, count = min(group), len(group)
+            first = min(group)
+            count = len(group)
             with span("step products"):
                 product(x.rows(first, count), w_ih, segment.gates.rows(first, count))
             steps(group)
@@ -84,7 +88,8 @@ def backward(
 
     def steps(times: range = segment.times[::-1]) -> None:
         for time in times:
-            gradient, cells = dgates.row(time), (segment.before(time).c, segment.after(time).c)
+            gradient = dgates.row(time)
+            cells = (segment.before(time).c, segment.after(time).c)
             arrays = (dy.row(time), segment.gates.row(time), *cells, gradient, *carried)
             with span("backward pointwise"):
                 pointers = map(address, (*arrays, problem.lengths))
@@ -94,7 +99,8 @@ def backward(
 
     if dx:
         for group in _groups(segment.times[::-1], STEPS_TO_A_GRADIENT_PRODUCT):
-            first, count = min(group), len(group)
+            first = min(group)
+            count = len(group)
             steps(group)
             with span("step products"):
                 product(dgates.rows(first, count), problem.w_ih, dx.rows(first, count))

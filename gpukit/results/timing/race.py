@@ -138,7 +138,7 @@ class Race(BaseModel):
 
     @property
     def label(self) -> str:
-        """A race that stands alone has no label. A case of a sweep is labelled by its parameters."""
+        """A race that stands alone has no label. A sweep's case is labelled by its parameters."""
         return ""
 
     def roofline(self) -> Any:
