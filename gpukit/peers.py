@@ -29,14 +29,14 @@ def eager(function: Callable[..., Any]) -> Recipe:
 def compiled(function: Callable[..., Any]) -> Recipe:
     def recipe(*tensors: Any) -> Work:
         torch = library("torch")
-        torch.compiler.reset()  # or, after a few shapes, it would quietly run eagerly
+        torch.compiler.reset()  # Without this, it would quietly run eagerly after a few shapes.
         return functools.partial(torch.compile(function, dynamic=False, fullgraph=True), *tensors)
 
     return recipe
 
 
 def peer(recipe: Recipe, arrays: Sequence[Any]) -> Work:
-    """The recipe's work on the same device memory that our variants read."""
+    """Return the recipe's work on the same device memory that our variants read."""
     work: Work | None = None
 
     def run() -> Any:
@@ -52,7 +52,7 @@ def peer(recipe: Recipe, arrays: Sequence[Any]) -> Work:
 
 
 def impatient(work: Work, rival: Work, seconds: float = 0.005, factor: float = 3) -> Work:
-    """``work``, unless one call takes over ``seconds`` and ``factor`` times its rival's time.
+    """Return ``work``, unless a call takes over ``seconds`` and ``factor`` times its rival's time.
 
     It could then not be the fastest peer, and racing it would take most of a run.
     """

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 from gpukit.errors import NoGPUError, UnavailableError
 
-OLDEST_CUDA = 12050  # of the driver: before it, no event could wait for every stream
+OLDEST_CUDA = 12050  # In an older driver, no event can wait for every stream.
 OLDEST_CAPABILITY = (7, 5)
 WITHOUT_A_GPU = (
     "Meanwhile, `gpukit run --source recorded` re-analyses any record that is published, "
     "and GPUKIT_DEVICE=emulator runs kernels on the CPU."
 )
 _INSTALL = "Run `python tools/install.py {}` in the gpukit checkout."
-_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_NO_DEVICE = 100  # This is CUDA_ERROR_NO_DEVICE.
 _TIMED_WITH = re.compile(
     r"gpukit|numpy|pycuda|cuda-bindings|nvidia-(cuda-nvrtc|cudnn|cublas)(-cu\d+)?"
     r"|torch|triton|liger-kernel|pytorch-crf"
@@ -43,7 +43,7 @@ def _driver() -> ctypes.CDLL | None:
 
 
 def gpu_present() -> bool:
-    """True also where there is a GPU whose software is broken."""
+    """Say whether there is a GPU, even one whose software is broken."""
     driver = _driver()
     if driver is None:
         return Path("/dev/nvidia0").exists()
@@ -51,7 +51,7 @@ def gpu_present() -> bool:
 
 
 def visible_gpus() -> list[str]:
-    """Each GPU that this process may use, as CUDA_VISIBLE_DEVICES would name it."""
+    """Return each GPU that this process may use, as CUDA_VISIBLE_DEVICES would name it."""
     driver = _driver()
     count = ctypes.c_int()
     if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
@@ -61,7 +61,8 @@ def visible_gpus() -> list[str]:
 
 
 def _hardware() -> Iterator[Finding]:
-    driver, remedy = _driver(), "On a machine with an NVIDIA GPU, install driver 555 or newer."
+    driver = _driver()
+    remedy = "On a machine with an NVIDIA GPU, install driver 555 or newer."
     if driver is None:
         yield Finding("driver", False, "no NVIDIA driver was found", remedy)
         return
@@ -106,7 +107,7 @@ def _toolkit() -> Finding:
 
 @functools.cache
 def load(module: str = "", library: str = "") -> Any:
-    """One of NVIDIA's Python modules, or else the path of one of its libraries, now loaded."""
+    """Load one of NVIDIA's Python modules and return it, or a library and return its path."""
     try:
         finder = importlib.import_module("cuda.pathfinder")
         path = library and finder.load_nvidia_dynamic_lib(library).abs_path
@@ -130,7 +131,7 @@ def _part(part: str, package: str = "", extra: str = "cuda", **loaded: str) -> F
 
 
 def required() -> Iterator[Finding]:
-    """What measuring needs, in the order in which to mend it."""
+    """Check what measuring needs, in the order in which to mend it."""
     yield from _hardware()
     yield _toolkit()
     yield _part("PyCUDA", "pycuda", module="pycuda.driver")
@@ -159,6 +160,6 @@ def require_gpu() -> None:
 
 
 def versions() -> dict[str, str]:
-    """The installed packages that can change a time."""
+    """Return the versions of the installed packages that can change a time."""
     names = sorted({str(each.name).lower().replace("_", "-") for each in metadata.distributions()})
     return {name: metadata.version(name) for name in names if _TIMED_WITH.fullmatch(name)}

@@ -46,7 +46,7 @@ def on_gpu(array: Any) -> bool:
 def read(
     array: Any, stream: int
 ) -> tuple[int, tuple[int, ...], np.dtype, tuple[int, ...] | None, Any]:
-    """Address, shape, dtype, strides in bytes, and the capsule that keeps them valid."""
+    """Return address, shape, dtype, strides in bytes, and the capsule that keeps them valid."""
     capsule = array.__dlpack__(stream=stream or 1)
     tensor = _tensor(capsule)
     dtype = np.dtype("bool" if tensor.code == _BOOL else f"{_KINDS.get(tensor.code)}{tensor.bits}")
@@ -59,7 +59,7 @@ def read(
 
 
 def write(array: Any) -> Any:
-    """A capsule for a device array.
+    """Return a capsule for a device array.
 
     NumPy makes it, from a view that is never read, because its deleter is safe to call from any
     thread at any time. Only the device and the type are then corrected.

@@ -20,14 +20,14 @@ class Limits(NamedTuple):
     """What a planner knows of a device. Tests shrink these to reach every path on tiny arrays."""
 
     multiprocessors: int
-    threads: int = 1024  # in a block
-    resident_threads: int = 2048  # on a multiprocessor
-    registers: int = 65536  # on a multiprocessor
-    cluster: int = 1  # blocks in the largest cluster; 1 where there are no clusters
+    threads: int = 1024  # A block may have this many.
+    resident_threads: int = 2048  # A multiprocessor holds this many.
+    registers: int = 65536  # A multiprocessor has this many.
+    cluster: int = 1  # The largest cluster has this many blocks. Without clusters it is 1.
     l2_bytes: int = 0
-    shared_bytes: int = 48 * 1024  # that one block may have
-    tensor_cores: bool = False  # that take both kinds of halves
-    cooperative: bool = False  # whether it can promise that a launch's blocks all run at once
+    shared_bytes: int = 48 * 1024  # One block may have this much.
+    tensor_cores: bool = False  # They count only if they take both float16 and bfloat16.
+    cooperative: bool = False  # The device can promise that a launch's blocks all run at once.
 
 
 class Geometry(NamedTuple):
@@ -59,37 +59,37 @@ class Function(Protocol):
     def launch(self, geometry: Geometry, arguments: bytes) -> None: ...
 
     def capacity(self, geometry: Geometry) -> int:
-        """How many such blocks the whole device runs at once."""
+        """Return how many such blocks the whole device runs at once."""
 
     def resources(self, geometry: Geometry) -> dict[str, Any]:
-        """Registers, shared memory, spills and occupancy, where the device can tell."""
+        """Return registers, shared memory, spills and occupancy, where the device can tell."""
 
 
 class Raw(NamedTuple):
     kind: str
     name: str
-    start: int  # in nanoseconds
+    start: int  # Times are in nanoseconds.
     end: int
     stream: int
     nbytes: int
-    call: int  # the number of the API call that queued it
-    launch: tuple[int, ...] = ()  # a kernel's grid, block, registers, shared and local bytes
+    call: int  # This is the number of the API call that queued it.
+    launch: tuple[int, ...] = ()  # A kernel has its grid, block, registers, shared and local bytes.
 
 
 @dataclass
 class Trace:
-    now: Callable[[], int]  # on the clock of the records
+    now: Callable[[], int]  # This reads the clock that the records use.
     activities: list[Raw] = field(default_factory=list)
     called_at: dict[int, int] = field(default_factory=dict)
 
 
 class Timer(Protocol):
-    tick: float  # the step that its clock counts in, in microseconds
+    tick: float  # The clock counts in steps of this many microseconds.
 
     def sample(
         self, work: Work, patience: float, cold: bool, every_stream: bool = True
     ) -> float | None:
-        """The microseconds that one call of ``work`` keeps the GPU, on any of its streams.
+        """Return the microseconds that one call of ``work`` keeps the GPU, on any of its streams.
 
         ``patience`` is how many seconds the gate waits for the host, and 0 means no gate.
         The sample is None if the gate gave way, because it then includes the host's pace.
@@ -103,7 +103,7 @@ class Timer(Protocol):
         """Make ordinary the cache lines that a kernel asked to be evicted last."""
 
     def conditions(self) -> dict[str, Any] | None:
-        """Clocks, throttling and other users of the GPU, where these can be known."""
+        """Return clocks, throttling and other users of the GPU, where these can be known."""
 
 
 class Device:
@@ -117,13 +117,13 @@ class Device:
     def load(self, source: Source) -> Function: ...
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True) -> DeviceArray:
-        """One that is not ``pooled`` has no effect on which addresses later arrays get."""
+        """Allocate an array. One that is not ``pooled`` does not shift later arrays' addresses."""
 
     def wrap(self, pointer: int, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
-        """Memory that is never freed, as an array."""
+        """Return an array over memory that is never freed."""
 
     def compiler(self) -> Any:
-        """What builds a Module for this device: see module/compiler.py."""
+        """Return what builds a Module for this device, as in module/compiler.py."""
 
     def run_module(self, name: str, run: Callable[[], bytes], for_a_gpu: bool) -> bytes:
         """Call a Module's code, which uses the device."""
@@ -162,7 +162,7 @@ class Device:
     def capture(
         self, work: Work, warm_up: Work, owning: Callable[[], AbstractContextManager[None]]
     ) -> tuple[Work, Any]:
-        """What replays the launches of ``work``, whichever library made them, and its result.
+        """Capture the launches of ``work``, by any library. Return their replay and its result.
 
         ``work`` is called inside ``owning()``.
         """
@@ -171,36 +171,36 @@ class Device:
         raise UnavailableError("the emulator cannot be timed: its speed says nothing of a GPU's")
 
     def keeping_memory(self) -> AbstractContextManager[None]:
-        """Round work that allocates the same large arrays again and again."""
+        """Keep freed memory during work that allocates the same large arrays again and again."""
         return nullcontext()
 
     def count(self, prepare: Work, work: Work, launches: int) -> list[dict[str, float]]:
-        """The hardware counters of each of the first launches of ``work``.
+        """Return the hardware counters of each of the first launches of ``work``.
 
         It is called several times, each after ``prepare``, since few counters can be read at once.
         """
         raise UnavailableError("the emulator has no hardware counters")
 
     def tracing(self, calls: bool = True) -> AbstractContextManager[Trace]:
-        """Collects every kernel and copy, and with ``calls`` when each was queued.
+        """Collect every kernel and copy, and with ``calls`` also when each was queued.
 
         The trace is complete once the block has ended.
         """
         raise UnavailableError("the emulator cannot be profiled: its speed says nothing of a GPU's")
 
     def details(self) -> dict[str, Any]:
-        """What a record says of the machine, beside its name."""
+        """Return what a record says of the machine, beside its name."""
         return {}
 
     def make_room(self) -> None:
         """If memory is short, empty every library's pool, so that none starves another."""
 
     def capture_id(self, stream: int) -> int:
-        """The graph that a stream is being captured into, or 0."""
+        """Return the id of the graph that a stream is being captured into, or 0."""
         return 0
 
     def record(self, stream: int) -> Any:
-        """An event, after what is queued on a stream."""
+        """Record an event after what is queued on a stream."""
 
     def wait(self, stream: int, event: Any) -> None: ...
 
@@ -208,7 +208,7 @@ class Device:
         return True
 
     def index_of(self, pointer: int) -> int:
-        """The GPU that an address is on."""
+        """Return the number of the GPU that an address is on."""
         return 0
 
     def synchronize(self) -> None:

@@ -28,25 +28,25 @@ _ELEMENTS: dict[str, list[Any]] = {
     "G": ["uint32"],
 }
 READ_ONLY = 2
-STREAM, CUBLAS, OPAQUE, ERROR, VOID, UNSUPPORTED = "sLOEv?"  # only a Module's functions have these
+STREAM, CUBLAS, OPAQUE, ERROR, VOID, UNSUPPORTED = "sLOEv?"  # Only a Module's functions have these.
 
 
 class Parameter(NamedTuple):
-    pointer: int  # 0 for a value, and READ_ONLY for a pointer to const
-    kind: str  # as NumPy's dtype.kind, "c" for a byte, "V" for a struct, or a letter above
-    size: int  # of the value, or of what is pointed to
+    pointer: int  # This is 0 for a value, and READ_ONLY for a pointer to const.
+    kind: str  # This is NumPy's dtype.kind, "c" for a byte, "V" for a struct, or a letter above.
+    size: int  # A pointer has the size of what it points to.
     alignment: int
 
     @property
     def dtype(self) -> np.dtype:
-        """Of its elements. A struct's are bytes."""
+        """The dtype of the parameter's elements. Those of a struct are bytes."""
         if self.kind in _ELEMENTS:
             return np.dtype(_ELEMENTS[self.kind][0])
         return np.dtype(_SCALARS.get(self.kind, {}).get(self.size, "B"))
 
     @property
     def code(self) -> str:
-        """For the struct module."""
+        """The parameter's format in the struct module."""
         return "Q" if self.pointer else _SCALARS.get(self.kind, {}).get(self.size, f"{self.size}s")
 
 
@@ -122,7 +122,7 @@ def _pointer(name: str, argument: Any, parameter: Parameter, places: Collection[
         return current().cublas_handle() if parameter.kind == CUBLAS else 0
     if parameter.kind in (OPAQUE, CUBLAS) and isinstance(argument, int):
         return argument
-    if hasattr(argument, "data_as"):  # an array's .ctypes, which says that the host's is meant
+    if hasattr(argument, "data_as"):  # An array's .ctypes says that host memory is meant.
         argument = argument._arr
         places = ["host"]
     view = view_of(argument, name, writes=parameter.pointer != READ_ONLY)
@@ -139,6 +139,6 @@ def _pointer(name: str, argument: Any, parameter: Parameter, places: Collection[
 
 
 def _holds(view: View, parameter: Parameter) -> bool:
-    if parameter.kind in _ELEMENTS:  # records and bytes say nothing of what they hold
+    if parameter.kind in _ELEMENTS:  # Structs and bytes say nothing of what they hold.
         return view.dtype in (*_ELEMENTS[parameter.kind], "uint8") or bool(view.dtype.names)
     return parameter.kind not in "bfiu" or view.dtype == parameter.dtype

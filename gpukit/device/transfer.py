@@ -15,7 +15,7 @@ _THREADS = 256
 
 
 def dense(view: View) -> View:
-    """``view`` as a C-contiguous device array, copied only if it is not one."""
+    """Return ``view`` as a C-contiguous device array, copied only if it is not one."""
     if view.on_host:
         return view_of(to_device(view), "array")
     if is_dense(view):
@@ -56,7 +56,7 @@ def copy(source: View, target: View) -> None:
 
 
 def to_host(array: Any) -> np.ndarray:
-    """Any array as a NumPy array. This waits for the device."""
+    """Return any array as a NumPy array. This waits for the device."""
     view = view_of(array, "array")
     if view.on_host:
         return np.asarray(view.owner)

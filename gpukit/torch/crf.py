@@ -58,7 +58,7 @@ _backward = operator(
 )
 _loss = operator(
     f"crf_loss({_INPUTS}) -> ({', '.join(['Tensor'] * 6)})",
-    functools.partial(call, crf_loss, zeroed=True),  # an operator must not return unwritten padding
+    functools.partial(call, crf_loss, zeroed=True),  # An operator must write its padding too.
     _described,
     _keep,
     lambda ctx, dloss, *_: (
@@ -77,7 +77,7 @@ def _on_the_cpu(*tensors: Any) -> Any:
 
 
 def _gradients_on_the_cpu(dloss: Any, *tensors: Any) -> Any:
-    """The host's state is not tensors, so it is made again."""
+    """Compute the gradients on the CPU. Its state is not tensors, so it is made again."""
     found = gpukit.crf_backward(_on_the_cpu(*tensors).state, *_arrays(dloss))
     return tuple(torch.from_numpy(each).contiguous() for each in found)
 
@@ -98,12 +98,12 @@ _cpu_loss = operator(
 
 @torch.compiler.assume_constant_result
 def _has_kernels(kind: str) -> bool:
-    """As elsewhere in PyTorch, the work is done where the tensors are."""
+    """Say whether tensors of this kind use kernels. As in PyTorch, work is done where they are."""
     return kind != "cpu" or emulator_requested()
 
 
 class CRF(torch.nn.Module):
-    """Has the constructor, methods and parameter names of ``torchcrf.CRF``.
+    """A CRF with the constructor, methods and parameter names of ``torchcrf.CRF``.
 
     A mask must be on at a sequence's start, and stay off once it is off. In a compiled or captured
     graph, which cannot raise, a sequence whose mask does not gets NaN.
@@ -128,7 +128,7 @@ class CRF(torch.nn.Module):
         return f"num_tags={self.num_tags}"
 
     def forward(self, emissions: Any, tags: Any, mask: Any = None, reduction: str = "sum") -> Any:
-        """The log-likelihood of ``tags``: negate it for a loss."""
+        """Return the log-likelihood of ``tags``. Negate it for a loss."""
         if reduction not in _REDUCTIONS:
             raise ValueError(f"reduction must be one of {_REDUCTIONS}, not {reduction!r}")
         scores, lengths = self._prepared(emissions, mask)
@@ -142,7 +142,7 @@ class CRF(torch.nn.Module):
         return likelihood if reduction == "none" else getattr(likelihood, reduction)()
 
     def decode(self, emissions: Any, mask: Any = None) -> list[list[int]]:
-        """Each sequence's most likely tags. If no path is possible, any is as good: tag 0."""
+        """Return each sequence's most likely tags. Where no path is possible, they are all 0."""
         scores, lengths = self._prepared(emissions, mask)
         if _has_kernels(emissions.device.type):
             tags = call(lambda *a: gpukit.crf_decode(*a[:4], lengths=a[4]).tags, *scores, lengths)

@@ -62,5 +62,5 @@ _maxout = operator(
 
 
 def maxout(input: Any) -> tuple[Any, Any]:
-    """The maximum over the last axis, and its int32 index."""
+    """Return the maximum over the last axis, and its int32 index."""
     return _maxout(input)

@@ -18,7 +18,7 @@ from gpukit.torch.bridge import allocating, autocast, like, operator, stream_for
 
 @functools.lru_cache(maxsize=4096)
 def _planned(shape: Any, dims: int, dtype: Any, eps: float, aligned: int, *rest: Any) -> Any:
-    """The launches both ways, each made when it is first used, and eps as they take it."""
+    """Return the launches both ways, each planned when first used, and eps as they take it."""
     limits, weight, bias = rest
     for name, each in (("weight", weight), ("bias", bias)):
         if each and each[0] != dtype:
@@ -34,7 +34,7 @@ def _planned(shape: Any, dims: int, dtype: Any, eps: float, aligned: int, *rest:
 
 
 def _dense(tensor: Any) -> tuple[Any, int, Any]:
-    """It made contiguous, its address, and its dtype and shape."""
+    """Return the tensor made contiguous, its address, and its dtype and shape."""
     if tensor is None:
         return None, 0, None
     return (kept := tensor.contiguous()), kept.data_ptr(), (kept.dtype, kept.shape)
@@ -117,7 +117,7 @@ def layer_norm(
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    """PyTorch's, with gpukit's kernels."""
+    """PyTorch's layer, running gpukit's kernels."""
 
     def forward(self, input: Any) -> Any:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)

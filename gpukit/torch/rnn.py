@@ -41,7 +41,7 @@ def _keep(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.reverse = inputs[-1]
     ctx.save_for_backward(*inputs[:-1], *output[3:])
     ctx.mark_non_differentiable(*output[3:])
-    ctx.set_materialize_grads(False)  # or the state would get gradients of zeros
+    ctx.set_materialize_grads(False)  # Otherwise the saved state would get gradients of zeros.
 
 
 def _backward(ctx: Any, dy: Any, dh: Any, dc: Any, *_: Any) -> Any:
@@ -78,7 +78,7 @@ def lstm(
     lengths: Any = None,
     reverse: bool = False,
 ) -> tuple[Any, Any, Any]:
-    """As ``gpukit.lstm``, giving ``y``, ``h`` and ``c``. ``bias`` is PyTorch's two added up."""
+    """Run ``gpukit.lstm`` and return ``y``, ``h`` and ``c``. ``bias`` is PyTorch's two added up."""
     tensors = [x.contiguous(), w_ih, w_hh, bias, h0, c0]
     if torch.is_autocast_enabled(place := "cuda" if x.is_cuda else "cpu"):
         tensors = autocast(torch.get_autocast_dtype(place), *tensors)
@@ -86,12 +86,12 @@ def lstm(
     return _lstm(*tensors, ends, bool(reverse))[:3]
 
 
-_in_graphs: list[Any] = []  # a graph reads these whenever it is replayed
+_in_graphs: list[Any] = []  # These are kept, since a graph reads them whenever it is replayed.
 
 
 @functools.lru_cache(maxsize=64)
 def _unpacking(batch_sizes: tuple[int, ...], device: Any) -> tuple[Any, Any]:
-    """Where each packed row lies in the padded array, and each sequence's length."""
+    """Return where each packed row lies in the padded array, and each sequence's length."""
     with torch.inference_mode(False):
         sizes = torch.tensor(batch_sizes, device="cpu")
         inside = torch.arange(batch_sizes[0], device="cpu") < sizes[:, None]
@@ -101,7 +101,7 @@ def _unpacking(batch_sizes: tuple[int, ...], device: Any) -> tuple[Any, Any]:
 
 
 class LSTM(torch.nn.Module):
-    """Has the constructor, the results and the parameter names of ``torch.nn.LSTM``.
+    """An LSTM with the constructor, the results and the parameter names of ``torch.nn.LSTM``.
 
     It is no subclass of that, which torch.compile refuses to enter.
     """
@@ -126,14 +126,14 @@ class LSTM(torch.nn.Module):
         theirs = torch.nn.LSTM(input_size, hidden_size, *options, device=device, dtype=dtype)
         for name in theirs.__constants__:
             setattr(self, name, getattr(theirs, name))
-        for name, parameter in theirs.named_parameters():  # each in memory of its own
+        for name, parameter in theirs.named_parameters():  # Each gets memory of its own.
             self.register_parameter(name, torch.nn.Parameter(parameter.detach().clone()))
 
     extra_repr = torch.nn.RNNBase.extra_repr
     reset_parameters = torch.nn.RNNBase.reset_parameters
 
     def flatten_parameters(self) -> None:
-        """Only cuDNN needs that."""
+        """Do nothing, since only cuDNN needs flat parameters."""
 
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, tuple[Any, Any]]:
         if isinstance(input, PackedSequence):

@@ -47,14 +47,14 @@ _FAULTS = {700, 710, 714, 715, 716, 717, 718, 719}
 
 class _Thread(threading.local):
     attached = False
-    on_stack = False  # of PyCUDA's own stack of contexts
+    on_stack = False  # This says whether the context is on PyCUDA's own stack of contexts.
 
 
 thread = _Thread()
 
 
 def ok(result: tuple[Any, ...], doing: str = "a CUDA call") -> Any:
-    """The value that a driver call returned, or its status as an error."""
+    """Return the value of a driver call, or raise its status as an error."""
     status = result[0]
     if not status:
         return result[-1]
@@ -71,7 +71,7 @@ def ok(result: tuple[Any, ...], doing: str = "a CUDA call") -> Any:
 
 @contextmanager
 def relaxed() -> Iterator[None]:
-    """Allows this thread to allocate and free while a graph is captured."""
+    """Allow this thread to allocate and free while a graph is captured."""
     mode = ctypes.c_int(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     _exchange_mode(ctypes.byref(mode))
     try:
@@ -86,7 +86,7 @@ def attach() -> None:
         return
     ok(driver.cuCtxSetCurrent(context.handle))
     if threading.current_thread() is threading.main_thread():
-        context.push()  # for good, so that GPUArray's own arithmetic works
+        context.push()  # It is never popped, so that GPUArray's own arithmetic works.
         atexit.register(context.pop)
         thread.on_stack = True
     thread.attached = True
@@ -94,7 +94,7 @@ def attach() -> None:
 
 @contextmanager
 def pushed() -> Iterator[None]:
-    """For PyCUDA's calls. It aborts the process if a thread ends with a context on its stack."""
+    """Push the context for a PyCUDA call, and pop it: a thread that ends with one aborts."""
     attach()
     if thread.on_stack:
         yield

@@ -57,9 +57,8 @@ _AUTO_RANGE = 1
 _USER_REPLAY = 3
 _BUSY = 26
 _NOT_ALLOWED = 35
-_waits = [
-    0.02
-] * 250  # one process counts at a time, and this is all that ours will wait for others
+# Only one process can count at a time. Ours waits for others no longer than this, in all.
+_waits = [0.02] * 250
 _HOW_TO_ALLOW = (
     "the driver keeps them from this user. Run as root, give a container CAP_SYS_ADMIN, or load "
     "the nvidia module with NVreg_RestrictProfilingToAdminUsers=0"
@@ -73,9 +72,9 @@ def _structure(kinds: tuple[Any, ...]) -> Any:
 
 
 def _call(name: str, *values: Any) -> list[Any]:
-    """Each function takes a struct: its size without padding, a null pointer and then its fields.
+    """Call a CUPTI function, and return its fields as the call left them.
 
-    Gives those fields as the call left them.
+    Each function takes a struct: its size without padding, a null pointer and then its fields.
     """
     structure = _structure(tuple(map(type, values)))
     last = getattr(structure, f"f{len(values) + 1}")
@@ -114,9 +113,9 @@ def _takes(host: c_void_p, ours: list[str]) -> bool:
 
 @functools.cache
 def schedule(chip: bytes) -> tuple[c_void_p, list[str], Any]:
-    """What evaluates counters, those that this chip has, and their division into passes.
+    """Return the evaluator, the counters that this chip has, and their division into passes.
 
-    They must be added together: one by one, each gets a pass of its own.
+    The counters must be added in one call. Added one by one, each gets a pass of its own.
     """
     if not _takes(host := _host(chip), known := [*METRICS]):
         known = [name for name in METRICS if _takes(host, [name])]
@@ -145,7 +144,7 @@ def _profiler() -> Iterator[c_void_p]:
 
 
 def count(prepare: Work, work: Work, launches: int) -> list[dict[str, float]]:
-    """The work is run again for each pass. CUPTI's own replay would find the caches warm."""
+    """Count ``work``, running it again for each pass. CUPTI's own replay would warm the caches."""
     with _profiler() as profiler:
         host, known, image = schedule(_call("DeviceGetChipName", c_size_t(0), c_char_p())[1])
         names = _names(known)

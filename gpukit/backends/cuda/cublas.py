@@ -18,8 +18,8 @@ _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F = 68
 _COMPUTE_64F = 70
 _DEFAULT_ALGORITHM = -1
-_FULL_PRECISION = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, and no TF32
-_WORKSPACE = (32 * 2**20,), np.dtype("uint8")  # without one, cuBLAS would allocate inside graphs
+_FULL_PRECISION = 16  # This is CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, without TF32.
+_WORKSPACE = (32 * 2**20,), np.dtype("uint8")  # Without one, cuBLAS would allocate inside graphs.
 _library = functools.partial(doctor.load, "nvmath.bindings.cublas")
 _thread = threading.local()
 _SCALARS: dict[int, Any] = {4: (ctypes.c_float * 2)(0, 1), 8: (ctypes.c_double * 2)(0, 1)}
@@ -32,19 +32,20 @@ class _Handle:
         with context.relaxed():
             self.value: int = cublas.create()
         cublas.set_math_mode(self.value, _FULL_PRECISION)
-        self.bound: tuple[int, int] | None = None  # its stream and its workspace
-        weakref.finalize(self, cublas.destroy, self.value).atexit = False  # when its thread ends
+        self.bound: tuple[int, int] | None = None  # It is bound to this stream and workspace.
+        # The handle is destroyed when its thread ends.
+        weakref.finalize(self, cublas.destroy, self.value).atexit = False
 
 
 def workspace() -> int:
-    """One lasts as long as the block that chose the stream, and comes from the pool in use."""
+    """Return the workspace's address. It lasts as long as the block that chose the stream."""
     if this_thread.workspace is None:
         this_thread.workspace = (this_thread.allocator or arrays.allocate)(*_WORKSPACE)
     return int(this_thread.workspace.ptr)
 
 
 def handle(ours: bool = False) -> int:
-    """On this thread's current stream. Unless the use is ``ours``, it may come back changed."""
+    """Return a handle on the current stream. Unless ``ours``, the caller may change its state."""
     if not hasattr(_thread, "handle"):
         _thread.handle = _Handle()
     own = _thread.handle
@@ -66,8 +67,10 @@ def _types(inputs: np.dtype, result: np.dtype) -> tuple[int, int, int, int, int]
 
 @functools.lru_cache(maxsize=4096)
 def _may_lose_its_tail(m: int, n: int, k: int) -> bool:
-    """cuBLAS 12 and 13 cut a deep product of halves into splits, of whole blocks of k. If those
-    divide evenly and outnumber the terms that are left over, it leaves these out of the sum.
+    """Say whether cuBLAS may leave the last terms out of this product's sums.
+
+    cuBLAS 12 and 13 cut a deep product of halves into splits, of whole blocks of k. If those
+    divide evenly and outnumber the terms that are left over, it leaves these terms out.
 
     Splits are there to fill the GPU, so there are at most enough for two waves of large tiles.
     """
@@ -82,7 +85,7 @@ def gemm(shape: Gemm, a: int, b: int, c: int) -> None:
     m, n, k, transpose_a, transpose_b, add, inputs, _ = shape
     if inputs.itemsize > 2 or k < 128 or not _may_lose_its_tail(m, n, k):
         return _gemm(shape, a, b, c, k, add)
-    body = k - k % 128  # comes second, so that the large sum is rounded only once
+    body = k - k % 128  # The body is added second, so that the large sum is rounded only once.
     skip_a = 2 * body * (m if transpose_a else 1)
     skip_b = 2 * body * (1 if transpose_b else n)
     _gemm(shape, a + skip_a, b + skip_b, c, k - body, add)

@@ -20,7 +20,7 @@ _CHANNEL_MODE = 1
 _FAST = 0
 _ACCURATE = 1
 _LOG = 2
-_thread = threading.local()  # a handle must not be shared between threads
+_thread = threading.local()  # A handle must not be shared between threads.
 
 
 @functools.cache
@@ -50,7 +50,7 @@ def softmax(
     log: bool,
     fast: bool,
 ) -> None:
-    """Forward from ``(x,)`` or backward from ``(dy, y)``, for an (outer, length, inner) array.
+    """Run forward from ``(x,)`` or backward from ``(dy, y)``, on an (outer, length, inner) array.
 
     ``fast`` is the discussion's call: it subtracts no maximum, and takes channel mode for rows too.
     """

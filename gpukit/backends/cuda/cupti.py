@@ -33,7 +33,7 @@ def library() -> ctypes.CDLL:
 
 @functools.cache
 def readable(symbol: str) -> str:
-    """A C++ symbol as it was written, where the C++ library is there to ask."""
+    """Return a C++ symbol as it was written, if the C++ library is there to demangle it."""
     if not symbol.startswith("_Z") or sys.platform != "linux":
         return symbol
     demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
@@ -42,7 +42,7 @@ def readable(symbol: str) -> str:
 
 
 def _reader(cupti: Any, struct: str, fields: str) -> Callable[[int], Any]:
-    """From a record's address to some of its fields. A struct's name ends in its version."""
+    """Make a function that reads fields at a record's address. A struct's name has a version."""
     name = next(n for n in dir(cupti) if re.fullmatch(rf"activity_{struct}\d*_dtype", n))
     names = fields.split()
     layout = getattr(cupti, name).fields
@@ -97,7 +97,10 @@ def tracing(calls: bool = True) -> Iterator[Trace]:
             _subscribe(cupti, stack, after_torch=bool(torch))
             stack.enter_context(cupti_buffers.lending(library()))
             stack.callback(cupti.activity_flush_all, 1)
-            for name in ("CONCURRENT_KERNEL", "MEMCPY", "MEMSET", *("DRIVER", "RUNTIME") * calls):
+            traced = ["CONCURRENT_KERNEL", "MEMCPY", "MEMSET"]
+            if calls:
+                traced += ["DRIVER", "RUNTIME"]
+            for name in traced:
                 cupti.activity_enable(kinds[name])
                 stack.callback(cupti.activity_disable, kinds[name])
         except cupti.cuptiError as error:

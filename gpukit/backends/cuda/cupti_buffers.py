@@ -14,15 +14,15 @@ import numpy as np
 
 from gpukit.errors import UnavailableError
 
-_BYTES = 2**20  # CUPTI clears each buffer, on the thread that is being traced
-_NO_MORE = (12, 21)  # CUPTI_ERROR_MAX_LIMIT_REACHED and CUPTI_ERROR_INVALID_KIND
+_BYTES = 2**20  # Buffers are small, since CUPTI clears each on the thread that is being traced.
+_NO_MORE = (12, 21)  # These are CUPTI_ERROR_MAX_LIMIT_REACHED and CUPTI_ERROR_INVALID_KIND.
 _lent: dict[int, np.ndarray] = {}
 _filled: list[np.ndarray] = []
 
 
 @CFUNCTYPE(None, POINTER(c_void_p), POINTER(c_size_t), POINTER(c_size_t))
 def _lend(address: Any, size: Any, most_records: Any) -> None:
-    buffer = np.empty(_BYTES // 8, np.uint64).view(np.uint8)  # aligned to 8 bytes
+    buffer = np.empty(_BYTES // 8, np.uint64).view(np.uint8)  # CUPTI needs 8-byte alignment.
     _lent[buffer.ctypes.data] = buffer
     address[0] = buffer.ctypes.data
     size[0] = _BYTES
@@ -31,13 +31,13 @@ def _lend(address: Any, size: Any, most_records: Any) -> None:
 
 @CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)
 def _take_back(_context: int, _stream: int, address: int, _size: int, valid: int) -> None:
-    if address in _lent:  # or else an earlier profiler left it behind
+    if address in _lent:  # Any other buffer was left behind by an earlier profiler.
         _filled.append(_lent.pop(address)[:valid])
 
 
 @contextmanager
 def lending(library: ctypes.CDLL) -> Iterator[None]:
-    """What has not been read by the end is dropped."""
+    """Lend CUPTI buffers during the block. Records that are unread at its end are dropped."""
     if status := library.cuptiActivityRegisterCallbacks(_lend, _take_back):
         raise UnavailableError(f"CUPTI cannot start: error {status}")
     try:
@@ -47,7 +47,7 @@ def lending(library: ctypes.CDLL) -> Iterator[None]:
 
 
 def records(library: ctypes.CDLL) -> Iterator[tuple[int, int]]:
-    """The kind and the address of each record that CUPTI has handed back."""
+    """Yield the kind and the address of each record that CUPTI has handed back."""
     for buffer in _filled:
         record = c_void_p()
         arguments = c_void_p(buffer.ctypes.data), c_size_t(buffer.size), ctypes.byref(record)

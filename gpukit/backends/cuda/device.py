@@ -58,7 +58,7 @@ class Gpu(Device):
         )
 
     def _largest_cluster(self) -> int:
-        """Asked of the driver: it depends on the chip, and on how it is partitioned."""
+        """Ask the driver, since the size depends on the chip and on how it is partitioned."""
         if self.capability < (9, 0):
             return 1
         probe = self.load(assemble(files.KERNELS / "measure" / "empty.cu", "nothing", {}))
@@ -96,10 +96,13 @@ class Gpu(Device):
         return EventTimer()
 
     def compiler(self) -> Any:
-        from gpukit.device.module.compiler import Nvcc  # its folder brings a parser
+        from gpukit.device.module.compiler import Nvcc  # Its folder imports a large parser.
 
         # From Hopper on, the "a" adds the instructions that only this architecture has.
-        return Nvcc("sm_{}{}".format(*self.capability) + "a" * (self.capability >= (9, 0)))
+        major, minor = self.capability
+        # From Hopper on, the suffix allows the instructions that only this architecture has.
+        suffix = "a" if major >= 9 else ""
+        return Nvcc(f"sm_{major}{minor}{suffix}")
 
     def run_module(self, name: str, run: Callable[[], bytes], for_a_gpu: bool) -> bytes:
         attach()

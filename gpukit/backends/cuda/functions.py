@@ -20,7 +20,7 @@ from gpukit.device.source import Source
 
 MOST_LOADED = 1024
 _ATTRIBUTE = driver.CUfunction_attribute
-_in_graphs: set["Module"] = set()  # a graph may launch from these at any time, so they stay
+_in_graphs: set["Module"] = set()  # These stay loaded, since a graph may launch them at any time.
 _dropped: deque[Any] = deque()
 
 
@@ -30,7 +30,7 @@ class Module:
         self._shared_allowed = 0
         self._handle = None
         if len(_dropped) >= MOST_LOADED // 8 and not capture_id(this_thread.stream):
-            ok(driver.cuCtxSynchronize())  # their last launches may still be queued
+            ok(driver.cuCtxSynchronize())  # Their last launches may still be queued.
             while _dropped:
                 ok(driver.cuModuleUnload(_dropped.pop()))
         self._handle = ok(driver.cuModuleLoadData(binary), f"loading {name}")
@@ -56,7 +56,7 @@ loaded = functools.lru_cache(maxsize=MOST_LOADED)(Module)
 
 
 class _ParameterBlock(threading.local):
-    """cuLaunchKernel's ``extra`` argument: where the packed parameters are, and their size."""
+    """The ``extra`` argument of cuLaunchKernel, which gives the packed parameters and size."""
 
     def __init__(self) -> None:
         block = ctypes.create_string_buffer(32768)
@@ -131,7 +131,7 @@ class GpuFunction:
         block.raw = arguments
         size.value = len(arguments)
         config = configuration(geometry, stream)
-        if geometry.cooperative:  # a graph takes its parameters only one by one
+        if geometry.cooperative:  # A graph takes such a launch's parameters only one by one.
             start = ctypes.addressof(block)
             places = (ctypes.c_size_t * len(self._offsets))(*[start + n for n in self._offsets])
             result = driver.cuLaunchKernelEx(config, module.kernel, ctypes.addressof(places), 0)

@@ -50,7 +50,7 @@ def replay(key: Hashable, launches: Callable[[], None]) -> None:
     key = (cublas.workspace(), key)
     if watcher.watch is not None or counting.is_set() or streams.capture_id(this_thread.stream):
         return launches()
-    if key not in graphs:  # capturing costs more than launching, so it waits for a second call
+    if key not in graphs:  # Capturing costs more than launching, so it waits for a second call.
         graphs[key] = None
         if len(graphs) > MOST_REMEMBERED:
             graphs.popitem(last=False)

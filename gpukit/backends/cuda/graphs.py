@@ -31,19 +31,19 @@ def capture(work: Work, warm_up: Work, owning: Callable[[], Any]) -> tuple[Work,
         # Since it blocks, work on the default stream fails the capture, and is not left out.
         _thread.side = streams.create(blocking=True)
     with _all_libraries_on(_thread.side):
-        warm_up()  # so that workspaces exist and libraries have met the stream
-    held: list[Any] = []  # the graph, and the other libraries' memory that it runs in
+        warm_up()  # After this, workspaces exist and libraries have met the stream.
+    held: list[Any] = []  # This keeps the graph alive, and the other libraries' memory in it.
     with _all_libraries_on(_thread.side), memory.nothing_freed(), ExitStack() as stack:
         if cupy := sys.modules.get("cupy"):
             held.append(cupy.cuda.MemoryPool())
             stack.enter_context(cupy.cuda.using_allocator(held[0].malloc))
-        torch = running_torch()  # its allocator has to know of the capture
+        torch = running_torch()  # PyTorch's allocator has to know of the capture.
         held.append(graph := _TorchCaptured(torch) if torch else Captured())
         with _explained(), graph.capturing(), owning():
             try:
                 result = work()
             finally:
-                this_thread.workspace = None  # which leaves it with the graph
+                this_thread.workspace = None  # The workspace now belongs to the graph.
 
     def launch(held: Any = held) -> None:
         attach()
@@ -78,7 +78,7 @@ class _TorchCaptured:
         try:
             yield
         finally:
-            with warnings.catch_warnings(action="ignore"):  # that the graph is empty
+            with warnings.catch_warnings(action="ignore"):  # PyTorch warns of an empty graph.
                 self._end()
         self.executable = self._graph.raw_cuda_graph_exec()
 

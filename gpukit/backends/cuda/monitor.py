@@ -10,7 +10,7 @@ from gpukit.backends import doctor
 from gpukit.backends.cuda import context
 from gpukit.errors import UnavailableError
 
-_FRESH_SECONDS = 0.02  # asking takes 0.3 ms, and the answer changes every 0.1 s
+_FRESH_SECONDS = 0.02  # Asking NVML takes 0.3 ms, and its answer changes only every 0.1 s.
 _POWER_CAP = 0x04
 _THROTTLES = {
     _POWER_CAP: "power cap",
@@ -43,7 +43,7 @@ class Monitor:
         self._latest = dict[str, Any]()
 
     def conditions(self) -> dict[str, Any] | None:
-        """Clocks, throttling and other users of the GPU, or None where NVML does not say."""
+        """Return clocks, throttling and the GPU's other users, or None if NVML does not say."""
         if time.monotonic() - self._asked > _FRESH_SECONDS:
             self._asked = time.monotonic()
             self._latest = self._ask()
@@ -57,7 +57,7 @@ class Monitor:
             reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
             mhz = nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM)
             self._highest_mhz = max(self._highest_mhz, mhz)
-            if mhz >= 0.99 * self._highest_mhz:  # some GPUs report their cap at full speed too
+            if mhz >= 0.99 * self._highest_mhz:  # Some GPUs report their cap at full speed too.
                 reasons &= ~_POWER_CAP
             return {
                 "sm_mhz": mhz,

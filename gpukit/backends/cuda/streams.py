@@ -8,7 +8,7 @@ from gpukit.backends.cuda.context import attach, ok, relaxed
 
 
 def create(blocking: bool = False) -> int:
-    """One that is ``blocking`` waits for the default stream, and is waited for by it."""
+    """Make a stream. A ``blocking`` one waits for the default stream, which waits for it too."""
     attach()
     return int(ok(driver.cuStreamCreate(int(not blocking))))
 

@@ -24,7 +24,7 @@ _EVERY_STREAM = "timing every stream, which cannot be done while one is captured
 
 
 class EventTimer:
-    """There is one, for the life of the process, so nothing that it holds is freed."""
+    """The timer. A process has one for all its life, so nothing that it holds is ever freed."""
 
     def __init__(self) -> None:
         attach()
@@ -39,14 +39,18 @@ class EventTimer:
         self._zeros = allocate((current().limits.l2_bytes // 4, 16), np.dtype("uint8"))
         current().fill(self._zeros.ptr, 0, self._zeros.nbytes)
         self._lock = threading.Lock()
-        self.sample(lambda: None, 0.001, cold=True)  # loads the kernels, which would stall a gate
+        # This loads the timer's own kernels. Loading one later would stall a gate.
+        self.sample(lambda: None, 0.001, cold=True)
         sizes = np.geomspace(1, self._zeros.shape[0], 64).astype(int).tolist()
         probes = (functools.partial(self._read, size) for size in sizes)
         self.tick = tick_of(self.sample(probe, 0, cold=False) or 0 for probe in probes)
 
     def unpin_cache(self) -> None:
-        """Lines that were loaded with the evict_last policy, as torch.compile's kernels do, outlive
-        any flush until this makes them ordinary. A GPU without that policy refuses, harmlessly."""
+        """Make cache lines that were loaded with the evict_last policy ordinary again.
+
+        torch.compile's kernels load such lines, and they would outlive any flush. A GPU without
+        that policy refuses the call, which does no harm.
+        """
         driver.cuCtxResetPersistingL2Cache()
 
     def flush(self) -> None:

@@ -39,7 +39,7 @@ _FAULTS = {
     3: "a barrier that some of its threads never reach",
 }
 _MOST_BYTES = 2**32
-_MOST_TOGETHER = 16  # blocks
+_MOST_TOGETHER = 16  # At most this many blocks run at once.
 _MOST_SHARED = 227 * 1024
 # Arrays start on a boundary of 16 bytes, so a few bytes may lie between one's end and its guard
 # page. Each such mapping is here, under its address and the place of those bytes.
@@ -47,7 +47,7 @@ _padded = weakref.WeakValueDictionary[tuple[int, int, int], np.ndarray]()
 
 
 def _queued(method: Callable[..., Any]) -> Callable[..., None]:
-    """A graph gets the call with its bare addresses, as on a GPU, and nothing runs yet."""
+    """Make a method capturable. As on a GPU, a graph keeps bare addresses and runs nothing yet."""
 
     def queue(*arguments: Any) -> None:
         if this_thread.capture:
@@ -98,8 +98,9 @@ class EmulatedFunction:
     def __init__(self, source: Source, limits: Limits) -> None:
         _runtime()
         text = with_dynamic_shared(source.whole)
-        try:  # the standard headers are slow, and may clash with a kernel's own definitions
-            lean = [*_KERNEL_FLAGS, "-nodefaultlibs"]  # the runtime has loaded them
+        # The standard headers are slow, and may clash with a kernel's own definitions.
+        try:
+            lean = [*_KERNEL_FLAGS, "-nodefaultlibs"]  # The runtime has loaded those libraries.
             built = _build(source, f'#include "cuda.h"\n{text}', lean)
         except CompileError:
             built = _build(source, f'#include "standard.h"\n{text}', _KERNEL_FLAGS)
@@ -122,14 +123,14 @@ class EmulatedFunction:
                 raise DeviceError(f"{self._name} wrote past the end of an array")
 
     def capacity(self, geometry: Geometry) -> int:
-        return 3 * geometry.cluster  # few, so that small arrays make resident blocks loop
+        return 3 * geometry.cluster  # With so few, even a small array makes resident blocks loop.
 
     def resources(self, geometry: Geometry) -> dict[str, Any]:
         return {}
 
 
 class EmulatedArray:
-    """Stands in for a ``GPUArray``. NumPy must not mistake it for a host array."""
+    """A stand-in for a ``GPUArray``. NumPy must not mistake it for a host array."""
 
     gpudata = 0
 

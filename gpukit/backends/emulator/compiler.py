@@ -39,7 +39,7 @@ class HostCompiler(Nvcc):
         self.identity = f"{self.command} {headers()} {runtime}"
 
     def options(self, flags: Sequence[str]) -> list[str]:
-        """Those that mean the same to both compilers."""
+        """Keep those of nvcc's flags that mean the same to the host's compiler."""
         shared = r"(?m)^(-[DIULl](?!ineinfo)|-isystem|-include)[=\n]?(.+)|^-?(-std=.+)"
         return [
             "-x",

@@ -50,7 +50,7 @@ class _Found(NamedTuple):
     library: Library
     signature: signature.Signature
     result: signature.Parameter
-    places: tuple[str, ...]  # where its arrays may be
+    places: tuple[str, ...]  # Its arrays may be in these places: the device, the host or both.
 
 
 class Module:
@@ -79,26 +79,27 @@ class Module:
             raise ValueError(f"a Module needs a file, and an arch such as 'sm_90', not {arch!r}")
         self._flags = [f"-I{folder}" for folder in included]
         self._flags += filter(None, _NOT_PASSED_ON.sub("", words).split("\n"))
-        self._asked: dict[str, str] = {}  # names beyond those that every build has, by kind
+        # Beyond the names that every build has, these were asked for. Each maps to its kind.
+        self._asked: dict[str, str] = {}
         self._found: dict[tuple[str, str], _Found] = {}
         self._unit: Unit | None = None
         self._library: Library | None = None
         self._maker = folders.running()
 
     def _made_of(self) -> tuple[Any, ...]:
-        """For identity/reach.py. The files' contents are noted when the module is used."""
+        """Tell identity/reach.py what this is. The files' contents are noted when it is used."""
         return [str(path) for path in self._paths], self._flags, self._defines, self._arch
 
     def __repr__(self) -> str:
         return f"Module({self._paths[0].name!r})"
 
     def build(self) -> "Module":
-        """Now, and not at first use. Given ``arch``, this needs nvcc and no GPU."""
+        """Build now, and not at first use. Given ``arch``, this needs nvcc and no GPU."""
         self._built()
         return self
 
     def function(self, name: str) -> Callable[..., Any]:
-        """A host function, such as ``"launch"``, ``"launch<half>"`` or ``"launch(float*, int)"``.
+        """Find a host function: ``"launch"``, ``"launch<half>"`` or ``"launch(float*, int)"``.
 
         None for a stream is gpukit's current one, and for a cuBLAS handle gpukit's own.
         """
@@ -106,17 +107,18 @@ class Module:
         return functools.partial(self._call, name)
 
     def kernel(self, name: str) -> Callable[..., None]:
-        """A ``__global__`` function, which is called as a ``gpukit.Kernel`` is."""
+        """Find a ``__global__`` function, which is called as a ``gpukit.Kernel`` is."""
         self._find(name, KERNEL)
         return functools.partial(self._launch, name)
 
     def symbol(self, name: str) -> DeviceArray:
-        """A ``__device__`` or ``__constant__`` variable, as an array that is its memory."""
+        """Return a ``__device__`` or ``__constant__`` variable, as an array over its memory."""
         found = self._find(name, VARIABLE)
         (address,) = struct.unpack_from("Q", self._run(name, found, b""))
         *shape, size = filter(None, found.library.exports[name].shape)
         dtype = found.result._replace(size=size).dtype
-        shape += [size // dtype.itemsize] * (size > dtype.itemsize)
+        if size > dtype.itemsize:
+            shape.append(size // dtype.itemsize)
         return current().wrap(address, tuple(shape) or (1,), dtype)
 
     @borrowing()
@@ -164,7 +166,7 @@ class Module:
         return self._unit
 
     def _built(self) -> Library:
-        """With every name that is neither a template nor overloaded, so that one build serves."""
+        """Build with every name that is no template and no overload, so that one build serves."""
         unit = self._source()
         if self._library is None:
             reachable = [each for each in unit.declared if each.kind in METHODS]
@@ -182,7 +184,7 @@ class Module:
             library = self._library_with(name, kind, reached)
             table = bytes((export := library.exports[name]).parameters)[: 6 * (export.count + 1)]
             result, *parameters = signature.parameters_in(table)
-            written = [text for text, _ in meant[0].parameters] * (len(meant) == 1)
+            written = [text for text, _ in meant[0].parameters] if len(meant) == 1 else []
             if lacking := _lacking(words, library.missing):
                 raise CompileError(
                     f"{name} needs {lacking}, which nothing defines: add its file to the Module's "
@@ -195,8 +197,11 @@ class Module:
         return self._found[name, kind]
 
     def _library_with(self, name: str, kind: str, reached: list[Declaration]) -> Library:
-        """A template or an overload has to be compiled in. That gives new copies of the file's
-        variables, which is harmless if they are unused so far, or if this name uses none."""
+        """Build again with a template's instance or an overload compiled in.
+
+        That gives new copies of the file's variables, which is harmless if they are unused so far,
+        or if this name uses none.
+        """
         if self._library and name in self._library.exports:
             return self._library
         if self._library and self._library.used:
@@ -232,13 +237,13 @@ def _c_string(text: str) -> Any:
 
 
 def _lacking(words: set[str], symbols: list[str]) -> str:
-    """A C++ symbol has each name after its length."""
+    """Find a word among the missing symbols. A C++ symbol has each name after its length."""
     found = (w for s in symbols for w in words if w == s or re.match(rf"_Z\w*?{len(w)}{w}", s))
     return min(found, default="")
 
 
 def _places(reached: list[Declaration], words: set[str]) -> tuple[str, ...]:
-    """A pointer's type does not say whose memory it is, so what the function calls has to."""
+    """Tell from what a function calls where its arrays may be. A pointer's type does not say."""
     defined = {each.name for each in reached if each.kind != PROTOTYPE}
     elsewhere = any(each.name not in defined for each in reached)
     if elsewhere or any(word.startswith("cudaMemcpy") for word in words):

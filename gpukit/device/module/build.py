@@ -68,7 +68,7 @@ class Unit:
         return path.is_relative_to(self.compiler.system) or str(path).startswith(_SYSTEM_FOLDERS)
 
     def _declared_in(self, expanded: str) -> list[declarations.Declaration]:
-        """Headers that call themselves the system's, as CUB's do, are too much to parse."""
+        """Parse the project's text. System headers, and CUB's among them, are too much to parse."""
         system = {name for name, flags in _MARKER.findall(expanded) if flags[:4] == " 1 3"}
         _, *parts = _MARKER.split(expanded)
         names = parts[::3]
@@ -84,8 +84,10 @@ class Unit:
             raise CompileError(f"{self.label} did not compile:\n{error}"[:4000]) from None
 
     def load(self, needed: Mapping[str, str], optional: Mapping[str, str]) -> "Library":
-        """With these names, each of its kind. An optional one is dropped if the compiler objects,
-        as it does when a library overloads it."""
+        """Build and load a library that exports these names, each of its kind.
+
+        An optional name is dropped if the compiler objects, as it does when a library overloads it.
+        """
         wanted = {**optional, **needed}
         try:
             return self._load(wanted)
@@ -121,7 +123,7 @@ class Unit:
         return [f"cudaDeviceProp {name} = gpukit_module::properties();" for name in sorted(names)]
 
     def _build(self, text: str) -> bytes:
-        """A line of facts about the build, and then the library.
+        """Return a line of facts about the build, followed by the library.
 
         A symbol that nothing defines is among those facts, and leads to an error if it is called.
         """
@@ -130,7 +132,8 @@ class Unit:
                 Path(folder) / name for name in ("unit.cu", "unit.o", "unit.so", "symbols")
             )
             unit.write_text(text)
-            script.write_text("{ global: gpukit_*; local: *; };")  # so that two never mix
+            # Only our own symbols are exported, so that two modules never mix theirs.
+            script.write_text("{ global: gpukit_*; local: *; };")
             self.compiler.compile(unit, self._options, code)
             linker = [f"--wrap={name}" for name in ("exit", "abort", "__assert_fail")]
             linker += [f"--version-script={script}", "--no-undefined", "--no-demangle", "--trace"]
@@ -156,7 +159,7 @@ class Unit:
 
 
 def _digests(names: list[str]) -> dict[Path, str]:
-    """Of those names that are files."""
+    """Return the digests of those names that are files."""
     paths = [Path(name).resolve() for name in dict.fromkeys(names) if os.path.isfile(name)]  # noqa: PTH113
     return {path: contents.of_file(path) for path in paths}
 
@@ -174,13 +177,13 @@ def _parts_of(stored: bytes) -> tuple[dict[str, Any], bytes]:
 
 
 def _links_hold(stored: bytes) -> bool:
-    """Which files the linker reads is known only after it has run."""
+    """Say whether the files that were linked are unchanged. Only the linker knew which they are."""
     linked = _parts_of(stored)[0]["linked"]
     return not contents.changed({Path(name): digest for name, digest in linked.items()})
 
 
 def _address(name: str) -> str:
-    """``f(float*, int)`` chooses among overloads."""
+    """Write the C++ for a name's address. ``f(float*, int)`` chooses among overloads."""
     if chosen := re.fullmatch(r"([\w:]+(?:<.*>)?)\s*\((.*)\)", name):
         return f"gpukit_module::Taking<{chosen[2]}>::of(&::{chosen[1]})"
     return f"&::{name}"

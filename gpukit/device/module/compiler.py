@@ -15,7 +15,7 @@ _SETTINGS = ("NVCC_", "LIBRARY_PATH")
 
 
 class Nvcc:
-    """``arch`` is such as ``sm_90a``."""
+    """The nvcc compiler, for an architecture such as ``sm_90a``."""
 
     def __init__(self, arch: str) -> None:
         version, self.system = _toolkit(os.environ.get("PATH", ""))
@@ -26,11 +26,11 @@ class Nvcc:
         self.identity = f"{version} {self.command} {settings}"
 
     def options(self, flags: Sequence[str]) -> list[str]:
-        """For the host's code too, unless the project says otherwise."""
+        """Return the flags to compile with. Host code gets -O3, unless they name a level."""
         return [*flags] if any(re.match(r"-O\d|--optimize", f) for f in flags) else ["-O3", *flags]
 
     def run(self, *words: str | Path) -> str:
-        """What it printed. Its errors are raised, without this machine's folders."""
+        """Run nvcc and return what it printed. Errors are raised without this machine's folders."""
         english = os.environ | {"LC_ALL": "C"}
         command = [*self.command, *map(str, words)]
         done = subprocess.run(command, capture_output=True, env=english, check=False)
@@ -41,7 +41,7 @@ class Nvcc:
         return done.stdout.decode(errors="replace")
 
     def compile(self, unit: Path, options: list[str], result: Path) -> None:
-        """It leaves the GPU's code beside the result, as ``.cubin`` files."""
+        """Compile one unit, and leave the GPU's code beside the result as ``.cubin`` files."""
         self.run(*options, "--keep", "--keep-dir", result.parent, "-c", unit, "-o", result)
 
     def link(self, objects: list[str], options: list[str], linker: list[str], result: Path) -> str:

@@ -15,26 +15,29 @@ HOST_VARIABLE = "host variable"
 PROTOTYPE = "prototype"
 ALIAS = "alias"
 OTHER = "other"
-METHODS = {FUNCTION: "function", KERNEL: "kernel", VARIABLE: "symbol"}  # of a Module
+# A Module has a method for finding each of these kinds.
+METHODS = {FUNCTION: "function", KERNEL: "kernel", VARIABLE: "symbol"}
 _SCOPES = ("declaration_list", "linkage_specification", "template_declaration", "ERROR")
 _NAMES = ("identifier", "type_identifier", "qualified_identifier", "template_function")
 
 
 class Declaration(NamedTuple):
     kind: str
-    name: str  # with its namespaces
-    head: str  # up to the name; for a typedef, what it stands for
-    parameters: list[tuple[str, str]]  # each as it is written, and its name
+    name: str  # The name includes its namespaces.
+    head: str  # This is the text before the name, or what a typedef stands for.
+    parameters: list[tuple[str, str]]  # Each has its whole text and its name.
     template: bool
-    words: frozenset[str]  # every name that it mentions
+    words: frozenset[str]  # The declaration mentions these names.
 
     @property
     def last_name(self) -> str:
         return self.name.rpartition("::")[2]
 
     def __str__(self) -> str:
-        listed = f"({', '.join(text for text, _ in self.parameters)})" * (self.kind != VARIABLE)
-        return f"{self.name}{'<...>' * self.template}{listed}"
+        name = f"{self.name}<...>" if self.template else self.name
+        if self.kind == VARIABLE:
+            return name
+        return f"{name}({', '.join(text for text, _ in self.parameters)})"
 
 
 def parse(text: str) -> Any:
@@ -64,7 +67,7 @@ def _within(scope: Any, prefix: str, template: bool) -> Iterator[Declaration]:
 def _of(node: Any, prefix: str, template: bool) -> Iterator[Declaration]:
     words = frozenset(re.findall(r"[A-Za-z_]\w*", text_of(node)))
     written_type = node.child_by_field_name("type")
-    for named in (node, written_type):  # a struct, or an alias
+    for named in (node, written_type):  # Either may declare a struct or an alias.
         defines = named and (named is node or named.child_by_field_name("body"))
         if defines and (own_name := text_of(named.child_by_field_name("name"))):
             kind = ALIAS if node.type == "alias_declaration" else OTHER
@@ -99,7 +102,7 @@ def _of(node: Any, prefix: str, template: bool) -> Iterator[Declaration]:
 
 
 def _inwards(declarator: Any) -> Iterator[Any]:
-    """From ``*name[3]``, say, to ``name``."""
+    """Walk from a declarator such as ``*name[3]`` in to ``name``."""
     while declarator:
         yield declarator
         if not declarator.type.endswith("declarator"):
@@ -115,7 +118,7 @@ def _parameter(node: Any) -> tuple[str, str]:
 
 
 def reached_from(start: Iterable[Declaration], everything: list[Declaration]) -> set[str]:
-    """The names that these mention, and that those mention in turn. It errs towards more."""
+    """Return the names that these mention, and that those do in turn. It errs towards more."""
     words = {word for each in start for word in each.words}
     while more := {w for d in everything if d.last_name in words for w in d.words} - words:
         words |= more
@@ -123,7 +126,7 @@ def reached_from(start: Iterable[Declaration], everything: list[Declaration]) ->
 
 
 def candidates(name: str, kind: str, declared: list[Declaration], label: str) -> list[Declaration]:
-    """The declarations that ``name`` may mean. If that is unclear, the error lists them."""
+    """Return the declarations that ``name`` may mean. If that is unclear, the error lists them."""
     base = re.split(r"[<(]", name)[0].strip()
     if found := [each for each in declared if each.name == base and each.kind == kind]:
         if base == name and (found[1:] or found[0].template) and kind != VARIABLE:
@@ -134,7 +137,7 @@ def candidates(name: str, kind: str, declared: list[Declaration], label: str) ->
     owners = [
         d for d in declared if d.kind == OTHER and re.match(rf"{re.escape(d.name)}(<.*>)?::", name)
     ]
-    if owners and kind == FUNCTION:  # a static method, which is for the compiler to find
+    if owners and kind == FUNCTION:  # This is a static method, which the compiler must find.
         return owners
     if other := next((d for d in declared if d.name == base and d.kind in METHODS), None):
         raise ValueError(f"{base} is a {other.kind}: use module.{METHODS[other.kind]}({name!r})")

@@ -8,11 +8,11 @@ from pathlib import Path
 from gpukit import files
 from gpukit.errors import CompileError
 
-_shared_libraries: dict[str, str] = {}  # the digest of each that a Module has loaded, by its name
+_shared_libraries: dict[str, str] = {}  # This maps each loaded library's name to its digest.
 
 
 class Export(ctypes.Structure):
-    """As in exports.h."""
+    """The struct of the same name in exports.h."""
 
     _fields_ = (
         ("address", ctypes.c_void_p),
@@ -24,7 +24,7 @@ class Export(ctypes.Structure):
 
 
 class Library:
-    """Loaded from a file of its own, so that it shares no variable with another Module's."""
+    """A built module. It is loaded from a file of its own, so it shares no variable with others."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Library:
     def run(
         self, name: str, arguments: bytes, geometry: Sequence[int], stream: int, uses_cuda: bool
     ) -> tuple[bytes, str]:
-        """Its result, and what went wrong if anything did."""
+        """Call an export. Return its result, and what went wrong if anything did."""
         self.used = True
         result = ctypes.create_string_buffer(4096)
         complaint = self._run(

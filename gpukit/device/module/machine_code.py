@@ -24,7 +24,7 @@ def digest(objects: list[Path]) -> str:
 
 
 def _sections(elf: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """The name and the content of each section of a 64-bit ELF file."""
+    """Yield the name and the content of each section of a 64-bit ELF file."""
     (table,) = struct.unpack_from("<Q", elf, 0x28)
     step, count, of_names = struct.unpack_from("<3H", elf, 0x3A)
     if count == 0:  # There are too many sections for the header, so the whole file has to do.
