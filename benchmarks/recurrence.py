@@ -54,7 +54,7 @@ def rows(dtype: str, hidden: int) -> Iterator[list[Any]]:
             for each in (None, *every_plan(layer)):
                 short, long = (microseconds(problem, n, each, backward) for n in STEPS)
                 step = (long - short) / (STEPS[1] - STEPS[0])
-                way = [each.blocks, each.spread, each.threads] if each else [0, False, 0]
+                way = [each.blocks, each.cooperative, each.threads] if each else [0, False, 0]
                 times = np.round([step, short - STEPS[0] * step, step_us(layer, each, batch)], 2)
                 yield [dtype, hidden, backward, batch, *way, *times, each == plan(layer, batch)]
 

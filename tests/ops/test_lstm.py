@@ -132,7 +132,7 @@ def test_teams_of_the_persistent_kernels(
 ):
     plans = force(monkeypatch, blocks, spread, threads)
     check((4, batch, 2, hidden), dtype)
-    in_shared_memory = plans[0].rounds * plans[0].runs > plans[0].held
+    in_shared_memory = plans[0].rounds * plans[0].fragments > plans[0].in_registers
     assert in_shared_memory == (hidden in (44, 100, 141, 52))
 
 
@@ -141,7 +141,7 @@ def test_teams_of_the_persistent_kernels(
 def test_weights_that_overflow_the_chip(monkeypatch, hidden, dtype):
     plans = force(monkeypatch, 7, True, 32, multiprocessors=7, shared_bytes=8000)
     check((4, 5, 2, hidden), dtype)
-    assert all(each.far for each in plans)
+    assert all(each.in_global for each in plans)
 
 
 @pytest.mark.parametrize("spread", [False, True])
@@ -165,7 +165,7 @@ def test_the_planner_keeps_weights_on_chip_where_they_fit(backward):
         return plan(Layer(hidden, itemsize, backward, limits), batch)
 
     assert chosen(16, 128, 8).blocks > 1 and chosen(64, 512, 4)
-    assert chosen(8, 1024, 2).spread and chosen(8, 1024, 2).tensor
+    assert chosen(8, 1024, 2).cooperative and chosen(8, 1024, 2).tensor_cores
     assert chosen(1024, 2048, 2) is chosen(8, 1024, 2, H100._replace(cooperative=False)) is None
     assert chosen(16, 64, 4, Limits(multiprocessors=40)).blocks == 1
     for hidden in (64, 200, 640, 1500):

@@ -23,7 +23,7 @@ class Scores(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """From the loss, for its gradients. The last two are inputs."""
+    """What the loss keeps for its gradients. The last two arrays are its inputs."""
 
     alphas: View
     peaks: View
@@ -35,7 +35,7 @@ class Kept(NamedTuple):
 
 
 def _recurrence(name: str, emissions: View, per_step: bool, **defines: bool) -> Callable[..., None]:
-    """Launches the kernel over all steps, giving it its range of steps as its last arguments."""
+    """Return what launches a kernel over all steps. Its last two arguments are a range of steps."""
     time, batch, tags = emissions.shape
     dtype = emissions.dtype
     chosen = plan(tags, batch, dtype.itemsize, current().limits)
@@ -44,10 +44,14 @@ def _recurrence(name: str, emissions: View, per_step: bool, **defines: bool) -> 
     geometry = geometry_of(blocks, chosen.threads, chosen.shared_bytes, chosen.cluster)
     kernel = builtin(f"crf/{name}.cu", f"crf_{name}", T=C_TYPES[dtype], **sizes | defines)
     ranges = [(step, step + 1) for step in range(time)] if per_step and time else [(0, time)]
+    if name == "marginals":
+        ranges.reverse()
+    if not batch:
+        ranges = []
 
     def launch(*arguments: View | int | None) -> None:
         plain = [each if isinstance(each, int) else address(each) for each in arguments]
-        for steps in (ranges[::-1] if name == "marginals" else ranges) if batch else ():
+        for steps in ranges:
             kernel.launch(geometry, *plain, *steps)
 
     return launch
@@ -78,7 +82,7 @@ def loss(given: Scores, gold: View, per_step: bool) -> tuple[View, Kept]:
 
 
 def backward(kept: Kept, per_step: bool, dloss: View | None) -> list[View]:
-    """The gradients of the scores."""
+    """Return the gradients of the scores."""
     read_again(kept)
     alphas, peaks, inverses, final, usable, tags, transitions = map(transfer.dense, kept)
     time, batch, count = alphas.shape
@@ -92,9 +96,10 @@ def backward(kept: Kept, per_step: bool, dloss: View | None) -> list[View]:
     demissions = allocate(shape, dtype)
     matrix: tuple[View, int, int] = (transitions, count, 1)
     if not chosen.on_chip:
-        matrix = (transfer.dense(transitions.transposed((1, 0))), 1, count)  # so reads coalesce
+        # A transposed copy makes the reads coalesce.
+        matrix = (transfer.dense(transitions.transposed((1, 0))), 1, count)
     carried = allocate(final.shape, dtype) if per_step else None
-    _recurrence("marginals", alphas, per_step, PAIRS=fused)(
+    _recurrence("marginals", alphas, per_step, FUSE_PAIRS=fused)(
         *(alphas, peaks, inverses, final, tags, usable, *matrix, weights),
         *(carried, flows, demissions, batch),
     )
@@ -103,7 +108,7 @@ def backward(kept: Kept, per_step: bool, dloss: View | None) -> list[View]:
 
 
 def _pairs(inputs: list[View | None], flows: View) -> View:
-    """Matrices that add up to the gradient of the transitions."""
+    """Return matrices that add up to the gradient of the transitions."""
     time, batch, tags = flows.shape
     dtype = flows.dtype
     side = min(ceil_div(tags, 4), 16)
@@ -111,7 +116,7 @@ def _pairs(inputs: list[View | None], flows: View) -> View:
     to_fill_the_gpu = 4 * current().limits.multiprocessors // across**2
     parts = max(1, min(ceil_div((time - 1) * batch, 4), to_fill_the_gpu))
     partials = allocate((parts, tags, tags), dtype)
-    kernel = builtin("crf/pairs.cu", "crf_pairs", T=C_TYPES[dtype], TAGS=tags, TEAM=1)
+    kernel = builtin("crf/pairs.cu", "crf_pairs", T=C_TYPES[dtype], TAGS=tags, THREADS_PER_SUM=1)
     geometry = geometry_of((across, across, parts), (side, side))
     kernel.launch(geometry, *map(address, (*inputs, partials)), time, batch)
     return partials
@@ -121,10 +126,13 @@ def _totals(partials: View, demissions: View, usable: View) -> list[View]:
     _, batch, tags = demissions.shape
     dtype = demissions.dtype
     results = [allocate(shape, dtype) for shape in [(tags, tags), (tags,), (tags,)]]
-    team = min(power_of_two(2**19 // tags**2), 32)  # many tags make many sums, of few parts each
-    kernel = builtin("crf/pairs.cu", "crf_totals", T=C_TYPES[dtype], TAGS=tags, TEAM=team)
+    # Many tags make many sums of few parts each, so fewer threads share a sum.
+    sharing = min(power_of_two(2**19 // tags**2), 32)
+    kernel = builtin(
+        "crf/pairs.cu", "crf_totals", T=C_TYPES[dtype], TAGS=tags, THREADS_PER_SUM=sharing
+    )
     arrays = map(address, (partials, demissions, usable, *results))
-    geometry = geometry_of(ceil_div(tags * (tags + 2), 512 // team), 512)
+    geometry = geometry_of(ceil_div(tags * (tags + 2), 512 // sharing), 512)
     kernel.launch(geometry, *arrays, partials.shape[0], batch)
     return results
 

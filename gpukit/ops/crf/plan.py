@@ -11,19 +11,21 @@ PAIRS_TO_A_BLOCK = 128 * 128
 
 
 class Plan(NamedTuple):
+    """The sizes of a recurrence's kernel. Each becomes a #define of its name in capitals."""
+
     cluster: int
-    own: int
-    split: int
+    tags_per_block: int
+    threads_per_tag: int
     threads: int
-    held: int
+    in_registers: int
     on_chip: bool
     shared_bytes: int
-    holds_pairs: bool  # whether the gradient of the transitions fits in registers too
+    holds_pairs: bool  # The gradient of the transitions fits in registers too.
 
 
 @functools.lru_cache(maxsize=1024)
 def plan(tags: int, batch: int, itemsize: int, limits: Limits) -> Plan:
-    """The smallest cluster that holds the transitions, or a larger one if it would else be idle."""
+    """Take the smallest cluster that holds the transitions, or a larger one if the GPU has room."""
     idle = power_of_two(limits.multiprocessors // max(batch, 1) + 1) // 2
     least = max(min(power_of_two(ceil_div(tags**2, PAIRS_TO_A_BLOCK)), idle, limits.cluster), 1)
     sizes = [size for size in (1, 2, 4, 8, 16) if least <= size <= limits.cluster]
@@ -32,19 +34,27 @@ def plan(tags: int, batch: int, itemsize: int, limits: Limits) -> Plan:
 
 
 def arrange(tags: int, batch: int, itemsize: int, cluster: int, limits: Limits) -> Plan:
-    """A step waits for its slowest thread, so few sequences get more threads than many do."""
-    own = tags if cluster == 1 else ceil_div(tags, 4 * cluster) * 4
-    split = min(
-        power_of_two(ceil_div(tags, 16 if batch <= 2 * limits.multiprocessors else 32)), WARP
-    )
-    while split > 1 and own * split > min(512, limits.threads):
-        split //= 2
-    threads = ceil_div(own * split, WARP) * WARP
-    terms = ceil_div(tags, 4 * split) * 4
-    spare = min(limits.registers // threads, 192) - 48  # registers, beside those to work in
-    held = min(terms, max(min(spare, 96) // itemsize, 1) * 4)
-    shared = (terms - held) * threads * itemsize
-    vectors = 4 * max(terms * split, own * cluster) * itemsize + 64
+    """Return the plan for a cluster of this size."""
+    tags_per_block = tags if cluster == 1 else ceil_div(tags, 4 * cluster) * 4
+    # A step waits for its slowest thread, so few sequences get more threads than many do.
+    terms_wanted = 16 if batch <= 2 * limits.multiprocessors else 32
+    threads_per_tag = min(power_of_two(ceil_div(tags, terms_wanted)), WARP)
+    while threads_per_tag > 1 and tags_per_block * threads_per_tag > min(512, limits.threads):
+        threads_per_tag //= 2
+    threads = ceil_div(tags_per_block * threads_per_tag, WARP) * WARP
+    terms = ceil_div(tags, 4 * threads_per_tag) * 4
+    spare = min(limits.registers // threads, 192) - 48  # A thread needs 48 registers to work in.
+    in_registers = min(terms, max(min(spare, 96) // itemsize, 1) * 4)
+    shared = (terms - in_registers) * threads * itemsize
+    vectors = 4 * max(terms * threads_per_tag, tags_per_block * cluster) * itemsize + 64
     on_chip = threads <= limits.threads and shared + vectors <= limits.shared_bytes
-    holds_pairs = on_chip and cluster == 1 and terms * itemsize // 2 <= spare and not shared
-    return Plan(cluster, own, split, threads, held, on_chip, shared * on_chip, holds_pairs)
+    return Plan(
+        cluster=cluster,
+        tags_per_block=tags_per_block,
+        threads_per_tag=threads_per_tag,
+        threads=threads,
+        in_registers=in_registers,
+        on_chip=on_chip,
+        shared_bytes=shared if on_chip else 0,
+        holds_pairs=on_chip and cluster == 1 and terms * itemsize // 2 <= spare and not shared,
+    )

@@ -24,24 +24,30 @@ def _prepared(
         f"lstm/{file}.cu", f"lstm_{file}", T=C_TYPES[dtype], ALIGNED=aligned, **defines
     )
     blocks = chosen.blocks
-    cluster = 1 if chosen.spread else chosen.blocks
-    one_team = geometry_of(blocks, chosen.threads, chosen.shared_bytes, cluster)
-    teams = limits.multiprocessors // blocks
-    if not chosen.spread:  # blocks share a multiprocessor only if that spares a wave
-        most = kernel.function.capacity(one_team) // blocks
-        teams = most if batch > teams * chosen.batch else min(teams, most)
-    take, _ = share_out(batch, chosen.batch, teams := max(teams, 1))
-    teams = min(teams, ceil_div(batch, take))
-    geometry = one_team._replace(grid=(teams * blocks, 1, 1), cooperative=chosen.spread)
+    cluster = 1 if chosen.cooperative else chosen.blocks
+    one_group = geometry_of(blocks, chosen.threads, chosen.shared_bytes, cluster)
+    groups = limits.multiprocessors // blocks
+    if not chosen.cooperative:
+        # Blocks share a multiprocessor only if that spares a wave.
+        most = kernel.function.capacity(one_group) // blocks
+        groups = most if batch > groups * chosen.batch_tile else min(groups, most)
+    groups = max(groups, 1)
+    tile, _ = share_out(batch, chosen.batch_tile, groups)
+    groups = min(groups, ceil_div(batch, tile))
+    geometry = one_group._replace(grid=(groups * blocks, 1, 1), cooperative=chosen.cooperative)
     senders = blocks if file.endswith("backward") else 1
-    box_bytes = 2 * teams * senders * take * blocks * chosen.units * max(dtype.itemsize, 4)
-    far_bytes = teams * blocks * chosen.threads * chosen.far * 16 * max(dtype.itemsize, 4)
+    number_bytes = max(dtype.itemsize, 4)
+    exchange_bytes = 2 * groups * senders * tile * blocks * chosen.units * number_bytes
+    weight_bytes = groups * blocks * chosen.threads * chosen.in_global * 16 * number_bytes
 
     def launch(problem: Problem, segment: Segment, *arrays: View | None) -> None:
-        if boxes := allocate((box_bytes,), _BYTE) if chosen.spread else None:
-            current().fill(boxes.ptr, 0, box_bytes)
-        far = allocate((far_bytes,), _BYTE) if far_bytes else None
-        kernel.launch(geometry, *map(address, (*arrays, boxes, far)), segment.steps(problem, take))
+        exchange = None
+        if chosen.cooperative:
+            exchange = allocate((exchange_bytes,), _BYTE)
+            current().fill(exchange.ptr, 0, exchange_bytes)
+        weights = allocate((weight_bytes,), _BYTE) if weight_bytes else None
+        addresses = map(address, (*arrays, exchange, weights))
+        kernel.launch(geometry, *addresses, segment.steps(problem, tile))
 
     return launch
 

@@ -1,8 +1,8 @@
-"""Choosing how the recurrence runs: by which team of blocks, or by a product for each step.
+"""Choosing how the recurrence runs: by which group of blocks, or by a product for each step.
 
-The names are those of kernels/lstm/team.cuh and weights.cuh. Every way that fits is given an
-estimate in microseconds on an H100, fitted to races of benchmarks/recurrence.py. The estimates
-only rank the ways.
+The names are those of kernels/lstm/team.cuh and weights.cuh, which explain them. Every way that
+fits is given an estimate in microseconds on an H100, fitted to races of benchmarks/recurrence.py.
+The estimates only rank the ways.
 """
 
 import functools
@@ -15,15 +15,17 @@ from gpukit.device.kernel import WARP, ceil_div
 
 # Each plan is compiled, so a layer has only those that are best for these batches.
 TYPICAL_BATCHES = (8, 32, 128, 512)
-MOST_FAR = 32  # runs that a thread reads from L2 at each step; all are unrolled in its code
-# By the bytes of a number, the cost of: a step, a run's arithmetic, a round's adding up, a run that
-# comes from shared memory, and a thousand numbers of mail.
+# A thread reads at most this many fragments from L2 at each step, since each is unrolled.
+MOST_IN_GLOBAL = 32
+# For each size of number, these are the costs of a step, of a fragment's arithmetic, of a round's
+# adding up, of a fragment that comes from shared memory, and of exchanging a thousand numbers.
 _ON_CHIP_US = {
     2: (0.42, 0.03, 0.087, 0.038, 0.1),
     4: (0.52, 0.015, 0.026, 0.049, 0.23),
     8: (0.9, 0.042, 0.047, 0.23, 0.49),
 }
-# Likewise: two launches, the wait for a product's depth, its arithmetic, and the pointwise work.
+# These are the costs of two launches, of the wait for a product's depth, of its arithmetic, and
+# of the pointwise work.
 _PRODUCT_US = {2: (3.4, 1.8, 1.2, 0.9), 4: (3.8, 7.3, 15, 3.9), 8: (4.6, 4.5, 15, 2.9)}
 
 
@@ -35,128 +37,184 @@ class Layer(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The sizes of a persistent kernel. Each becomes a #define of its name in capitals."""
+
     blocks: int
-    spread: bool
-    tensor: bool
+    cooperative: bool
+    tensor_cores: bool
     threads: int
     units: int
-    batch: int
-    at_once: int  # vectors that meet each weight when it is read
-    groups: int
-    split: int
+    batch_tile: int
+    vectors_per_pass: int  # This many vectors meet each weight when it is read.
+    panels: int
+    threads_per_panel: int
     rounds: int
-    runs: int
-    held: int
-    far: int
+    fragments: int
+    in_registers: int
+    in_global: int
     shared_bytes: int
 
 
-def arrange(layer: Layer, blocks: int, spread: bool, threads: int) -> Plan | None:
-    """The plan for a team of up to this many blocks, with as many sequences as have room."""
+def arrange(layer: Layer, blocks: int, cooperative: bool, threads: int) -> Plan | None:
+    """Plan a group of up to this many blocks, with as many sequences as have room."""
     hidden, itemsize, backward, limits = layer
-    tensor = limits.tensor_cores and itemsize == 2
-    quad = 4 * max(itemsize, 4)
+    tensor_cores = limits.tensor_cores and itemsize == 2
+    quad_bytes = 4 * max(itemsize, 4)
     units = ceil_div(hidden, 4 * blocks) * 4
-    blocks = ceil_div(hidden, units) if spread else blocks
-    whole = blocks * units // 4
-    clustered = blocks > 1 and not spread
-    groups, pieces = (whole, units) if backward else (units, whole)
+    if cooperative:
+        blocks = ceil_div(hidden, units)
+    group_quads = blocks * units // 4
+    # In a cluster, one buffer is filled by the other blocks while the second is read.
+    buffers = 2 if blocks > 1 and not cooperative else 1
+    panels, pieces = (group_quads, units) if backward else (units, group_quads)
+    words = ceil_div(pieces, 2) if tensor_cores else pieces
+    threads_per_panel = _threads_per_panel(panels, words, threads, tensor_cores, backward)
+    rounds = ceil_div(panels * threads_per_panel, threads)
+    fragments = ceil_div(words, threads_per_panel)
+    # A fragment is four quads, so it takes as many registers as a quad has bytes.
+    registers = 48 if threads > 256 else 128
+    in_registers = min(rounds * fragments, registers // quad_bytes)
+    in_memory = rounds * fragments - in_registers
 
-    def shape(split: int) -> tuple[int, int]:
-        return ceil_div(groups * split, threads), ceil_div(pieces, split * (1 + tensor))
-
-    def effort(split: int) -> float:
-        """Each round ends with adding up among the threads that share a group."""
-        rounds, runs = shape(split)
-        return rounds * (runs + 0.3 + 0.2 * split.bit_length())
-
-    # Backward sends its sums straight on, so other warps cannot have parts of them.
-    widest = WARP if not tensor else 4 if backward else threads // 8
-    split = min((n for n in (1, 2, 4, 8, 16, 32, 64) if 4 * tensor <= n <= widest), key=effort)
-    rounds, runs = shape(split)
-    held = min(rounds * runs, (48 if threads > 256 else 128) // quad)  # a run is `quad` registers
-    pitch = runs * split + 4 * (tensor and runs * split % 8 == 0)
-    fixed = 4 * (rounds * runs - held) * threads + threads * (spread and backward)
+    # Shared memory is counted in quads. Some are fixed, and the rest come with each sequence.
+    fixed = 4 * in_memory * threads
+    if cooperative and backward:
+        fixed += threads
+    pitch = fragments * threads_per_panel
+    if tensor_cores and pitch % 8 == 0:
+        pitch += 4
     if backward:
-        each = pitch + (0 if spread else (1 + clustered) * whole)
+        per_sequence = pitch if cooperative else pitch + buffers * group_quads
     else:
-        each = (1 + clustered) * (pitch + (split // 4 * (units + 1) if tensor else units))
-    room = (limits.shared_bytes - 64) // quad - fixed
-    most = threads // units
-    far = 0
-    # No larger team could hold more. float64 has no registers for loads that take so long.
-    if spread and 2 * blocks > limits.multiprocessors and itemsize < 8:
-        far = max(ceil_div(min(most, 4) * each - room, 4 * threads), 0)
-    batch = min(most, (room + 4 * threads * far) // each)
-    fixed = fixed - 4 * threads * far
-    if batch < 1 or not held or far > min(rounds * runs - held, MOST_FAR):
+        sums = threads_per_panel // 4 * (units + 1) if tensor_cores else units
+        per_sequence = buffers * (pitch + sums)
+    room = (limits.shared_bytes - 64) // quad_bytes - fixed
+    most_sequences = threads // units
+
+    # Weights go to global memory only if no larger group could hold more of them on chip.
+    # float64 has no registers to spare for loads that take so long.
+    in_global = 0
+    if cooperative and 2 * blocks > limits.multiprocessors and itemsize < 8:
+        in_global = max(ceil_div(min(most_sequences, 4) * per_sequence - room, 4 * threads), 0)
+    freed = 4 * threads * in_global
+    batch_tile = min(most_sequences, (room + freed) // per_sequence)
+    if batch_tile < 1 or not in_registers or in_global > min(in_memory, MOST_IN_GLOBAL):
         return None
-    at_once = (16 if batch > 8 else 8) if tensor else min(1 << batch.bit_length() - 1, 4)
-    sizes = (groups, split, rounds, runs, held, far, (fixed + batch * each) * quad)
-    return Plan(blocks, spread, tensor, threads, units, batch, at_once, *sizes)
+    return Plan(
+        blocks=blocks,
+        cooperative=cooperative,
+        tensor_cores=tensor_cores,
+        threads=threads,
+        units=units,
+        batch_tile=batch_tile,
+        vectors_per_pass=_vectors_per_pass(batch_tile, tensor_cores),
+        panels=panels,
+        threads_per_panel=threads_per_panel,
+        rounds=rounds,
+        fragments=fragments,
+        in_registers=in_registers,
+        in_global=in_global,
+        shared_bytes=(fixed - freed + batch_tile * per_sequence) * quad_bytes,
+    )
+
+
+def _threads_per_panel(
+    panels: int, words: int, threads: int, tensor_cores: bool, backward: bool
+) -> int:
+    """Choose how many threads share a panel that is ``words`` wide, for the least work in each."""
+    if not tensor_cores:
+        allowed = range(1, WARP + 1)
+    elif backward:
+        # Backward sends its sums straight on, so other warps cannot have parts of them.
+        allowed = range(4, 5)
+    else:
+        allowed = range(4, threads // 8 + 1)
+
+    def effort(sharing: int) -> float:
+        # Each round ends with adding up among the threads that share a panel.
+        rounds = ceil_div(panels * sharing, threads)
+        return rounds * (ceil_div(words, sharing) + 0.3 + 0.2 * sharing.bit_length())
+
+    return min((n for n in (1, 2, 4, 8, 16, 32, 64) if n in allowed), key=effort)
+
+
+def _vectors_per_pass(batch_tile: int, tensor_cores: bool) -> int:
+    if tensor_cores:
+        return 16 if batch_tile > 8 else 8
+    return next(count for count in (4, 2, 1) if count <= batch_tile)
 
 
 def every_plan(layer: Layer) -> list[Plan]:
     limits = layer.limits
-    teams = [(size, False) for size in (1, 2, 4, 8, 16) if size <= limits.cluster]
+    groups = [(size, False) for size in (1, 2, 4, 8, 16) if size <= limits.cluster]
     if limits.cooperative:
         sizes = (limits.multiprocessors // count for count in (1, 2, 3, 4, 6, 8, 12, 16))
-        teams += [(size, True) for size in sizes if size > 1]
-    threads = {min(size, limits.threads) for size in (256, 512)[: 1 + (layer.itemsize == 2)]}
-    found = (
-        arrange(layer, *team, size) for team, size in itertools.product(teams, sorted(threads))
-    )
+        groups += [(size, True) for size in sizes if size > 1]
+    block_sizes = (256, 512) if layer.itemsize == 2 else (256,)
+    threads = sorted({min(size, limits.threads) for size in block_sizes})
+    found = (arrange(layer, *group, size) for group, size in itertools.product(groups, threads))
     return list(dict.fromkeys(filter(None, found)))
 
 
-def share_out(batch: int, most: int, teams: int) -> tuple[int, int]:
-    """The sequences that a team takes at once, and how many times it does."""
-    waves = ceil_div(batch, most * teams)
-    return ceil_div(batch, waves * teams), waves
+def share_out(batch: int, most: int, groups: int) -> tuple[int, int]:
+    """Return the sequences that a group takes at once, and how many times it does so."""
+    waves = ceil_div(batch, most * groups)
+    return ceil_div(batch, waves * groups), waves
 
 
-def teams_that_fit(chosen: Plan, limits: Limits) -> int:
+def groups_that_fit(chosen: Plan, limits: Limits) -> int:
     """Clusters cannot straddle the chip's sections, which leaves some multiprocessors out."""
-    usable = limits.multiprocessors * (1 if chosen.spread or chosen.blocks <= 2 else 0.92)
+    usable = limits.multiprocessors * (1 if chosen.cooperative or chosen.blocks <= 2 else 0.92)
     return max(int(usable // chosen.blocks), 1)
 
 
 def step_us(layer: Layer, chosen: Plan | None, batch: int) -> float:
+    """Estimate the time of one step, by this plan or, without one, by a product."""
     if chosen is None:
         return _product_us(layer, batch)
-    take, waves = share_out(batch, chosen.batch, teams_that_fit(chosen, layer.limits))
-    vectors = ceil_div(take, 8 if chosen.tensor else 1)
-    passes = ceil_div(take, chosen.at_once)
-    runs = chosen.rounds * chosen.runs
+    tile, waves = share_out(batch, chosen.batch_tile, groups_that_fit(chosen, layer.limits))
+    vectors = ceil_div(tile, 8) if chosen.tensor_cores else tile
+    passes = ceil_div(tile, chosen.vectors_per_pass)
+    fragments = chosen.rounds * chosen.fragments
     size = chosen.threads / 256
-    # Backward, each block sends its own sums, which are twice as wide as halves.
-    mail = take * layer.hidden / 1000 * (1 + (chosen.spread and chosen.tensor and layer.backward))
+    exchanged = tile * layer.hidden / 1000
+    if chosen.cooperative and chosen.tensor_cores and layer.backward:
+        exchanged *= 2  # Each block sends its own sums, which are twice as wide as halves.
     counts = (
         1,
-        runs * size * vectors,
+        fragments * size * vectors,
         chosen.rounds * vectors,
-        (runs - chosen.held) * size * passes,
-        mail,
+        (fragments - chosen.in_registers) * size * passes,
+        exchanged,
     )
-    costs = _ON_CHIP_US[2 if chosen.tensor else max(layer.itemsize, 4)]
-    # Mail goes through L2 or to each block of a cluster, and a larger block waits for more warps.
-    waits = 0.7 + 0.38 * layer.backward if chosen.spread else 0.02 * chosen.blocks
-    waits += 0.11 * (size > 1) + (1.5 if layer.backward else 0.2) * chosen.far * size * passes
+    costs = _ON_CHIP_US[2 if chosen.tensor_cores else max(layer.itemsize, 4)]
+    # Results go through L2, or to each block of a cluster. A larger block waits for more warps.
+    if chosen.cooperative:
+        waits = 1.08 if layer.backward else 0.7
+    else:
+        waits = 0.02 * chosen.blocks
+    if size > 1:
+        waits += 0.11
+    waits += (1.5 if layer.backward else 0.2) * chosen.in_global * size * passes
     return waves * (waits + sum(map(operator.mul, counts, costs)))
 
 
 def _product_us(layer: Layer, batch: int) -> float:
-    """cuBLAS has only slow kernels for halves whose rows do not start on 16 bytes."""
+    """Estimate the time of a step that is one product by cuBLAS and one pointwise kernel."""
     hidden, itemsize, backward, limits = layer
-    odd = itemsize == 2 and hidden % 8 > 0
     share = batch * 132 / limits.multiprocessors
-    depth = (3 if odd else 1) if itemsize == 2 else min(batch / 16, 1) ** 0.5
-    counts = 1, depth * (1 + backward) * hidden / 1e3, (1 + 4 * odd) * share * hidden**2 / 1e8
+    depth = 1 if itemsize == 2 else min(batch / 16, 1) ** 0.5
+    arithmetic = share * hidden**2 / 1e8
+    if itemsize == 2 and hidden % 8:
+        # cuBLAS has only slow kernels for halves whose rows do not start on 16 bytes.
+        depth *= 3
+        arithmetic *= 5
+    if backward:
+        depth *= 2
+    counts = (1, depth * hidden / 1e3, arithmetic, share * hidden / 1e5)
     weights = 4 * hidden**2 * itemsize
     from_dram = weights / 4e6 if itemsize > 2 and weights > 0.6 * limits.l2_bytes > 0 else 0
-    return from_dram + sum(
-        map(operator.mul, (*counts, share * hidden / 1e5), _PRODUCT_US[itemsize])
-    )
+    return from_dram + sum(map(operator.mul, counts, _PRODUCT_US[itemsize]))
 
 
 @functools.lru_cache(maxsize=256)
@@ -167,5 +225,5 @@ def _shortlist(layer: Layer) -> list[Plan | None]:
 
 @functools.lru_cache(maxsize=1024)
 def plan(layer: Layer, batch: int) -> Plan | None:
-    """None where a product for each step is quickest."""
+    """Return the quickest plan, or None where a product for each step is quicker."""
     return min([*_shortlist(layer), None], key=lambda each: step_us(layer, each, batch))
