@@ -1,6 +1,6 @@
-// Combining one value per block across a cluster: each block sends its own into the shared memory
+// This combines one value per block across a cluster. Each block sends its own into the shared memory
 // of all the others. Counting the bytes as they come, in place of a cluster-wide barrier, avoids
-// a memory fence. With CLUSTER = 1 this is nothing at all, and compiles for any GPU.
+// a memory fence. With CLUSTER = 1 this does nothing at all, and compiles for any GPU.
 #pragma once
 #include "tile.cuh"
 
@@ -9,11 +9,14 @@ struct Exchange {
 #if CLUSTER > 1
   // Turns alternate between two inboxes, since a fast block may send its next value while a
   // slow one still reads the last.
-  alignas(16) Value inbox[2][CLUSTER][LANES];
+  alignas(16) Value inbox[2][CLUSTER][TILE_WIDTH];
   ByteCounter counter[2];
 
   __device__ void open() {
-    if (threadIdx.x == 0) open_counter(&counter[0]), open_counter(&counter[1]);
+    if (threadIdx.x == 0) {
+      open_counter(&counter[0]);
+      open_counter(&counter[1]);
+    }
     cluster_arrive();
   }
 
@@ -24,15 +27,15 @@ struct Exchange {
     constexpr int WORDS = sizeof(Value) / sizeof(Word);
     auto& values = inbox[turn % 2];
     ByteCounter* const arrived = &counter[turn % 2];
-    if (turn == 0) cluster_wait();  // until every block has opened its counters
+    if (turn == 0) cluster_wait();  // Nothing is sent until every block has opened its counters.
     if (threadIdx.x == 0) expect_bytes(arrived, sizeof values);
-    if (Tile::member() < CLUSTER) {
+    if (Tile::rank() < CLUSTER) {
       Word* const slot = reinterpret_cast<Word*>(&values[blockIdx.x % CLUSTER][Tile::lane()]);
       const auto words = bit_cast<Array<Word, WORDS>>(mine);
-      repeat<WORDS>([&](int i) { send(slot + i, words[i], arrived, Tile::member()); });
+      repeat<WORDS>([&](int i) { send(slot + i, words[i], arrived, Tile::rank()); });
     }
     await_bytes(arrived, turn / 2);
-    return combine_parts<CLUSTER, LANES>([&](int block) { return values[block][Tile::lane()]; }, combine);
+    return combine_parts<CLUSTER, TILE_WIDTH>([&](int block) { return values[block][Tile::lane()]; }, combine);
   }
 #else
   __device__ void open() {}

@@ -1,4 +1,4 @@
-// The skeleton of slices.cuh for teams that stay and take row after row, always the same
+// This is the skeleton of slices.cuh for threads that stay and take row after row, always the same
 // columns. The next row is on its way into registers while they work on this one.
 #pragma once
 #include "slices.cuh"
@@ -11,14 +11,15 @@ template <class Op>
 __device__ void for_each_row(Op& op, Shape shape, Cut cut) {
   __shared__ Exchange<PerSlice<typename Op::Stats>> exchange;
   exchange.open();
-  const Index start = Index(blockIdx.x / CLUSTER) * TILES, stride = Index(gridDim.x / CLUSTER) * TILES;
-  const int team = TILES > 1 ? threadIdx.x / TEAM : 0;
-  auto next = op.load(part_of_row(shape, cut, start + team));
+  const Index start = Index(blockIdx.x / CLUSTER) * TILES;
+  const Index stride = Index(gridDim.x / CLUSTER) * TILES;
+  const int row_in_block = TILES > 1 ? threadIdx.x / THREADS_PER_SLICE : 0;
+  auto next = op.load(part_of_row(shape, cut, start + row_in_block));
   int turn = 0;
   for (Index first = start; first < shape.outer; first += stride) {
-    const Tile tile = part_of_row(shape, cut, first + team);
+    const Tile tile = part_of_row(shape, cut, first + row_in_block);
     auto held = next;
-    next = op.load(part_of_row(shape, cut, first + stride + team));
+    next = op.load(part_of_row(shape, cut, first + stride + row_in_block));
     op.rescale(tile, held, exchange.combine(op.reduce(tile, held), Elementwise<typename Op::Merge>{}, turn++));
   }
 }

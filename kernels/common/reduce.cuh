@@ -1,4 +1,4 @@
-// Combining one value per thread: by shuffles inside a warp, through shared memory across warps.
+// These combine one value per thread: by shuffles inside a warp, through shared memory across warps.
 // Every thread gets the result, and the order is fixed, so the bits are the same on every run.
 #pragma once
 #include "vector.cuh"
@@ -33,7 +33,7 @@ __device__ auto combine_parts(Part part, Combine combine) {
   return warp_reduce<SHARING, STRIDE>(value, combine);
 }
 
-// As warp_reduce, for COUNT threads that may span the warps of a block of BLOCK threads.
+// Does what warp_reduce does, for COUNT threads that may span the warps of a block of BLOCK threads.
 // Each ROUND has its own shared memory and so needs one barrier only. Another barrier,
 // such as that of another round, must come before the same round is used again.
 template <int ROUND, int BLOCK, int COUNT, int STRIDE, class Value, class Combine>
@@ -42,7 +42,8 @@ __device__ Value block_reduce(Value value, Combine combine) {
   constexpr int WARPS = COUNT * STRIDE / WARP;
   if constexpr (WARPS > 1) {
     alignas(16) __shared__ Value of_warp[BLOCK / WARP][STRIDE];
-    const int warp = threadIdx.x / WARP, lane = threadIdx.x % STRIDE;
+    const int warp = threadIdx.x / WARP;
+    const int lane = threadIdx.x % STRIDE;
     if (threadIdx.x % WARP < STRIDE) of_warp[warp][lane] = value;
     __syncthreads();
     const int first = warp / WARPS * WARPS;

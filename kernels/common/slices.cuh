@@ -1,10 +1,11 @@
 // Load a slice, reduce it, rescale it: the skeleton of softmax and layernorm, forward and backward.
 //
-// An operation is its Arrays, with
-//   Stats, and Merge with its `identity()`   what is known of a part of a slice, and how parts join
-//   load(tile)                               its inputs, into registers
-//   reduce(tile, held)                       the Stats of the part that the team holds
-//   rescale(tile, held, stats)               the output, given the Stats of the whole slice
+// An operation is a struct that derives from Arrays, and has these members:
+//   Stats                        says what is known of a part of a slice, such as its sum.
+//   Merge, with `identity()`     joins the Stats of two parts.
+//   load(tile)                   reads the inputs into registers.
+//   reduce(tile, held)           returns the Stats of the part that this block holds.
+//   rescale(tile, held, stats)   writes the output, given the Stats of the whole slice.
 //
 // Where wide loads line up with the slices, these go straight into the registers of a block, or
 // of a CLUSTER of blocks, or of blocks SPREAD over the chip. Other arrays are STAGED in shared
@@ -24,13 +25,13 @@ struct Arrays {
 #elif SPREAD
 #include "spread.cuh"
 #else
-struct Cut { Index span; };  // steps in each block's part of a slice
+struct Cut { Index span; };  // Each block's part of a slice has this many steps.
 
 template <class Op>
 __device__ void for_each_slice(const Op& op, Shape shape, Cut cut, void*) {
   __shared__ Exchange<PerSlice<typename Op::Stats>> exchange;
   exchange.open();
-  const Index number = Index(blockIdx.x / CLUSTER) * TILES + threadIdx.x / (TEAM * LANES);
+  const Index number = Index(blockIdx.x / CLUSTER) * TILES + threadIdx.x / (THREADS_PER_SLICE * TILE_WIDTH);
   const Tile tile(shape, number, blockIdx.x % CLUSTER * cut.span, cut.span);
   auto held = op.load(tile);
   op.rescale(tile, held, exchange.combine(op.reduce(tile, held), Elementwise<typename Op::Merge>{}));

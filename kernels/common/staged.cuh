@@ -1,4 +1,4 @@
-// The skeleton of slices.cuh for arrays that go through shared memory: see window.cuh.
+// This is the skeleton of slices.cuh for arrays that go through shared memory, as window.cuh explains.
 //
 // A block takes one part of the slices in one window. With several STAGES it stays for window
 // after window, and the next are on their way while it works on this one.
@@ -11,34 +11,41 @@
 
 enum Pass { ONLY, FIRST, MERGE, SECOND };
 
-// Which windows a block takes: `group`, `group + groups` and so on, and which part of them.
+// A block takes the windows `group`, `group + groups` and so on, and of each it takes one `part`.
 struct Share {
   unsigned groups, group, part;
 
   __device__ Share(Cut cut) : groups(gridDim.x / cut.parts) {
     // The second pass starts where the first ended, on what is still in the L2 cache.
     const unsigned block = PASS == SECOND ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    if (PASS == ONLY) groups = gridDim.x / CLUSTER, group = block / CLUSTER, part = block % CLUSTER;
-    else group = block % groups, part = block / groups;
+    if (PASS == ONLY) {
+      groups = gridDim.x / CLUSTER;
+      group = block / CLUSTER;
+      part = block % CLUSTER;
+    } else {
+      group = block % groups;
+      part = block / groups;
+    }
   }
 };
 
 __device__ inline T* buffer(Cut cut, int number) {
   extern __shared__ uint4 buffers[];
-  return reinterpret_cast<T*>(buffers) + number * cut.room;
+  return reinterpret_cast<T*>(buffers) + number * cut.buffer_size;
 }
 
 template <class Op>
 __device__ void merge_parts(Shape shape, Cut cut, PerSlice<typename Op::Stats>* of_part) {
   const Elementwise<typename Op::Merge> merge;
-  const Index slices = shape.outer * shape.inner / SLICES, slice = Index(blockIdx.x) * PER_TURN + Window::slice(0);
+  const Index slices = shape.outer * shape.inner / SLICES;
+  const Index slice = Index(blockIdx.x) * PER_TURN + Window::slice(0);
   auto stats = tabulate<SLICES>([](int) { return Op::Merge::identity(); });
   if (slice < slices) {
 #pragma unroll 4
-    for (int part = Tile::member(); part < cut.parts; part += TEAM) stats = merge(stats, of_part[part * slices + slice]);
+    for (int part = Tile::rank(); part < cut.parts; part += THREADS_PER_SLICE) stats = merge(stats, of_part[part * slices + slice]);
   }
-  stats = block_reduce<0, THREADS, TEAM, LANES>(stats, merge);
-  if (slice < slices && Tile::member() == 0) of_part[slice] = stats;
+  stats = block_reduce<0, THREADS, THREADS_PER_SLICE, TILE_WIDTH>(stats, merge);
+  if (slice < slices && Tile::rank() == 0) of_part[slice] = stats;
 }
 
 template <class Op>
@@ -65,7 +72,7 @@ __device__ void for_each_slice(Op& op, Shape shape, Cut cut, void* workspace) {
   int exchanged = 0;
   for (int nth = 0; share.group + Index(nth) * share.groups < cut.windows; ++nth) {
     const Window window(shape, cut, share.group + nth * share.groups, share.part);
-    fetch(nth + STAGES - 1);  // into the buffers of the last window, which all threads are done with
+    fetch(nth + STAGES - 1);  // This fills the last window's buffers, which all threads are done with.
     await_copies<STAGES - 1>();
     __syncthreads();
 
@@ -74,13 +81,13 @@ __device__ void for_each_slice(Op& op, Shape shape, Cut cut, void* workspace) {
     op.output = window.within(results, arrays.output);
 #pragma unroll 1
     for (int turn = 0; turn < cut.turns; ++turn) {
-      if (turn && TEAM * LANES > WARP) __syncthreads();  // the reductions reuse their shared memory
+      if (turn && THREADS_PER_SLICE * TILE_WIDTH > WARP) __syncthreads();  // The reductions reuse their shared memory.
       const Tile tile = window.tile(turn);
       const Index slice = window.first + (tile.exists ? Window::slice(turn) : 0);
       auto held = op.load(tile);
       if constexpr (PASS == FIRST) {
         const Stats stats = op.reduce(tile, held);
-        if (tile.exists && Tile::member() == 0) of_part[share.part * (shape.outer * shape.inner / SLICES) + slice] = stats;
+        if (tile.exists && Tile::rank() == 0) of_part[share.part * (shape.outer * shape.inner / SLICES) + slice] = stats;
       } else if constexpr (PASS == SECOND) {
         op.rescale(tile, held, of_part[slice]);
       } else {
@@ -89,6 +96,6 @@ __device__ void for_each_slice(Op& op, Shape shape, Cut cut, void* workspace) {
     }
     __syncthreads();
     if constexpr (PASS != FIRST) window.flush(results, arrays.output);
-    if (STAGES == 1) break;  // which frees the registers of the loop
+    if (STAGES == 1) break;  // Knowing that there is one round, the compiler frees the loop's registers.
   }
 }

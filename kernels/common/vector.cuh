@@ -1,4 +1,4 @@
-// N adjacent elements moved by one instruction. Memory is fastest in accesses of 16 bytes.
+// A Vector is N adjacent elements that one instruction moves. Memory is fastest in accesses of 16 bytes.
 // Halves stay packed two to a register until the moment they are used.
 #pragma once
 #include "numbers.cuh"
@@ -17,9 +17,9 @@ __device__ __forceinline__ To bit_cast(const From& from) {
   return to;
 }
 
-constexpr int WIDE = 16 / sizeof(T);
+constexpr int WIDE = 16 / sizeof(T);  // The widest vector has this many elements.
 
-// How many elements an address lies past a boundary of 16 bytes.
+// Returns how many elements an address lies past a boundary of 16 bytes.
 __device__ inline int phase_of(const T* address) { return (unsigned long long)address % 16 / sizeof(T); }
 
 template <int N>
@@ -30,13 +30,13 @@ struct Vector {
 
   __device__ static Vector load(const T* from) { return {*reinterpret_cast<const Bits*>(from)}; }
 
-  // For data that many threads read and none writes, such as weights.
+  // Use this for data that many threads read and none writes, such as weights.
   __device__ static Vector load_cached(const T* from) {
     return {__ldg(reinterpret_cast<const Bits*>(from))};
   }
 
-  // The elements from `phase` on, of two adjacent vectors of 16 bytes. Registers cannot be indexed,
-  // so the words are shifted by each bit of the distance in turn.
+  // Returns the elements from `phase` on, of two adjacent vectors of 16 bytes. Registers cannot be
+  // indexed, so the words are shifted by each bit of the distance in turn.
   __device__ static Vector load_straddling(const T* from, int phase) {
     auto words = bit_cast<Array<unsigned, 8>>(Array<Vector, 2>{{load_cached(from), load_cached(from + N)}});
     const int bytes = phase * sizeof(T);
@@ -47,7 +47,7 @@ struct Vector {
     }))};
   }
 
-  // For a vector that may jut out of its array: slow, and zero outside.
+  // Loads a vector that may jut out of its array. This is slow, and gives zeros outside.
   __device__ static Vector load_between(const T* from, const T* begin, const T* end) {
     return {bit_cast<Bits>(tabulate<N>([&](int i) { return from + i >= begin && from + i < end ? from[i] : T{}; }))};
   }
@@ -65,12 +65,13 @@ struct Vector {
     }
   }
 
-  // The vector of value(0) ... value(N - 1), rounded to T.
+  // Returns the vector of value(0) ... value(N - 1), rounded to T.
   template <class F>
   __device__ static Vector of(F value) {
     if constexpr (PAIRED) {
       return {bit_cast<Bits>(tabulate<N / 2>([&](int i) {
-        const float low = value(2 * i), high = value(2 * i + 1);
+        const float low = value(2 * i);
+        const float high = value(2 * i + 1);
         return same<T, BFloat> ? floats_to_bfloats(low, high) : floats_to_halves(low, high);
       }))};
     } else {
@@ -78,7 +79,7 @@ struct Vector {
     }
   }
 
-  // Between two passes, stops the compiler from keeping widened copies of halves,
+  // Called between two passes, this stops the compiler from keeping widened copies of halves,
   // which would take twice the registers.
   __device__ void keep_packed() {
     if constexpr (PAIRED) {

@@ -4,68 +4,75 @@
 // *phase*, its place within such a run. Threads then pick their elements from shared memory, where
 // odd lengths, tiny slices and misaligned starts cost little.
 //
-//   FLAT        whole (length, inner) panels, or some steps of one: a single run of elements
-//   otherwise   some columns of one panel: a run for each step
+// A *panel* is one (length, inner) matrix of the array. A FLAT window is some whole panels, or some
+// steps of one, and so a single run of elements. Any other window is some columns of one panel, and
+// has a run for each step.
 #pragma once
 #include "tile.cuh"
 
-constexpr int PER_TURN = THREADS / TEAM;  // slices, or vectors of them, that a block holds at once
+constexpr int PER_TURN = THREADS / THREADS_PER_SLICE;  // A block holds this many slices, or vectors of them, at once.
 
 struct Cut {
-  Index windows;  // for each part
-  int parts;      // that a slice is cut into
-  int span;       // steps in a part
-  int longer;     // the first so many parts have one step more
-  int take;       // panels in a FLAT window, or else columns
-  int across;     // windows side by side in a panel, unless FLAT
-  int turns;      // in which a block works through a window
-  int pitch;      // of runs in shared memory: it differs from `inner` by a multiple of WIDE
-  int room;       // elements in a buffer of shared memory
+  Index windows;       // Each part has this many windows.
+  int parts;           // A slice is cut into this many parts.
+  int span;            // A part has this many steps.
+  int longer_parts;    // The first so many parts have one step more.
+  int extent;          // A FLAT window has this many panels, and any other this many columns.
+  int windows_across;  // Unless they are FLAT, this many windows lie side by side in a panel.
+  int turns;           // A block works through a window in this many turns.
+  int pitch;           // Runs lie this far apart in shared memory: `inner` plus a multiple of WIDE.
+  int buffer_size;     // A buffer in shared memory has this many elements.
 };
 
 struct Window {
   Shape shape;
   Cut cut;
-  Index start;    // in the array
-  Index skipped;  // steps of each slice that come before the window
-  Index first;    // the number of the window's first slice
+  Index start;    // The window starts here in the array.
+  Index skipped;  // This many steps of each slice come before the window.
+  Index first;    // This is the number of the window's first slice.
   int slices, steps, runs, width;
 
   __device__ Window(Shape whole, Cut cut, unsigned number, int part) : shape(whole), cut(cut) {
     if (!COLUMNS) shape.inner = 1;
     const Index step = COLUMNS ? shape.inner : VECTOR;
-    skipped = Index(part) * cut.span + min(part, cut.longer);
-    steps = cut.span + (part < cut.longer);
-    Index panel, column = 0;
+    skipped = Index(part) * cut.span + min(part, cut.longer_parts);
+    steps = cut.span + (part < cut.longer_parts);
+    Index panel;
+    Index column = 0;
     if constexpr (FLAT) {
-      panel = Index(number) * cut.take;
-      const int panels = min(Index(cut.take), shape.outer - panel);
+      panel = Index(number) * cut.extent;
+      const int panels = min(Index(cut.extent), shape.outer - panel);
       slices = panels * int(shape.inner) / SLICES;
-      runs = 1, width = (panels - 1) * shape.length * shape.inner + steps * step;
+      runs = 1;
+      width = (panels - 1) * shape.length * shape.inner + steps * step;
     } else {
-      const unsigned across = cut.across;
-      panel = number / across, column = Index(number % across) * cut.take;
-      runs = steps, width = min(Index(cut.take), shape.inner - column);
+      const unsigned across = cut.windows_across;
+      panel = number / across;
+      column = Index(number % across) * cut.extent;
+      runs = steps;
+      width = min(Index(cut.extent), shape.inner - column);
       slices = width / SLICES;
     }
     start = panel * shape.length * shape.inner + skipped * step + column;
     first = (panel * shape.inner + column) / SLICES;
   }
 
-  // The slice that this thread has a share of in a turn, counted within the window.
+  // Returns the slice that this thread has a share of in a turn, counted within the window.
   __device__ static unsigned slice(int turn) {
-    return turn * PER_TURN + threadIdx.x / (TEAM * LANES) * LANES + Tile::lane();
+    return turn * PER_TURN + threadIdx.x / (THREADS_PER_SLICE * TILE_WIDTH) * TILE_WIDTH + Tile::lane();
   }
 
   __device__ Tile tile(int turn) const {
     const bool exists = slice(turn) < slices;
-    const unsigned mine = exists ? slice(turn) : 0, length = shape.length, inner = shape.inner;
+    const unsigned mine = exists ? slice(turn) : 0;
+    const unsigned length = shape.length;
+    const unsigned inner = shape.inner;
     if constexpr (!COLUMNS) return Tile(mine * length, VECTOR, steps, exists, skipped * VECTOR);
     else if constexpr (!FLAT) return Tile(mine * VECTOR, cut.pitch, steps, exists);
     else return Tile(mine * VECTOR + mine * VECTOR / inner * (length - 1) * inner, inner, steps, exists);
   }
 
-  // Where the window of `array` lies in a buffer.
+  // Returns where the window of `array` lies in a buffer.
   __device__ T* within(T* buffer, const T* array) const { return buffer + phase_of(array + start); }
 
   // Starts the copy into `buffer`. It reads whole vectors, also where they jut out of the window.
@@ -81,11 +88,13 @@ struct Window {
     each_vector(array, [&](Index there, int here, int along) {
       if (along >= 0 && along + WIDE <= width) Vector<WIDE>::load(buffer + here).store(array + there);
     });
-    // The elements at both ends of a run that fill no vector.
+    // The elements at both ends of a run fill no vector, so they are stored one by one.
     const int phase = phase_of(array + start);
     if (!FLAT && (phase | width | cut.pitch) % WIDE == 0) return;
     for (unsigned n = threadIdx.x; n < runs * 2 * WIDE; n += THREADS) {
-      const int run = n / (2 * WIDE), single = n % (2 * WIDE), here = phase + run * cut.pitch;
+      const int run = n / (2 * WIDE);
+      const int single = n % (2 * WIDE);
+      const int here = phase + run * cut.pitch;
       const int head = -here & (WIDE - 1);
       const int along = single < head ? single : single + (max(width - head, 0) & -WIDE);
       if (along < width) array[start + run * shape.inner + along] = buffer[here + along];
@@ -97,7 +106,8 @@ struct Window {
   template <class F>
   __device__ void each_vector(const T* array, F visit) const {
     const int phase = phase_of(array + start);
-    const unsigned across = FLAT ? THREADS : min((cut.pitch + WIDE - 1) / WIDE, THREADS), down = THREADS / across;
+    const unsigned across = FLAT ? THREADS : min((cut.pitch + WIDE - 1) / WIDE, THREADS);
+    const unsigned down = THREADS / across;
     if (threadIdx.x >= across * down) return;
 #pragma unroll 2
     for (int run = FLAT ? 0 : threadIdx.x / across; run < runs; run += down) {

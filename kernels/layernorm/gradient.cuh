@@ -37,7 +37,7 @@ struct RowGradient : Arrays<2> {
       const Real distance = moments.centred(in.row.x[at]), gradient = g(tile, in, at);
       sums[0] += distance * distance, sums[1] += gradient, sums[2] += gradient * distance;
     });
-    sums = tile.across_team<1, Sum>(sums);
+    sums = tile.across_slice<1, Sum>(sums);
     in.dy.keep_packed(), in.row.x.keep_packed();
     moments.squares = sums[0];
     return {Stats{moments, sums[1], sums[2]}};

@@ -1,16 +1,16 @@
 // Adds up rows of partial sums, each holding dweight and then dbias, in a fixed order.
-// A block takes LANES adjacent columns, and a TEAM of its threads shares the rows of each.
+// A block takes TILE_WIDTH adjacent columns, and a THREADS_PER_SLICE of its threads shares the rows of each.
 #include "../common/reduce.cuh"
 
 extern "C" __global__ void sum_partials(const Real* partials, T* dweight, T* dbias, Index rows, Index length) {
-  constexpr int TEAM = THREADS / LANES;
-  const Index column = Index(blockIdx.x) * LANES + threadIdx.x % LANES;
+  constexpr int THREADS_PER_SLICE = THREADS / TILE_WIDTH;
+  const Index column = Index(blockIdx.x) * TILE_WIDTH + threadIdx.x % TILE_WIDTH;
   Real sum = 0;
   if (column < 2 * length) {
 #pragma unroll 8
-    for (Index row = threadIdx.x / LANES; row < rows; row += TEAM) sum += partials[row * 2 * length + column];
+    for (Index row = threadIdx.x / TILE_WIDTH; row < rows; row += THREADS_PER_SLICE) sum += partials[row * 2 * length + column];
   }
-  if constexpr (TEAM > 1) sum = block_reduce<0, THREADS, TEAM, LANES>(sum, Sum{});
-  if (threadIdx.x >= LANES || column >= 2 * length) return;
+  if constexpr (THREADS_PER_SLICE > 1) sum = block_reduce<0, THREADS, THREADS_PER_SLICE, TILE_WIDTH>(sum, Sum{});
+  if (threadIdx.x >= TILE_WIDTH || column >= 2 * length) return;
   (column < length ? dweight[column] : dbias[column - length]) = narrow(sum);
 }

@@ -33,15 +33,15 @@ SLICE_KERNEL layernorm_backward(const T* dy, const T* x, const T* weight, T* dx,
 #endif
 
   // The teams of a warp add up by shuffles, and the rest through shared memory, which is free by now.
-  constexpr int SHARING = TEAM < WARP ? WARP / TEAM : 1, COPIES = TILES / SHARING, COLUMNS_HELD = TEAM * ITEMS * VECTOR;
+  constexpr int SHARING = THREADS_PER_SLICE < WARP ? WARP / THREADS_PER_SLICE : 1, COPIES = TILES / SHARING, COLUMNS_HELD = THREADS_PER_SLICE * ITEMS * VECTOR;
   extern __shared__ uint4 buffers[];
   Real* const sums = reinterpret_cast<Real*>(buffers);
   const auto finish = [&](Real (&mine)[ITEMS][VECTOR], int row, T* result) {
     __syncthreads();
     repeat<ITEMS>([&](int i) {
       repeat<VECTOR>([&](int e) {
-        const Real sum = warp_reduce<SHARING, TEAM>(mine[i][e], Sum{});
-        const int team = threadIdx.x / TEAM, column = (i * TEAM + Tile::member()) * VECTOR + e;
+        const Real sum = warp_reduce<SHARING, THREADS_PER_SLICE>(mine[i][e], Sum{});
+        const int team = threadIdx.x / THREADS_PER_SLICE, column = (i * THREADS_PER_SLICE + Tile::rank()) * VECTOR + e;
         if (team % SHARING == 0) sums[team / SHARING * COLUMNS_HELD + column] = sum;
       });
     });

@@ -9,12 +9,12 @@ struct Candidate { Real value; int piece; };
 __device__ inline bool beats(Real a, Real b) { return !(a <= b) && b == b; }
 
 #ifdef PIECES
-// VECTOR divides OUTPUTS * PIECES, and x starts SKEW elements after a vector's boundary.
+// VECTOR divides OUTPUTS * PIECES, and x starts MISALIGNMENT elements after a vector's boundary.
 extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best, int* which, Index outputs) {
-  constexpr int VECTORS = OUTPUTS * PIECES / VECTOR + (SKEW > 0);
+  constexpr int VECTORS = OUTPUTS * PIECES / VECTOR + (MISALIGNMENT > 0);
   const Index first = (Index(blockIdx.x) * THREADS + threadIdx.x) * OUTPUTS;
   if (first >= outputs) return;
-  const T *const from = x + first * PIECES - SKEW, *const end = x + outputs * PIECES;
+  const T *const from = x + first * PIECES - MISALIGNMENT, *const end = x + outputs * PIECES;
   // A thread's vectors are adjacent, so they share cache lines: the L1 cache must keep them.
   const auto held = from >= x && from + VECTORS * VECTOR <= end
                         ? tabulate<VECTORS>([&](int i) { return Vector<VECTOR>::load_cached(from + i * VECTOR); })
@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best
   const auto winners = tabulate<OUTPUTS>([&](int o) {
     Candidate winner = {};
     repeat<PIECES>([&](int p) {
-      const int at = SKEW + o * PIECES + p;
+      const int at = MISALIGNMENT + o * PIECES + p;
       const Real value = held[at / VECTOR][at % VECTOR];
       if (p == 0 || beats(value, winner.value)) winner = {value, p};
     });
@@ -43,8 +43,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best
 // A second launch then finds the best of each output's parts, and looks its piece up in `of_part`.
 extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best, int* which, const int* of_part,
                                                              Index outputs, int pieces, int span) {
-  const Index output = (Index(blockIdx.x) * THREADS + threadIdx.x) / TEAM;
-  const int member = threadIdx.x % TEAM, skipped = blockIdx.y * span;
+  const Index output = (Index(blockIdx.x) * THREADS + threadIdx.x) / THREADS_PER_OUTPUT;
+  const int member = threadIdx.x % THREADS_PER_OUTPUT, skipped = blockIdx.y * span;
   const int count = output < outputs ? min(span, pieces - skipped) : 0;
   const T *const mine = x + output * pieces + skipped, *const end = x + outputs * pieces;
   const int phase = phase_of(mine), last = ((phase + count - 1) & -WIDE) - phase;  // where the last vector starts
@@ -54,19 +54,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best
   const Real nothing = __uint_as_float(0xff800000);  // if nothing beats -inf, the first piece wins
   Candidate leader = {nothing, 0};
   auto leading = Vector<WIDE>::of([&](int) { return nothing; });
-  for (int first = member * WIDE - phase; first < count && count; first += ITEMS * TEAM * WIDE) {
+  for (int first = member * WIDE - phase; first < count && count; first += ITEMS * THREADS_PER_OUTPUT * WIDE) {
     Vector<WIDE> held[ITEMS] = {};
     const auto load = [&](auto from) {
       repeat<ITEMS>([&](int i) {
-        if (first + i * TEAM * WIDE < count) held[i] = from(mine + first + i * TEAM * WIDE);
+        if (first + i * THREADS_PER_OUTPUT * WIDE < count) held[i] = from(mine + first + i * THREADS_PER_OUTPUT * WIDE);
       });
     };
     // Careful loads are slow, and the launch ends with its slowest team: they are for two rounds at most.
-    const bool inside = mine + first >= x && mine + min(first + (ITEMS - 1) * TEAM * WIDE, last) + WIDE <= end;
+    const bool inside = mine + first >= x && mine + min(first + (ITEMS - 1) * THREADS_PER_OUTPUT * WIDE, last) + WIDE <= end;
     if (inside) load([](const T* at) { return Vector<WIDE>::load_cached(at); });
     else load([&](const T* at) { return Vector<WIDE>::load_between(at, x, end); });
     repeat<ITEMS>([&](int i) {
-      const int piece = first + i * TEAM * WIDE;
+      const int piece = first + i * THREADS_PER_OUTPUT * WIDE;
       if (piece >= count) return;
       if (piece < 0 || piece > count - WIDE)
         held[i] = Vector<WIDE>::of([&](int e) { return unsigned(piece + e) < unsigned(count) ? held[i][e] : nothing; });
@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) maxout(const T* x, T* best
   repeat<WIDE - 1>([&](int e) {
     if (beats(leading[e + 1], winner.value)) winner = {leading[e + 1], leader.piece + e + 1};
   });
-  winner = block_reduce<0, THREADS, TEAM, 1>(winner, [](Candidate a, Candidate b) {
+  winner = block_reduce<0, THREADS, THREADS_PER_OUTPUT, 1>(winner, [](Candidate a, Candidate b) {
     return beats(a.value, b.value) || (!beats(b.value, a.value) && a.piece < b.piece) ? a : b;
   });
   if (output >= outputs || member) return;

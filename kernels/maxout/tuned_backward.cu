@@ -3,33 +3,33 @@
 #include "../common/vector.cuh"
 
 // Amid so many writes, a small read waits long and makes memory turn round. So one block in
-// BATCH sends for the inputs of as many blocks, which will start AHEAD blocks later.
+// BATCH sends for the inputs of as many blocks, which will start PREFETCH_DISTANCE blocks later.
 __device__ inline void send_ahead(const T* dy, const int* which, Index outputs, unsigned pieces) {
   constexpr int BATCH = 64, PER_BLOCK = ITEMS * THREADS * VECTOR, SECTOR = sizeof(T) == 8 ? 4 : 8;
   if (blockIdx.x % BATCH) return;
-  const Index first = (Index(blockIdx.x) + AHEAD) * PER_BLOCK / PIECES;
+  const Index first = (Index(blockIdx.x) + PREFETCH_DISTANCE) * PER_BLOCK / PIECES;
   const Index stop = min(first + BATCH * PER_BLOCK / PIECES + 1, outputs);
   for (Index n = first + threadIdx.x * SECTOR; n < stop; n += THREADS * SECTOR) prefetch(which + n), prefetch(dy + n);
 }
 
-// A vector holds pieces of at most SPANNED outputs. COUNTER is 32 bits wide where that is enough,
+// A vector holds pieces of at most OUTPUTS_PER_VECTOR outputs. COUNTER is 32 bits wide where that is enough,
 // and PIECES is a constant where there are few: both make the division cheap.
 extern "C" __global__ void __launch_bounds__(THREADS) maxout_backward(const T* dy, const int* which, T* dx,
                                                                       COUNTER outputs, unsigned pieces) {
   const COUNTER size = outputs * PIECES, start = (COUNTER(blockIdx.x) * ITEMS * THREADS + threadIdx.x) * VECTOR;
-  if (AHEAD) send_ahead(dy, which, outputs, pieces);
+  if (PREFETCH_DISTANCE) send_ahead(dy, which, outputs, pieces);
   struct Chosen { Real gradient; unsigned element; };
   const auto items = tabulate<ITEMS>([&](int i) {
     const COUNTER first = start + i * THREADS * VECTOR, earliest = first / PIECES;
     const unsigned before = first - earliest * PIECES;
-    const auto chosen = tabulate<SPANNED>([&](int n) {
+    const auto chosen = tabulate<OUTPUTS_PER_VECTOR>([&](int n) {
       const COUNTER output = min(earliest + n, outputs - 1);
       const unsigned piece = __ldg(which + output);
       return Chosen{Vector<1>::load_cached(dy + output)[0], piece < PIECES ? n * PIECES + piece - before : VECTOR};
     });
     return Vector<VECTOR>::of([&](int e) {
       Real value = 0;
-      repeat<SPANNED>([&](int n) { value = chosen[n].element == e ? chosen[n].gradient : value; });
+      repeat<OUTPUTS_PER_VECTOR>([&](int n) { value = chosen[n].element == e ? chosen[n].gradient : value; });
       return value;
     });
   });
