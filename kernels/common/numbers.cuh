@@ -1,4 +1,4 @@
-// The four storage types, and the type that arithmetic on them is done in.
+// There are four storage types, and each has a type that arithmetic on it is done in.
 // The host chooses the storage type by defining T.
 #pragma once
 #include "ptx.cuh"
@@ -14,8 +14,8 @@ __device__ inline float widen(BFloat x) { return __uint_as_float(unsigned(x.bits
 __device__ inline float widen(float x) { return x; }
 __device__ inline double widen(double x) { return x; }
 
-using Real = decltype(widen(T{}));  // double for double, float for the rest
-using Index = long long;            // arrays may have more than 2^31 elements
+using Real = decltype(widen(T{}));  // This is double for double, and float for the rest.
+using Index = long long;            // Arrays may have more than 2^31 elements.
 
 template <class Stored = T>
 __device__ Stored narrow(Real x) {
@@ -24,7 +24,7 @@ __device__ Stored narrow(Real x) {
   else return x;
 }
 
-// The most negative finite value. Unlike -inf, it can be subtracted from -inf.
+// This is the most negative finite value. Unlike -inf, it can be subtracted from -inf.
 constexpr Real LOWEST = Real(same<Real, float> ? -3.4028234663852886e38 : -1.7976931348623157e308);
 
 __device__ inline float exponential(float x) { return fast_exp2(x * 1.4426950408889634f); }
@@ -48,7 +48,7 @@ struct Max {
   __device__ Real operator()(Real a, Real b) const { return fmax(a, b); }
 };
 
-// An array that can be passed and returned. Indexed by constants, it lives in registers.
+// An Array can be passed and returned. Indexed by constants, it lives in registers.
 template <class Value, int N>
 struct Array {
   Value values[N];

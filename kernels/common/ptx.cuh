@@ -1,4 +1,4 @@
-// All of the project's inline PTX, each instruction behind a plain name.
+// This file has all of the project's inline PTX, each instruction behind a plain name.
 // The emulator defines the same names for the CPU, so no other file knows where it runs.
 #pragma once
 #ifndef GPUKIT_EMULATOR
@@ -26,7 +26,7 @@ __device__ inline unsigned short float_to_bfloat(float value) {
 #endif
 }
 
-// Two conversions in one instruction; `low` lands in the low 16 bits.
+// These make two conversions in one instruction. `low` lands in the low 16 bits.
 __device__ inline unsigned floats_to_halves(float low, float high) {
 #if __CUDA_ARCH__ >= 800
   unsigned word;
@@ -47,14 +47,14 @@ __device__ inline unsigned floats_to_bfloats(float low, float high) {
 #endif
 }
 
-// 2^x from the special-function unit: within 2 ulp, and zero in place of a subnormal.
+// Returns 2^x from the special-function unit: within 2 ulp, and zero in place of a subnormal.
 __device__ inline float fast_exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
 }
 
-// Unlike fmax, NaN if either is.
+// Unlike fmax, this returns NaN if either number is NaN.
 template <class Number>
 __device__ Number max_or_nan(Number a, Number b) { return a > b || a != a ? a : b; }
 #if __CUDA_ARCH__ >= 800
@@ -77,7 +77,7 @@ __device__ inline unsigned long long nanoseconds() {
   return now;
 }
 
-// One store. Left to itself, the compiler sometimes splits it, at up to twice the time.
+// Makes exactly one store. Left to itself, the compiler sometimes splits it, at up to twice the time.
 __device__ inline void store_whole(uint4* to, uint4 v) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
 }
@@ -89,7 +89,7 @@ __device__ void store_whole(Word* to, Word word) { *to = word; }
 
 __device__ inline unsigned shared_address(const void* variable) { return __cvta_generic_to_shared(variable); }
 
-// Copies of 16 bytes into shared memory that need no register and do not wait. A thread commits
+// These copy 16 bytes into shared memory, need no register, and do not wait. A thread commits
 // those that it has started as a batch, and awaits all but its PENDING latest batches.
 #if __CUDA_ARCH__ >= 800
 __device__ inline void copy_async(void* to, const void* from) {
@@ -105,7 +105,7 @@ template <int PENDING>
 __device__ void await_copies() {}
 #endif
 
-// 16 bytes that one block passes to another while both run: each moves whole, and through L2.
+// These pass 16 bytes from one block to another while both run. The bytes move whole, and through L2.
 __device__ inline void store_visibly(uint4* to, uint4 v) {
   asm volatile("{ .reg .b64 low, high; .reg .b128 all; mov.b64 low, {%1, %2}; mov.b64 high, {%3, %4};"
                "  mov.b128 all, {low, high}; st.relaxed.gpu.global.b128 [%0], all; }"
@@ -122,7 +122,7 @@ __device__ inline uint4 load_afresh(const uint4* from) {
 __device__ inline void idle_while(const uint4*, uint4) {}
 
 #if __CUDA_ARCH__ >= 800
-// The tensor cores: a warp adds a product of halves, 16 by 16 times 16 by 8, to `sums`. Lane 4g + t has
+// On the tensor cores, a warp adds a product of halves, 16 by 16 times 16 by 8, to `sums`. Lane 4g + t has
 // four columns of rows g (x, z) and g + 8 (y, w) of `a`, and those rows of column g of `b`.
 // It gets columns 2t and 2t + 1 of row g, and then of row g + 8.
 template <bool BFLOAT>
@@ -138,12 +138,12 @@ __device__ void multiply_add(float (&sums)[4], uint4 a, uint2 b) {
 #endif
 
 #if __CUDA_ARCH__ >= 900
-// A cluster's barrier, in two halves so that work can be done in between. It orders nothing
+// A cluster's barrier comes in two halves, so that work can be done in between. It orders nothing
 // but the opening of counters.
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// An mbarrier: it counts the bytes that other blocks send to this block's shared memory,
+// This is an mbarrier. It counts the bytes that other blocks send to this block's shared memory,
 // and goes to its next phase when all that were expected have come.
 struct ByteCounter { unsigned long long state; };
 

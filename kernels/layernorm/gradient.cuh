@@ -1,4 +1,4 @@
-// The gradient of layernorm for one row. With n the normalised row and g = dy weight,
+// This is the gradient of layernorm for one row. With n the normalised row and g = dy weight,
 //   dx = (g - mean(g) - n mean(g n)) / deviation.
 // The moments are found again from x, which is in registers anyway, so forward saves nothing.
 #pragma once
@@ -10,7 +10,7 @@ struct RowGradient : Arrays<2> {
 
   struct Stats {
     Moments moments;
-    Real g, g_centred;  // the sums of g and of g (x - mean)
+    Real g, g_centred;  // These are the sums of g and of g (x - mean).
   };
 
   struct Merge {
@@ -34,11 +34,15 @@ struct RowGradient : Arrays<2> {
     Moments moments = in.row.centre(tile);
     Array<Real, 3> sums = {};
     tile.each([&](At at) {
-      const Real distance = moments.centred(in.row.x[at]), gradient = g(tile, in, at);
-      sums[0] += distance * distance, sums[1] += gradient, sums[2] += gradient * distance;
+      const Real distance = moments.centred(in.row.x[at]);
+      const Real gradient = g(tile, in, at);
+      sums[0] += distance * distance;
+      sums[1] += gradient;
+      sums[2] += gradient * distance;
     });
     sums = tile.across_slice<1, Sum>(sums);
-    in.dy.keep_packed(), in.row.x.keep_packed();
+    in.dy.keep_packed();
+    in.row.x.keep_packed();
     moments.squares = sums[0];
     return {Stats{moments, sums[1], sums[2]}};
   }
@@ -46,8 +50,10 @@ struct RowGradient : Arrays<2> {
   // Writes dx, and shows `also` each normalised element on the way.
   template <class F>
   __device__ void write(const Tile& tile, const Inputs& in, Stats stats, F also) const {
-    const Real scale = stats.moments.inverse_deviation(eps), share = inverse(stats.moments.count);
-    const Real mean_g = stats.g * share, mean_gn = stats.g_centred * scale * share;
+    const Real scale = stats.moments.inverse_deviation(eps);
+    const Real share = inverse(stats.moments.count);
+    const Real mean_g = stats.g * share;
+    const Real mean_gn = stats.g_centred * scale * share;
     const auto gradient = [&](At at) {
       const Real normalised = stats.moments.centred(in.row.x[at]) * scale;
       also(at, normalised);

@@ -1,4 +1,4 @@
-// Layernorm of one row, as an operation of common/slices.cuh.
+// This is layernorm of one row, as an operation of common/slices.cuh.
 // WEIGHT and BIAS say which of the two are given.
 #pragma once
 #include "row.cuh"

@@ -1,6 +1,7 @@
-// All three gradients from one read of x and dy. A block stays resident and takes row after row,
+// One read of x and dy gives all three gradients. A block stays resident and takes row after row,
 // or its part of them, and adds up its columns of dweight and dbias in registers.
-// Each group of blocks leaves a row of partial sums for sum_partials.cu. No atomics: the bits repeat.
+// Each group of blocks leaves a row of partial sums for sum_partials.cu. There are no atomics, so
+// the bits are the same on every run.
 #include "gradient.cuh"
 #if !STAGED
 #include "../common/persistent_rows.cuh"
@@ -26,14 +27,20 @@ SLICE_KERNEL layernorm_backward(const T* dy, const T* x, const T* weight, T* dx,
   if constexpr (PASS == FIRST || PASS == MERGE) return;
   const Share share(cut);
   const Window window(shape, cut, 0, share.part);
-  const Index group = share.group, skipped = window.skipped, steps = window.steps;
+  const Index group = share.group;
+  const Index skipped = window.skipped;
+  const Index steps = window.steps;
 #else
   for_each_row(op, shape, cut);
-  const Index group = blockIdx.x / CLUSTER, skipped = blockIdx.x % CLUSTER * cut.span, steps = part_of_row(shape, cut, 0).steps;
+  const Index group = blockIdx.x / CLUSTER;
+  const Index skipped = blockIdx.x % CLUSTER * cut.span;
+  const Index steps = part_of_row(shape, cut, 0).steps;
 #endif
 
-  // The teams of a warp add up by shuffles, and the rest through shared memory, which is free by now.
-  constexpr int SHARING = THREADS_PER_SLICE < WARP ? WARP / THREADS_PER_SLICE : 1, COPIES = TILES / SHARING, COLUMNS_HELD = THREADS_PER_SLICE * ITEMS * VECTOR;
+  // The tiles of a warp add up by shuffles, and the rest through shared memory, which is free by now.
+  constexpr int SHARING = THREADS_PER_SLICE < WARP ? WARP / THREADS_PER_SLICE : 1;
+  constexpr int COPIES = TILES / SHARING;
+  constexpr int COLUMNS_HELD = THREADS_PER_SLICE * ITEMS * VECTOR;
   extern __shared__ uint4 buffers[];
   Real* const sums = reinterpret_cast<Real*>(buffers);
   const auto finish = [&](Real (&mine)[ITEMS][VECTOR], int row, T* result) {
@@ -41,8 +48,9 @@ SLICE_KERNEL layernorm_backward(const T* dy, const T* x, const T* weight, T* dx,
     repeat<ITEMS>([&](int i) {
       repeat<VECTOR>([&](int e) {
         const Real sum = warp_reduce<SHARING, THREADS_PER_SLICE>(mine[i][e], Sum{});
-        const int team = threadIdx.x / THREADS_PER_SLICE, column = (i * THREADS_PER_SLICE + Tile::rank()) * VECTOR + e;
-        if (team % SHARING == 0) sums[team / SHARING * COLUMNS_HELD + column] = sum;
+        const int tile = threadIdx.x / THREADS_PER_SLICE;
+        const int column = (i * THREADS_PER_SLICE + Tile::rank()) * VECTOR + e;
+        if (tile % SHARING == 0) sums[tile / SHARING * COLUMNS_HELD + column] = sum;
       });
     });
     __syncthreads();

@@ -1,5 +1,5 @@
-// Many long rows with a weight and a bias. Fetching those again for every row would double the
-// traffic through the L2 cache, so a cluster takes several rows in turn, and each block keeps its
+// This is for many long rows with a weight and a bias. Fetching those again for every row would double
+// the traffic through the L2 cache, so a cluster takes several rows in turn, and each block keeps its
 // columns of both in shared memory. With RAGGED, the host gives a cluster rows that all start alike.
 #include "../common/persistent_rows.cuh"
 #include "normalise.cuh"

@@ -1,4 +1,4 @@
-// What the discussion's two designs share: the thread's number, and backward's work for one output.
+// The discussion's two designs share the thread's number, and backward's work for one output.
 // COUNTER is a 32-bit int, as in Thinc, unless the array is too large for one.
 #pragma once
 #include "../common/numbers.cuh"

@@ -1,4 +1,4 @@
-// After the change: a thread per output. Every thread has work even in a small batch, and
+// After the change, a thread takes one output. Every thread has work even in a small batch, and
 // neighbouring threads read neighbouring groups of pieces. The same change moved the best piece so
 // far into registers, so each result is stored once.
 #include "discussed.cuh"

@@ -1,4 +1,4 @@
-// Before the change: a thread per batch row. A batch smaller than the launch leaves threads idle,
+// Before the change, a thread took a batch row. A batch smaller than the launch leaves threads idle,
 // and neighbouring threads read addresses a whole row apart. The best piece so far is kept in the
 // result itself, so every better piece costs two more stores to global memory.
 #include "discussed.cuh"

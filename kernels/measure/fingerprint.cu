@@ -1,5 +1,5 @@
-// A 64-bit hash of an array, so that the referee can tell whether it changed without reading it
-// back. Each word is mixed with its own index, and the results are added up in any order.
+// This makes a 64-bit hash of an array, so that the check can tell whether it changed without reading
+// it back. Each word is mixed with its own index, and the results are added up in any order.
 #include "mix.cuh"
 
 extern "C" __global__ void fingerprint(const unsigned WORD* words, long long count, unsigned long long* total) {

@@ -1,4 +1,4 @@
-// SplitMix64's two parts: a step that visits every 64-bit number, and a hash that scatters them.
+// SplitMix64 has two parts: a step that visits every 64-bit number, and a hash that scatters them.
 #pragma once
 
 constexpr unsigned long long GOLDEN = 0x9e3779b97f4a7c15ull;

@@ -1,4 +1,4 @@
-// The small kernels that make a timing fair.
+// These small kernels make a timing fair.
 #include "../common/ptx.cuh"
 
 // Holds the stream until the host has queued the work behind it and raised `signals[0]` to
@@ -20,5 +20,5 @@ extern "C" __global__ void evict(uint4* zeros, long long count) {
   const long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= count) return;
   const uint4 v = zeros[i];
-  if (v.x | v.y | v.z | v.w) zeros[i].x = 0;  // never true, but the compiler cannot know
+  if (v.x | v.y | v.z | v.w) zeros[i].x = 0;  // This is never true, but it keeps the compiler from dropping the load.
 }

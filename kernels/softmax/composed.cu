@@ -1,11 +1,11 @@
-// The steps of a composed softmax, with each pass over memory written for speed: loads are
+// These are the steps of a composed softmax, with each pass over memory written for speed: loads are
 // coalesced along any axis, and indices are cheap. Forward is maximum, subtract and exponentiate,
 // sum, divide. The array is (outer, length, inner).
 #include "../common/numbers.cuh"
 
 constexpr int THREADS = 256, UNROLL = 4;
 
-// The hardware's quick approximations.
+// These are the hardware's quick approximations.
 struct Math {
   __device__ static Real exp_of(Real x) { return exponential(x); }
   __device__ static Real log_of(Real x) { return logarithm(x); }
@@ -14,8 +14,8 @@ struct Math {
 #include "steps.cuh"
 
 #ifndef COUNTER
-// Reduces (outer, length, inner) to (outer, parts, inner). The block is (lanes, team, slices):
-// `lanes` adjacent columns, `team` threads along the axis, and `slices` values of outer.
+// Reduces (outer, length, inner) to (outer, parts, inner). A block's x counts adjacent columns,
+// its y counts the threads that share a slice, and its z counts values of outer.
 extern "C" __global__ void reduce(const T* x, Real* totals, Index outer, Index length, Index inner,
                                   unsigned parts) {
   __shared__ Real partial[THREADS];

@@ -1,4 +1,4 @@
-// The formula of each step of a composed softmax. The host picks one by defining STEP.
+// These are the formulas of the steps of a composed softmax. The host picks one by defining STEP.
 // A reduction's formula takes an element. A broadcast's takes an element of each input, and the
 // total of their slice. The file that includes this one first says what arithmetic `Math` is.
 #pragma once

@@ -1,5 +1,5 @@
-// Softmax with the slice held in registers: one read and one write, along any axis.
-// With LOG, log-softmax. See common/slices.cuh for how slices meet threads.
+// This softmax holds the slice in registers, so it makes one read and one write, along any axis.
+// With LOG, it is log-softmax. common/slices.cuh explains how slices meet threads.
 #include "../common/slices.cuh"
 
 struct Softmax : Arrays<1> {
@@ -10,7 +10,8 @@ struct Softmax : Arrays<1> {
   struct Merge {
     __device__ static Stats identity() { return {LOWEST, 0}; }
     __device__ Stats operator()(Stats a, Stats b) const {
-      const Stats high = a.peak > b.peak ? a : b, low = a.peak > b.peak ? b : a;
+      const Stats high = a.peak > b.peak ? a : b;
+      const Stats low = a.peak > b.peak ? b : a;
       return {high.peak, high.sum + low.sum * exponential(low.peak - high.peak)};
     }
   };
@@ -31,7 +32,10 @@ struct Softmax : Arrays<1> {
     const auto peak = part.peak = tile.reduce<0, Max>([&](At at) { return x[at]; });
     const auto power = [&](At at) { return exponential(x[at] - peak[at.slice()]); };
     x.keep_packed();
-    if constexpr (IN_PLACE) x = tile.map(power), part.exponentiated = true;
+    if constexpr (IN_PLACE) {
+      x = tile.map(power);
+      part.exponentiated = true;
+    }
     const auto sum = tile.reduce<1, Sum>([&](At at) { return IN_PLACE ? x[at] : power(at); });
     x.keep_packed();
     return tabulate<SLICES>([&](int s) { return Stats{peak[s], sum[s]}; });
@@ -40,7 +44,8 @@ struct Softmax : Arrays<1> {
   __device__ void rescale(const Tile& tile, const Part& part, PerSlice<Stats> whole) const {
     const auto scale = tabulate<SLICES>([&](int s) {
       if (LOG) return logarithm(whole[s].sum);
-      return inverse(whole[s].sum) * (part.exponentiated && (CLUSTER > 1 || SPREAD) ? exponential(part.peak[s] - whole[s].peak) : 1);
+      const bool has_own_peak = part.exponentiated && (CLUSTER > 1 || SPREAD);
+      return inverse(whole[s].sum) * (has_own_peak ? exponential(part.peak[s] - whole[s].peak) : 1);
     });
     tile.store(output, [&](At at) {
       const Real shifted = part.x[at] - whole[at.slice()].peak;

@@ -1,4 +1,4 @@
-// The gradient of softmax with both inputs held in registers: two reads and one write.
+// The gradient of softmax holds both inputs in registers, so it makes two reads and one write.
 //   softmax       dx = y (dy - sum(dy y))
 //   log-softmax   dx = dy - exp(y) sum(dy)
 #include "../common/slices.cuh"
@@ -14,7 +14,8 @@ struct SoftmaxBackward : Arrays<2> {
 
   __device__ PerSlice<Stats> reduce(const Tile& tile, Inputs& in) const {
     const auto sum = tile.reduce<0, Sum>([&](At at) { return LOG ? in.dy[at] : in.dy[at] * in.y[at]; });
-    in.dy.keep_packed(), in.y.keep_packed();
+    in.dy.keep_packed();
+    in.y.keep_packed();
     return sum;
   }
 
