@@ -46,7 +46,7 @@ def check(sizes, dtype="float32", seed=0, variant="tuned", checkpoint_every=None
 
 
 def force(monkeypatch, blocks, spread, threads, **limits):
-    """Two teams of this size. Gives their plans."""
+    """Force two groups of this size, and return their plans."""
     own, made = current().limits, []
     if blocks > own.cluster and not spread:
         pytest.skip("this GPU has no such cluster")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpukit.device.interface import Limits
-from gpukit.ops.layernorm.jobs import Summing, Weighted
+from gpukit.ops.layernorm.jobs import BackwardJob, WeightedJob
 from gpukit.ops.reduction import staging, windows
 from gpukit.ops.reduction.plan import Job, Slices, plan
 from tests.helpers import PATHS
@@ -16,7 +16,11 @@ T4 = Limits(multiprocessors=40, resident_threads=1024, shared_bytes=64 * 1024, c
 def path_of(job):
     layout = "rows" if job.slices.inner == 1 else "columns"
     if chosen := plan(job):
-        spread = "part of a warp" if chosen.team * chosen.lanes < 32 else "several warps"
+        spread = (
+            "part of a warp"
+            if chosen.threads_per_slice * chosen.tile_width < 32
+            else "several warps"
+        )
         return [layout, "cluster" if chosen.cluster > 1 else spread, *["ragged"] * chosen.ragged]
     first, *others = staging.plan(job)
     if others:
@@ -41,7 +45,9 @@ def random_jobs(limits=H100):
         job = Job(*sizes)
         if slices.inner == 1 and outer % 2:  # layernorm
             job = (
-                Weighted(*sizes, int(2 ** rng.integers(5, 11))) if inputs == 1 else Summing(*sizes)
+                WeightedJob(*sizes, int(2 ** rng.integers(5, 11)))
+                if inputs == 1
+                else BackwardJob(*sizes)
             )
         if math.prod(slices) * itemsize <= 2**36:
             yield job
@@ -52,18 +58,26 @@ def test_any_job_gets_a_plan_that_covers_it_and_fits_the_device(limits):
     for job in random_jobs(limits):
         direct = plan(job)
         for chosen in [direct] if direct else staging.plan(job):
-            assert chosen.threads % (chosen.team * chosen.lanes) == 0
+            assert chosen.threads % (chosen.threads_per_slice * chosen.tile_width) == 0
             assert chosen.threads <= (job.block_size or limits.threads) and chosen.threads % 32 == 0
-            assert chosen.cluster <= min(limits.cluster, chosen.team)
-            assert chosen.cluster == 1 or chosen.threads == chosen.team * chosen.lanes
+            assert chosen.cluster <= min(limits.cluster, chosen.threads_per_slice)
+            assert (
+                chosen.cluster == 1
+                or chosen.threads == chosen.threads_per_slice * chosen.tile_width
+            )
             if direct:
-                assert (direct.spread or direct.cluster) * direct.span >= job.steps(direct.vector)
-                assert (direct.spread - 1) * direct.span < job.steps(direct.vector)
-                assert direct.spread <= direct.resident * limits.multiprocessors
-                assert direct.team * direct.items >= direct.span and direct.items * job.inputs <= 64
+                assert (direct.spread_parts or direct.cluster) * direct.span >= job.steps(
+                    direct.vector
+                )
+                assert (direct.spread_parts - 1) * direct.span < job.steps(direct.vector)
+                assert direct.spread_parts <= direct.resident_blocks * limits.multiprocessors
+                assert (
+                    direct.threads_per_slice * direct.items >= direct.span
+                    and direct.items * job.inputs <= 64
+                )
                 assert direct.blocks < 2**31
-                assert not direct.ragged or direct.team >= 2 * direct.vector
-            elif chosen.step != "MERGE":
+                assert not direct.ragged or direct.threads_per_slice >= 2 * direct.vector
+            elif chosen.which_pass != "MERGE":
                 cut = windows.cut_of(job, chosen)
                 assert cut.span > 0 and cut.windows * cut.parts < 2**31
                 assert windows.shared_bytes(job, chosen) <= limits.shared_bytes - 16 * 1024
@@ -71,7 +85,7 @@ def test_any_job_gets_a_plan_that_covers_it_and_fits_the_device(limits):
 
 def test_reading_twice_needs_under_one_percent_more_memory():
     for job in random_jobs():
-        if not (job.block_size or job.sums or plan(job)):
+        if not (job.block_size or job.running_sums or plan(job)):
             first, *others = staging.plan(job)
             stats = first.parts * (2 // job.inputs) * max(job.itemsize, 4)
             assert not others or stats < 0.01 * job.slices.length * job.itemsize
@@ -83,16 +97,16 @@ def test_reading_twice_needs_under_one_percent_more_memory():
 )
 def test_weighted_rows_leave_the_registers_that_their_weights_take(rows, itemsize, registers):
     """These counts are the compiler's for sm_90, when it loads all the weights in one round."""
-    chosen = plan(Weighted(Slices(*rows), itemsize, 16, 1, H100))
-    assert H100.registers // (chosen.resident * chosen.threads) >= registers
+    chosen = plan(WeightedJob(Slices(*rows), itemsize, 16, 1, H100))
+    assert H100.registers // (chosen.resident_blocks * chosen.threads) >= registers
 
 
 @pytest.mark.parametrize(("rows", "itemsize"), [((4, 7874), 4), ((27, 5351), 2), ((4, 32_768), 2)])
 def test_a_few_long_rows_are_spread_thin(rows, itemsize):
-    chosen = plan(Weighted(Slices(*rows), itemsize, 16, 1, H100))
+    chosen = plan(WeightedJob(Slices(*rows), itemsize, 16, 1, H100))
     assert chosen.cluster > 1 and chosen.items <= 6 and not chosen.ragged
 
 
 def test_the_planners_worked_example():
     chosen = plan(Job(Slices(4096, 131_072), 4, 16, 1, H100))
-    assert (chosen.threads, chosen.cluster, chosen.items, chosen.resident) == (256, 8, 16, 2)
+    assert (chosen.threads, chosen.cluster, chosen.items, chosen.resident_blocks) == (256, 8, 16, 2)
