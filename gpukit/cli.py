@@ -33,7 +33,7 @@ def app() -> None:
 @click.option("-f", "--file", type=Path, help="A YAML file of parameters. -p overrides it.")
 @click.option("--source", metavar="auto|gpu|recorded", help="auto: a GPU if any, else the record.")
 @click.option("--out", type=Path, help="Default: reports/runs.")
-@click.option("--strict", is_flag=True, help="Exit 1 unless all is checked, right and not stale.")
+@click.option("--strict", is_flag=True, help="Exit 1 unless all that ran is checked and right.")
 def run(names: list[str], parameter: Any, file: Path, source: str, out: Path, strict: bool) -> None:
     """Run notebooks, by default all that `gpukit list` shows, and write their reports."""
     from gpukit import parameters

@@ -17,16 +17,16 @@ from gpukit.measure.trial import Trial
 from gpukit.peers import impatient
 from gpukit.results.timing import Timing
 
-NO_CLUSTERS = "no clusters"  # our kernels, planned as for a GPU from before Hopper
+NO_CLUSTERS = "no clusters"  # This contender is ours, planned as for a GPU from before Hopper.
 KINDS = list(itertools.product(("softmax", "layernorm", "maxout"), ("forward", "backward")))
 DTYPES = ("float32", "bfloat16", "float64", "float16")
 LEAST_BYTES = 2**15
 LONGEST = 10_000_000
-LANDMARKS = (2, 50_257, LONGEST)  # lengths that every kind of case gets once
+LANDMARKS = (2, 50_257, LONGEST)  # Every kind of case gets each of these lengths once.
 
 
 def draw(count: int, megabytes: float, seed: int) -> list[dict[str, Any]]:
-    """``count`` cases that each move up to about ``megabytes``. Fewer are the first of more."""
+    """Draw cases that each move up to about ``megabytes``. A short draw starts a longer one."""
     rng = np.random.default_rng(seed)
     cases = []
     most = max(megabytes * 1e6, LEAST_BYTES)
@@ -60,12 +60,14 @@ def draw(count: int, megabytes: float, seed: int) -> list[dict[str, Any]]:
 
 
 def _bytes_for_each(operation: str, direction: str, dtype: str, **_: Any) -> float:
-    arrays = 1.5 if operation == "maxout" else 2 if direction == "forward" else 3
+    arrays = 2.0 if direction == "forward" else 3.0
+    if operation == "maxout":
+        arrays = 1.5
     return arrays * np.dtype(dtype).itemsize
 
 
 def draw_large(count: int, least: float, megabytes: float, seed: int) -> list[dict[str, Any]]:
-    """The first cases of ``draw`` that move ``least`` megabytes or more."""
+    """Return the first cases of ``draw`` that move ``least`` megabytes or more."""
     cases = draw(6 * count, megabytes, seed)
     sizes = (_bytes_for_each(**c) * c["outer"] * c["length"] * c["inner"] / 1e6 for c in cases)
     return [case for case, size in zip(cases, sizes, strict=True) if size >= least][:count]
@@ -88,7 +90,7 @@ def draw_lstms(count: int, seed: int) -> list[dict[str, Any]]:
 
 
 def draw_crfs(count: int, seed: int) -> list[dict[str, Any]]:
-    """The first have 2 and 1,024 tags. PyTorch keeps every pair of tags, which limits the size."""
+    """Draw CRFs, the first with 2 and 1,024 tags. PyTorch keeps all pairs, which limits sizes."""
     rng = np.random.default_rng([seed, 2])
     cases = list[dict[str, Any]]()
     while len(cases) < count:
@@ -111,7 +113,7 @@ def _inner(rng: np.random.Generator, most: float) -> int:
 
 
 def _shaped(rng: np.random.Generator, size: float) -> int:
-    """A size near this one: as it comes, a multiple of 8, a power of two or a prime."""
+    """Return a size near this one: as it comes, a multiple of 8, a power of two or a prime."""
     whole = round(size)
     prime = next(n for n in range(whole, 1, -1) if all(n % d for d in range(2, math.isqrt(n) + 1)))
     return int(rng.choice([whole, whole // 8 * 8 or whole, 2 ** int(math.log2(whole)), prime]))
@@ -160,5 +162,5 @@ def without_clusters(work: Work) -> Any:
 
 
 def reads_twice(timing: Timing) -> bool:
-    """Such a plan has three launches: see kernels/common/staged.cuh."""
+    """Say whether our plan reads twice, which kernels/common/staged.cuh does in three launches."""
     return sum("/tuned" in launch.file for launch in timing.launches) >= 3

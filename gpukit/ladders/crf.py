@@ -10,7 +10,7 @@ from gpukit import reference
 from gpukit.device.arrays import to_device
 from gpukit.device.interface import Work
 from gpukit.device.transfer import to_host
-from gpukit.ladders.line_up import line_up
+from gpukit.ladders.contenders import named_contenders
 from gpukit.measure.check.matching import Check, matches
 from gpukit.measure.inputs import random
 from gpukit.measure.trial import Trial
@@ -20,7 +20,7 @@ from gpukit.peers import Recipe, library
 GRAPHED = {"per_step", "torch graph"}
 # These wait for the GPU as they go.
 ON_THE_HOST = {"pytorch-crf", *(name for name, on_host in VARIANTS.items() if on_host)}
-_PICKED = [0, -1]  # the sequences that the reference is run on
+_PICKED = [0, -1]  # The reference is run on these sequences.
 
 
 def trial(
@@ -45,7 +45,7 @@ def trial(
     }
     on_host = [to_host(array) for array in arrays]
     return Trial(
-        line_up(contenders, VARIANTS, loss if task == "loss" else decode, recipes, arrays),
+        named_contenders(contenders, VARIANTS, loss if task == "loss" else decode, recipes, arrays),
         check=_loss_check(on_host) if task == "loss" else _path_check(on_host),
         graph=GRAPHED & set(contenders),
         wall=ON_THE_HOST & set(contenders),
@@ -105,7 +105,8 @@ def _pytorch_crf(task: str, emissions: Any, gold: Any, *chain: Any) -> Work:
     module = library("torchcrf").CRF(emissions.shape[2]).to(emissions.device)
     module.load_state_dict(dict(zip(names, chain, strict=True)))
     leaves = [emissions.detach().requires_grad_(), *(getattr(module, name) for name in names)]
-    gold, mask = gold.long(), torch.ones_like(gold, dtype=torch.bool)
+    gold = gold.long()
+    mask = torch.ones_like(gold, dtype=torch.bool)
 
     def step() -> tuple[Any, ...]:
         loss = -module(leaves[0], gold, mask, reduction="none")

@@ -18,7 +18,7 @@ from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.device.transfer import to_host
 from gpukit.errors import UnavailableError
-from gpukit.ladders.line_up import is_forward, liger, line_up
+from gpukit.ladders.contenders import is_forward, liger, named_contenders
 from gpukit.measure.check.matching import matches, rounding_of
 from gpukit.measure.inputs import Sample, random, shifted
 from gpukit.measure.trial import Trial
@@ -29,7 +29,7 @@ from gpukit.ops.reduction.plan import Job, Slices
 from gpukit.peers import Recipe, compiled, eager, library
 
 EPS = 1e-5
-Way = Callable[[Callable[..., Any]], Recipe]  # eager or compiled
+Way = Callable[[Callable[..., Any]], Recipe]  # A peer's function runs eagerly, or compiled.
 CAPS: dict[str, int | str] = {f"cap {size}": size for size in (*BLOCK_SIZES, "auto")}
 
 
@@ -69,16 +69,16 @@ def trial(
     terms = _spread(rows_of_x)[1] * np.abs(on_host[0] if fused else 1)
     check = matches(reference.layernorm(rows_of_x, *on_host), atol=rounding_of(terms, dtype) / 2)
     return Trial(
-        line_up(contenders, [*VARIANTS, *CAPS], ours, recipes, [x, *affine]),
+        named_contenders(contenders, [*VARIANTS, *CAPS], ours, recipes, [x, *affine]),
         check=lambda y: check(sample(y)),
         nbytes=2 * x.nbytes + sum(array.nbytes for array in affine),
     )
 
 
 def compile_caps(rows: Sequence[int], lengths: Sequence[int]) -> int:
-    """Compiles every cap for these float32 shapes on all cores, and gives the number of kernels.
+    """Compile every cap for these float32 shapes on all cores, and return the number of kernels.
 
-    One that keeps a long row is unrolled so far that it takes seconds to compile.
+    A kernel that keeps a long row is unrolled so far that it takes seconds to compile.
     """
     kernels = set()
     for count, length, cap, fused in itertools.product(rows, lengths, BLOCK_SIZES, (False, True)):
@@ -121,14 +121,16 @@ def _backward(
     check_sums = matches(sums, atol=rounding_of(2 * x.shape[0] ** 0.5, x.dtype))
     ours = functools.partial(layernorm_backward, dy, x, *affine[:1])
     return Trial(
-        line_up(contenders, ["tuned"], ours, _recipes(native, from_liger), [dy, x, *affine]),
+        named_contenders(
+            contenders, ["tuned"], ours, _recipes(native, from_liger), [dy, x, *affine]
+        ),
         check=lambda result: max(check_dx(sample(result[0])), check_sums(result[1:])),
         nbytes=3 * x.nbytes + 3 * x.nbytes // x.shape[0],
     )
 
 
 def _spread(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's deviation, and in that unit the size of what cancels in taking off its mean."""
+    """Return each row's deviation, and in that unit the size of what cancels in centring it."""
     deviation = np.sqrt(rows.var(1, keepdims=True) + EPS)
     return deviation, 1 + np.abs(rows.mean(1, keepdims=True)) / deviation
 

@@ -10,7 +10,7 @@ from gpukit import reference
 from gpukit.device.arrays import to_device
 from gpukit.device.interface import Work
 from gpukit.device.transfer import to_host
-from gpukit.ladders.line_up import line_up
+from gpukit.ladders.contenders import named_contenders
 from gpukit.measure.check.matching import Check, matches
 from gpukit.measure.inputs import random
 from gpukit.measure.trial import Trial
@@ -20,13 +20,13 @@ from gpukit.peers import library
 # Rounding builds up over the steps, so halves get more room than in a single operation.
 _RTOL = {"float16": 1e-2, "bfloat16": 6e-2}
 _CUDNN_LSTM = 2
-_MOST_FOR_NUMPY = 5e8  # steps * batch * hidden^2, past which the reference takes seconds
+_MOST_FOR_NUMPY = 5e8  # Past this much steps * batch * hidden^2, the reference takes seconds.
 
 
 def inputs(
     steps: int, batch: int, hidden: int, dtype: str, seed: int = 0, width: int | None = None
 ) -> list[Any]:
-    """dy, x, w_ih, w_hh and bias, at PyTorch's scale. ``width`` is x's, by default ``hidden``."""
+    """Make dy, x, w_ih, w_hh and bias at PyTorch's scale. x is ``width`` wide, or ``hidden``."""
     rng = np.random.default_rng(seed)
     bound = hidden**-0.5
     width = width or hidden
@@ -54,7 +54,7 @@ def trial(
     width: int | None = None,
     ragged: bool = False,
 ) -> Trial:
-    """All are replayed from a graph. A timing's ``wall_us`` is that of an eager call.
+    """Every contender is replayed from a graph. A timing's ``wall_us`` is that of an eager call.
 
     If ``ragged``, lengths fall evenly from ``steps`` to a quarter of that. Ours then take padded
     sequences, and cuDNN gets them already packed.
@@ -62,14 +62,14 @@ def trial(
     arrays = inputs(steps, batch, hidden, dtype, seed, width)
     lengths = np.ceil(np.linspace(steps, steps / 4, batch)).astype(np.int32) if ragged else None
     ours = training_step(arrays, None if lengths is None else to_device(lengths))
-    works = line_up(
+    works = named_contenders(
         contenders, VARIANTS, ours, {"cudnn": functools.partial(_cudnn, lengths)}, arrays
     )
     return Trial(works, _check(arrays, lengths), graph=True)
 
 
 def _expected(arrays: list[Any], lengths: Any) -> tuple[Any, ...]:
-    """For a large case, by the variant that has cuBLAS make every product, in float64."""
+    """Return the right results. A large case uses cuBLAS for every product, in float64."""
     dy, *rest = wide = [to_host(array).astype(float) for array in arrays]
     if dy.size * dy.shape[2] > _MOST_FOR_NUMPY:
         return training_step(wide, lengths)("saved_state")
@@ -78,7 +78,7 @@ def _expected(arrays: list[Any], lengths: Any) -> tuple[Any, ...]:
 
 
 def _check(arrays: list[Any], lengths: Any) -> Check:
-    """Of large results, a few thousand rows spread over the whole."""
+    """Make the check. Of a large result it compares a few thousand rows, spread over the whole."""
     steps, batch, _ = arrays[0].shape
     valid = np.arange(steps)[:, None] < (np.full(batch, steps) if lengths is None else lengths)
 
@@ -102,7 +102,7 @@ def _cudnn(lengths: Any, dy: Any, x: Any, w_ih: Any, w_hh: Any, bias: Any) -> Wo
     with torch.no_grad():
         for weight, value in zip(weights, (w_ih, w_hh, bias, 0 * bias), strict=True):
             weight.copy_(value)
-    if x.dtype == torch.bfloat16:  # whose weights PyTorch would else copy together at every call
+    if x.dtype == torch.bfloat16:  # PyTorch would otherwise gather such weights at every call.
         with torch.no_grad():
             sizes = module.input_size, _CUDNN_LSTM, module.hidden_size
             torch._cudnn_rnn_flatten_weight(weights, 4, *sizes, 0, 1, False, False)

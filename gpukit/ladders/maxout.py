@@ -6,7 +6,7 @@ from typing import Any
 
 from gpukit import reference
 from gpukit.device.interface import Work
-from gpukit.ladders.line_up import is_forward, line_up
+from gpukit.ladders.contenders import is_forward, named_contenders
 from gpukit.measure.check.matching import matches
 from gpukit.measure.inputs import Sample, shifted
 from gpukit.measure.trial import Trial
@@ -33,11 +33,11 @@ def trial(
     if is_forward(direction):
         recipes = {"torch": eager(_max), "torch.compile": compiled(_max_with_int32)}
         check = matches((best[:, None], which[:, None]), tolerance=0)
-        works = line_up(contenders, VARIANTS, functools.partial(maxout, x), recipes, [x])
+        works = named_contenders(contenders, VARIANTS, functools.partial(maxout, x), recipes, [x])
         return Trial(works, lambda result: check(tuple(map(sample, result))), nbytes)
 
     def scatter(dy: Any, chosen: Any) -> Work:
-        """What autograd runs for ``max``, on the int64 indices that it would have kept."""
+        """Run what autograd does for ``max``, on the int64 indices that it would have kept."""
         backward = library("torch").ops.aten.value_selecting_reduction_backward
         return functools.partial(backward, dy, 2, chosen.long(), [batch, outputs, pieces], False)
 
@@ -53,7 +53,9 @@ def trial(
     arrays = [shifted((batch, outputs), dtype, seed + 1, offset), maxout(x).which]
     check = matches(reference.maxout_backward(sample(arrays[0])[:, 0], which, pieces), tolerance=0)
     ours = functools.partial(maxout_backward, arrays[0], arrays[1], pieces)
-    works = line_up(contenders, VARIANTS, ours, {"torch": scatter, "torch.compile": select}, arrays)
+    works = named_contenders(
+        contenders, VARIANTS, ours, {"torch": scatter, "torch.compile": select}, arrays
+    )
     return Trial(works, lambda dx: check(sample(dx)), nbytes)
 
 

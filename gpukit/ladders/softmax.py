@@ -10,7 +10,7 @@ import numpy as np
 from gpukit import reference
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
-from gpukit.ladders.line_up import is_forward, liger, line_up
+from gpukit.ladders.contenders import is_forward, liger, named_contenders
 from gpukit.measure.check.matching import Check, matches, rounding_of
 from gpukit.measure.inputs import Sample, shifted
 from gpukit.measure.trial import Trial
@@ -40,7 +40,7 @@ def trial(
         check = _backward_check(sample(arrays[0]).astype(float), sample(x).astype(float), dtype)
         ours = functools.partial(_ours, softmax_backward, *arrays, axis)
     return Trial(
-        line_up(contenders, VARIANTS, ours, _recipes(axis, direction), arrays),
+        named_contenders(contenders, VARIANTS, ours, _recipes(axis, direction), arrays),
         check=lambda result: check(sample(result)),
         nbytes=(len(arrays) + 1) * x.nbytes,
         graph={"composed", "composed_julia"} & set(contenders),
@@ -56,7 +56,7 @@ def _backward_check(dy: np.ndarray, y: np.ndarray, dtype: str) -> Check:
 def _ours(operation: Callable[..., Any], *arguments: Any, variant: str) -> Any:
     if variant != "ignores_axis":
         return operation(*arguments, variant=variant)
-    with warnings.catch_warnings(action="ignore"):  # that it is wrong is for the check to say
+    with warnings.catch_warnings(action="ignore"):  # The check, not a warning, says if it is wrong.
         return operation(*arguments, variant=variant)
 
 

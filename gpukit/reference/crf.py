@@ -14,7 +14,7 @@ class State(NamedTuple):
     tags: np.ndarray | None = None
 
     def sequences(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Each one that is not empty, with the start and end scores folded into its emissions."""
+        """Yield each sequence that is not empty, with start and end folded into its emissions."""
         for b in np.flatnonzero(self.lengths):
             scores = self.emissions[: self.lengths[b], b].copy()
             scores[0] += self.start
@@ -51,7 +51,7 @@ def _state(emissions: ArrayLike, transitions: ArrayLike, *optional: ArrayLike | 
 
 
 def _alphas(scores: np.ndarray, transitions: np.ndarray) -> np.ndarray:
-    """For each step and tag, the log of the summed weight of all paths that end there."""
+    """Return, for each step and tag, the log of the summed weight of all paths that end there."""
     alphas = scores.copy()
     for t in range(1, len(scores)):
         alphas[t] += np.logaddexp.reduce(alphas[t - 1, :, None] + transitions)
@@ -88,7 +88,8 @@ def crf_backward(state: State, dloss: ArrayLike | None = None) -> CrfGradients:
     for b, scores in state.sequences():
         path = state.tags[: len(scores), b]
         alphas = _alphas(scores, state.transitions)
-        onward = _alphas(scores[::-1], state.transitions.T)[::-1]  # paths that begin at each tag
+        # This is the weight of the paths that begin at each tag.
+        onward = _alphas(scores[::-1], state.transitions.T)[::-1]
         log_z = np.logaddexp.reduce(alphas[-1])
         used = np.zeros_like(scores)
         used[-1] = np.exp(alphas[-1] - log_z)

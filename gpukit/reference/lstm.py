@@ -8,7 +8,7 @@ class State(NamedTuple):
     w_ih: np.ndarray
     w_hh: np.ndarray
     x: np.ndarray
-    h_before: np.ndarray  # of every step
+    h_before: np.ndarray  # This and the others have an entry for every step.
     steps: list[tuple[Any, ...]]
 
 
@@ -37,7 +37,7 @@ def _or_zeros(array: ArrayLike | None, like: np.ndarray) -> np.ndarray:
 
 
 def _rows(steps: np.ndarray) -> np.ndarray:
-    """All steps as one matrix, for one product."""
+    """Stack all steps into one matrix, so that one product serves them."""
     return steps.reshape(len(steps) * steps.shape[1], steps.shape[2])
 
 

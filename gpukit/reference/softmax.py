@@ -5,8 +5,8 @@ Axes = int | tuple[int, ...] | None
 
 
 def softmax(x: ArrayLike, axis: Axes = -1, *, log: bool = False) -> np.ndarray:
-    values = np.array(x, np.float64)  # a copy, which becomes the result
-    with np.errstate(all="ignore"):  # inf - inf is meant to be NaN
+    values = np.array(x, np.float64)  # This copy becomes the result.
+    with np.errstate(all="ignore"):  # Here inf - inf is meant to be NaN.
         values -= values.max(axis, keepdims=True, initial=-np.inf)
         if log:
             values -= np.log(np.exp(values).sum(axis, keepdims=True))

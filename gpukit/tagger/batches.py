@@ -8,13 +8,14 @@ import numpy as np
 
 from gpukit.tagger.corpus import Example
 
-FEATURES = 8  # the word, five words round the predicate, the predicate, and a mark for those five
-UNKNOWN, BEYOND, UNMARKED, MARKED = range(4)  # the first rows of the one table of embeddings
-STEP_MULTIPLE = 8  # batches are padded to few distinct lengths, so that few graphs serve them all
+# The features are the word, five words round the predicate, the predicate, and a mark on the five.
+FEATURES = 8
+UNKNOWN, BEYOND, UNMARKED, MARKED = range(4)  # These are the first rows of the table of embeddings.
+STEP_MULTIPLE = 8  # Batches are padded to few distinct lengths, so that few graphs serve them all.
 
 
 class Batch(NamedTuple):
-    features: np.ndarray  # (time, batch, FEATURES)
+    features: np.ndarray  # Its shape is (time, batch, FEATURES).
     tags: np.ndarray
     lengths: np.ndarray
 
@@ -32,7 +33,7 @@ class Vocabulary:
         self.labels = sorted({role for example in examples for role in example.roles})
 
     def encode(self, example: Example) -> np.ndarray:
-        """A row for each word: its features, and then its tag (0 for a role unseen in training)."""
+        """Return a row for each word: its features, and then its tag. An unseen role has tag 0."""
         words = [self._rows.get(("word", word.lower()), UNKNOWN) for word in example.words]
         at = example.predicate
         rows = np.empty((len(words), FEATURES + 1), np.int32)
@@ -56,7 +57,7 @@ def pad(encoded: Sequence[np.ndarray], size: int) -> Batch:
 
 
 def shuffled(encoded: Sequence[np.ndarray], size: int, seed: int) -> Iterator[Batch]:
-    """Without end, in a new order on each pass."""
+    """Yield batches without end, in a new order on each pass."""
     rng = np.random.default_rng(seed)
     while True:
         order = rng.permutation(len(encoded))

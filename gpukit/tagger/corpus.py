@@ -19,7 +19,7 @@ from conllu.parser import parse_id_value, parse_line
 
 from gpukit import files
 
-with warnings.catch_warnings(action="ignore"):  # in a notebook, its progress bar asks for widgets
+with warnings.catch_warnings(action="ignore"):  # In a notebook, its progress bar asks for widgets.
     import pooch
 
 NO_ROLE = "_"
@@ -32,7 +32,7 @@ _SHA256 = {
     "test": "f511b4b39cf9525945fbb89660757b401d339d2deee805a36c3b4fc9ea2cd8b7",
 }
 _OPENERS: dict[str, Any] = {".conllu": open, ".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
-_SENSE = 10  # the column of a predicate's sense. A column of roles for each predicate follows it.
+_SENSE = 10  # A predicate's sense is in this column. A column of roles for each predicate follows.
 
 
 class Example(NamedTuple):
@@ -110,7 +110,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _token(path: Path, number: int, line: str, expected: int) -> list[str] | None:
-    """A line's cells, or None for a range such as 3-4 or an empty node such as 8.1."""
+    """Return a line's cells, or None for a range such as 3-4 or an empty node such as 8.1."""
     fields = ["id", *map(str, range(line.count("\t")))]
     try:
         identity, *cells = parse_line(
@@ -147,7 +147,7 @@ def _examples(path: Path, sentence: list[tuple[int, list[str]]]) -> list[Example
 
 
 def generated(count: int = 5000) -> Corpus:
-    """Random words and roles, in sentences of like lengths to the real ones. Only for timing."""
+    """Make random words and roles, in sentences as long as real ones. They serve only to time."""
     rng = np.random.default_rng(0)
 
     def example() -> Example:

@@ -39,7 +39,7 @@ def embed_backward(dembedded: Any, features: Any, shape: tuple[int, int]) -> Any
 
 
 def adam(weights: Weights, gradients: Weights, moments: Weights, rate: Any) -> None:
-    """All the weights in one launch. ``rate`` is a device array, so that a graph can vary it."""
+    """Update all weights in one launch. ``rate`` is a device array, so that a graph can vary it."""
     with gpukit.span("adam"):
         rows = [(weights[n].ptr, g.ptr, moments[n].ptr, g.size) for n, g in gradients.items()]
         blocks = min(-(-max(row[-1] for row in rows) // 1024), 256)

@@ -30,7 +30,7 @@ def initial_weights(rows: int, labels: int, sizes: Sizes, seed: int) -> Weights:
         return rng.normal(0, gain * inputs**-0.5, (inputs, outputs))
 
     weights = {"table": rng.normal(0, 0.3, (rows, WIDTH)), "project": scaled(EMBEDDED, mixed)}
-    weights["table"][2:4] *= 5  # five columns of mark must be heard among 224 of words
+    weights["table"][2:4] *= 5  # The mark's five columns must not drown among the words' 224.
     for n in range(layers):
         last = n == layers - 1
         weights[f"w_ih {n}"] = scaled(mixed, 4 * cells).T
@@ -52,7 +52,7 @@ def _chain(weights: Weights) -> list[Any]:
 
 
 def emissions_of(ops: Any, weights: Weights, features: Any, lengths: Any) -> tuple[Any, list[Any]]:
-    """The CRF's input, and what backward needs of the way there."""
+    """Return the CRF's input, and what backward needs of the way there."""
     embedded = ops.embed(weights["table"], features)
     mixed = ops.matmul(embedded, weights["project"])
     tape = [embedded]
@@ -73,7 +73,7 @@ def decode(ops: Any, weights: Weights, features: Any, lengths: Any, variant: str
 def gradients(
     ops: Any, weights: Weights, features: Any, tags: Any, lengths: Any, variant: str
 ) -> tuple[Any, Weights]:
-    """Each sequence's loss, and the gradient of their sum. As in the discussion, it decodes too."""
+    """Return each sequence's loss and their sum's gradient. As the discussion's did, it decodes."""
     emissions, (embedded, *tape) = emissions_of(ops, weights, features, lengths)
     options: dict[str, Any] = {"lengths": lengths, "variant": variant}
     loss, chain = gpukit.crf_loss(emissions, tags, *_chain(weights), **options)

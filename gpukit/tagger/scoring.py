@@ -9,7 +9,7 @@ from gpukit.tagger.corpus import NO_ROLE, Example
 def labelled_scores(
     examples: Sequence[Example], predicted: Sequence[Sequence[str]]
 ) -> dict[str, float]:
-    """Precision, recall and F1 of roles on words, leaving out ``_`` and the predicate itself."""
+    """Return precision, recall and F1 of roles, leaving out ``_`` and the predicate itself."""
     right = given = guessed = 0
     for example, roles in zip(examples, predicted, strict=True):
         for position, (gold, guess) in enumerate(zip(example.roles, roles, strict=True)):
@@ -25,7 +25,7 @@ def labelled_scores(
 
 
 def by_distance(train: Sequence[Example], test: Sequence[Example]) -> list[list[str]]:
-    """The commonest role at each distance from the predicate, wherever guessing it pays.
+    """Guess the commonest role at each distance from the predicate, wherever guessing it pays.
 
     ``_`` is commonest nearly everywhere, so taking it literally would score next to nothing.
     A role is guessed where its share passes a threshold, the one that is best on ``train``.

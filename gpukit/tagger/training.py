@@ -64,7 +64,7 @@ class Trainer:
         return update()
 
     def prepare(self, batch: Batch) -> tuple[Any, Callable[[], Any]]:
-        """The buffer that batches of this shape are sent to, and the work that reads it."""
+        """Return the buffer that batches of this shape are sent to, and the work that reads it."""
         time, size = shape = batch.tags.shape
         if shape not in self._ready:
             ends = np.cumsum([0, time * size * FEATURES, time * size, size, 1, 1]).tolist()
@@ -109,7 +109,7 @@ class Trainer:
         return gpukit.Graph(update, warm_up=rehearsal)
 
     def losses(self) -> np.ndarray:
-        """The summed loss of each step so far."""
+        """Return the summed loss of each step so far."""
         history = self._history if self._way == CPU_ONLY else self._history.get()
         return np.array(history[: self._taken])
 

@@ -6,7 +6,7 @@ import pytest
 import gpukit
 from gpukit import reference
 from gpukit.device.current import current
-from gpukit.ladders import ahead, atlas, crf, layernorm, lstm, maxout, softmax
+from gpukit.ladders import atlas, crf, layernorm, lstm, maxout, precompile, softmax
 from gpukit.measure.inputs import Sample
 from gpukit.measure.race import verify
 from gpukit.measure.sampling import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS
@@ -177,7 +177,7 @@ def test_a_ragged_lstm_of_another_width_is_checked(monkeypatch, by_numpy):
 @pytest.mark.parametrize("kind", range(len(atlas.KINDS)))
 def test_compiling_ahead_leaves_a_case_nothing_of_its_own_to_compile(kind, monkeypatch):
     case, loaded, load = atlas.draw(24, 0.04, 3)[18 + kind], [], current().load
-    assert ahead.compile_ahead([case]) == 1
+    assert precompile.compile_cases([case]) == 1
     monkeypatch.setattr(current(), "load", lambda text: loaded.append(text.label) or load(text))
     atlas.trial(["tuned"], **case).contenders["tuned"]()
     assert [label for label in loaded if "tuned" in label] == []

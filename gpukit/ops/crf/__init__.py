@@ -47,13 +47,13 @@ VARIANTS = {
 
 @dataclass(frozen=True, repr=False)
 class CrfState:
-    """For ``crf_backward``. It refers to device inputs, so leave those unchanged until then."""
+    """What ``crf_backward`` needs. It refers to device inputs, so leave those unchanged."""
 
     _backward: Callable[..., Sequence[Any]]
     _variant: str
     _batch: int
     _dtype: np.dtype
-    _on_device: list[View]  # one of the inputs, if any was there
+    _on_device: list[View]  # This holds one of the inputs, if any was on the device.
 
     def __repr__(self) -> str:
         return f"<state of a {self._variant} CRF>"
@@ -70,7 +70,7 @@ def crf_loss(
     lengths: Any = None,
     variant: str = "tuned",
 ) -> CrfLoss:
-    """Each sequence's negative log-likelihood of ``tags`` (T, B), given ``emissions`` (T, B, K).
+    """Return each sequence's negative log-likelihood of ``tags`` (T, B). Emissions are (T, B, K).
 
     ``transitions[i, j]`` scores tag j after tag i, and -inf forbids it. A tag or length out of
     range is a ``ValueError`` on the host, and gives that sequence NaN on the device.
@@ -98,7 +98,7 @@ def crf_loss(
 
 @operation
 def crf_backward(state: CrfState, dloss: Any = None, *, variant: str | None = None) -> CrfGradients:
-    """The gradients of ``sum(dloss * loss)``, with ``dloss`` ones by default.
+    """Return the gradients of ``sum(dloss * loss)``, with ``dloss`` ones by default.
 
     The state is not changed. It decides the variant: ``variant``, if given, must agree.
     """
@@ -125,7 +125,7 @@ def crf_decode(
     lengths: Any = None,
     variant: str = "tuned",
 ) -> CrfPath:
-    """Each sequence's best tags, as int32 (T, B), and their score.
+    """Return each sequence's best tags, as int32 (T, B), and their score.
 
     Tags are -1 past a sequence's end, and throughout one for which every path is forbidden.
     """

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_SAFE = 1e-200  # a sum above this has lost nothing that matters to underflow
+_SAFE = 1e-200  # A sum above this has lost nothing that matters to underflow.
 
 
 class Chain(NamedTuple):
@@ -17,7 +17,7 @@ class Chain(NamedTuple):
     transitions: np.ndarray
     start: np.ndarray
     end: np.ndarray
-    lengths: np.ndarray  # -1 for a sequence that cannot be used
+    lengths: np.ndarray  # A sequence that cannot be used has -1.
 
 
 def _peak(scores: np.ndarray, axis: int) -> np.ndarray:
@@ -25,7 +25,7 @@ def _peak(scores: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _softmax(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Along axis 1, with its logsumexp. Where all are -inf, the shares are zero."""
+    """Return the softmax along axis 1, and its logsumexp. If all are -inf, the shares are zero."""
     peak = _peak(scores, 1)
     terms = np.exp(scores - peak)
     sums = terms.sum(1, keepdims=True)
@@ -66,7 +66,7 @@ class GivenPaths:
     def gradients(
         self, demissions: np.ndarray, dtransitions: np.ndarray, weights: np.ndarray
     ) -> list[np.ndarray]:
-        """The loss's four gradients, from two of the weighted ``log_z``, which it overwrites."""
+        """Turn two gradients of the weighted ``log_z``, overwriting them, into the loss's four."""
         demissions[self._emitted] -= weights[self._emitted[1]]
         np.subtract.at(dtransitions, self._pairs, weights[self._sequence_of_pair])
         demissions[:, self.lengths < 0] = np.nan

@@ -18,7 +18,7 @@ from gpukit.reference.lstm import Lstm, LstmGradients
 
 
 class Variant(NamedTuple):
-    discussed: bool  # step by step, with the weights repacked, as in the discussion
+    discussed: bool  # If true, it goes step by step with repacked weights, as in the discussion.
     keeps_steps: bool
 
 
@@ -31,7 +31,7 @@ VARIANTS = {
 
 
 class _Run(NamedTuple):
-    """Some steps: all that forward made of them, or only the state that they start from."""
+    """A run of steps, with all that forward made of them or only the state that they start from."""
 
     times: range
     kept: Segment | None
@@ -40,7 +40,7 @@ class _Run(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class LstmState:
-    """For ``lstm_backward``. It refers to device inputs, so leave those unchanged until then."""
+    """What ``lstm_backward`` needs. It refers to device inputs, so leave those unchanged."""
 
     _problem: Problem
     _variant: str
@@ -111,7 +111,7 @@ def lstm(
         runs.append(_Run(times, segment) if keeps_steps else _Run(times, None, (h, c)))
         last = len(runs) == len(firsts)
         h, c = converted(segment.end, dtype, dtype if last else problem.real)
-        del segment  # or the next one would be allocated beside it
+        del segment  # Otherwise the next segment would be allocated beside this one.
 
     assert h and c
     state = LstmState(problem, variant, runs, all(view.on_host for view in arrays))
@@ -122,7 +122,7 @@ def lstm(
 def lstm_backward(
     dy: Any, state: LstmState, dh: Any = None, dc: Any = None, *, variant: str | None = None
 ) -> LstmGradients:
-    """The gradients for every input, given those for ``y`` and, if any, the final ``h`` and ``c``.
+    """Return every input's gradient, given those of ``y`` and, if any, the final ``h`` and ``c``.
 
     The state is not changed. It decides the variant: ``variant``, if given, must agree.
     """
@@ -160,14 +160,14 @@ def lstm_backward(
 
 
 def kept_by(state: LstmState) -> list[Any]:
-    """The arrays of a ``tuned`` state, for a library that wants to hold them itself."""
+    """Return the arrays of a ``tuned`` state, for a library that wants to hold them itself."""
     (run,) = state._runs
     assert run.kept
     return [view.owner for view in (run.kept.gates, run.kept.hs, run.kept.cs)]
 
 
 def state_from(reverse: bool, inputs: list[Any], kept: list[View]) -> LstmState:
-    """That state again, given x, w_ih, w_hh, bias and lengths."""
+    """Rebuild a state from what ``kept_by`` gave, and from x, w_ih, w_hh, bias and lengths."""
     problem = Problem(reverse, *(view and transfer.dense(view) for view in inputs))
     gates, hs, cs = map(transfer.dense, kept)
     run = _Run(range(problem.time), Segment(0, gates, hs, cs, reverse))

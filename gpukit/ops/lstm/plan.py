@@ -189,10 +189,12 @@ def step_us(layer: Layer, chosen: Plan | None, batch: int) -> float:
     )
     costs = _ON_CHIP_US[2 if chosen.tensor_cores else max(layer.itemsize, 4)]
     # Results go through L2, or to each block of a cluster. A larger block waits for more warps.
-    if chosen.cooperative:
-        waits = 1.08 if layer.backward else 0.7
-    else:
+    if not chosen.cooperative:
         waits = 0.02 * chosen.blocks
+    elif layer.backward:
+        waits = 1.08
+    else:
+        waits = 0.7
     if size > 1:
         waits += 0.11
     waits += (1.5 if layer.backward else 0.2) * chosen.in_global * size * passes

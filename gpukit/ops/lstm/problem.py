@@ -16,7 +16,7 @@ from gpukit.ops.arguments import real_dtype
 @dataclass
 class Problem:
     reverse: bool
-    x: View  # (time, batch, inputs)
+    x: View  # Its shape is (time, batch, inputs).
     w_ih: View
     w_hh: View
     bias: View
@@ -62,7 +62,7 @@ class Segment(NamedTuple):
 
     @property
     def times(self) -> range:
-        """Counted from ``first``, in the order in which forward takes them."""
+        """The times count from ``first``, and come in the order in which forward takes them."""
         return range(self.gates.shape[0])[:: -1 if self.reverse else 1]
 
     def entry(self, index: int) -> Cell:
@@ -80,13 +80,13 @@ class Segment(NamedTuple):
 
     @property
     def end(self) -> Cell:
-        return self.entry(len(self.times) * (not self.reverse))
+        return self.entry(0 if self.reverse else len(self.times))
 
     def part_of(self, array: View) -> View:
         return array.rows(self.first, len(self.times))
 
     def steps(self, problem: Problem, take: int = 0) -> bytes:
-        """``Steps`` of kernels/lstm/team.cuh."""
+        """Pack the struct ``Steps`` of kernels/lstm/team.cuh."""
         sizes = (self.first, len(self.times), self.reverse, problem.batch, problem.hidden)
         return struct.pack("Q6i", address(problem.lengths), *sizes, take)
 

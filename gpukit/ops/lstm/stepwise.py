@@ -41,7 +41,7 @@ def _repacked(problem: Problem) -> tuple[View, View]:
 
 
 def forward(problem: Problem, segment: Segment, y: View | None, discussed: bool = False) -> None:
-    """As ``discussed``, the weights are repacked, and the input's product is made on the way.
+    """Run the steps. If ``discussed``, repack the weights and make the input's product on the way.
 
     Otherwise that product is already in ``segment.gates``, and the steps are replayed from a graph.
     """

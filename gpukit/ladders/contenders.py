@@ -20,14 +20,14 @@ def is_forward(direction: str) -> bool:
     return convert("direction", direction, Direction) == "forward"
 
 
-def line_up(
+def named_contenders(
     names: Iterable[str],
     variants: Iterable[str],
     ours: Callable[..., Any],
     recipes: Mapping[str, Recipe],
     arrays: Sequence[Any],
 ) -> dict[str, Work]:
-    """The named contenders: ``ours(variant=name)``, or a peer's recipe applied to ``arrays``."""
+    """Return each named contender's work: ``ours(variant=name)``, or a peer's on ``arrays``."""
     known: dict[str, Work] = {name: functools.partial(ours, variant=name) for name in variants}
     known |= {name: peer(recipe, arrays) for name, recipe in recipes.items()}
     for name in names:

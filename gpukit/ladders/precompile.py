@@ -22,8 +22,8 @@ from gpukit.ops.softmax import softmax, softmax_backward
 Case = dict[str, Any]
 
 
-def compile_ahead(cases: Sequence[Case], no_clusters: Sequence[Case] = ()) -> int:
-    """Calls each case's operation once, on whatever its memory holds. Gives the number of calls."""
+def compile_cases(cases: Sequence[Case], no_clusters: Sequence[Case] = ()) -> int:
+    """Call each case's operation once, on whatever its memory holds, and count the calls."""
 
     def call_all(some: Sequence[Case]) -> int:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
@@ -33,8 +33,13 @@ def compile_ahead(cases: Sequence[Case], no_clusters: Sequence[Case] = ()) -> in
 
 
 def _call(case: Case) -> None:
-    with contextlib.suppress(OutOfMemoryError):  # it will be compiled when its turn comes
-        (_lstm if "hidden" in case else _crf if "tags" in case else _slices)(**case)
+    with contextlib.suppress(OutOfMemoryError):  # The case will be compiled when its turn comes.
+        if "hidden" in case:
+            _lstm(**case)
+        elif "tags" in case:
+            _crf(**case)
+        else:
+            _slices(**case)
 
 
 def _lstm(batch: int, hidden: int, dtype: str, **_: Any) -> None:
@@ -51,12 +56,18 @@ def _crf(steps: int, batch: int, tags: int) -> None:
 def _slices(operation: str, direction: str, dtype: str, offset: int, **sizes: int) -> None:
     shape = (sizes["outer"], sizes["length"], sizes["inner"])
     forward = direction == "forward"
-    x = empty(math.prod(shape) + offset, dtype)[offset:].reshape(*shape[: 2 + (shape[2] > 1)])
-    if operation == "softmax":
-        softmax(x, 1) if forward else softmax_backward(x, softmax(x, 1, out=x), 1)
+    axes = shape if sizes["inner"] > 1 else shape[:2]
+    x = empty(math.prod(shape) + offset, dtype)[offset:].reshape(*axes)
+    if operation == "softmax" and forward:
+        softmax(x, 1)
+    elif operation == "softmax":
+        softmax_backward(x, softmax(x, 1, out=x), 1)
     elif operation == "layernorm":
         weight = empty(shape[1], dtype)
-        layernorm(x, weight, weight) if forward else layernorm_backward(x, x, weight)
+        if forward:
+            layernorm(x, weight, weight)
+        else:
+            layernorm_backward(x, x, weight)
     else:
         best, which = maxout(x)
         if not forward:
