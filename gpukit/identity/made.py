@@ -24,9 +24,12 @@ from gpukit.identity import contents
 _BUILD_TOOLS = ("nvcc", "ninja", "make", "cmake")
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 # The system's files and other libraries' caches are no part of an experiment.
+_CACHE_SETTINGS = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUPY_CACHE_DIR")
+_CACHES = [os.path.realpath(os.environ[name]) for name in _CACHE_SETTINGS if os.environ.get(name)]
 _NOT_INPUTS = re.compile(
     r"^/(proc|sys|dev|etc|run|usr/(?!src))|/(torchinductor_[^/]*|__pycache__)/|\.py$"
     r"|/\.(cache|config|local|triton|cupy|nv|ipython|jupyter)/(?!gpukit/revisions/)"
+    + "".join(f"|^{re.escape(folder)}/" for folder in _CACHES)
 )
 
 
@@ -37,7 +40,7 @@ class Made:
     built: dict[Path, str] = field(default_factory=dict)  # A compiler or a linker read these.
     python: dict[Path, str] = field(default_factory=dict)  # These are the user's modules.
     opened: dict[Path, str] = field(default_factory=dict)  # The user's Python opened these.
-    written: set[Path] = field(default_factory=set)  # The work itself wrote these.
+    written: set[Path] = field(default_factory=set)  # The work itself wrote or moved these.
     # Each piece of machine code has its digest here, after the folder of the revision it is from.
     machine_code: set[tuple[Path | None, str]] = field(default_factory=set)
     doubt: str = ""  # This says why these files may not be all that the work was made from.
@@ -140,13 +143,36 @@ def _on_open(file: Any, _: Any, flags: int) -> None:
     path = Path(os.path.realpath(os.fsdecode(file)))
     if contents.is_library(path):
         return
-    if flags & (os.O_WRONLY | os.O_TRUNC):
-        for made in _scopes:
-            made.written.add(path)
+    if flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+        _note_written(path)
     elif not _NOT_INPUTS.search(str(path)) and (path.is_file() or not path.exists()):
         for guard in guards:
             guard(path)
         note_opened(path)
+
+
+def _note_written(path: Path) -> None:
+    for made in _scopes:
+        made.written.add(path)
+
+
+def _on_remove(file: Any, folder_descriptor: int | None = None) -> None:
+    """Forget what the work itself removes, such as the temporary files that Triton compiles to.
+
+    Such a file is scratch space and no input. Its absence must not make the result out of date.
+    """
+    if folder_descriptor not in (None, -1) or _by_gpukit():
+        return
+    gone = Path(os.path.realpath(os.fsdecode(file)))
+    for made in _scopes:
+        for path in [each for each in list(made.opened) if each.is_relative_to(gone)]:
+            made.opened.pop(path, None)
+
+
+def _on_rename(source: Any, target: Any, *_: Any) -> None:
+    if not _by_gpukit():
+        for file in (source, target):
+            _note_written(Path(os.path.realpath(os.fsdecode(file))))
 
 
 def _on_exec(code: Any) -> None:
@@ -183,6 +209,9 @@ def _on_process(program: Any, *_: Any) -> None:
 
 _HANDLERS: dict[str, Callable[..., None]] = {
     "open": _on_open,
+    "os.remove": _on_remove,
+    "shutil.rmtree": _on_remove,
+    "os.rename": _on_rename,
     "exec": _on_exec,
     "import": _on_import,
     "ctypes.dlopen": _on_library,

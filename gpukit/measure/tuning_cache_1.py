@@ -8,7 +8,7 @@ import functools
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,7 @@ def read(
 
 def _identity(thing: Any) -> Any:
     """Return what version 1 put in its key for an argument or a function."""
-    if hasattr(thing, "dtype") and getattr(thing, "shape", None):
+    if hasattr(thing, "dtype") and isinstance(getattr(thing, "shape", 0), Sized) and thing.shape:
         return [str(thing.dtype), list(thing.shape)]
     if isinstance(thing, list | tuple):
         return [_identity(each) for each in thing]

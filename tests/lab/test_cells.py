@@ -188,3 +188,25 @@ def test_no_path_of_this_machine_is_written(cell, timed, tmp_path):
     text = b"".join(written().values()).decode()
     assert not [each for each in ("/home", "somebody", "/mnt", "/srv", "/tmp") if each in text]
     assert [len(cell.names["found"].where(file=each)) for each in places] == [1] * 4
+
+
+SCRATCH = """
+import os, subprocess, tempfile
+
+def setup(n):
+    with tempfile.NamedTemporaryFile() as single, tempfile.TemporaryDirectory() as folder:
+        for name in (single.name + ".o", folder + "/built", "moved"):
+            subprocess.run(["cp", "fill.cu", name])
+            open(name).read()
+        os.remove(single.name + ".o")
+        os.replace("moved", "kept")
+    y = gpukit.empty(n)
+    works = {"before": lambda: fill(y, grid=1, block=n) or y}
+    return gpukit.Trial(works, gpukit.matches([1.0] * n))
+"""
+
+
+def test_a_compilers_temporary_files_do_not_make_a_result_out_of_date(cell, timed):
+    write_kernel(1)
+    shown = [cell(name, text) for name, text in (CELLS | {"s": SCRATCH}).items()]
+    assert "reproduced" in shown[-1] and len(written()) == 3

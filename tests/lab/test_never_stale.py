@@ -69,7 +69,7 @@ class Killer:
 def in_a_new_process(clock, cache, out, kill_at=None):
     def run():
         os.environ["GPUKIT_CACHE"] = str(cache)
-        sys.path.insert(0, os.getcwd())
+        sys.path.insert(0, str(Path.cwd()))
         sys.dont_write_bytecode = True
         killer = Killer(kill_at)
         names = runpy.run_path("script.py", {"clock": clock, "outside": killer, "OUT": out})

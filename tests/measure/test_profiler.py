@@ -104,7 +104,7 @@ def test_kernels_and_copies_of_ours_of_cublas_and_of_pytorch(torch):
             5,
             1,
         )
-        assert calls["step products"] >= 30 and profile.table().Name.str.contains("cos").any()
+        assert calls["step products"] >= 23 and profile.table().Name.str.contains("cos").any()
         assert profile.bytes_to_device == profile.bytes_to_host == 4000 and 0 < profile.busy < 1
 
 

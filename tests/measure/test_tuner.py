@@ -217,3 +217,11 @@ def test_block_size_auto_gives_the_right_result(variant):
     x = normal((3, 8200))
     y = gpukit.layernorm(x, x[0], x[1], block_size="auto", variant=variant)
     assert_close(y, reference.layernorm(x, x[0], x[1]))
+
+
+def test_a_function_that_uses_a_module_of_arrays_is_tuned_and_remembered(clock):
+    def run(us):
+        return clock.takes(np.abs(us))
+
+    tunings = [gpukit.tune(run, {"us": [2, 1]}, check=None, budget=0) for _ in range(2)]
+    assert [(each.best, each.cached) for each in tunings] == [({"us": 1}, n) for n in (False, True)]

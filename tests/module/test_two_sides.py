@@ -142,6 +142,7 @@ def test_a_revision_that_is_raced_against_itself_says_so_first(git, race, files,
 def test_nvcc_gives_the_same_machine_code_only_for_the_same_code(git, nvcc):
     private = f"namespace {{ {FILL.replace('y[where]', 'assert(y); y[where]')} }}\n"
     text = "#include <assert.h>\n#define VALUE 1\n" + private + LAUNCH
+    text += "const char* home() { return __builtin_FILE(); }\n"
     git.commit({"k.cu": text})
     edits = [
         text,

@@ -26,9 +26,12 @@ _ARCHIVES = (".o", ".a", ".so")
 _MARKER = re.compile(r'(?m)^#(?:line)? \d+ "(.*)"(.*)\n')
 _SYSTEM_FOLDERS = ("/usr/include/", "/usr/lib/", "/usr/lib64/", "/lib/", "/lib64/")
 # Each revision lies in a folder of its own, and that must not make their machine code differ.
-_FILE_WITHOUT_FOLDER = (
-    "#ifdef __FILE_NAME__\n#undef __FILE__\n#define __FILE__ __FILE_NAME__\n#endif"
-)
+# In newer versions of the C library, assert takes the file's name from the built-in function.
+_FILE_WITHOUT_FOLDER = """#ifdef __FILE_NAME__
+#undef __FILE__
+#define __FILE__ __FILE_NAME__
+#define __builtin_FILE() __FILE_NAME__
+#endif"""
 
 
 class Unit:
