@@ -71,7 +71,8 @@ def _launches(slow: Counts, fast: Counts) -> Found:
             f"which takes {slow['repeated_us']:,.0f} µs, where the two differ by {difference:,.0f}"
         )
     idle = _idle_us(slow)
-    if idle - _idle_us(fast) >= difference / 2:
+    # One launch has no gaps, so its idle time is only the timer's own.
+    if slow["launches"] > 1 and idle - _idle_us(fast) >= difference / 2:
         idling = f"runs no kernel for {idle:,.0f} of its {slow['us']:,.0f} µs"
         return math.inf, f"{launches}, and {idling}"
     us_each = slow["kernel_us"] / slow["launches"]
