@@ -36,6 +36,7 @@ _INTEGERS = {
 # The notebook's own code uses these names.
 _TAKEN = re.compile(
     r"np|gpukit|functools|sum|seed|run|function|version|before|after|both|contenders|nbytes|written"
+    r"|returned"
 )
 
 
@@ -88,7 +89,9 @@ def _value(argument: Argument, number: int, size: str) -> str:
     if not argument.pointer:
         return size if integers and integers != "bool" else BLANK
     if integers:
-        return f'gpukit.to_device(np.zeros({size}, "{integers}"))'
+        # The type does not say whether these are indices, a mask or counts. Any guess is either out
+        # of range, or so dull that a kernel which ignores the array would pass.
+        return f'gpukit.to_device(np.asarray({BLANK}, "{integers}"))'
     dtype = f'"{floats}"' if floats else BLANK
     return f"gpukit.random({size}, {dtype}, seed + {number})"
 

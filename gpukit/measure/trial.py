@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpukit.device.interface import Work
+from gpukit.measure.check.against import Against
 from gpukit.measure.check.buffers import is_array
 from gpukit.measure.check.matching import Check
 from gpukit.results.timing import ARITHMETIC, COPIES, EMPTY, LIMIT
@@ -51,9 +52,10 @@ class Trial:
             raise ValueError(f"nbytes must be positive, got {self.nbytes}")
         if self.flops is not None and not 0 < self.flops < float("inf"):
             raise ValueError(f"flops must be positive, got {self.flops}")
-        if isinstance(self.check, str):
-            if self.check not in self.contenders:
-                raise ValueError(f"check names no contender: {self.check!r}")
+        if isinstance(self.check, str | Against):
+            named = self.check if isinstance(self.check, str) else self.check.contender
+            if named not in self.contenders:
+                raise ValueError(f"check names no contender: {named!r}")
         elif not (self.check is None or callable(self.check)):
             raise TypeError("check must be a function, such as gpukit.matches(expected), or a name")
         if not isinstance(self.inputs, Sequence) or not all(map(is_array, self.inputs)):

@@ -62,7 +62,8 @@ def _no_change(made: Made, names: list[Path], old: Known, new: Known) -> str:
     # A file that git ignores is in no commit, so it is no part of the change.
     if len(differing) == len(git.ignored(new.work_tree / name for name in differing)):
         return f"no file that was used differs between {both}"
-    if _what_ran(made, old) == _what_ran(made, new):
+    ran = _what_ran(made, old)
+    if ran and ran == _what_ran(made, new):  # If both sides failed, neither ran anything.
         return f"{both} ran the same machine code"
     return ""
 

@@ -109,3 +109,11 @@ def test_several_outputs_say_which_where_what_and_how_many():
         (a, a.tolist()),
     ]:
         assert gpukit.matches(expected)(found) == 0
+
+
+def test_floats_that_stand_for_indices_must_be_those_indices():
+    indices = np.arange(100_000, 100_064)
+    gpukit.matches(indices)(indices.astype("float32") + 0.01)
+    gpukit.matches(indices * 1001)((indices * 1001).astype("float32"))  # which rounds them
+    wrong(indices, indices.astype("float32") + 1)
+    gpukit.matches(indices, rtol=1e-4)(indices.astype("float32") + 5)

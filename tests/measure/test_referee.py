@@ -222,7 +222,9 @@ def test_what_a_check_can_say(race, x, check, result):
     assert (result in str(found).splitlines()[0]) == (result != "right")
 
 
-@pytest.mark.parametrize("answer", [0, 1, 2.5, [1, 2], (0.0, np.float32(3)), np.zeros(4)], ids=repr)
+@pytest.mark.parametrize(
+    "answer", [0, 1, 2.5, [1, 2], (0.0, np.float32(3)), np.eye(1, 4)], ids=repr
+)
 def test_a_sound_check_of_plain_values_counts(race, answer):
     assert race({"work": lambda: answer}, gpukit.matches(answer))["work"].result == "right"
 
@@ -296,3 +298,46 @@ def test_a_contender_as_the_reference(race, x):
 def test_bad_options_are_refused_by_name(clock, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         gpukit.race({"work": print}, **options)
+
+
+@pytest.mark.parametrize("value", [0, np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("size", [8, 5000])
+def test_a_result_that_tells_nothing_is_unchecked(race, value, size):
+    host = np.full(size, value, "float32")
+    contenders = {"a": lambda: gpukit.to_device(host), "b": lambda: gpukit.to_device(host)}
+    for check in (gpukit.matches(host), "a"):
+        found = race(contenders, check)
+        assert results(found) == {"a": "unchecked", "b": "unchecked"}
+        assert "all zeros, NaN or infinities" in found["b"].note
+    host[-1] = 3
+    assert results(race(contenders, "a")) == {"a": "right", "b": "right"}
+
+
+def test_versions_that_write_nothing_are_unchecked_and_one_that_differs_is_wrong(race, x):
+    contenders = {"a": lambda: x, "b": lambda: axpy(x, x, n=0), "c": lambda: axpy(x, x)}
+    found = race(contenders, "a", inputs=[x])
+    assert results(found) == {"a": "unchecked", "b": "unchecked", "c": "wrong"}
+
+
+def test_a_contender_is_the_reference_with_a_tolerance(race):
+    contenders = {"a": lambda: HOST * 1, "near": lambda: HOST * 1.005, "far": lambda: HOST * 1.02}
+    found = race(contenders, gpukit.matches("a", rtol=1e-2))
+    assert results(found) == {"a": "right", "near": "right", "far": "wrong"}
+    with pytest.raises(ValueError, match="names no contender"):
+        race(contenders, gpukit.matches("b"))
+
+
+def test_as_well_as_allows_twice_a_rivals_error_unless_that_rival_is_nonsense(race):
+    errors = {
+        "before": 0.01,
+        "better": 0.001,
+        "worse": 0.019,
+        "much worse": 0.021,
+        "one bad": 0.03 * (np.arange(N) == 3),
+        "nonsense": -HOST / 2,
+    }
+    contenders = {name: lambda error=error: HOST + error for name, error in errors.items()}
+    found = results(race(contenders, gpukit.matches(HOST, as_well_as="before")))
+    assert [name for name in found if found[name] == "right"] == ["before", "better", "worse"]
+    found = results(race(contenders, gpukit.matches(HOST, as_well_as="nonsense")))
+    assert found["nonsense"] == "wrong" and "right" not in found.values()

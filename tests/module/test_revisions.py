@@ -123,10 +123,21 @@ def test_a_colleague_needs_only_the_notebook_and_the_record(git, tmp_path, monke
     assert "+// faster" in Path("reports/runs/change.html").read_text()
 
 
+@pytest.mark.slow
+def test_what_a_function_returns_is_compared_too(git):
+    text = "__global__ void touch(float* x) {}\n"
+    text += "float first(float* x, int n) { touch<<<1, 1>>>(x); return n; }\n"
+    git.commit({"first.cu": text})
+    Path("first.cu").write_text(text.replace("return n", "return n / 2"))
+    assert gpukit("new", "change", "--from", "first.cu:first").returncode == 0
+    run = gpukit("run", "change.ipynb", "-p", "before", "main", "-p", "sizes", "64", "--strict")
+    assert run.returncode == 1 and "got 32.0, expected 64.0" in run.stdout, run.stdout + run.stderr
+
+
 def test_what_cannot_be_guessed_is_left_to_fill_in(git):
     git.commit(FILES | {"add.py": "def add(x, y, block=64): ..."})
     for target, lines in {
-        "src/square.cu:rows": ["rows = FILL_IN  # int rows", 'np.zeros(FILL_IN, "int32")'],
+        "src/square.cu:rows": ["rows = FILL_IN  # int rows", 'np.asarray(FILL_IN, "int32")'],
         "src/square.cu:kernel": ["function(y, x, n, grid=-(-n // 256), block=256)"],
         "add.py:add": ['folder.load("add.py").add', "return function(x, y)"],
     }.items():

@@ -1,5 +1,6 @@
 """Each side of a race runs its own revision, and a race of a revision against itself says so."""
 
+import functools
 import importlib
 import subprocess
 import sys
@@ -136,6 +137,13 @@ def test_a_revision_that_is_raced_against_itself_says_so_first(git, race, files,
     if why:
         assert str(summary).startswith("NO CHANGE") and why in str(summary).splitlines()[0]
         assert "**NO CHANGE**" in Path("../out/mine.md").read_text().splitlines()[2]
+
+
+def test_two_sides_that_both_fail_are_not_called_the_same(git, race):
+    git.commit({"k.cu": SOURCE, "common/none.h": ""})
+    Path("k.cu").write_text(SOURCE.replace("<<<1", "<<<2"))
+    summary = race(lambda folder: functools.partial(launcher(folder), "one too many"))
+    assert set(outcomes(summary)) == {"failed"}
 
 
 @pytest.mark.slow

@@ -15,5 +15,7 @@ The steps are made of these parts:
 - ``finding.py`` finds the arrays that a function can reach, and ``outputs.py`` those it writes.
 - ``buffers.py`` reads, fills and fingerprints one array of any library.
 - ``judging.py`` interprets what a check returns.
+- ``informative.py`` recognises a result that proves nothing, such as one of zeros alone.
+- ``against.py`` stands for a check that is made from one contender's result.
 - ``matching.py`` is the usual check, ``gpukit.matches``, and ``neighbours.py`` gives it a scale.
 """

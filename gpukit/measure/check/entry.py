@@ -44,6 +44,7 @@ class Entry:
     reach: list[Buffer] = field(default_factory=list)  # It could read or write these arrays.
 
     checked: bool = False  # It has passed a check that can fail.
+    result_is_trivial: bool = False  # It passed, with a result that doing nothing could give.
     error: float | None = None  # The check measured this error.
     dropout: Dropout | None = None  # This says why it left the race.
     raised: type[Exception] | None = None  # It left the race with this exception.

@@ -2,7 +2,8 @@
 
 A first call shows which arrays the contender writes. Those are then poisoned, which means filled
 with NaN, and the result of another call is judged. If it passes, the check is shown a spoilt copy
-of it: a contender is "right" only if the check refuses that, and otherwise stays "unchecked".
+of it: a contender is "right" only if the check refuses that, and otherwise stays "unchecked". It
+stays so too if its result is one that doing nothing could have given.
 """
 
 import math
@@ -11,7 +12,8 @@ from typing import Any
 
 from gpukit.device.spans import for_nsight
 from gpukit.device.watch import Watch, watching
-from gpukit.measure.check import outputs
+from gpukit.measure.check import informative, outputs
+from gpukit.measure.check.against import Against
 from gpukit.measure.check.buffers import is_integer, names_of
 from gpukit.measure.check.checker import HOW_TO_DECLARE, Checker
 from gpukit.measure.check.entry import Entry
@@ -23,19 +25,21 @@ from gpukit.results.timing import Launch
 from gpukit.revisions.folders import guarding
 
 
-def check_each(checker: Checker, entries: Sequence[Entry], reference: str | None) -> None:
-    """Check every contender. The one named ``reference`` goes first, and supplies the check."""
+def check_each(checker: Checker, entries: Sequence[Entry], against: Against | None) -> None:
+    """Check every contender. The one that ``against`` names goes first, and supplies the check."""
+    reference = against and against.contender
     for entry in sorted(entries, key=lambda entry: entry.name != reference):
         is_reference = entry.name == reference
         with checker.turn_of(entry):
-            _check_one(checker, entry, is_reference)
-        if is_reference and not entry.checked:
+            _check_one(checker, entry, against if is_reference else None)
+        if is_reference and not entry.checked and not entry.result_is_trivial:
             checker.check = None
             checker.why_no_check = f"{entry.name} gave nothing to compare with"
 
 
-def _check_one(checker: Checker, entry: Entry, is_reference: bool) -> None:
-    first_signature = _first_call(checker, entry, is_reference)
+def _check_one(checker: Checker, entry: Entry, against: Against | None) -> None:
+    """Check one contender. Only the reference is given ``against``."""
+    first_signature = _first_call(checker, entry, against)
 
     result = checker.call(lambda: _watched_call(entry), poisoned=entry.outputs)
     signature = checker.signature(entry, result)
@@ -56,23 +60,34 @@ def _check_one(checker: Checker, entry: Entry, is_reference: bool) -> None:
         raise
 
     entry.accepted = signature
-    if _check_can_fail(checker, checker.check, entry, result):
-        entry.checked = True
-        if is_reference:
-            entry.note = "the others are held to its result"
-    else:
+    if not _check_can_fail(checker, checker.check, entry, result):
         entry.accepted = signature if repeats_itself else None
         entry.note = "the check also passes a spoilt result"
         if entry.error is not None:
             entry.add_note(f"it measured an error of {entry.error:g}")
+    elif why := _why_trivial(checker, result):
+        entry.result_is_trivial = True
+        entry.note = f"{why}, which a kernel that does nothing could give too"
+    else:
+        entry.checked = True
+        if against:
+            entry.note = "the others are held to its result"
     outputs.poison_fresh(result, entry.reach, foreign_only=True)
 
 
-def _first_call(checker: Checker, entry: Entry, is_reference: bool) -> Signature | None:
+def _why_trivial(checker: Checker, result: Any) -> str:
+    if informative.is_blank(result):
+        return "its result is all zeros, NaN or infinities"
+    if informative.is_as_it_started(result, checker.start):
+        return "its result is its input, unchanged"
+    return ""
+
+
+def _first_call(checker: Checker, entry: Entry, against: Against | None) -> Signature | None:
     """Call the contender with nothing poisoned, find its outputs, and return the signature."""
     result = checker.call(entry.work)
-    if is_reference:
-        checker.check = check_against(result)
+    if against:
+        checker.check = check_against(against, result)
     entry.reach = within_reach(entry.work)  # The call may have made arrays that it keeps.
     signature = checker.signature(entry, result)
     if checker.check:

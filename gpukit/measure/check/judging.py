@@ -11,8 +11,9 @@ from gpukit.device import transfer
 from gpukit.device.arrays import POISON
 from gpukit.device.current import current
 from gpukit.errors import GpukitError, OutOfMemoryError, UnavailableError, UsageError
+from gpukit.measure.check.against import Against
 from gpukit.measure.check.buffers import Buffer, is_array, is_integer, is_jax
-from gpukit.measure.check.matching import Check, matches
+from gpukit.measure.check.matching import Check
 from gpukit.measure.check.outputs import all_returned
 
 _FINITE_BYTE = 0x47  # In every byte, this makes a finite number other than zero in any float type.
@@ -68,13 +69,13 @@ def one_line(error: Exception) -> str:
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-195:]}"
 
 
-def check_against(reference: Any) -> Check | None:
-    """Return a check that holds contenders to the reference contender's result, if it gave one."""
+def check_against(against: Against, reference: Any) -> Check | None:
+    """Make the check from the reference contender's result, if it gave one."""
     if reference is None:
         return None
     if any(_holds_poison(buffer.read()) for buffer in all_returned(reference)):
         return _refuse_unwritten_reference
-    return matches(reference)
+    return against.check_from(reference)
 
 
 def _holds_poison(values: np.ndarray) -> bool:

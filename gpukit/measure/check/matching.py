@@ -1,15 +1,16 @@
 """``gpukit.matches``, which holds a result against the expected one, element by element."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from gpukit.device import transfer
+from gpukit.measure.check.against import Against
 from gpukit.measure.check.buffers import is_integer
 from gpukit.measure.check.neighbours import TermSizes, Tile, term_sizes, tiles
 
@@ -20,6 +21,10 @@ Check = Callable[[Any], Any]
 # 16-bit floats are added up in float32 and rounded a few times, so they get a few units in the last
 # place. The wider types are added up in themselves, and get room for the order of a long sum.
 RTOL = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 1.6e-2}
+# With as_well_as, an error may be this many times the other contender's.
+TIMES_THE_RIVALS_ERROR = 2
+# A contender that is off by more than this share of the answer's size sets no standard.
+WORST_RIVALS_ERROR = 0.25
 
 
 def matches(
@@ -28,6 +33,7 @@ def matches(
     *,
     rtol: float | None = None,
     atol: ArrayLike | None = None,
+    as_well_as: str | None = None,
 ) -> Check:
     """Return a check that a result equals ``expected``: an array, or a tuple, list or dict of them.
 
@@ -35,27 +41,48 @@ def matches(
     The default ``rtol`` depends on the dtype, and is zero for integers. Without ``atol``, an
     element that may have cancelled is judged by the size of its neighbours. ``tolerance`` replaces
     both with one bound for all elements: that share of the largest expected magnitude.
+
+    In a race, ``expected`` may be the name of the contender to agree with. ``as_well_as`` names a
+    contender too: a result then also passes if its error is at most twice that contender's.
     """
     if tolerance is not None and (rtol is not None or atol is not None):
         raise ValueError("give either tolerance, or rtol and atol")
     for name, value in {"tolerance": tolerance, "rtol": rtol, "atol": atol}.items():
         if value is not None and not np.all(np.asarray(value) >= 0):
             raise ValueError(f"{name} must not be negative or NaN")
+    if isinstance(expected, str):
+        if as_well_as is not None:
+            raise ValueError("as_well_as needs the exact answer, and not a contender's name")
+        return Against(expected, lambda result: matches(result, tolerance, rtol=rtol, atol=atol))
     wanted = {name: _Expected(part, tolerance, rtol, atol) for name, part in parts(expected)}
 
-    def check(result: Any) -> float:
-        if result is None:
-            raise AssertionError("it returned None: a contender must return its output")
-        found = _parts_in_order(result, expected, list(wanted))
-        errors = [0.0]
-        for (name, want), got in zip(wanted.items(), found, strict=True):
-            try:
-                errors.append(want.error_of(transfer.to_host(got)))
-            except AssertionError as error:
-                raise AssertionError(f"output {name}: {error}" if name else error) from None
-        return max(errors)
+    def check_beside(rivals_result: Any) -> Check:
+        theirs = _parts_in_order(rivals_result, expected, list(wanted))
+        standards = [
+            want.standard_set_by(transfer.to_host(part))
+            for want, part in zip(wanted.values(), theirs, strict=True)
+        ]
+        return lambda result: _largest_error(result, expected, wanted, standards)
 
-    return check
+    if as_well_as is not None:
+        return Against(as_well_as, check_beside)
+    return lambda result: _largest_error(result, expected, wanted, [None] * len(wanted))
+
+
+def _largest_error(
+    result: Any, expected: Any, wanted: dict[str, "_Expected"], standards: Sequence["_Miss | None"]
+) -> float:
+    """Judge each part of a result. One that meets its standard passes whatever the tolerance."""
+    if result is None:
+        raise AssertionError("it returned None: a contender must return its output")
+    found = _parts_in_order(result, expected, list(wanted))
+    errors = [0.0]
+    for (name, want), got, standard in zip(wanted.items(), found, standards, strict=True):
+        try:
+            errors.append(want.error_of(transfer.to_host(got), standard))
+        except AssertionError as error:
+            raise AssertionError(f"output {name}: {error}" if name else error) from None
+    return max(errors)
 
 
 def rounding_of(terms: ArrayLike, dtype: DTypeLike) -> np.ndarray:
@@ -134,6 +161,13 @@ class _Differences:
     worst_at: int = 0  # This is the flat index of that difference.
 
 
+class _Miss(NamedTuple):
+    """These are the largest absolute error of a result, and the root of its mean squared error."""
+
+    largest: float
+    typical: float
+
+
 class _Expected:
     """This holds one expected array, and knows by how much each element may be missed."""
 
@@ -144,12 +178,37 @@ class _Expected:
         self._matrix = _as_matrix(self._array)
         self._tolerance = tolerance
         self._rtol = rtol
+        by_default = tolerance is None and rtol is None and atol is None
+        self._wants_whole_numbers = by_default and is_integer(self._array.dtype)
         self._atol = None
         if atol is not None:
             self._atol = _as_matrix(np.broadcast_to(np.asarray(atol, float), self._array.shape))
 
+    def standard_set_by(self, rivals: np.ndarray) -> _Miss | None:
+        """Return the errors allowed beside a rival's result, unless that is plainly wrong."""
+        if rivals.shape != self._array.shape or is_integer(rivals.dtype) or not rivals.size:
+            return None
+        theirs = self._miss_of(rivals)
+        size = self._miss_of(np.where(np.isfinite(self._array), 0, self._array)).typical
+        if not theirs.typical <= WORST_RIVALS_ERROR * size:
+            return None
+        return _Miss(*(TIMES_THE_RIVALS_ERROR * each for each in theirs))
+
     @np.errstate(all="ignore")
-    def error_of(self, found: np.ndarray) -> float:
+    def _miss_of(self, found: np.ndarray) -> _Miss:
+        wide = _type_to_compare_in(found.dtype, self._array.dtype)
+        got = found.reshape(self._array.shape).astype(wide)
+        want = self._array.astype(wide)
+        same = (got == want) | (np.isnan(got) & np.isnan(want))
+        gap = np.where(same, 0, np.abs(got - want))
+        return _Miss(float(gap.max()), float(np.sqrt(np.mean(gap**2))))
+
+    def _meets(self, standard: _Miss, found: np.ndarray) -> bool:
+        miss = self._miss_of(found)
+        return miss.largest <= standard.largest and miss.typical <= standard.typical
+
+    @np.errstate(all="ignore")
+    def error_of(self, found: np.ndarray, standard: _Miss | None) -> float:
         """Return the largest error, relative to the size that its element is judged by.
 
         Raise AssertionError if any element is off by more than is allowed.
@@ -162,7 +221,7 @@ class _Expected:
         rtol, underflow = self._precision_for(found.dtype)
         found = _as_matrix(found)
         differences = self._compare(found, rtol, underflow)
-        if differences.off:
+        if differences.off and not (standard and self._meets(standard, found)):
             raise AssertionError(self._complaint(found, differences, rtol))
         return differences.worst * rtol
 
@@ -188,7 +247,13 @@ class _Expected:
             got = found[tile].astype(wide)
             want = self._matrix[tile].astype(wide, copy=False)
             gap = np.abs(got - want)
-            excess = gap / self._allowed(np.abs(want), tile, rtol, underflow)
+            allowed = self._allowed(np.abs(want), tile, rtol, underflow)
+            if self._wants_whole_numbers and not is_integer(found.dtype):
+                # A float that stands for an index must not reach the next one. Where its dtype is
+                # too coarse to hold every integer, it is allowed its own rounding.
+                rounding = float(ml_dtypes.finfo(found.dtype).eps) / 2 * np.abs(want)
+                allowed = np.minimum(allowed, np.maximum(rounding, 0.5))
+            excess = gap / allowed
             if not np.isfinite(excess.max()):
                 # Equal infinities and two NaNs match. Any other NaN is as far off as can be.
                 same = (got == want) | (np.isnan(got) & np.isnan(want))

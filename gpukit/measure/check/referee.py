@@ -31,11 +31,12 @@ A contender that raises an error has failed, and the race goes on without it.
 from collections.abc import Mapping, Sequence
 
 from gpukit.device.interface import Work
+from gpukit.measure.check.against import Against
 from gpukit.measure.check.blame import blame_changes
 from gpukit.measure.check.checker import Checker
 from gpukit.measure.check.entry import Entry, remaining
 from gpukit.measure.check.first_check import check_each, note_lower_precision
-from gpukit.measure.check.matching import Check
+from gpukit.measure.check.matching import Check, matches
 from gpukit.measure.check.preparing import Preparer
 from gpukit.measure.check.stale import check_without_stale_answers
 from gpukit.measure.check.start import Start
@@ -52,8 +53,9 @@ class Referee:
         self.entries = [
             Entry(name, work, start.contenders_reach[name]) for name, work in contenders.items()
         ]
-        self._reference = check if isinstance(check, str) else None
-        self._checker = Checker(start, None if isinstance(check, str) else check)
+        check = matches(check) if isinstance(check, str) else check
+        self._against = check if isinstance(check, Against) else None
+        self._checker = Checker(start, None if self._against else check)
         self._preparer = Preparer(start)
 
     @property
@@ -64,7 +66,7 @@ class Referee:
     def check(self) -> None:
         """Check every contender before it is timed, which also warms it up."""
         with self.start.put_back_on_error():
-            check_each(self._checker, self.entries, self._reference)
+            check_each(self._checker, self.entries, self._against)
             check_without_stale_answers(self._checker, self.entries)
             blame_changes(self._checker, self.entries)
         note_lower_precision(self.remaining)
