@@ -68,6 +68,17 @@ def test_running_the_same_kernels_again_is_a_cause_that_needs_no_counters():
     assert table.launches["forward"].to_dict() == {"twice": 600, "once": 300}
 
 
+@pytest.mark.parametrize(("calls", "blamed"), [(1, False), (2, True)])
+def test_idle_time_is_blamed_on_launches_only_if_there_are_several(calls, blamed):
+    def timing(us):
+        shape = {"grid": (9, 1, 1), "block": (32, 1, 1), "registers": 8}
+        kernel = KernelRun(name="k", calls=calls, us=2, shared_bytes=0, local_bytes=0, **shape)
+        return Timing(status="timed", samples=[us] * 12, kernels=[kernel])
+
+    found = Race(timings={"slow": timing(9), "fast": timing(5)}).explain("fast", over="slow")
+    assert ("launches" in found.causes) == blamed
+
+
 def test_a_contenders_name_stays_text():
     race = race_of("divergence")
     race.timings["<b>$x$"] = race.timings.pop("planted")
