@@ -35,31 +35,6 @@ def _as_in_a_new_process():
     made.whole_process.doubt = ""
 
 
-def pytest_addoption(parser):
-    parser.addoption("--exact-allocations", action="store_true", help="for tests/sanitize")
-
-
-@pytest.fixture(autouse=True)
-def _exact_allocations(request, monkeypatch):
-    """A pool pads and reuses its blocks, which hides overruns and reads of unwritten memory."""
-    if request.config.getoption("--exact-allocations"):
-        from gpukit.backends.cuda import cublas, memory
-
-        def exactly(nbytes, pooled):
-            memory.attach()
-            block = memory.Block(int(memory.ok(memory.driver.cuMemAlloc(nbytes))), nbytes)
-            memory._in_foreign_graphs.append(block)
-            return memory.Lease(block, None)
-
-        def gemm(shape, a, b, c):
-            if not shape.add:  # initcheck does not see the bulk stores of cuBLAS's newer kernels
-                current.current().fill(c, 0xFF, shape.m * shape.n * shape.result.itemsize)
-            cublas.gemm(shape, a, b, c)
-
-        monkeypatch.setattr(memory, "lease", exactly)
-        monkeypatch.setattr(current.current(), "gemm", gemm)
-
-
 @pytest.fixture
 def tiny(monkeypatch):
     """Limits so small that small arrays reach the cluster paths and those that read twice."""

@@ -112,7 +112,8 @@ def view_of(array: Any, name: str, writes: bool = False) -> View:
             ownership.use(view.owner, None, writes)
         return view
     try:
-        host = np.asarray(array)
+        is_tensor = hasattr(array, "resolve_conj")
+        host = np.asarray(array.detach().resolve_conj().resolve_neg() if is_tensor else array)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} is not an array: {error}") from error
     writable = isinstance(array, np.ndarray) and host.flags.writeable
@@ -125,6 +126,10 @@ def _borrowed(array: Any, name: str, writes: bool) -> View | None:
     if getattr(array, "is_cuda", False):
         if index := array.get_device():
             require_first_gpu(index, name)
+        if array.is_conj() or array.is_neg():  # Its memory holds other values than it stands for.
+            if writes:
+                raise ValueError(f"{name} is lazily conjugated or negated, and cannot be written")
+            array = array.resolve_conj().resolve_neg()
         if (handle := sys.modules["torch"]._C._cuda_getCurrentRawStream(0)) != this_thread.stream:
             borrow(StreamScope(handle))
         return tensor_view(array)
@@ -207,7 +212,10 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype) -> View:
     if watcher.watch is not None:
         watcher.watch.note(array.nbytes)
         weakref.finalize(array, watcher.watch.note, -array.nbytes)
-        device.fill(pointer, POISON, array.nbytes)
+        if array.nbytes:
+            fresh = device.allocation_of(array)
+            device.fill(pointer - fresh.before, POISON, fresh.before + array.nbytes + fresh.behind)
+            watcher.watch.ledger.note(fresh)
     return _view((pointer, shape, dtype, None, array, False, True))
 
 

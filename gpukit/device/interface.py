@@ -1,6 +1,6 @@
 """What the rest of gpukit may ask of a device. A GPU and the emulator both answer it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +14,7 @@ from gpukit.errors import UnavailableError
 DeviceArray = Any
 Work = Callable[[], Any]
 Dim3 = tuple[int, int, int]
+Span = tuple[int, int]  # A span runs from the first address up to the second.
 
 
 class Limits(NamedTuple):
@@ -49,6 +50,29 @@ class Gemm(NamedTuple):
     add: bool
     inputs: np.dtype
     result: np.dtype
+
+
+class Allocation(NamedTuple):
+    """An allocation's addresses, and how many bytes before and behind them belong to nobody."""
+
+    low: int
+    high: int
+    before: int
+    behind: int
+
+
+@dataclass
+class Ledger:
+    """A ledger says who owns which memory during one call, so that a stray write can be told."""
+
+    allocations: list[Allocation] = field(default_factory=list)  # These were there before the call.
+    poisoned: list[Span] = field(default_factory=list)  # These were nobody's, and got poison.
+    claimed: list[Span] = field(default_factory=list)  # These were handed out during the call.
+
+    def note(self, fresh: Allocation) -> None:
+        """Note an allocation that was made during the call, and poisoned with its margins."""
+        self.poisoned.append((fresh.low - fresh.before, fresh.high + fresh.behind))
+        self.claimed.append((fresh.low, fresh.high))
 
 
 class Function(Protocol):
@@ -118,6 +142,24 @@ class Device:
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True) -> DeviceArray:
         """Allocate an array. One that is not ``pooled`` does not shift later arrays' addresses."""
+
+    def allocation_of(self, array: DeviceArray) -> Allocation:
+        """Describe the memory of an array that ``allocate`` has just returned."""
+
+    def free_bytes(self) -> int:
+        return self.memory_bytes
+
+    def dirty_memory(
+        self, lasting: Sequence[Any], variation: int
+    ) -> AbstractContextManager[Ledger]:
+        """Spoil what a call in the block could inherit from other libraries' pools.
+
+        ``lasting`` has the arrays that the call can reach. The emulator runs threads in another
+        order for each ``variation``, which is 1 or 2. The ledger is complete after the block.
+        """
+
+    def as_bytes(self, allocation: Any) -> DeviceArray:
+        """Return an array of bytes over what PyCUDA's ``mem_alloc`` returned."""
 
     def wrap(self, pointer: int, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
         """Return an array over memory that is never freed."""

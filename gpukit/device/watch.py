@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from gpukit.device.interface import Function, Geometry
+from gpukit.device.interface import Function, Geometry, Ledger
 from gpukit.device.source import Source
 
 
@@ -19,6 +19,7 @@ class Watch:
     # These are the bytes that are allocated now, and the most that were at once.
     allocated: int = 0
     peak: int = 0
+    ledger: Ledger = field(default_factory=Ledger)  # New arrays are entered here.
 
     @property
     def machine_code(self) -> list[str]:
@@ -41,10 +42,10 @@ counting = threading.Event()
 
 
 @contextmanager
-def watching() -> Iterator[Watch]:
+def watching(ledger: Ledger | None = None) -> Iterator[Watch]:
     """Note launches and allocations, and poison new arrays so that unwritten parts show."""
     outer = watcher.watch
-    watcher.watch = Watch()
+    watcher.watch = Watch(ledger=ledger or Ledger())
     try:
         yield watcher.watch
     finally:

@@ -72,6 +72,9 @@ def test_every_kernel_compiles(architecture, monkeypatch):
         ("measure/timer", "gate", {}),
         ("measure/copy", "copy", {}),
         ("measure/empty", "nothing", {}),
+        ("measure/spoil_shared", "spoil_shared", {}),
+        ("measure/halve", "halve", {"T": "Half"}),
+        ("measure/compare", "compare", {"T": "double", "FOUND": "BFloat"}),
         ("measure/fingerprint", "fingerprint", {"WORD": "short"}),
     ]:
         device.load(source.assemble(files.KERNELS / f"{file}.cu", name, sizes))

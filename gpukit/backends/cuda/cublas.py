@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpukit.backends import doctor
-from gpukit.backends.cuda import arrays, context
+from gpukit.backends.cuda import arrays, context, memory
+from gpukit.device.current import current
 from gpukit.device.interface import Gemm
 from gpukit.device.ownership import this_thread
 from gpukit.errors import DeviceError
@@ -18,6 +19,7 @@ _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F = 68
 _COMPUTE_64F = 70
 _DEFAULT_ALGORITHM = -1
+_ON_THE_HOST = _NO_ATOMICS = 0
 _FULL_PRECISION = 16  # This is CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, without TF32.
 _WORKSPACE = (32 * 2**20,), np.dtype("uint8")  # Without one, cuBLAS would allocate inside graphs.
 _library = functools.partial(doctor.load, "nvmath.bindings.cublas")
@@ -44,17 +46,29 @@ def workspace() -> int:
     return int(this_thread.workspace.ptr)
 
 
-def handle(ours: bool = False) -> int:
-    """Return a handle on the current stream. Unless ``ours``, the caller may change its state."""
-    if not hasattr(_thread, "handle"):
-        _thread.handle = _Handle()
-    own = _thread.handle
+def _bound(which: str) -> _Handle:
+    """Return this thread's handle of that name, on the current stream."""
+    if not hasattr(_thread, which):
+        setattr(_thread, which, _Handle())
+    own: _Handle = getattr(_thread, which)
     wanted = (this_thread.stream, workspace())
     if own.bound != wanted:
         _library().set_stream(own.value, this_thread.stream)
         _library().set_workspace(own.value, wanted[1], _WORKSPACE[0][0])
-    own.bound = wanted if ours else None
-    return int(own.value)
+    own.bound = wanted
+    return own
+
+
+def handle() -> int:
+    """Return a handle for a launcher, which may change its state. Our products never use it."""
+    lent = _bound("lent")
+    lent.bound = None
+    cublas = _library()
+    # One launcher's settings must not reach its rival, which is lent the same handle.
+    cublas.set_math_mode(lent.value, _FULL_PRECISION)
+    cublas.set_pointer_mode(lent.value, _ON_THE_HOST)
+    cublas.set_atomics_mode(lent.value, _NO_ATOMICS)
+    return lent.value
 
 
 @functools.cache
@@ -82,7 +96,9 @@ def _may_lose_its_tail(m: int, n: int, k: int) -> bool:
 
 
 def gemm(shape: Gemm, a: int, b: int, c: int) -> None:
-    m, n, k, transpose_a, transpose_b, add, inputs, _ = shape
+    m, n, k, transpose_a, transpose_b, add, inputs, result = shape
+    if memory.exact and not add:  # initcheck does not see the bulk stores of newer cuBLAS kernels.
+        current().fill(c, 0xFF, m * n * result.itemsize)
     if inputs.itemsize > 2 or k < 128 or not _may_lose_its_tail(m, n, k):
         return _gemm(shape, a, b, c, k, add)
     body = k - k % 128  # The body is added second, so that the large sum is rounded only once.
@@ -99,7 +115,7 @@ def _gemm(shape: Gemm, a: int, b: int, c: int, terms: int, add: bool) -> None:
     cublas = _library()
     try:
         cublas.gemm_ex(
-            *(handle(ours=True), int(transpose_b), int(transpose_a), n, m, terms, one),
+            *(_bound("ours").value, int(transpose_b), int(transpose_a), n, m, terms, one),
             *(b, given, k if transpose_b else n),
             *(a, given, m if transpose_a else k),
             *(one if add else zero, c, wanted, n, compute, _DEFAULT_ALGORITHM),

@@ -21,6 +21,7 @@ from gpukit.backends.cuda import (
     cublas,
     cudnn,
     cupti,
+    dirty,
     graph_cache,
     graphs,
     memory,
@@ -29,7 +30,7 @@ from gpukit.backends.cuda import (
 )
 from gpukit.backends.cuda.context import attach, ok
 from gpukit.backends.cuda.functions import GpuFunction, configuration
-from gpukit.device.interface import Device, Geometry, Limits
+from gpukit.device.interface import Allocation, Device, Geometry, Limits
 from gpukit.device.ownership import running_torch, this_thread
 from gpukit.device.source import Source, assemble
 
@@ -75,6 +76,9 @@ class Gpu(Device):
 
     allocate = staticmethod(arrays.allocate)
     wrap = staticmethod(arrays.wrap)
+    free_bytes = staticmethod(memory.free_bytes)
+    dirty_memory = staticmethod(dirty.dirty_memory)
+    as_bytes = staticmethod(dirty.as_bytes)
     cublas_handle = staticmethod(cublas.handle)
     gemm = staticmethod(cublas.gemm)
     replay = staticmethod(graph_cache.replay)
@@ -88,6 +92,10 @@ class Gpu(Device):
     count = staticmethod(counters.count)
     tracing = staticmethod(cupti.tracing)
 
+    def allocation_of(self, array: Any) -> Allocation:
+        block: memory.Block = array.base.block
+        return block.allocation
+
     @functools.cache  # noqa: B019 - there is one device, for the life of the process
     def timer(self) -> Any:
         # It brings SciPy, which the operations should not have to wait for.
@@ -98,7 +106,6 @@ class Gpu(Device):
     def compiler(self) -> Any:
         from gpukit.device.module.compiler import Nvcc  # Its folder imports a large parser.
 
-        # From Hopper on, the "a" adds the instructions that only this architecture has.
         major, minor = self.capability
         # From Hopper on, the suffix allows the instructions that only this architecture has.
         suffix = "a" if major >= 9 else ""

@@ -17,6 +17,8 @@ from cuda.bindings import driver
 
 from gpukit.backends.cuda import context, streams
 from gpukit.backends.cuda.context import attach, ok, relaxed
+from gpukit.device import sanitizing
+from gpukit.device.interface import Allocation
 from gpukit.device.ownership import StreamScope, Usage, this_thread
 from gpukit.errors import DeviceError, OutOfMemoryError
 
@@ -24,6 +26,7 @@ _TOTAL = context.device.total_memory()
 MOST_KEPT = _TOTAL // 64  # This module keeps at most so many bytes of idle blocks.
 MOST_IDLE = _TOTAL // 8  # The driver's pool keeps at most so many from other processes.
 _SMALLEST = 2**18  # A kept block counts as at least this large, which bounds their number.
+MARGIN = 512  # Each block has this many spare bytes at either end, where stray writes are sought.
 
 # Idle blocks are listed by the stream that wrote them last, and by their size.
 _idle: dict[Any, list["Block"]] = {}
@@ -36,6 +39,9 @@ _unsettled_bytes = 0
 _pauses: list[None] = []
 # Blocks in another library's graph are never freed, since nothing says when that graph is gone.
 _in_foreign_graphs: list["Block"] = []
+# compute-sanitizer needs each array to be an allocation of its own, since a pool pads and reuses
+# its blocks. That hides overruns, and reads of unwritten memory.
+exact = sanitizing.active()
 
 
 @functools.cache
@@ -67,13 +73,32 @@ def keeping_all() -> Iterator[None]:
 
 
 class Block:
-    __slots__ = ("__weakref__", "pointer", "size", "usage")
+    """A block has ``size`` bytes from ``pointer`` on. The array that has it now uses ``used``."""
 
-    def __init__(self, pointer: int, size: int) -> None:
-        self.pointer = pointer
-        self.size = size
+    __slots__ = ("__weakref__", "margin", "pointer", "size", "usage", "used")
+
+    def __init__(self, size: int, captured: bool) -> None:
+        self.size = self.used = size
         self.usage = this_thread.capture.usage if this_thread.capture else Usage()
-        weakref.finalize(self, _free, (pointer, size, self.usage)).atexit = False
+        if exact:
+            attach()
+            self.margin = 0
+            with relaxed():
+                self.pointer = int(ok(driver.cuMemAlloc(size), "allocating"))
+        else:
+            start = take(size + 2 * MARGIN, captured)
+            self.margin = MARGIN
+            self.pointer = start + MARGIN
+            weakref.finalize(self, _free, (start, size, self.usage)).atexit = False
+
+    @property
+    def allocation(self) -> Allocation:
+        behind = self.size - self.used + self.margin
+        return Allocation(self.pointer, self.pointer + self.used, self.margin, behind)
+
+
+def allocations() -> list[Allocation]:
+    return [block.allocation for block in list(_leased)]
 
 
 class Lease:
@@ -81,7 +106,8 @@ class Lease:
 
     __slots__ = ("_home", "block")
 
-    def __init__(self, block: Block, home: dict[Any, list[Block]] | None) -> None:
+    def __init__(self, block: Block, nbytes: int, home: dict[Any, list[Block]] | None) -> None:
+        block.used = nbytes
         self.block = block
         self._home = home
         _leased.add(block)
@@ -102,25 +128,27 @@ class Lease:
 
 def lease(nbytes: int, pooled: bool) -> Lease:
     global _kept_bytes
+    if exact:  # Such a block is never freed, so no later array gets its address.
+        return Lease(Block(nbytes, captured=False), nbytes, None)
     size = -(-nbytes // 512) * 512
     capture = this_thread.capture
     stream = this_thread.stream
     if stream and not capture and streams.capture_id(stream):
-        block = Block(take(size, captured=True), size)
+        block = Block(size, captured=True)
         _in_foreign_graphs.append(block)
-        return Lease(block, None)
+        return Lease(block, nbytes, None)
     home = _idle if pooled else None
     if capture:
         home = capture.idle
     try:
         block = (home or {})[stream, size].pop()
     except LookupError:
-        return Lease(Block(take(size, captured=bool(capture)), size), home)
+        return Lease(Block(size, captured=bool(capture)), nbytes, home)
     block.usage.use(writes=True)
     if not capture:
         _kept_bytes -= max(size, _SMALLEST)
         block.usage.lenders = ()
-    return Lease(block, home)
+    return Lease(block, nbytes, home)
 
 
 def take(size: int, captured: bool) -> int:
@@ -184,6 +212,20 @@ def nothing_freed() -> Iterator[None]:
     finally:
         _pauses.pop()
         _free()
+
+
+def free_bytes() -> int:
+    """Return what the driver has free, with what our pool holds and is not using."""
+    attach()
+    kinds = driver.CUmemPool_attribute
+    reserved, used = (
+        int(ok(driver.cuMemPoolGetAttribute(pool()[0], kind)))
+        for kind in (
+            kinds.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+            kinds.CU_MEMPOOL_ATTR_USED_MEM_CURRENT,
+        )
+    )
+    return int(driver.cuMemGetInfo()[1]) + reserved - used
 
 
 def forget_idle() -> None:

@@ -9,18 +9,20 @@ import functools
 import math
 import mmap
 import os
+import re
 import subprocess
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpukit.backends.emulator.compiler import HostCompiler, headers, with_dynamic_shared
+from gpukit.backends.emulator.compiler import WITH_HOOKS, HostCompiler, headers, with_dynamic_shared
 from gpukit.device.arrays import upload, view_of
-from gpukit.device.interface import Device, Gemm, Geometry, Limits, Work
+from gpukit.device.interface import Allocation, Device, Gemm, Geometry, Ledger, Limits, Work
 from gpukit.device.ownership import Usage, this_thread
 from gpukit.device.source import Source, compile_error, compiled
 from gpukit.device.transfer import to_host
@@ -44,6 +46,10 @@ _MOST_SHARED = 227 * 1024
 # Arrays start on a boundary of 16 bytes, so a few bytes may lie between one's end and its guard
 # page. Each such mapping is here, under its address and the place of those bytes.
 _padded = weakref.WeakValueDictionary[tuple[int, int, int], np.ndarray]()
+_allocations = weakref.WeakValueDictionary[Allocation, np.ndarray]()
+_MARGIN = 512  # The check may watch this many bytes before an array.
+# A kernel with these may wait for an earlier block, and would wait for ever if blocks were reversed.
+_MAY_WAIT = re.compile(r"(?<!asm )\bvolatile\b|\bwhile\b.*\batomic")
 
 
 def _queued(method: Callable[..., Any]) -> Callable[..., None]:
@@ -60,28 +66,22 @@ def _queued(method: Callable[..., Any]) -> Callable[..., None]:
 
 
 def _build(source: Source, text: str, flags: list[str], mode: int = 0) -> tuple[ctypes.CDLL, bytes]:
-    command = [
-        os.environ.get("CXX", "g++"),
-        *_FLAGS,
-        *flags,
-        f"-I{_HERE}",
-        f"-I{_HERE}/include",
-        "-x",
-        "c++",
-        "-",
-    ]
+    command = [os.environ.get("CXX", "g++"), *_FLAGS, *flags, f"-I{_HERE}", f"-I{_HERE}/include"]
+
+    def run(words: list[Any]) -> None:
+        try:
+            done = subprocess.run(words, input=text.encode(), capture_output=True, check=False)
+        except FileNotFoundError:
+            raise UnavailableError("the emulator needs g++, or a compiler in CXX") from None
+        if done.returncode:
+            raise compile_error(source, done.stderr.decode(errors="replace"))
 
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
+            code = Path(folder) / "kernel.o"
             library = Path(folder) / "kernel.so"
-            try:
-                run = subprocess.run(
-                    [*command, "-o", library], input=text.encode(), capture_output=True, check=False
-                )
-            except FileNotFoundError:
-                raise UnavailableError("the emulator needs g++, or a compiler in CXX") from None
-            if run.returncode:
-                raise compile_error(source, run.stderr.decode(errors="replace"))
+            run([*command, "-x", "c++", "-", "-c", "-o", code])
+            run([*(word for word in command if word != WITH_HOOKS), code, "-o", library])
             return library.read_bytes()
 
     path, binary = compiled(source, f"{command} {headers()} {text[:30]}", build)
@@ -95,18 +95,21 @@ def _runtime() -> ctypes.CDLL:
 
 
 class EmulatedFunction:
-    def __init__(self, source: Source, limits: Limits) -> None:
+    def __init__(self, source: Source, device: "Emulator") -> None:
         _runtime()
         text = with_dynamic_shared(source.whole)
+        flags = [*_KERNEL_FLAGS, WITH_HOOKS]
         # The standard headers are slow, and may clash with a kernel's own definitions.
         try:
-            lean = [*_KERNEL_FLAGS, "-nodefaultlibs"]  # The runtime has loaded those libraries.
+            lean = [*flags, "-nodefaultlibs"]  # The runtime has loaded those libraries.
             built = _build(source, f'#include "cuda.h"\n{text}', lean)
         except CompileError:
-            built = _build(source, f'#include "standard.h"\n{text}', _KERNEL_FLAGS)
+            built = _build(source, f'#include "standard.h"\n{text}', flags)
         self._library, self.binary = built
         self._name = f"{source.name} ({source.label})"
-        self._cluster = limits.cluster
+        self._cluster = device.limits.cluster
+        self._device = device
+        self._may_wait = bool(_MAY_WAIT.search(source.text.partition("#line")[2]))
 
     @_queued
     def launch(self, geometry: Geometry, arguments: bytes) -> None:
@@ -115,6 +118,7 @@ class EmulatedFunction:
         if together > most or geometry.shared > _MOST_SHARED:
             raise DeviceError(f"launching {self._name} with {geometry} failed: it is too large")
         sizes = (ctypes.c_uint * 8)(*geometry.grid, *geometry.block, geometry.shared, together)
+        _runtime().gpukit_choose_order(self._device.order, not self._may_wait)
         if fault := _runtime().gpukit_launch(self._library.gpukit_entry, arguments, sizes):
             raise DeviceError(f"{self._name} stopped at {_FAULTS[fault]}")
         for (_, start, end), pages in list(_padded.items()):
@@ -165,6 +169,7 @@ class Emulator(Device):
     name = "CPU emulator"
     memory_bytes = _MOST_BYTES
     emulated = True
+    order = 0  # Threads run in this one of the orders that runtime.cpp lists.
 
     def __init__(self) -> None:
         self.limits = Limits(
@@ -178,7 +183,7 @@ class Emulator(Device):
 
     def load(self, source: Source) -> EmulatedFunction:
         if source.digest not in self._functions:
-            self._functions[source.digest] = EmulatedFunction(source, self.limits)
+            self._functions[source.digest] = EmulatedFunction(source, self)
         return self._functions[source.digest]
 
     def allocate(
@@ -200,7 +205,22 @@ class Emulator(Device):
             this_thread.capture.idle.setdefault("memory", []).append(pages)
         if nbytes % 16:
             _padded[pages.ctypes.data, start + nbytes, page + usable] = pages
-        return EmulatedArray(pages[start : start + nbytes].view(dtype).reshape(shape))
+        array = EmulatedArray(pages[start : start + nbytes].view(dtype).reshape(shape))
+        _allocations[self.allocation_of(array)] = pages
+        return array
+
+    def allocation_of(self, array: EmulatedArray) -> Allocation:
+        before = min(array.ptr % mmap.PAGESIZE, _MARGIN)  # A guard page lies before that.
+        return Allocation(array.ptr, array.ptr + array.nbytes, before, 0)
+
+    @contextmanager
+    def dirty_memory(self, lasting: Sequence[Any], variation: int) -> Iterator[Ledger]:
+        """New arrays and shared memory are always poisoned here, so only the order changes."""
+        self.order = variation
+        try:
+            yield Ledger(list(_allocations.keys()))
+        finally:
+            self.order = 0
 
     def wrap(self, pointer: int, shape: tuple[int, ...], dtype: np.dtype) -> EmulatedArray:
         raw: Any = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(pointer)
@@ -214,6 +234,7 @@ class Emulator(Device):
     def run_module(self, name: str, run: Callable[[], bytes], for_a_gpu: bool) -> bytes:
         if for_a_gpu:
             raise DeviceError(f"{name} is built for a GPU: for the emulator, give no arch")
+        _runtime().gpukit_choose_order(self.order, False)
         if not this_thread.capture:
             return run()
         _queued(run)()

@@ -10,6 +10,7 @@ from gpukit.device.module.compiler import Nvcc
 from gpukit.errors import CompileError
 
 HERE = Path(__file__).parent
+WITH_HOOKS = "-fsanitize=thread"  # See hooks.h. It is for compiling alone, and not for linking.
 _DYNAMIC_SHARED = re.compile(
     r"extern\s+(?:__shared__|thread_local)\s+(?:__align__\(\d+\)\s+|__attribute__\(\(.*?\)\)\)\s+)?"
     r"(.+?)\s+(\w+)\[\];"
@@ -61,7 +62,8 @@ class HostCompiler(Nvcc):
         text = self.run(*options, "-E", unit)
         plain = unit.with_suffix(".ii")
         plain.write_text(with_dynamic_shared(_LAUNCH.sub(_AS_LAMBDA, text)))
-        self.run(*(each for each in options if "-std=" in each), "-c", plain, "-o", result)
+        standard = [each for each in options if "-std=" in each]
+        self.run(*standard, WITH_HOOKS, "-c", plain, "-o", result)
 
     def link(self, objects: list[str], options: list[str], linker: list[str], result: Path) -> str:
         libraries = [each for each in options if each.startswith(("-L", "-l"))]

@@ -23,6 +23,7 @@ namespace emulator {
 struct Thread { dim3 thread, block, block_size, grid_size; };
 const Thread& self();
 void wait_while(const unsigned& word, unsigned value);
+void before_load();
 void sync_block();
 void sync_warp();
 const unsigned long long* exchange(unsigned long long mine);
@@ -115,13 +116,28 @@ V __shfl_up_sync(unsigned mask, V value, int distance, int width = 32) {
   return __shfl_sync(mask, value, me >= distance ? me - distance : me, width);
 }
 
-// Only one thread runs at any moment, so a plain update is atomic.
-template <class V, class W> V atomicExch(V* at, W value) { const V old = *at; *at = value; return old; }
-template <class V, class W> V atomicAdd(V* at, W value) { return atomicExch(at, *at + value); }
-template <class V, class W> V atomicMax(V* at, W value) { return atomicExch(at, max(*at, V(value))); }
-template <class V, class W> V atomicMin(V* at, W value) { return atomicExch(at, min(*at, V(value))); }
-template <class V, class W> V atomicCAS(V* at, W expected, W value) {
-  return atomicExch(at, *at == V(expected) ? V(value) : *at);
+// Only one thread runs at any moment, so an update is atomic if the runtime cannot switch threads in it.
+#define GPUKIT_UNINTERRUPTED __attribute__((no_sanitize("thread")))
+#define GPUKIT_ATOMIC(name, updated)                                       \
+  template <class V, class W> GPUKIT_UNINTERRUPTED V name(V* at, W given) { \
+    emulator::before_load();                                               \
+    const V old = *at, value = given;                                      \
+    *at = updated;                                                         \
+    return old;                                                            \
+  }
+GPUKIT_ATOMIC(atomicExch, value)
+GPUKIT_ATOMIC(atomicAdd, old + value)
+GPUKIT_ATOMIC(atomicSub, old - value)
+GPUKIT_ATOMIC(atomicMax, old < value ? value : old)
+GPUKIT_ATOMIC(atomicMin, value < old ? value : old)
+GPUKIT_ATOMIC(atomicAnd, old & value)
+GPUKIT_ATOMIC(atomicOr, old | value)
+GPUKIT_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
+template <class V, class W> GPUKIT_UNINTERRUPTED V atomicCAS(V* at, W expected, W value) {
+  emulator::before_load();
+  const V old = *at;
+  if (old == V(expected)) *at = value;
+  return old;
 }
 
 // The names of kernels/common/ptx.cuh.
@@ -177,7 +193,7 @@ struct ByteCounter {
   static constexpr int UNARMED = 1 << 24;
   unsigned phase;
   int owed;
-  void add(int bytes) { if (!(owed += bytes)) phase ^= 1, owed = UNARMED; }
+  GPUKIT_UNINTERRUPTED void add(int bytes) { if (!(owed += bytes)) phase ^= 1, owed = UNARMED; }
 };
 inline void open_counter(ByteCounter* counter) { *counter = {0, ByteCounter::UNARMED}; }
 inline void expect_bytes(ByteCounter* counter, int bytes) { counter->add(bytes - ByteCounter::UNARMED); }

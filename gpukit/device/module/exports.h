@@ -137,7 +137,8 @@ static thread_local char message[1024];
 [[noreturn]] static void leave(const char* what, const char* detail) {
   snprintf(message, sizeof message, "%s%s", what, detail);
   fflush(nullptr);
-  if (way_out) longjmp(*way_out, 1);
+  // In a kernel's thread, the emulator has poisoned this variable along with shared memory.
+  if (way_out && way_out != (jmp_buf*)-1) longjmp(*way_out, 1);
   fprintf(stderr, "%s\n", message);
   __builtin_trap();
 }
