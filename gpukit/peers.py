@@ -36,19 +36,22 @@ def compiled(function: Callable[..., Any]) -> Recipe:
 
 
 def peer(recipe: Recipe, arrays: Sequence[Any]) -> Work:
-    """Return the recipe's work on the same device memory that our variants read."""
-    work: Work | None = None
+    """Return the recipe's work on the same device memory that our variants read.
 
-    def run() -> Any:
-        nonlocal work
+    The recipe runs now, so that what it prepares is part of the set-up. If it fails, the work
+    raises its error, which makes that the peer's row.
+    """
+    try:
         torch = library("torch")
-        if work is None and not (on_gpu() and torch.cuda.is_available()):
+        if not (on_gpu() and torch.cuda.is_available()):
             raise UnavailableError("PyTorch has no GPU here")
-        if work is None:
-            work = recipe(*(torch.from_dlpack(array) for array in arrays))
-        return work()
+        return recipe(*(torch.from_dlpack(array) for array in arrays))
+    except Exception as error:
+        return functools.partial(_raise, error.with_traceback(None))
 
-    return run
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def impatient(work: Work, rival: Work, seconds: float = 0.005, factor: float = 3) -> Work:

@@ -111,12 +111,13 @@ def view_of(array: Any, name: str, writes: bool = False) -> View:
         if this_thread.capture:
             ownership.use(view.owner, None, writes)
         return view
+    is_tensor = hasattr(array, "resolve_conj")
     try:
-        is_tensor = hasattr(array, "resolve_conj")
         host = np.asarray(array.detach().resolve_conj().resolve_neg() if is_tensor else array)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} is not an array: {error}") from error
-    writable = isinstance(array, np.ndarray) and host.flags.writeable
+    in_place = isinstance(array, np.ndarray) or (is_tensor and array.data_ptr() == host.ctypes.data)
+    writable = in_place and host.flags.writeable
     return View(0, host.shape, host.dtype.newbyteorder("="), None, host, True, writable)
 
 

@@ -29,8 +29,8 @@ def named_contenders(
 ) -> dict[str, Work]:
     """Return each named contender's work: ``ours(variant=name)``, or a peer's on ``arrays``."""
     known: dict[str, Work] = {name: functools.partial(ours, variant=name) for name in variants}
-    known |= {name: peer(recipe, arrays) for name, recipe in recipes.items()}
     for name in names:
-        if name not in known:
-            raise ValueError(f"no contender is called {name!r}: choose from {', '.join(known)}")
-    return {name: known[name] for name in names}
+        if name not in known and name not in recipes:
+            choices = ", ".join([*known, *recipes])
+            raise ValueError(f"no contender is called {name!r}: choose from {choices}")
+    return {name: known.get(name) or peer(recipes[name], arrays) for name in names}

@@ -10,7 +10,7 @@ from gpukit.errors import UnavailableError
 from gpukit.measure import kernels, timer as timing
 from gpukit.measure.check.entry import Entry
 from gpukit.measure.check.referee import Referee
-from gpukit.measure.check.start import save_start
+from gpukit.measure.check.start import Start
 from gpukit.measure.kernels import Subject
 from gpukit.measure.trial import Trial
 from gpukit.results.timing import Race, Timing
@@ -34,7 +34,7 @@ def counters(
     timing.timer()  # This refuses the emulator before any work is done.
     trial = Trial({"fn": fn}, inputs=inputs, reset=reset)
     trial.validate()
-    start = save_start(trial.contenders, None, inputs, reset)
+    start = Start(trial)
     subject = Subject(fn, start.restore, cold)
     with start.put_back_on_error():
         subject.run()
@@ -75,12 +75,11 @@ def add_counters(race: Race, trial: Trial, names: list[str]) -> None:
     chosen = {name: trial.contenders[name] for name in names if name in trial.contenders}
     if not chosen:
         return
-    start = save_start(chosen, None, trial.inputs, trial.reset)
-    referee = Referee(start, chosen, None)
+    referee = Referee(Trial(chosen, inputs=trial.inputs, reset=trial.reset))
     referee.check()
     for entry in referee.remaining:
         entry.measured.wall_us = race[entry.name].wall_us
-    with start.put_back_on_error():
+    with referee.start.put_back_on_error():
         record_kernels(referee, race.cold, with_counters=True)
     referee.restore(referee.remaining)
     for name, counted in referee.timings().items():

@@ -14,7 +14,6 @@ from gpukit.measure.check.buffers import Buffer
 from gpukit.measure.check.entry import Entry, remaining
 from gpukit.measure.check.matching import Check
 from gpukit.measure.check.referee import Referee
-from gpukit.measure.check.start import save_start
 from gpukit.measure.counters import record_kernels
 from gpukit.measure.inputs import random
 from gpukit.measure.peak import peak_for
@@ -31,13 +30,14 @@ def bench(
     *,
     check: Check | None = None,
     inputs: Sequence[Any] = (),
+    outputs: Sequence[Any] | None = None,
     reset: Callable[[], Any] | None = None,
     cold: bool = True,
     graph: bool = False,
     budget: float = 1.0,
 ) -> Timing:
     """Time one function. The options are those of ``race``."""
-    trial = Trial({"fn": fn}, check, graph=graph, inputs=inputs, reset=reset)
+    trial = Trial({"fn": fn}, check, graph=graph, inputs=inputs, reset=reset, outputs=outputs)
     return measure(trial, cold, budget, None)[0]["fn"]
 
 
@@ -46,6 +46,7 @@ def race(
     *,
     check: Check | str | None = None,
     inputs: Sequence[Any] = (),
+    outputs: Sequence[Any] | None = None,
     reset: Callable[[], Any] | None = None,
     nbytes: int | None = None,
     flops: float | None = None,
@@ -58,9 +59,10 @@ def race(
 ) -> Race:
     """Time functions that each queue the same work on the GPU and return its output.
 
-    check: given each output, before the timing and after it; see ``gpukit.matches``. Or the name
+    check: given each output, before the timing and through it; see ``gpukit.matches``. Or the name
         of the contender that the others must agree with. One that is wrong gets no time.
     inputs: arrays that contenders change. Every call starts from the values that they hold now.
+    outputs: arrays that contenders fill, if gpukit cannot find them. A check first spoils them.
     reset: runs before every call, for instance to clear a sum. Neither it nor ``inputs`` is timed.
     nbytes: what the work must read and write. A copy of as many bytes then joins the race.
     flops: the arithmetic that it must do. The limit is then whichever of the two binds.
@@ -71,7 +73,7 @@ def race(
     seed: for the order within rounds.
     counters: read each contender's hardware counters afterwards, which ``explain`` needs.
     """
-    trial = Trial(contenders, check, nbytes, graph, wall, inputs, reset, flops)
+    trial = Trial(contenders, check, nbytes, graph, wall, inputs, reset, flops, outputs)
     return measure(trial, cold, budget, seed, counters)[0]
 
 
@@ -80,12 +82,13 @@ def measure(
 ) -> tuple[Race, list[Watch]]:
     """Run a race, step by step. Return its result, and what each contender launched."""
     timing.timer()  # This refuses the emulator before any work is done.
-    trial.validate()
     with current().keeping_memory():
-        start = save_start(trial.contenders, trial.check, trial.inputs, trial.reset)
-        referee = Referee(start, trial.contenders, trial.check)
+        try:
+            referee = Referee(trial)
+        except OutOfMemoryError as error:
+            return _skipped(trial, error)
         referee.check()
-        with start.put_back_on_error(), settled():
+        with referee.start.put_back_on_error(), settled():
             runners = _runners(referee, trial)
             yardsticks = _yardsticks(runners, trial.nbytes, cold)
             everyone = runners + [Runner(referee, entry) for entry in remaining(yardsticks)]
@@ -109,15 +112,18 @@ def measure(
 
 def verify(trial: Trial) -> tuple[Race, list[Watch]]:
     """Run a race with both of its checks and no timing, which is all that the emulator can do."""
-    trial.validate()
-    start = save_start(trial.contenders, trial.check, trial.inputs, trial.reset)
-    referee = Referee(start, trial.contenders, trial.check)
+    referee = Referee(trial)
     referee.check()
-    with start.put_back_on_error():
+    with referee.start.put_back_on_error():
         referee.check_again({entry: entry.work for entry in referee.remaining})
     referee.restore(referee.remaining)
     result = Race(timings=referee.timings(), nbytes=trial.nbytes)
     return result, [entry.watch for entry in referee.entries]
+
+
+def _skipped(trial: Trial, why: Exception) -> tuple[Race, list[Watch]]:
+    timings = {name: Timing(status="skipped", note=str(why)) for name in trial.contenders}
+    return Race(timings=timings, nbytes=trial.nbytes), [Watch() for _ in timings]
 
 
 def _runners(referee: Referee, trial: Trial) -> list[Runner]:

@@ -53,6 +53,8 @@ class Runner:
     ) -> None:
         self.entry = entry
         self.work = entry.work
+        self._referee = referee
+        self._result: Any = None  # The latest timed call returned this.
         self._prepare = functools.partial(referee.prepare, entry)
         self._every_stream = True  # A sample ends when all streams are idle, not just the timer's.
         self._patience = 0.0  # The gate waits this many seconds for the host. Zero is no gate.
@@ -126,21 +128,28 @@ class Runner:
         if not cold or self.wall_us < SHORT_US:
             self._run_untimed()
         self._prepare(after_itself=not cold)
-        return timer.sample(self._run_timed, self._patience, cold, self._every_stream)
+        if cold:
+            self._referee.spoil_outputs(self.entry)
+        try:
+            us = timer.sample(self._run_timed, self._patience, cold, self._every_stream)
+            self._referee.check_sample(self.entry, self._result)
+        finally:
+            self._result = None
+        return us
 
     def _run_untimed(self) -> Any:
         self._prepare()
         return self.work()
 
     def _run_timed(self) -> None:
-        result = self.work()
+        self._result = self.work()
         if not self._every_stream:
-            for array in _jax_arrays(result):
+            for array in _jax_arrays(self._result):
                 view_of(array, "result")  # Taking a view makes the current stream wait for it.
 
 
 def _jax_arrays(thing: Any) -> list[Any]:
-    return [array for _, array in arrays_near(thing) if is_jax(array)]
+    return [array for _, array in arrays_near(thing)[0] if is_jax(array)]
 
 
 def sample_rounds(

@@ -23,6 +23,7 @@ class Trial:
     inputs: Sequence[Any] = ()
     reset: Callable[[], Any] | None = None
     flops: float | None = None
+    outputs: Sequence[Any] | None = None
 
     def named(self, option: str) -> set[str]:
         """Return the contenders that the option ``graph`` or ``wall`` applies to."""
@@ -54,11 +55,15 @@ class Trial:
             raise ValueError(f"flops must be positive, got {self.flops}")
         if isinstance(self.check, str | Against):
             named = self.check if isinstance(self.check, str) else self.check.contender
-            if named not in self.contenders:
+            if named is not None and named not in self.contenders:
                 raise ValueError(f"check names no contender: {named!r}")
         elif not (self.check is None or callable(self.check)):
             raise TypeError("check must be a function, such as gpukit.matches(expected), or a name")
-        if not isinstance(self.inputs, Sequence) or not all(map(is_array, self.inputs)):
-            raise TypeError("inputs must be a list of arrays, as in inputs=[x]")
+        for option, arrays in {"inputs": self.inputs, "outputs": self.outputs}.items():
+            is_list = isinstance(arrays, Sequence) and all(map(is_array, arrays))
+            if not is_list and not (option == "outputs" and arrays is None):
+                raise TypeError(f"{option} must be a list of arrays, as in {option}=[x]")
+        if any(given is each for given in self.inputs for each in self.outputs or ()):
+            raise ValueError("an array cannot be in both inputs and outputs: outputs are spoilt")
         if not (self.reset is None or callable(self.reset)):
             raise TypeError("reset must be a function of no arguments")

@@ -18,7 +18,6 @@ from gpukit.measure import timer as timing, tuning_cache
 from gpukit.measure.check.entry import Entry
 from gpukit.measure.check.matching import Check
 from gpukit.measure.check.referee import Referee
-from gpukit.measure.check.start import save_start
 from gpukit.measure.sampling import Runner, sample_rounds
 from gpukit.measure.trial import Trial
 from gpukit.results.statistics import Estimate, paired_ratio
@@ -75,6 +74,7 @@ def tune(
     args: Sequence[Any] = (),
     check: Check | None,
     inputs: Sequence[Any] = (),
+    outputs: Sequence[Any] | None = None,
     reset: Callable[[], Any] | None = None,
     constraints: Iterable[Callable[..., bool]] = (),
     cold: bool = True,
@@ -85,7 +85,7 @@ def tune(
 
     run: launches the kernel and returns its output. The winner is remembered by the GPU, the
         layout of the arrays, and all the code and values that ``run`` and ``args`` can reach.
-    check, inputs, reset: as in ``race``. Pass None to tune without looking at the results.
+    check, inputs, outputs, reset: as in ``race``. Pass None to tune without looking at the results.
     constraints: functions of some of the parameters, by name, that a combination must satisfy.
     """
     timing.timer()  # This refuses the emulator before any work is done.
@@ -96,8 +96,7 @@ def tune(
             f"candidate {number}": functools.partial(run, *args, **config)
             for number, config in enumerate(chosen, start=1)
         }
-        Trial(works, check, inputs=inputs, reset=reset).validate()
-        referee = Referee(save_start(works, check, inputs, reset), works, check)
+        referee = Referee(Trial(works, check, inputs=inputs, reset=reset, outputs=outputs))
         referee.check()
         return referee
 

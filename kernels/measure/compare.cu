@@ -1,8 +1,15 @@
 // These kernels hold a large result against the expected array without moving either to the host.
 // They follow gpukit/measure/check/comparing.py, which does the same in NumPy for small arrays.
 //
-// Both arrays are seen as matrices. T is the expected array's type, and FOUND is the result's.
+// Both arrays are seen as matrices. EXPECTED and FOUND are their types, and WHOLE says that both are integers.
+#define T double
 #include "../common/numbers.cuh"
+
+template <class Stored>
+__device__ double value_of(Stored x) {
+  if constexpr (same<Stored, Half> || same<Stored, BFloat>) return widen(x);
+  else return x;
+}
 
 #define INFINITE double(__int_as_float(0x7f800000))
 
@@ -20,7 +27,7 @@ struct Survey { double largest, positive, negative, nan, log_sum, usable; };
 // This surveys the elements whose magnitude is under `limit`. A warp takes tiles of 32 by 32 elements,
 // with a lane to each column. `by_row` and `by_column` may be null. Otherwise they get two numbers for
 // each row or column: the sum of the logarithms of its magnitudes, and how many there were.
-extern "C" __global__ void survey(const T* matrix, Index rows, Index columns, double limit,
+extern "C" __global__ void survey(const EXPECTED* matrix, Index rows, Index columns, double limit,
                                   double* by_row, double* by_column, Survey* surveys) {
   const Index warp = (Index(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
   const Index warps = Index(gridDim.x) * blockDim.x / 32;
@@ -32,7 +39,7 @@ extern "C" __global__ void survey(const T* matrix, Index rows, Index columns, do
     const Index column = tile % tiles_across * 32 + lane;
     double column_logs = 0, column_usable = 0;
     for (Index row = first_row; row < rows && row < first_row + 32; ++row) {
-      const double value = column < columns ? widen(matrix[row * columns + column]) : 0;
+      const double value = column < columns ? value_of(matrix[row * columns + column]) : 0;
       mine.positive += value > 0;
       mine.negative += value < 0;
       mine.nan += value != value;
@@ -64,22 +71,26 @@ struct Differences { double off, not_finite, worst, worst_at, largest_gap, squar
 
 // An element may be off by max(rtol |expected|, share row_factor column_factor) + floor + atol.
 // A null array of factors stands for ones, and a null `atol` for zeros.
-extern "C" __global__ void compare(const T* expected, const FOUND* found, Index size, Index columns,
+extern "C" __global__ void compare(const EXPECTED* expected, const FOUND* found, Index size, Index columns,
                                    double rtol, double share, double floor, const double* row_factors,
                                    const double* column_factors, const double* atol, Differences* results) {
   const Index thread = Index(blockIdx.x) * blockDim.x + threadIdx.x;
   Differences mine = {};
   for (Index i = thread; i < size; i += Index(gridDim.x) * blockDim.x) {
-    const double want = widen(expected[i]);
-    const double got = widen(found[i]);
-    if (got == want || (got != got && want != want)) continue;  // Equal infinities match, as do two NaNs.
+    const double want = value_of(expected[i]);
+    const double got = value_of(found[i]);
+#if WHOLE  // Two large integers may be the same as doubles.
+    if (got == want && (long long)found[i] == (long long)expected[i]) continue;
+#else  // Equal infinities match, as do two NaNs.
+    if (got == want || (got != got && want != want)) continue;
+#endif
 
     double terms = share;
     if (row_factors) terms *= row_factors[i / columns];
     if (column_factors) terms *= column_factors[i % columns];
     const double allowed = fmax(rtol * fabs(want), terms) + floor + (atol ? atol[i] : 0);
     const bool finite = fabs(got - want) < INFINITE;
-    const double gap = finite ? fabs(got - want) : INFINITE;
+    const double gap = finite ? fmax(fabs(got - want), double(WHOLE)) : INFINITE;
     const double excess = finite ? gap / allowed : INFINITE;
     mine.off += excess > 1;
     mine.not_finite += !finite;

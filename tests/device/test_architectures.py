@@ -73,8 +73,8 @@ def test_every_kernel_compiles(architecture, monkeypatch):
         ("measure/copy", "copy", {}),
         ("measure/empty", "nothing", {}),
         ("measure/spoil_shared", "spoil_shared", {}),
-        ("measure/halve", "halve", {"T": "Half"}),
-        ("measure/compare", "compare", {"T": "double", "FOUND": "BFloat"}),
+        ("measure/scale", "scale", {"T": "Half"}),
+        ("measure/compare", "compare", {"EXPECTED": "double", "FOUND": "BFloat", "WHOLE": 0}),
         ("measure/fingerprint", "fingerprint", {"WORD": "short"}),
     ]:
         device.load(source.assemble(files.KERNELS / f"{file}.cu", name, sizes))

@@ -3,6 +3,9 @@ import pytest
 
 import gpukit
 from gpukit import reference
+from gpukit.device.arrays import view_of
+from gpukit.measure.check import comparing, on_device
+from gpukit.measure.check.buffers import hash_on_device
 from tests.helpers import DTYPES, normal
 
 
@@ -117,3 +120,61 @@ def test_floats_that_stand_for_indices_must_be_those_indices():
     gpukit.matches(indices * 1001)((indices * 1001).astype("float32"))  # which rounds them
     wrong(indices, indices.astype("float32") + 1)
     gpukit.matches(indices, rtol=1e-4)(indices.astype("float32") + 5)
+
+
+@pytest.mark.parametrize("mask", [-1e9, -1e4])
+@pytest.mark.parametrize("signs", ["both", "negative"])
+def test_a_mask_sets_no_scale_for_what_it_keeps(mask, signs):
+    logits = normal((4, 32000), "float64") - (0 if signs == "both" else 9)
+    kept = logits >= np.sort(logits)[:, [-50]]
+    expected = logits + mask * ~kept
+    gpukit.matches(expected)(expected.astype("float32"))
+    wrong(expected, np.where(kept, -expected, expected).astype("float32"), "200 of")
+
+
+def test_a_function_is_asked_for_the_answer():
+    values = np.ones(3)
+    check = gpukit.matches(lambda: 2 * values)
+    check(np.full(3, 2.0))
+    values += 1
+    with pytest.raises(AssertionError):
+        check(np.full(3, 2.0))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_device_judges_as_the_host_does(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    shape = [(70, 45), (3000,), (200, 3), (2, 40, 33)][seed % 4]
+    wanted, given = [("float64", "bfloat16"), ("float32", "float32"), ("int64", "int64")][seed % 3]
+    options = [{}, {"tolerance": 1e-2}, {"atol": rng.random(shape[-1]) / 100}, {}][seed // 6]
+    expected = (normal(shape, "float64", seed) * np.geomspace(1, 90, shape[-1])).astype(wanted)
+    if wanted == "int64":
+        expected += 2**60
+    elif seed % 2:
+        expected.flat[:4] = np.inf, -np.inf, np.nan, 0
+    good = expected.astype(given)
+    bad = good.copy()
+    bad.flat[rng.integers(bad.size, size=5)] += 1 + (wanted != "int64") * 9
+
+    def verdicts():
+        check = gpukit.matches(gpukit.to_device(expected), **options)
+        yield check(gpukit.to_device(good))
+        try:
+            yield check(gpukit.to_device(bad))
+        except AssertionError as error:
+            yield str(error)
+
+    on_host = list(verdicts())
+    monkeypatch.setattr(on_device, "LARGE", 1)
+    monkeypatch.setattr(comparing, "compare", None)
+    assert list(verdicts()) == pytest.approx(on_host)
+
+
+def test_the_devices_fingerprint_sees_a_bit_and_an_exchange():
+    values = normal(5000)
+    nudged, exchanged = values.copy(), values.copy()
+    nudged[77] = np.nextafter(nudged[77], 9)
+    exchanged[[3, 4000]] = exchanged[[4000, 3]]
+    arrays = [gpukit.to_device(each) for each in (values, values, nudged, exchanged)]
+    first, *others = hash_on_device([view_of(each, "array") for each in arrays])
+    assert [each == first for each in others] == [True, False, False]

@@ -75,7 +75,9 @@ def test_an_old_answer_is_found_behind_any_conversion(race, x, finish):
     found = race({str(n): lambda n=n: finish(axpy(x, y, n=n)) for n in (9, N)})
     assert results(found) == {"9": "wrong", "64": "right"}
     only_parts = race({str(n): lambda n=n: finish(axpy(x, y, n=n)) for n in (9, 10)})
-    assert set(results(only_parts).values()) == {"right"}  # as when both append to a cache
+    assert results(only_parts) == {"9": "wrong", "10": "unchecked"}
+    assert "name that in inputs= or outputs=" in only_parts["10"].note
+    assert race({"9": lambda: finish(axpy(x, y, n=9))}, outputs=[y])["9"].result == "wrong"
 
 
 def test_scratch_that_a_rival_made_and_arrays_behind_attributes(race, x):
@@ -118,7 +120,7 @@ def test_right_at_first_only(race, x, calls):
 def test_in_place_and_accumulating_kernels_race_when_declared(
     race, clock, monkeypatch, x, cold, on_host
 ):
-    monkeypatch.setattr(start, "SHARE_OF_MEMORY", 0 if on_host else 0.2)
+    monkeypatch.setattr(start, "SHARE_OF_MEMORY", 0 if on_host else 0.5)
     total, y = gpukit.to_device(HOST), gpukit.empty(N)
 
     def from_the_start(work):

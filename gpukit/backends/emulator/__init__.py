@@ -48,7 +48,7 @@ _MOST_SHARED = 227 * 1024
 _padded = weakref.WeakValueDictionary[tuple[int, int, int], np.ndarray]()
 _allocations = weakref.WeakValueDictionary[Allocation, np.ndarray]()
 _MARGIN = 512  # The check may watch this many bytes before an array.
-# A kernel with these may wait for an earlier block, and would wait for ever if blocks were reversed.
+# A kernel with these may wait for an earlier block, so its blocks are never reversed.
 _MAY_WAIT = re.compile(r"(?<!asm )\bvolatile\b|\bwhile\b.*\batomic")
 
 

@@ -3,19 +3,27 @@
 ``referee.py`` runs the steps, and each step has a file:
 
 - ``first_check.py`` judges each contender's result, and tests that the check can fail.
-- ``stale.py`` makes sure that nobody passed with an answer that was already in memory.
+- ``following.py`` alters the inputs, and requires that each result follows them.
+- ``inheriting.py`` makes sure that nobody passes with an answer that a rival left in memory.
 - ``blame.py`` names the contenders that change what a rival reads.
+- ``remarks.py`` notes lower precision.
 - ``preparing.py`` undoes what earlier calls did, before each timed call.
+- ``leaving.py`` gives the user's arrays their values back.
 
 The steps are made of these parts:
 
 - ``entry.py`` holds what is known about one contender.
 - ``checker.py`` calls a contender from the saved start, and asks the check about the result.
-- ``start.py`` saves and restores the arrays that every call starts from.
+- ``start.py`` saves and restores the arrays, and ``settings.py`` PyTorch's switches.
+- ``guards.py`` makes a call in dirty memory, and watches for stray writes.
+- ``alterations.py`` gives an input other values.
 - ``finding.py`` finds the arrays that a function can reach, and ``outputs.py`` those it writes.
 - ``buffers.py`` reads, fills and fingerprints one array of any library.
 - ``judging.py`` interprets what a check returns.
 - ``informative.py`` recognises a result that proves nothing, such as one of zeros alone.
-- ``against.py`` stands for a check that is made from one contender's result.
-- ``matching.py`` is the usual check, ``gpukit.matches``, and ``neighbours.py`` gives it a scale.
+- ``against.py`` stands for a check that is made from a contender's result or a function's.
+
+The usual check is ``gpukit.matches``, in ``matching.py``. ``expected.py`` decides how far each
+element may be off, with a scale from ``neighbours.py``. ``comparing.py`` compares on the host, and
+``on_device.py`` on the GPU.
 """

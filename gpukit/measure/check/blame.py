@@ -58,10 +58,10 @@ def _exposed(suspect: Entry, rival: Entry) -> list[Buffer]:
 def _harms(checker: Checker, suspect: Entry, rival: Entry) -> bool:
     """Return whether the rival goes wrong when it is called straight after the suspect."""
     with suspect.dropping_out_on_error():
-        checker.call(suspect.work)
+        checker.call(suspect)
     try:
-        result = checker.call_as_left(rival.work)
-        if rival.checked:
+        result = checker.call(rival, as_left=checker.start.shared)
+        if rival.passed:
             return bool(checker.complaint(rival, result))
         # An unchecked rival is harmed if its result, which otherwise repeats, is now different.
         return rival.accepted is not None and not checker.is_accepted(rival, result)

@@ -1,31 +1,35 @@
 """Reading, saving, filling and fingerprinting an array, whichever library made it."""
 
+import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpukit.device import transfer
-from gpukit.device.arrays import View, allocate, upload, view_of
+from gpukit.device.arrays import POISON, View, allocate, upload, view_of
 from gpukit.device.current import current
+from gpukit.device.interface import Span
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.errors import DeviceError
 
 _ARRAY_ATTRIBUTES = ("__cuda_array_interface__", "__dlpack__", "gpudata")
+_RAW_MEMORY = "DeviceAllocation"  # PyCUDA's mem_alloc returns one, which has no shape or dtype.
+_GLANCE = 64  # Arrays that are not equal nearly always differ among this many first bytes.
 
 
 class Buffer:
     """A buffer gives access to the elements of one array, on the device or on the host.
 
-    The elements lie between the addresses ``low`` and ``high``. Two buffers with the same ``key``
-    have the same elements. ``name`` is what messages call the array.
+    The elements lie between the addresses ``low`` and ``high``. Two buffers are equal if they have
+    the same elements, which ``key`` describes. ``name`` is what messages call the array.
     """
 
     def __init__(self, array: Any, name: str) -> None:
         self.name = name
-        self._array = array
-        view = view_of(array, name)
+        self.array = array
+        view = view_of(_as_stored(array), name)
         if view.on_host:
             self.address = view.owner.ctypes.data
             strides = view.owner.strides
@@ -43,18 +47,32 @@ class Buffer:
             view = view._replace(shape=tuple(size if stride else 1 for size, stride in axes))
         self.view = view
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Buffer) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    @property
+    def span(self) -> Span:
+        return self.low, self.high
+
     @property
     def moved(self) -> bool:
         """Return whether the array has left this memory, which must then not be written.
 
         PyTorch can give a tensor other memory, and JAX can take an array's memory away.
         """
-        now = buffers_of([(self.name, self._array)])
-        return [each.key for each in now] != [self.key]
+        return buffers_of([(self.name, self.array)]) != [self]
 
     @property
-    def is_device_float(self) -> bool:
-        return not self.view.on_host and not is_integer(self.view.dtype)
+    def holds_floats(self) -> bool:
+        return not is_integer(self.view.dtype) and not self.view.dtype.names
+
+    @property
+    def can_be_altered(self) -> bool:
+        """Say whether the check may try other values in it. A file's must never be touched."""
+        return self.view.writable and not isinstance(self.array, np.memmap)
 
     def overlaps(self, others: Iterable["Buffer"]) -> bool:
         return any(self.low < other.high and other.low < self.high for other in others)
@@ -64,20 +82,12 @@ class Buffer:
 
     def read(self) -> np.ndarray:
         """Return a copy on the host."""
-        return np.array(transfer.to_host(self.view))
+        values = transfer.to_host(self.view)
+        return values.copy() if self.view.on_host else values
 
     def save(self) -> View:
-        """Return a copy, on the device if the array is there.
-
-        The copy is made outside the memory pool. A kernel's time can vary by a tenth with the
-        address of its output, so that address must not depend on what the referee has copied.
-        """
-        if self.view.on_host:
-            return view_of(self.read(), self.name)
-        memory = current().allocate(self.view.shape, self.view.dtype, pooled=False)
-        saved = view_of(memory, self.name)
-        transfer.copy(self.view, saved)
-        return saved
+        """Return a copy, on the device if the array is there."""
+        return view_of(self.read(), self.name) if self.view.on_host else copy_on_device(self.view)
 
     def write(self, values: Any) -> None:
         """Copy ``values`` into the array. A read-only host array is left as it is."""
@@ -103,40 +113,72 @@ class Buffer:
             broadcast = on_device._replace(shape=view.shape, strides=(0,) * len(view.shape))
             transfer.copy(broadcast, view)
 
-    def fill_lowest_bytes(self, byte: int) -> None:
-        """Set the lowest byte of every element, which changes only the last digits of a float."""
-        lowest_bytes = self.view._replace(dtype=np.dtype("uint8"), strides=self.view.steps)
-        Buffer(lowest_bytes, self.name).fill(byte)
-
-    def fingerprint(self) -> int:
-        """Return a hash of the elements' bits. The host and the device hash differently."""
-        if self.view.on_host:
-            contiguous = np.ascontiguousarray(self.view.owner)
-            return zlib.crc32(contiguous.reshape(-1).view(np.uint8).data)
-        return _fingerprint_on_device(transfer.dense(self.view))
+    def spoil(self) -> None:
+        """Fill floats with NaN. Integers may be indices or counters, so they get ones."""
+        if is_integer(self.view.dtype):
+            self.write(np.ones(self.view.shape, self.view.dtype))
+        else:
+            self.fill(POISON)
 
     def equals(self, other: "Buffer") -> bool:
         """Return whether the two hold the same elements in the same order, in whatever shape."""
-        if self.view.size != other.view.size or self.view.dtype != other.view.dtype:
+        one, two = self.view, other.view
+        same_dtype = one.dtype == two.dtype
+        if one.nbytes != two.nbytes or not (same_dtype or np.uint8 in (one.dtype, two.dtype)):
             return False
-        if self.view.on_host == other.view.on_host:
-            return self.fingerprint() == other.fingerprint()
+        if same_dtype and one.on_host == two.on_host:
+            return len(set(fingerprints([self, other]))) == 1
+        if self._first_bytes() != other._first_bytes():
+            return False
         return self.read().tobytes() == other.read().tobytes()
 
+    def _first_bytes(self) -> bytes:
+        if self.view.on_host:
+            return bytes(self.view.owner.flat[:_GLANCE].tobytes()[:_GLANCE])
+        dense = transfer.dense(self.view)
+        first = dense._replace(shape=(min(dense.size, _GLANCE),))
+        return transfer.to_host(first).tobytes()[:_GLANCE]
 
-def _fingerprint_on_device(view: View) -> int:
+
+def copy_on_device(view: View) -> View:
+    """Copy an array to memory outside the pool.
+
+    A kernel's time can vary by a tenth with the address of its output, so that address must not
+    depend on what the referee has copied.
+    """
+    saved = view_of(current().allocate(view.shape, view.dtype, pooled=False), "a copy")
+    transfer.copy(view, saved)
+    return saved
+
+
+def fingerprints(buffers: Sequence[Buffer]) -> list[int]:
+    """Return a hash of each array's bits. The host and the GPU hash differently."""
     device = current()
-    word_bytes = min(view.dtype.itemsize, 8)
-    words = view.nbytes // word_bytes
-    blocks = min(ceil_div(words, 2048), 8 * device.limits.multiprocessors)
+    on_gpu = [each for each in buffers if not (each.view.on_host or device.emulated)]
+    hashes = dict(zip(on_gpu, hash_on_device([each.view for each in on_gpu]), strict=True))
+    return [hashes[each] if each in hashes else _hash_on_host(each.view) for each in buffers]
 
-    total = np.zeros(1, np.uint64)
-    total_on_device = allocate(total.shape, total.dtype)
-    device.fill(total_on_device.ptr, 0, total.nbytes)
-    kernel = builtin("measure/fingerprint.cu", "fingerprint", WORD=transfer.WORDS[word_bytes])
-    kernel.launch(geometry_of(blocks, 256), view.ptr, words, total_on_device.ptr)
-    device.download(total, total_on_device.ptr)
-    return int(total[0])
+
+def _hash_on_host(view: View) -> int:
+    contiguous = np.ascontiguousarray(transfer.to_host(view))
+    return zlib.crc32(contiguous.reshape(-1).view(np.uint8).data)
+
+
+def hash_on_device(views: Sequence[View]) -> list[int]:
+    if not views:
+        return []
+    device = current()
+    totals = allocate((len(views),), np.dtype("uint64"))
+    device.fill(totals.ptr, 0, totals.nbytes)
+    for index, view in enumerate(map(transfer.dense, views)):
+        word_bytes = min(view.dtype.itemsize, 8)
+        words = view.nbytes // word_bytes
+        blocks = min(ceil_div(words, 2048), 8 * device.limits.multiprocessors)
+        kernel = builtin("measure/fingerprint.cu", "fingerprint", WORD=transfer.WORDS[word_bytes])
+        kernel.launch(geometry_of(blocks, 256), view.ptr, words, totals.row(index).ptr)
+    found = np.empty(totals.shape, totals.dtype)
+    device.download(found, totals.ptr)
+    return [int(total) for total in found]
 
 
 def buffers_of(named: Iterable[tuple[str, Any]]) -> list[Buffer]:
@@ -157,6 +199,16 @@ def buffers_of(named: Iterable[tuple[str, Any]]) -> list[Buffer]:
     return list(found.values())
 
 
+def _as_stored(array: Any) -> Any:
+    """Return an array of the values that are in memory, which a lazy tensor's are not."""
+    if type(array).__name__.endswith(_RAW_MEMORY):
+        return current().as_bytes(array)
+    if hasattr(array, "resolve_conj"):
+        array = array.conj() if array.is_conj() else array
+        return array._neg_view() if array.is_neg() else array
+    return array
+
+
 def names_of(buffers: Iterable[Buffer]) -> str:
     """Return up to three of the buffers' names, for a message."""
     names = sorted({f"`{buffer.name}`" for buffer in buffers})
@@ -164,8 +216,15 @@ def names_of(buffers: Iterable[Buffer]) -> str:
 
 
 def is_array(thing: Any) -> bool:
-    kind = type(thing)  # Asking the object itself could run anybody's __getattr__.
-    return kind is View or any(hasattr(kind, name) for name in _ARRAY_ATTRIBUTES)
+    kind: Any = type(thing)  # Asking the object itself could run anybody's __getattr__.
+    return _is_array_type(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_array_type(kind: Any) -> bool:
+    if kind is View or kind.__name__.endswith(_RAW_MEMORY):
+        return True
+    return any(hasattr(kind, name) for name in _ARRAY_ATTRIBUTES)
 
 
 def is_jax(thing: Any) -> bool:

@@ -3,23 +3,27 @@
 Every step of the referee is made of these few moves.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpukit.device.current import current
 from gpukit.device.interface import Work
-from gpukit.measure.check import outputs
+from gpukit.device.spans import for_nsight
+from gpukit.measure.check import guards, outputs, settings
+from gpukit.measure.check.alterations import Change
 from gpukit.measure.check.buffers import Buffer
 from gpukit.measure.check.entry import Entry
 from gpukit.measure.check.judging import WrongResult, judge
 from gpukit.measure.check.matching import Check
 from gpukit.measure.check.outputs import Signature
 from gpukit.measure.check.start import Start
+from gpukit.revisions.folders import guarding
 
 # This ends each message about a contender that changes its input without saying so.
 HOW_TO_DECLARE = "If that is meant, declare it with inputs= or reset="
+AGAIN = "when called again"
 
 
 @dataclass(eq=False)
@@ -32,26 +36,57 @@ class Checker:
     # The check has been seen to refuse a spoilt result of each of these forms.
     forms_that_can_fail: set[str] = field(default_factory=set)
 
-    def call(self, work: Work, poisoned: Sequence[Buffer] = ()) -> Any:
-        """Call ``work`` from the start, with ``poisoned`` full of NaN, and wait for its result."""
-        self.start.restore(self.start.shared, poisoned)
-        return _call_and_wait(work)
+    def call(
+        self,
+        entry: Entry,
+        poisoned: Sequence[Buffer] = (),
+        change: Change | None = None,
+        as_left: Iterable[Buffer] = (),
+    ) -> Any:
+        """Call the contender from the start, and wait for its result.
 
-    def call_as_left(self, work: Work) -> Any:
-        """Call ``work`` with the shared arrays as they are now. Declared inputs are restored."""
-        self.start.restore()
-        return _call_and_wait(work)
+        First ``poisoned`` is filled with NaN, and the ``change`` is made to the inputs. The shared
+        arrays that overlap ``as_left`` are not put back.
+        """
+        spared = list(as_left)
+        restored = [buffer for buffer in self.start.shared if not buffer.overlaps(spared)]
+        self.start.restore(restored, poisoned, change)
+        return self.run(entry, entry.work)
+
+    def run(self, entry: Entry, work: Work) -> Any:
+        """Call ``work`` with the arrays as they are, under the contender's settings, and wait."""
+        self.switch_for(entry)
+        result = work()
+        current().synchronize()
+        return result
+
+    def switch_for(self, entry: Entry) -> None:
+        settings.apply(self.start.settings | entry.switched)
+
+    def call_in_dirty_memory(self, entry: Entry, work: Work, variation: int) -> Any:
+        """Call ``work`` with all poisoned that it should not read. A stray write is WrongResult."""
+        self.start.restore(self.start.shared, entry.outputs)
+        self.switch_for(entry)
+        with for_nsight(entry.name), guarding():
+            result, watch, stray = guards.call_guarded(work, entry.reach, entry.outputs, variation)
+        if variation == 1:
+            entry.watch = watch
+        if stray:
+            del result  # The traceback would keep its memory.
+            raise WrongResult(stray)
+        return result
 
     @contextmanager
     def turn_of(self, entry: Entry) -> Iterator[None]:
         """Charge the contender with any error in the block, and with the arrays left changed."""
         with entry.dropping_out_on_error():
             yield
-        entry.changed.update(self.start.changed())
+        entry.changed.update(self.start.changed(self.start.shared))
 
-    def signature(self, entry: Entry, result: Any) -> Signature | None:
-        """Return the signature of the result and of the contender's arrays that the check sees."""
-        seen = [buffer for buffer in self.start.check_reach if buffer.overlaps(entry.reach)]
+    def signature(self, entry: Entry, result: Any) -> Signature:
+        """Return the signature of the result, with the arrays that the check may read for it."""
+        written = [*entry.written, *entry.outputs]
+        seen = [buffer for buffer in self.start.check_reach if buffer.overlaps(written)]
         return outputs.signature(result, also=seen)
 
     def is_accepted(self, entry: Entry, result: Any) -> bool:
@@ -60,36 +95,24 @@ class Checker:
 
     def complaint(self, entry: Entry, result: Any) -> str:
         """Return what the check has against a later result, or "" if it has nothing."""
-        if self.check and not self.is_accepted(entry, result):
-            try:
-                judge(self.check, result)
-            except WrongResult as wrong:
-                return str(wrong)
-        return ""
+        if not self.check or self.is_accepted(entry, result):
+            return ""
+        return complaint_of(self.check, result)
 
-    def confirm(
-        self, entry: Entry, work: Work, when: str, also_poisoned: Sequence[Buffer] = ()
-    ) -> None:
-        """Check two more calls: one as it is timed, and one into poisoned memory.
-
-        If either is wrong, raise WrongResult with a message that begins with ``when``. Without a
-        check only the first call is made, which still shows what the contender changes.
-        """
-        result = self.call(work)
-        if not self.check:
-            return
+    def confirm(self, entry: Entry, result: Any) -> None:
+        """Raise WrongResult if a later result is wrong. It cannot be used afterwards."""
         complaint = self.complaint(entry, result)
-        outputs.poison_fresh(result, entry.reach)
-        del result  # The next call can then be given the memory that was just poisoned.
-        if not complaint:
-            result = self.call(work, poisoned=[*entry.outputs, *also_poisoned])
-            complaint = self.complaint(entry, result)
-            del result  # The traceback of the error below would keep its memory.
+        entry.compared += 1
+        if self.check:
+            outputs.poison_fresh(result, entry.reach)
+        del result
         if complaint:
-            raise WrongResult(f"{when}, {complaint}")
+            raise WrongResult(f"{AGAIN}, {complaint}")
 
 
-def _call_and_wait(work: Work) -> Any:
-    result = work()
-    current().synchronize()
-    return result
+def complaint_of(check: Check, result: Any) -> str:
+    try:
+        judge(check, result)
+    except WrongResult as wrong:
+        return str(wrong)
+    return ""

@@ -10,9 +10,11 @@ from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.device.watch import Watch
 from gpukit.errors import GpukitError, UnavailableError, UsageError
+from gpukit.measure.check.alterations import Change
 from gpukit.measure.check.buffers import Buffer
 from gpukit.measure.check.judging import WrongResult, one_line
 from gpukit.measure.check.outputs import Signature
+from gpukit.measure.check.settings import Settings
 from gpukit.results.kernels import KernelRun
 from gpukit.results.timing import Launch, Status, Timing
 
@@ -42,15 +44,28 @@ class Entry:
     name: str
     work: Work
     reach: list[Buffer] = field(default_factory=list)  # It could read or write these arrays.
+    has_fixed_arrays: bool = False  # It can reach others too, which the check cannot alter.
+    cut_short: bool = False  # The search for its arrays did not finish.
 
-    checked: bool = False  # It has passed a check that can fail.
-    result_is_trivial: bool = False  # It passed, with a result that doing nothing could give.
+    passed: bool = False  # It has passed a check that can fail.
+    checked: bool = False  # Nothing has cast doubt on that.
+    compared: int = 0  # This many of its later results have been compared too.
     error: float | None = None  # The check measured this error.
     dropout: Dropout | None = None  # This says why it left the race.
     raised: type[Exception] | None = None  # It left the race with this exception.
     note: str = ""
 
     outputs: list[Buffer] = field(default_factory=list)  # These outlive a call, and get poisoned.
+    written: set[Buffer] = field(default_factory=set)  # It has been seen to write these.
+    held: list[Buffer] = field(default_factory=list)  # It rewrites these with the values they held.
+    kept: list[Buffer] = field(
+        default_factory=list
+    )  # Its first call made these, and it keeps them.
+    echoes: list[Buffer] = field(
+        default_factory=list
+    )  # These equal its result, and are not written.
+    follows: Change | None = None  # This change of its inputs changes its result.
+    switched: Settings = field(default_factory=dict)  # It leaves the process with these settings.
     changed: set[Buffer] = field(default_factory=set)  # It leaves these shared arrays different.
     accepted: Signature | None = None  # A result with this signature need not be judged again.
     dtype: Any = None  # This is the dtype of the first array of floats in its result.
@@ -65,7 +80,12 @@ class Entry:
     @property
     def proven_outputs(self) -> list[Buffer]:
         """Return the outputs that it does not read: it was right although they were poisoned."""
-        return self.outputs if self.checked else []
+        return self.outputs if self.passed else []
+
+    @property
+    def keeps_state(self) -> bool:
+        """Return whether later calls may read something that the first one worked out."""
+        return any(not buffer.overlaps([*self.written, *self.outputs]) for buffer in self.kept)
 
     @property
     def clobbered(self) -> set[Buffer]:
@@ -75,11 +95,15 @@ class Entry:
     def add_note(self, note: str) -> None:
         self.note = f"{self.note}; {note}" if self.note else note
 
+    def leave_unchecked(self, why: str) -> None:
+        self.checked = False
+        self.note = why
+
     def drop_out(self, dropout: Dropout, note: str) -> None:
         """Take it out of the race, and forget its verdict and its samples."""
         self.dropout = dropout
         self.note = note
-        self.checked = False
+        self.passed = self.checked = False
         self.error = None
         self.measured.samples = []
         self.measured.doubt = ""

@@ -1,26 +1,29 @@
 """Finding the arrays that a function can reach.
 
 A contender takes no arguments: it is usually ``lambda: op(x, y)``. So its arrays are found by a
-breadth-first search through closures, the globals that a user's function names, containers and
-attributes.
+breadth-first search through closures, the globals that a user's function names, containers,
+attributes and the user's classes.
 """
 
 import functools
 import gc
+import io
+import logging
 import site
+import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpukit.device.kernel import Kernel
 from gpukit.device.module import Module
 from gpukit.measure.check.buffers import Buffer, buffers_of, is_array, is_jax
 
-MOST_VISITED = 5000  # The search stops after this many objects, of which the nearest come first.
+MOST_VISITED = 50_000  # The search stops after this many objects, of which the nearest come first.
 MOST_HOST_BYTES = 2**28  # A larger host array is taken for a data set, not a kernel's argument.
 
 # The globals of functions in these folders are not searched. The last folder is gpukit's own.
@@ -30,32 +33,51 @@ _LIBRARY_FOLDERS = (
     site.getusersitepackages(),
     f"{Path(__file__).parents[2]}/",
 )
-_NOT_SEARCHED = (type, types.ModuleType, types.FrameType, Kernel, Module)
+# These hold no array that is the user's, and some of them lead to the whole process.
+_NOT_SEARCHED = (types.ModuleType, types.FrameType, logging.Logger, io.IOBase, Kernel, Module)
+_NOT_SEARCHED_PACKAGES = ("gpukit.lab.", "IPython.", "ipykernel.", "_pytest.", "triton.compiler.")
+_PLAIN = {str, bytes, int, float, bool, type(None)}
 
 Named = Iterator[tuple[str, Any]]
 
 
-def within_reach(root: Any) -> list[Buffer]:
-    """Return the arrays that a contender or a check could write. JAX's cannot be written."""
-    found = buffers_of((name, array) for name, array in arrays_near(root) if not is_jax(array))
-    return [each for each in found if not each.view.on_host or each.view.nbytes <= MOST_HOST_BYTES]
+class Reach(NamedTuple):
+    """This is what a search found."""
+
+    buffers: list[Buffer]  # These arrays could be read or written.
+    has_fixed_arrays: bool  # There are others that cannot be written, as JAX's, or are too large.
+    cut_short: bool
 
 
-def arrays_near(root: Any) -> Named:
-    """Yield each array that ``root`` leads to, with the name of the variable that holds it."""
+def search(root: Any) -> Reach:
+    """Find the arrays that a contender or a check can reach."""
+    arrays, cut_short = arrays_near(root)
+    found = buffers_of((name, array) for name, array in arrays if not is_jax(array))
+    kept = [each for each in found if not each.view.on_host or each.view.nbytes <= MOST_HOST_BYTES]
+    has_jax = any(is_jax(array) for _, array in arrays)
+    return Reach(kept, has_jax or sum(each.can_be_altered for each in kept) < len(found), cut_short)
+
+
+def arrays_near(root: Any) -> tuple[list[tuple[str, Any]], bool]:
+    """List each array that ``root`` leads to with its variable's name, and say if that was cut."""
     queue = deque([("an array", root)])
-    seen = {id(root)}
+    seen = {id(root): root}  # Holding each object keeps its id from being given to another.
+    arrays = []
+    cut_short = False
     while queue:
         name, thing = queue.popleft()
         if is_array(thing):
-            yield name, thing
+            arrays.append((name, thing))
             continue
-        for inner_name, inner in _held_by(thing, name):
-            if len(seen) >= MOST_VISITED:
+        for inner_name, inner in () if cut_short else _held_by(thing, name):
+            if type(inner) in _PLAIN or id(inner) in seen:
+                continue
+            cut_short = len(seen) >= MOST_VISITED
+            if cut_short:
                 break
-            if id(inner) not in seen and not isinstance(inner, str | int | float | None):
-                seen.add(id(inner))
-                queue.append((inner_name, inner))
+            seen[id(inner)] = inner
+            queue.append((inner_name, inner))
+    return arrays, cut_short
 
 
 def _held_by(thing: Any, name: str) -> Named:
@@ -66,14 +88,38 @@ def _held_by(thing: Any, name: str) -> Named:
     elif issubclass(kind, functools.partial):
         yield from _held_by_partial(thing, name)
     elif issubclass(kind, dict):
-        if "__builtins__" not in thing:  # A module's globals would lead everywhere.
-            for key, value in list(thing.items())[:MOST_VISITED]:
-                yield str(key), value
+        # A module's globals would lead everywhere.
+        if "__builtins__" not in thing and not _all_plain(dict.values(thing)):
+            yield from ((str(key), value) for key, value in list(dict.items(thing)))
     elif issubclass(kind, list | tuple):
-        for index, item in enumerate(thing[:MOST_VISITED]):
-            yield f"{name}[{index}]", item
-    elif not issubclass(kind, _NOT_SEARCHED):
+        if not _all_plain(thing):
+            yield from ((f"{name}[{index}]", item) for index, item in enumerate(thing))
+    elif issubclass(kind, type):
+        yield from _held_by_class(thing)
+    elif not (
+        issubclass(kind, _NOT_SEARCHED) or _module_of(kind).startswith(_NOT_SEARCHED_PACKAGES)
+    ):
         yield from _held_by_object(thing, name)
+
+
+def _all_plain(items: Iterable[Any]) -> bool:
+    return set(map(type, items)) <= _PLAIN
+
+
+def _module_of(kind: type) -> str:
+    return str(getattr(kind, "__module__", ""))
+
+
+def _held_by_class(kind: type) -> Named:
+    """Yield the attributes and methods of a user's class, and of those that it inherits from."""
+    for each in kind.__mro__:
+        module = sys.modules.get(_module_of(each))
+        file = getattr(module, "__file__", None) or ""
+        is_library = (
+            file.startswith(_LIBRARY_FOLDERS) or _module_of(each) in sys.stdlib_module_names
+        )
+        if not is_library:
+            yield from list(vars(each).items())
 
 
 def _held_by_function(function: types.FunctionType) -> Named:
@@ -86,6 +132,7 @@ def _held_by_function(function: types.FunctionType) -> Named:
     first_with_default = code.co_argcount - len(defaults)
     yield from zip(code.co_varnames[first_with_default:], defaults, strict=False)
     yield from (function.__kwdefaults__ or {}).items()
+    yield from list(vars(function).items())
 
     if not code.co_filename.startswith(_LIBRARY_FOLDERS):
         yield from _globals_named_by(function)
@@ -126,6 +173,7 @@ def _held_by_object(thing: Any, name: str) -> Named:
         yield from list(object.__getattribute__(thing, "__dict__").items())
     for referent in gc.get_referents(thing):  # These include slots, and a method's self.
         yield name, referent
+    yield name, type(thing)
     call = vars(type(thing)).get("__call__")
     if isinstance(call, types.FunctionType):
         yield name, call

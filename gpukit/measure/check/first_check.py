@@ -1,127 +1,194 @@
 """The first check of each contender, which also warms it up.
 
-A first call shows which arrays the contender writes. Those are then poisoned, which means filled
-with NaN, and the result of another call is judged. If it passes, the check is shown a spoilt copy
-of it: a contender is "right" only if the check refuses that, and otherwise stays "unchecked". It
-stays so too if its result is one that doing nothing could have given.
+1. A plain call shows which arrays the contender returns and changes.
+2. The next is made in dirty memory, with its outputs poisoned, which means filled with NaN.
+3. A call on altered arrays shows those that it rewrites with the values that they held.
+4. The last is made with those poisoned too. If it passes, the check is shown a spoilt copy of it.
+
+A contender is "right" so far only if the check refuses that copy, and if its result is not one that
+doing nothing could have given. Otherwise it stays "unchecked".
 """
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from gpukit.device.spans import for_nsight
-from gpukit.device.watch import Watch, watching
-from gpukit.measure.check import informative, outputs
+from gpukit.device.current import current
+from gpukit.device.watch import Watch
+from gpukit.measure.check import informative, outputs, settings
 from gpukit.measure.check.against import Against
-from gpukit.measure.check.buffers import is_integer, names_of
-from gpukit.measure.check.checker import HOW_TO_DECLARE, Checker
+from gpukit.measure.check.alterations import FLOATS_UNEVENLY, INTEGERS_UNEVENLY
+from gpukit.measure.check.buffers import Buffer, fingerprints, is_integer, names_of
+from gpukit.measure.check.checker import HOW_TO_DECLARE, Checker, complaint_of
 from gpukit.measure.check.entry import Entry
-from gpukit.measure.check.finding import within_reach
+from gpukit.measure.check.finding import MOST_VISITED, search
 from gpukit.measure.check.judging import WrongResult, can_fail, check_against, judge
 from gpukit.measure.check.matching import Check, parts
-from gpukit.measure.check.outputs import Signature
 from gpukit.results.timing import Launch
-from gpukit.revisions.folders import guarding
+
+_NAME_THEM = "name its outputs with outputs="
 
 
 def check_each(checker: Checker, entries: Sequence[Entry], against: Against | None) -> None:
     """Check every contender. The one that ``against`` names goes first, and supplies the check."""
     reference = against and against.contender
+    answer = against.function() if against and against.function else None
+    if against and reference is None:
+        checker.check = against.check_from(answer, None)
     for entry in sorted(entries, key=lambda entry: entry.name != reference):
         is_reference = entry.name == reference
         with checker.turn_of(entry):
-            _check_one(checker, entry, against if is_reference else None)
-        if is_reference and not entry.checked and not entry.result_is_trivial:
+            result = checker.call(entry)
+            if against and is_reference:
+                checker.check = check_against(against, answer, result)
+            first = _learn_from_first_call(checker, entry, result)
+            del result
+            _check_one(checker, entry, *first)
+        if is_reference and entry.checked:
+            entry.add_note("the others are held to its result")
+        elif is_reference and not entry.passed:
             checker.check = None
             checker.why_no_check = f"{entry.name} gave nothing to compare with"
 
 
-def _check_one(checker: Checker, entry: Entry, against: Against | None) -> None:
-    """Check one contender. Only the reference is given ``against``."""
-    first_signature = _first_call(checker, entry, against)
-
-    result = checker.call(lambda: _watched_call(entry), poisoned=entry.outputs)
-    signature = checker.signature(entry, result)
-    repeats_itself = signature == first_signature
-    _record_call(entry, result)
-
+def _learn_from_first_call(
+    checker: Checker, entry: Entry, result: Any
+) -> tuple[outputs.Signature, list[Buffer]]:
+    """Return the result's signature, and the lasting arrays that it may have been copied from."""
+    start = checker.start
+    entry.switched = settings.switched_since(start.settings)
+    found = search(entry.work)  # The call may have made arrays that it keeps.
+    entry.kept = [buffer for buffer in found.buffers if not buffer.overlaps(start.arrays)]
+    entry.reach = found.buffers
+    entry.cut_short |= found.cut_short
+    entry.written = set(start.differing([*entry.reach, *start.outputs]))
+    signature = outputs.signature(result, also=[])
     if not checker.check:
-        entry.note = checker.why_no_check
-        entry.accepted = signature if repeats_itself else None
-        return
+        return signature, []
 
-    try:
-        entry.error = judge(checker.check, result)
-    except WrongResult as wrong:
-        if entry.outputs and not repeats_itself:  # The poison made the difference.
-            cause = f"It reads {names_of(entry.outputs)} or leaves a part unwritten"
-            raise WrongResult(f"{wrong}. {cause}. {HOW_TO_DECLARE}") from None
-        raise
-
-    entry.accepted = signature
-    if not _check_can_fail(checker, checker.check, entry, result):
-        entry.accepted = signature if repeats_itself else None
-        entry.note = "the check also passes a spoilt result"
-        if entry.error is not None:
-            entry.add_note(f"it measured an error of {entry.error:g}")
-    elif why := _why_trivial(checker, result):
-        entry.result_is_trivial = True
-        entry.note = f"{why}, which a kernel that does nothing could give too"
-    else:
-        entry.checked = True
-        if against:
-            entry.note = "the others are held to its result"
-    outputs.poison_fresh(result, entry.reach, foreign_only=True)
-
-
-def _why_trivial(checker: Checker, result: Any) -> str:
-    if informative.is_blank(result):
-        return "its result is all zeros, NaN or infinities"
-    if informative.is_as_it_started(result, checker.start):
-        return "its result is its input, unchanged"
-    return ""
-
-
-def _first_call(checker: Checker, entry: Entry, against: Against | None) -> Signature | None:
-    """Call the contender with nothing poisoned, find its outputs, and return the signature."""
-    result = checker.call(entry.work)
-    if against:
-        checker.check = check_against(against, result)
-    entry.reach = within_reach(entry.work)  # The call may have made arrays that it keeps.
-    signature = checker.signature(entry, result)
-    if checker.check:
-        _find_outputs(checker, entry, result)
-        outputs.poison_fresh(result, entry.reach)
-    return signature
-
-
-def _find_outputs(checker: Checker, entry: Entry, result: Any) -> None:
-    """Fill ``entry.outputs`` with the lasting arrays that the result comes out of."""
     for buffer in outputs.returned_on_device(result):
-        holders = [each for each in entry.reach if each.overlaps([buffer])]
-        if holders:
+        if holders := [each for each in entry.reach if each.overlaps([buffer])]:
             buffer.name = holders[0].name  # Messages then use the name of the user's variable.
             entry.outputs.append(buffer)
+    entry.outputs += [buffer for buffer in start.outputs if buffer not in entry.outputs]
+    sources = outputs.possible_sources(result, entry.reach, start.check_reach)
+    if outputs.all_returned(result):
+        entry.echoes = sources
+    start.keep(entry.reach)
+    outputs.poison_fresh(result, entry.reach)
+    return signature, sources
 
-    sources = outputs.possible_sources(result, entry.reach, checker.start.check_reach)
-    if sources:
-        checker.start.restore(checker.start.shared)
-        entry.outputs += outputs.written_by(lambda: checker.call_as_left(entry.work), sources)
+
+def _check_one(
+    checker: Checker, entry: Entry, first: outputs.Signature, sources: list[Buffer]
+) -> None:
+    result = checker.call_in_dirty_memory(entry, entry.work, variation=1)
+    _record_call(entry, result)
+    repeats_itself = outputs.signature(result, also=[]) == first
+    if not (check := checker.check):
+        entry.add_note(checker.why_no_check)
+        entry.accepted = checker.signature(entry, result) if repeats_itself else None
+        return
+    complaint = complaint_of(check, result)
+    outputs.poison_fresh(result, entry.reach)
+    del result
+    if complaint:
+        raise WrongResult(complaint + _cause(checker, check, entry, repeats_itself))
+
+    _find_rewritten(checker, entry, sources)
+    result, reads_what_it_held = _call_without_old_answers(checker, check, entry)
+    signature = checker.signature(entry, result)
+    if not _check_can_fail(checker, check, entry, result):
+        entry.accepted = signature if repeats_itself else None
+        entry.add_note("the check also passes a spoilt result")
+        if entry.error is not None:
+            entry.add_note(f"it measured an error of {entry.error:g}")
+        return
+    entry.accepted = signature
+    entry.passed = entry.checked = True
+    if doubt := _doubt(checker, entry, result, reads_what_it_held):
+        entry.leave_unchecked(doubt)
+    outputs.poison_fresh(result, entry.reach)
 
 
-def _watched_call(entry: Entry) -> Any:
-    """Call the contender while gpukit notes its launches, and poisons the arrays that it makes."""
-    with watching() as watch, for_nsight(entry.name), guarding():
-        entry.watch = watch
-        return entry.work()
+def _cause(checker: Checker, check: Check, entry: Entry, repeats_itself: bool) -> str:
+    """Say why a call in dirty memory went wrong, if the one before it gave something else."""
+    if repeats_itself:
+        return ""
+    if not complaint_of(check, checker.call(entry, poisoned=entry.outputs)):
+        return ". It reads memory that it has not written, or relies on the order of its threads"
+    return _reads_its_outputs(entry) if entry.outputs else ""
+
+
+def _reads_its_outputs(entry: Entry) -> str:
+    return f". It reads {names_of(entry.outputs)} or leaves a part unwritten. {HOW_TO_DECLARE}"
+
+
+def _find_rewritten(checker: Checker, entry: Entry, sources: list[Buffer]) -> None:
+    """Find the arrays that it writes without changing them, as when they hold the answer already.
+
+    To make such a write visible, they are altered first.
+    """
+    start = checker.start
+    known = [*entry.written, *entry.outputs, *start.inputs]
+    unchanged = [buffer for buffer in entry.reach if not buffer.overlaps(known)]
+    integers = [buffer for buffer in sources if buffer in unchanged]
+    rewritten = []
+    for change in (FLOATS_UNEVENLY.of(unchanged), INTEGERS_UNEVENLY.of(integers)):
+        if change.buffers:
+            start.restore(start.shared, change=change)
+            altered = fingerprints(change.buffers)
+            with suppress(Exception):  # It may refuse the altered input.
+                checker.run(entry, entry.work)
+            current().synchronize()
+            after = zip(change.buffers, altered, fingerprints(change.buffers), strict=True)
+            rewritten += [buffer for buffer, was, now in after if was != now]
+    entry.written.update(rewritten)
+    entry.outputs += [buffer for buffer in sources if buffer in entry.written]
+    entry.echoes = [buffer for buffer in entry.echoes if buffer not in entry.written]
+    entry.held = [b for b in rewritten if not b.overlaps([*entry.outputs, *entry.kept])]
+
+
+def _call_without_old_answers(checker: Checker, check: Check, entry: Entry) -> tuple[Any, bool]:
+    """Return a result that has passed, and whether it needed what was in ``entry.held``."""
+    if entry.held:
+        result = checker.call(entry, poisoned=[*entry.outputs, *entry.held])
+        with suppress(WrongResult):
+            entry.error = judge(check, result)
+            return result, False
+    result = checker.call(entry, poisoned=entry.outputs)
+    try:
+        entry.error = judge(check, result)
+    except WrongResult as wrong:
+        del result
+        if entry.outputs and not complaint_of(check, checker.call(entry)):
+            raise WrongResult(f"{wrong}{_reads_its_outputs(entry)}") from None
+        raise WrongResult(f"when called again, {wrong}") from None
+    return result, bool(entry.held)
+
+
+def _doubt(checker: Checker, entry: Entry, result: Any, reads_what_it_held: bool) -> str:
+    """Say why a result that has passed proves nothing, or return ""."""
+    if informative.is_blank(result):
+        return "its result is all zeros, NaN or infinities, which doing nothing could give too"
+    if informative.is_as_it_started(result, checker.start):
+        return f"its result is its input, unchanged: if that is no input, {_NAME_THEM}"
+    if reads_what_it_held:
+        return (
+            f"it writes a part of {names_of(entry.held)} and reads the rest, which may be an old "
+            "answer: name that in inputs= or outputs="
+        )
+    if entry.cut_short and not checker.start.outputs_are_declared:
+        return f"the search for its arrays ended after {MOST_VISITED:,} objects: {_NAME_THEM}"
+    return ""
 
 
 def _check_can_fail(checker: Checker, check: Check, entry: Entry, result: Any) -> bool:
     """Return whether the check refuses a spoilt result. Once is enough for each form of result."""
     form = repr([(type(part), getattr(part, "dtype", "")) for _, part in parts(result)])
     if form not in checker.forms_that_can_fail:
-        arrays = [*outputs.all_returned(result), *entry.outputs, *within_reach(result)]
+        arrays = [*outputs.all_returned(result), *entry.outputs, *search(result).buffers]
         if can_fail(check, result, arrays):
             checker.forms_that_can_fail.add(form)
     return form in checker.forms_that_can_fail
@@ -152,17 +219,3 @@ def _distinct_launches(watch: Watch) -> list[Launch]:
         )
         for source, function, geometry in distinct.values()
     ]
-
-
-def note_lower_precision(entries: Sequence[Entry]) -> None:
-    """Add a note to each contender that returns narrower floats than a rival does.
-
-    A check allows for the dtype that it is given, so a narrower one would win without remark.
-    """
-    with_floats = [entry for entry in entries if entry.dtype is not None]
-    if not with_floats:
-        return
-    widest = max((entry.dtype for entry in with_floats), key=lambda dtype: dtype.itemsize)
-    for entry in with_floats:
-        if entry.dtype.itemsize < widest.itemsize:
-            entry.add_note(f"it returns {entry.dtype}, and a rival {widest}")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpukit.device import transfer
-from gpukit.measure.check import outputs
-from gpukit.measure.check.buffers import Buffer, is_array
+from gpukit.measure.check import on_device, outputs
+from gpukit.measure.check.buffers import Buffer, fingerprints, is_array
 from gpukit.measure.check.matching import parts
 from gpukit.measure.check.start import Start
 
@@ -34,9 +34,9 @@ def is_as_it_started(result: Any, start: Start) -> bool:
         return False
     if not all(buffer.lies_within(start.inputs) for buffer in arrays):
         return False
-    after_the_call = [buffer.fingerprint() for buffer in arrays]
+    after_the_call = fingerprints(arrays)
     start.restore()
-    return after_the_call == [buffer.fingerprint() for buffer in arrays]
+    return after_the_call == fingerprints(arrays)
 
 
 def _has_scalars(result: Any) -> bool:
@@ -49,6 +49,8 @@ def _holds_a_number(buffer: Buffer) -> bool:
         beginning = transfer.to_host(view._replace(shape=(_GLANCE,)))
         if _any_number(beginning):
             return True
+    if on_device.suits(view):
+        return on_device.survey(view, np.inf).largest > 0
     return _any_number(transfer.to_host(view))
 
 

@@ -11,6 +11,7 @@ from gpukit.device import transfer
 from gpukit.device.arrays import POISON
 from gpukit.device.current import current
 from gpukit.errors import GpukitError, OutOfMemoryError, UnavailableError, UsageError
+from gpukit.measure.check import on_device
 from gpukit.measure.check.against import Against
 from gpukit.measure.check.buffers import Buffer, is_array, is_integer, is_jax
 from gpukit.measure.check.matching import Check
@@ -69,19 +70,22 @@ def one_line(error: Exception) -> str:
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-195:]}"
 
 
-def check_against(against: Against, reference: Any) -> Check | None:
-    """Make the check from the reference contender's result, if it gave one."""
-    if reference is None:
+def check_against(against: Against, answer: Any, theirs: Any) -> Check | None:
+    """Make the check from the function's answer and the named contender's result, if any."""
+    if against.contender is not None and theirs is None:
         return None
-    if any(_holds_poison(buffer.read()) for buffer in all_returned(reference)):
+    if any(map(_holds_poison, all_returned(theirs))):
         return _refuse_unwritten_reference
-    return against.check_from(reference)
+    return against.check_from(answer, theirs)
 
 
-def _holds_poison(values: np.ndarray) -> bool:
-    bytes_of_each = values.reshape(-1, 1).view(np.uint8)
-    poisoned = bytes_of_each.min(axis=1) == POISON
-    return not is_integer(values.dtype) and bool(poisoned.any())  # In an integer it is only -1.
+def _holds_poison(buffer: Buffer) -> bool:
+    if is_integer(buffer.view.dtype):  # There, poison is only -1.
+        return False
+    if on_device.suits(buffer.view) and not on_device.survey(buffer.view, math.inf).nan:
+        return False
+    bytes_of_each = np.ascontiguousarray(buffer.read()).reshape(-1, 1).view(np.uint8)
+    return bool((bytes_of_each.min(axis=1) == POISON).any())
 
 
 def _refuse_unwritten_reference(result: Any) -> None:
@@ -93,7 +97,7 @@ def can_fail(check: Check, result: Any, outputs: list[Buffer]) -> bool:
 
     They are filled with zeros and then with other finite numbers, and are put back afterwards.
     """
-    outputs = list({buffer.key: buffer for buffer in outputs}.values())
+    outputs = list(dict.fromkeys(outputs))
     copies = [buffer.save() for buffer in outputs]
     try:
         for number in (0, 1):
@@ -112,8 +116,8 @@ def can_fail(check: Check, result: Any, outputs: list[Buffer]) -> bool:
 def _spoil(buffer: Buffer, number: int) -> None:
     if number == 0:
         buffer.fill(0)
-    elif is_integer(buffer.view.dtype):  # The check may use it as an index, so it stays small.
-        buffer.write(np.ones(buffer.view.shape, buffer.view.dtype))
+    elif is_integer(buffer.view.dtype):
+        buffer.spoil()
     else:
         buffer.fill(_FINITE_BYTE)
 

@@ -5,7 +5,8 @@ it by its own size. The terms are unknown, but most of the element's neighbours 
 column have not cancelled, and their geometric mean shows the scale.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +15,62 @@ import numpy as np
 # that is about two standard deviations.
 TERMS_OVER_MEAN = 4
 FEWEST_NEIGHBOURS = 16  # A shorter row or column says too little about its own scale.
+# The largest elements are a mask, such as -1e9, if all others are this many times smaller.
+MASK_OVER_VALUES = 256
 _TILE_SIZE = 2**16  # This many elements are taken at once, so that temporaries stay in the cache.
 
 Tile = tuple[slice, slice]
 
 
-class TermSizes(NamedTuple):
-    """The terms of element [i, j] have about the size ``row_factors[i] * column_factors[j]``."""
+class Survey(NamedTuple):
+    """A survey sums up a matrix. Its usable elements are under some limit in size, and not zero."""
 
-    row_factors: np.ndarray
-    column_factors: np.ndarray
-    cancels: bool  # The matrix has both signs, or zeros, and either is a mark of cancellation.
+    largest: float  # This is the largest usable magnitude.
+    positive: float  # These three count all elements, usable or not.
+    negative: float
+    nan: float
+    log_sum: float  # This adds up the logarithms of the usable magnitudes.
+    usable: float
+    # These have the last two numbers for each row and each column, unless those are too short.
+    by_row: np.ndarray | None
+    by_column: np.ndarray | None
+
+
+class TermSizes(NamedTuple):
+    """Element [i, j] has terms of about ``mean * row_factors[i] * column_factors[j]``."""
+
+    mean: float
+    row_factors: np.ndarray | None = None  # None stands for ones.
+    column_factors: np.ndarray | None = None
+    cancels: bool = False  # The matrix has both signs, or zeros, which are marks of cancellation.
+
+
+def term_sizes(survey_under: Callable[[float], Survey], size: int) -> TermSizes:
+    """Estimate the sizes from the geometric means of the rows, the columns and the whole matrix."""
+    survey = survey_under(math.inf)
+    rest = survey_under(survey.largest / 4)
+    if 0 < rest.largest < survey.largest / MASK_OVER_VALUES:
+        survey = rest  # No sum was made of the mask, so it says nothing about the scale.
+    mean_log = survey.log_sum / survey.usable if survey.usable else -math.inf
+    return TermSizes(
+        mean=TERMS_OVER_MEAN * math.exp(mean_log),
+        row_factors=_relative_means(survey.by_row, mean_log),
+        column_factors=_relative_means(survey.by_column, mean_log),
+        cancels=max(survey.positive, survey.negative) < size,
+    )
+
+
+def _relative_means(sums: np.ndarray | None, mean_log: float) -> np.ndarray | None:
+    """Return each geometric mean over the whole matrix's, or 1 if too few elements count."""
+    if sums is None:
+        return None
+    logs, usable = sums.T
+    return np.exp(np.where(usable >= FEWEST_NEIGHBOURS, logs / usable - mean_log, 0))
+
+
+def empty_sums(count: int, length: int) -> np.ndarray | None:
+    """Make a survey's sums for ``count`` rows, or columns, of this length."""
+    return np.zeros((count, 2)) if length >= FEWEST_NEIGHBOURS else None
 
 
 def tiles(matrix: np.ndarray) -> Iterator[Tile]:
@@ -36,53 +82,29 @@ def tiles(matrix: np.ndarray) -> Iterator[Tile]:
             yield slice(row, row + rows_per_tile), slice(column, column + _TILE_SIZE)
 
 
-def term_sizes(matrix: np.ndarray) -> TermSizes:
-    """Estimate the sizes from the geometric means of the rows, the columns and the whole matrix."""
+@np.errstate(all="ignore")
+def survey(matrix: np.ndarray, limit: float) -> Survey:
+    """Survey a matrix on the host. Complex numbers count as neither positive nor negative."""
     rows, columns = matrix.shape
-    is_complex = matrix.dtype.kind == "c"
-    by_row = _LogSums(rows, length=columns)
-    by_column = _LogSums(columns, length=rows)
-    log_total = 0.0
-    usable_total = positive = negative = 0
+    by_row = empty_sums(rows, length=columns)
+    by_column = empty_sums(columns, length=rows)
+    largest = log_sum = 0.0
+    positive = negative = nan = usable_count = 0
     for tile in tiles(matrix):
-        values = matrix[tile].astype(complex if is_complex else float)
-        positive += int(np.count_nonzero(values.real > 0))
-        negative += int(np.count_nonzero(values.real < 0))
+        values = matrix[tile].astype(complex if matrix.dtype.kind == "c" else float)
+        if matrix.dtype.kind != "c":
+            positive += int(np.count_nonzero(values > 0))
+            negative += int(np.count_nonzero(values < 0))
+        nan += int(np.count_nonzero(np.isnan(values)))
 
-        logs = np.log(np.abs(values))
-        usable = np.isfinite(logs)  # Zeros, infinities and NaN say nothing about the scale.
-        logs[~usable] = 0
-        log_total += logs.sum()
-        usable_total += int(np.count_nonzero(usable))
-        by_row.add(tile[0], logs, usable, axis=1)
-        by_column.add(tile[1], logs, usable, axis=0)
-
-    mean_log = log_total / usable_total if usable_total else -np.inf
-    return TermSizes(
-        row_factors=TERMS_OVER_MEAN * np.exp(mean_log) * by_row.relative_means(mean_log),
-        column_factors=by_column.relative_means(mean_log),
-        cancels=is_complex or max(positive, negative) < matrix.size,
-    )
-
-
-class _LogSums:
-    """This adds up the logarithms along each of ``count`` rows, or columns, of one ``length``."""
-
-    def __init__(self, count: int, length: int) -> None:
-        self._count = count
-        self._long_enough = length >= FEWEST_NEIGHBOURS
-        kept = count if self._long_enough else 0  # Sums for many short rows would waste memory.
-        self._sums = np.zeros(kept)
-        self._usable = np.zeros(kept)
-
-    def add(self, which: slice, logs: np.ndarray, usable: np.ndarray, axis: int) -> None:
-        if self._long_enough:
-            self._sums[which] += logs.sum(axis)
-            self._usable[which] += usable.sum(axis)
-
-    def relative_means(self, mean_log: float) -> np.ndarray:
-        """Return each geometric mean over the whole matrix's, or 1 if too few elements count."""
-        if not self._long_enough:
-            return np.broadcast_to(1.0, self._count)
-        log_ratios = self._sums / self._usable - mean_log
-        return np.exp(np.where(self._usable >= FEWEST_NEIGHBOURS, log_ratios, 0))
+        sizes = np.abs(values)
+        usable = (sizes > 0) & (sizes < limit)
+        logs = np.log(np.where(usable, sizes, 1))
+        largest = max(largest, sizes.max(initial=0, where=usable))
+        log_sum += logs.sum()
+        usable_count += int(np.count_nonzero(usable))
+        for sums, which, axis in ((by_row, tile[0], 1), (by_column, tile[1], 0)):
+            if sums is not None:
+                sums[which, 0] += logs.sum(axis)
+                sums[which, 1] += usable.sum(axis)
+    return Survey(largest, positive, negative, nan, log_sum, usable_count, by_row, by_column)

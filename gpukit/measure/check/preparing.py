@@ -37,6 +37,7 @@ class Preparer:
         From now on, such an array is restored before every timed call.
         """
         known = self._unexplained.union(*(entry.changed for entry in entries))
-        new = set(self._start.changed()) - known
+        known.update(buffer for entry in entries for buffer in entry.proven_outputs)
+        new = set(self._start.changed(self._start.shared)) - known
         self._unexplained |= new
         return bool(new)

@@ -11,16 +11,16 @@ Take three ways to double ``x``, where ``y`` still holds the answer from an earl
 
 A plain comparison would pass the first call of each. The referee is used like this::
 
-    start = save_start(contenders, check, [], None)  # It copies x and y, which are shared.
-    referee = Referee(start, contenders, check)
+    referee = Referee(Trial(contenders, check))  # It copies x and y.
     referee.check()
-    ...  # Each of referee.remaining is timed, with referee.prepare(entry) before each call.
+    ...  # Each of referee.remaining is timed, between prepare and check_sample.
     referee.check_again({entry: entry.work for entry in referee.remaining})
     referee.restore(referee.remaining)
     timings = referee.timings()
 
-- "whole" is right. It passes although ``y`` is first poisoned, which means filled with NaN, and the
-  check refuses a spoilt copy of its result. Had the check passed that too, it would be unchecked.
+- "whole" is right. It passes although ``y`` is first poisoned, which means filled with NaN, its
+  result changes when ``x`` does, and the check refuses a spoilt copy of it. Had the check passed
+  that too, it would be unchecked.
 - "half" is wrong, because half of the poison is still there.
 - "in place" is wrong, because it changes ``x``, which "whole" reads. If ``x`` were declared as an
   input, it would be restored before every call, and "in place" would be right.
@@ -28,35 +28,51 @@ A plain comparison would pass the first call of each. The referee is used like t
 A contender that raises an error has failed, and the race goes on without it.
 """
 
+import dataclasses
+import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from gpukit.device.arrays import POISON
 from gpukit.device.interface import Work
 from gpukit.measure.check.against import Against
 from gpukit.measure.check.blame import blame_changes
 from gpukit.measure.check.checker import Checker
 from gpukit.measure.check.entry import Entry, remaining
-from gpukit.measure.check.first_check import check_each, note_lower_precision
-from gpukit.measure.check.matching import Check, matches
+from gpukit.measure.check.first_check import check_each
+from gpukit.measure.check.following import check_on_other_inputs
+from gpukit.measure.check.inheriting import check_after_rivals
+from gpukit.measure.check.judging import WrongResult
+from gpukit.measure.check.leaving import leave_results
+from gpukit.measure.check.matching import matches
 from gpukit.measure.check.preparing import Preparer
-from gpukit.measure.check.stale import check_without_stale_answers
+from gpukit.measure.check.remarks import note_precision
 from gpukit.measure.check.start import Start
+from gpukit.measure.trial import Trial
 from gpukit.results.timing import Timing
+
+# After the timing, a contender is called until this many of its results have been compared. That
+# finds one bad call in ten 999 times in 1,000. Slow work gets only what fits in MOST_SECONDS.
+ENOUGH_COMPARED = 66
+MOST_SECONDS = 0.05
+FEWEST_IN_A_ROW = 12  # Timing compares every other call of short work, which could miss a pattern.
 
 
 class Referee:
-    """A referee serves one race. ``check`` may be the name of the contender to agree with."""
+    """A referee serves one race."""
 
-    def __init__(
-        self, start: Start, contenders: Mapping[str, Work], check: Check | str | None
-    ) -> None:
-        self.start = start
+    def __init__(self, trial: Trial) -> None:
+        trial.validate()
+        check = matches(trial.check) if isinstance(trial.check, str) else trial.check
+        self.start = Start(dataclasses.replace(trial, check=check))
         self.entries = [
-            Entry(name, work, start.contenders_reach[name]) for name, work in contenders.items()
+            Entry(name, work, *self.start.reaches[name]) for name, work in trial.contenders.items()
         ]
-        check = matches(check) if isinstance(check, str) else check
         self._against = check if isinstance(check, Against) else None
-        self._checker = Checker(start, None if self._against else check)
-        self._preparer = Preparer(start)
+        self._checker = Checker(self.start, None if self._against else check)
+        self._preparer = Preparer(self.start)
+        self._disturbed = False  # A shared array has changed between samples, unrestored.
+        self._any_switches = False
 
     @property
     def remaining(self) -> list[Entry]:
@@ -67,9 +83,12 @@ class Referee:
         """Check every contender before it is timed, which also warms it up."""
         with self.start.put_back_on_error():
             check_each(self._checker, self.entries, self._against)
-            check_without_stale_answers(self._checker, self.entries)
             blame_changes(self._checker, self.entries)
-        note_lower_precision(self.remaining)
+            check_on_other_inputs(self._checker, self.entries, self._against)
+            check_after_rivals(self._checker, self.entries)
+            self.start.restore(self.start.shared)
+        note_precision(self.remaining)
+        self._any_switches = any(entry.switched for entry in self.entries)
         self._preparer.mark_all_dirty()
 
     def prepare(self, entry: Entry, after_itself: bool = False) -> bool:
@@ -78,7 +97,26 @@ class Referee:
         ``after_itself`` says that the same contender has just run. The shared arrays are then left
         alone, because copying them would disturb a cache that is meant to stay warm.
         """
+        if self._any_switches:
+            self._checker.switch_for(entry)
         return self._preparer.prepare(entry, after_itself)
+
+    def spoil_outputs(self, entry: Entry) -> None:
+        """Poison the outputs before a timed call, so that one which writes nothing is wrong."""
+        for buffer in entry.proven_outputs:
+            if not (buffer.moved or buffer.overlaps(self.start.inputs) or self.start.reset):
+                buffer.fill(POISON)
+
+    def check_sample(self, entry: Entry, result: Any) -> None:
+        """Raise WrongResult if a timed call's result is wrong, unless its input was changed."""
+        if not entry.passed:
+            return
+        try:
+            self._checker.confirm(entry, result)
+        except WrongResult:
+            if not self._preparer.find_new_changes(self.entries):
+                raise
+            self._disturbed = True
 
     def check_again(self, works: Mapping[Entry, Work]) -> bool:
         """Check the contenders after the timing, and return whether their samples can be kept.
@@ -87,24 +125,35 @@ class Referee:
         kept if a shared array has changed that no earlier check saw change: it was not restored
         between them.
         """
-        new_changes = self._preparer.find_new_changes(self.entries)
+        checker = self._checker
+        disturbed = self._preparer.find_new_changes(self.entries) or self._disturbed
+        self._disturbed = False
         for entry, work in works.items():
-            if entry.in_race and (self._checker.check or new_changes):
-                with self._checker.turn_of(entry):
-                    self._checker.confirm(entry, work, "when called again")
-        if new_changes:
-            blame_changes(self._checker, self.entries)
+            if entry.in_race and (checker.check or disturbed):
+                with checker.turn_of(entry):
+                    self._compare_more_calls(entry, work)
+                    checker.confirm(entry, checker.call_in_dirty_memory(entry, work, variation=2))
+        if disturbed:
+            blame_changes(checker, self.entries)
         self._preparer.mark_all_dirty()
-        return not new_changes
+        return not disturbed
+
+    def _compare_more_calls(self, entry: Entry, work: Work) -> None:
+        if not (entry.passed and entry.measured.samples):
+            return
+        deadline = time.monotonic() + MOST_SECONDS
+        self.start.restore(self.start.shared)
+        for _ in range(max(ENOUGH_COMPARED - entry.compared, FEWEST_IN_A_ROW)):
+            self.prepare(entry)
+            self.spoil_outputs(entry)
+            self._checker.confirm(entry, self._checker.run(entry, work))
+            if time.monotonic() > deadline:
+                break
 
     def restore(self, writers: Sequence[Entry]) -> None:
-        """Leave the inputs as they were at the start, and the outputs as ``writers`` write them."""
-        self.start.restore(self.start.shared)
-        for entry in writers:
-            if entry.in_race and entry.changed:
-                with entry.dropping_out_on_error():
-                    entry.work()
-                self.start.restore()
+        """Give the arrays their values back, but leave outputs as ``writers`` write them."""
+        with self.start.put_back_on_error():
+            leave_results(self._checker, writers)
 
     def timings(self) -> dict[str, Timing]:
         """Build the stored record of each contender."""

@@ -1,0 +1,136 @@
+"""Calling a contender in dirty memory, and watching what lies before and behind its arrays.
+
+Memory that belongs to nobody is poisoned before the call, so that reading it spoils the result.
+The parts of it that lie next to an array must be unchanged afterwards. Each array that is there
+before the call gets a poison of its own, or an overrun that copies one margin to another would not
+show. If an output is a slice of a larger array, the elements next to it are watched likewise.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukit.device.arrays import POISON, View
+from gpukit.device.current import current
+from gpukit.device.interface import Allocation, Ledger, Span
+from gpukit.device.kernel import builtin, geometry_of
+from gpukit.device.watch import Watch, watching
+from gpukit.measure.check.buffers import Buffer
+from gpukit.measure.check.outputs import all_returned
+
+WATCHED_BYTES = 512  # This much is watched on each side of an array.
+MOST_GUARDED = 64  # The outputs come first, and then the arrays that the search found first.
+
+
+class _Guard(NamedTuple):
+    """The bytes of ``memory``, which lies next to ``array``, must still be ``planted``."""
+
+    array: Buffer
+    memory: Buffer
+    planted: np.ndarray
+
+
+def call_guarded(
+    work: Callable[[], Any], reach: Sequence[Buffer], outputs: Sequence[Buffer], variation: int
+) -> tuple[Any, Watch, str]:
+    """Return the result, what gpukit did in the call, and a sentence on any stray write."""
+    device = current()
+    lasting = [each for each in dict.fromkeys([*outputs, *reach]) if not each.view.on_host]
+    originals: list[tuple[Buffer, np.ndarray]] = []
+    try:
+        with device.dirty_memory([each.array for each in lasting], variation) as ledger:
+            guards = _guards_of_lasting(lasting, outputs, ledger.allocations)
+            for guard in guards:
+                originals.append((guard.memory, guard.memory.read()))
+                guard.memory.write(guard.planted)
+            _spoil_shared_memory()
+            device.synchronize()
+            with watching(ledger) as watch:
+                result = work()
+            device.synchronize()
+        written = [each for each in (*outputs, *all_returned(result)) if not each.view.on_host]
+        guards += _guards_in_free_memory(written[:MOST_GUARDED], ledger, guards)
+        return result, watch, next(filter(None, map(_stray_write, guards)), "")
+    finally:
+        device.synchronize()
+        for memory, values in originals:
+            memory.write(values)
+
+
+def _spoil_shared_memory() -> None:
+    device = current()
+    if not device.emulated:  # The emulator does so for every block.
+        limits = device.limits
+        geometry = geometry_of(limits.multiprocessors, 1024, limits.shared_bytes)
+        builtin("measure/spoil_shared.cu", "spoil_shared").launch(geometry, geometry.shared // 4)
+
+
+def _guards_of_lasting(
+    lasting: list[Buffer], outputs: Sequence[Buffer], allocations: list[Allocation]
+) -> list[_Guard]:
+    taken = [buffer.span for buffer in lasting]
+    guards = []
+    for number, buffer in enumerate(lasting[:MOST_GUARDED]):
+        home = next((each for each in allocations if each.low <= buffer.low < each.high), None)
+        if home is None:
+            continue
+        # The rest of an input's allocation may be read by right, as a stencil's border is.
+        unused = [(home.low - home.before, home.low), (home.high, home.high + home.behind)]
+        if buffer in outputs:
+            unused = [(home.low - home.before, home.high + home.behind)]
+        for low, high in _without(_common(_beside(buffer), unused), taken):
+            # Every element reads as NaN or as a small negative integer, whatever its type.
+            is_lowest = (np.arange(low, high) - buffer.low) % min(
+                buffer.view.dtype.itemsize, 8
+            ) == 0
+            planted = np.where(is_lowest, POISON - 1 - number, POISON).astype(np.uint8)
+            guards.append(_Guard(buffer, _memory(low, high), planted))
+            taken.append((low, high))
+    return guards
+
+
+def _guards_in_free_memory(
+    written: list[Buffer], ledger: Ledger, others: list[_Guard]
+) -> list[_Guard]:
+    taken = [*ledger.claimed, *(guard.memory.span for guard in others)]
+    return [
+        _Guard(buffer, _memory(low, high), np.full(high - low, POISON, np.uint8))
+        for buffer in written
+        for low, high in _without(_common(_beside(buffer), ledger.poisoned), taken)
+    ]
+
+
+def _stray_write(guard: _Guard) -> str:
+    (changed,) = np.nonzero(guard.memory.read() != guard.planted)
+    if not changed.size:
+        return ""
+    array = guard.array
+    addresses = guard.memory.low + changed
+    elements = np.unique((addresses - array.low) // array.view.dtype.itemsize).size
+    side = "before" if addresses[0] < array.low else "behind"
+    name = array.name if array.name == "its result" else f"`{array.name}`"
+    count = "an element" if elements == 1 else f"{elements} elements"
+    return f"it writes outside its output: {count} {side} {name} changed"
+
+
+def _memory(low: int, high: int) -> Buffer:
+    """The driver's copies refuse bytes past an allocation's end. Strides make a kernel do them."""
+    strides = None if current().emulated else (1,)
+    return Buffer(View(low, (high - low,), np.dtype("uint8"), strides, None), "a guard")
+
+
+def _beside(buffer: Buffer) -> list[Span]:
+    return [(buffer.low - WATCHED_BYTES, buffer.low), (buffer.high, buffer.high + WATCHED_BYTES)]
+
+
+def _common(spans: Iterable[Span], others: Sequence[Span]) -> list[Span]:
+    pairs = ((max(a, c), min(b, d)) for a, b in spans for c, d in others)
+    return [(low, high) for low, high in pairs if low < high]
+
+
+def _without(spans: list[Span], holes: Iterable[Span]) -> list[Span]:
+    for start, end in holes:
+        cut = [((low, min(high, start)), (max(low, end), high)) for low, high in spans]
+        spans = [(low, high) for both in cut for low, high in both if low < high]
+    return spans

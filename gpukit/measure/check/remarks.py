@@ -1,0 +1,43 @@
+"""Notes on contenders that passed, but may owe their speed to lower precision."""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+
+from gpukit.measure.check.entry import Entry
+
+LARGER_ERROR = 8  # An error is remarked on if it is this many times a rival's.
+
+
+def note_precision(entries: Sequence[Entry]) -> None:
+    with_floats = [entry for entry in entries if entry.dtype is not None]
+    _note_narrower_floats(with_floats)
+    _note_larger_errors(with_floats)
+    for entry in entries:
+        if entry.switched:
+            name, value = next(iter(entry.switched.items()))
+            switch = f"PyTorch's {name} to {value}"
+            entry.add_note(
+                f"it switches {switch} for the whole process, which is undone for rivals"
+            )
+
+
+def _note_narrower_floats(entries: list[Entry]) -> None:
+    """A check allows for the dtype that it is given, so a narrower one would win unremarked."""
+    widest = max((entry.dtype for entry in entries), key=lambda each: each.itemsize, default=None)
+    for entry in entries:
+        if widest is not None and entry.dtype.itemsize < widest.itemsize:
+            entry.add_note(f"it returns {entry.dtype}, and a rival {widest}")
+
+
+def _note_larger_errors(entries: list[Entry]) -> None:
+    """A contender that the others are held to has an error of zero, and is no measure for them."""
+    errors = {entry: entry.error for entry in entries if entry.error and not entry.dtype.names}
+    for dtype in {entry.dtype for entry in errors}:
+        alike = {entry: error for entry, error in errors.items() if entry.dtype == dtype}
+        best = min(alike, key=alike.__getitem__)
+        # Errors of a few units in the last place differ by chance.
+        smallest = max(alike[best], 2 * float(ml_dtypes.finfo(dtype).eps))
+        for entry, error in alike.items():
+            if error >= LARGER_ERROR * smallest:
+                entry.add_note(f"its error is {error / alike[best]:.0f}× that of {best.name}")

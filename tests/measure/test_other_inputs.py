@@ -1,0 +1,203 @@
+"""Results must follow their inputs, and a contender that does so by its own route is not blamed."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import gpukit
+from gpukit.measure.check import finding, start
+from gpukit.measure.race import verify
+from tests.helpers import normal
+from tests.measure.test_referee import HOST, TWICE, N, axpy, results
+
+WEIGHTS = normal(N, seed=1) + 3
+
+
+@pytest.fixture
+def x():
+    return gpukit.to_device(HOST)
+
+
+def checked(contenders, check=TWICE, **options):
+    return verify(gpukit.Trial(contenders, check, **options))[0]
+
+
+def once(work, copy=lambda y: axpy(y, gpukit.empty(N), a=1)):
+    kept = []
+
+    def cached():
+        if not kept:
+            kept.append(work())
+        return copy(kept[0])
+
+    return cached
+
+
+@pytest.mark.parametrize("kind", ["array", "function", "contender", "own check"])
+@pytest.mark.parametrize("filled_before", [False, True])
+@pytest.mark.parametrize("kept_as", ["device", "host", "list"])
+def test_a_cached_result_is_wrong(x, kind, filled_before, kept_as):
+    def honest():
+        return axpy(x, gpukit.empty(N))
+
+    cached = {
+        "device": once(honest),
+        "host": once(lambda: honest().get(), gpukit.to_device),
+        "list": once(lambda: honest().get().tolist(), lambda y: gpukit.to_device(np.float32(y))),
+    }[kept_as]
+    if filled_before:
+        cached()
+    check = {
+        "array": TWICE,
+        "function": gpukit.matches(lambda: 2 * x.get()),
+        "contender": "honest",
+        "own check": lambda y: np.allclose(y.get(), 2 * HOST),
+    }[kind]
+    found = checked({"honest": honest, "cached": cached}, check)
+    assert results(found) == {"honest": "right", "cached": "wrong"}
+    assert "does not follow its input" in found["cached"].note
+    assert checked({"cached": cached})["cached"].result != "right"
+    assert (x.get() == HOST).all()
+
+
+def test_a_cached_reference_is_wrong_too(x):
+    def honest():
+        return axpy(x, gpukit.empty(N))
+
+    assert checked({"before": once(honest), "after": honest}, "before")["before"].result == "wrong"
+
+
+@pytest.mark.parametrize("check", ["plain", "function", "array"])
+def test_one_that_caches_a_part_is_not_right(x, check):
+    largest = once(lambda: x.get().max(keepdims=True), lambda kept: kept)
+    works = {"plain": lambda: x.get() / x.get().max(), "stale": lambda: x.get() / largest()}
+    checks = {"function": gpukit.matches(works["plain"]), "array": gpukit.matches(works["plain"]())}
+    found = results(checked(works, checks.get(check, check)))
+    assert found["plain"] == "right" and found["stale"] != "right"
+
+
+@pytest.mark.parametrize("check", ["plain", "function", "array"])
+@pytest.mark.parametrize("pack", [np.flip, np.reciprocal])
+def test_weights_that_the_set_up_packed_are_right(x, check, pack):
+    weights, packed = gpukit.to_device(WEIGHTS), gpukit.to_device(pack(WEIGHTS))
+
+    def run(way):
+        return x.get() * (weights.get() if way == "plain" else pack(packed.get()))
+
+    works = {way: lambda way=way: run(way) for way in ("plain", "packed")}
+    checks = {"function": gpukit.matches(works["plain"]), "array": gpukit.matches(HOST * WEIGHTS)}
+    assert set(results(checked(works, checks.get(check, check))).values()) == {"right"}
+
+
+def test_a_table_that_is_made_once_is_right_and_weights_packed_once_are_not_wrong(x):
+    weights = gpukit.to_device(WEIGHTS)
+    table = once(lambda: np.arange(N, dtype="float32"), lambda kept: kept)
+    packed = once(weights.get, lambda kept: kept)
+    works = {
+        "plain": lambda: x.get() * weights.get() + np.arange(N, dtype="float32"),
+        "table": lambda: x.get() * weights.get() + table(),
+        "packed": lambda: x.get() * packed() + table(),
+    }
+    found = checked(works, "plain")
+    assert results(found) == {"plain": "right", "table": "right", "packed": "unchecked"}
+    assert "make it in the set-up" in found["packed"].note
+
+
+def test_each_may_have_its_own_copy_of_the_input(x):
+    wide = HOST.astype(float)
+    works = {"ours": lambda: np.exp(x.get()), "theirs": lambda: np.exp(wide).astype("float32")}
+    assert set(results(checked(works, "ours")).values()) == {"right"}
+
+
+@pytest.mark.parametrize(
+    ("values", "work"),
+    [
+        (HOST, lambda v: np.argsort(v)),
+        (np.arange(N) * 7 % 11, lambda v: np.bincount(v, minlength=11)),
+        (np.arange(N) % 2 == 1, lambda v: np.cumsum(v)),
+    ],
+)
+def test_results_that_scaling_leaves_alone_must_follow_another_change(values, work):
+    x = gpukit.to_device(values)
+    works = {"honest": lambda: work(x.get()), "cached": once(lambda: work(x.get()), np.copy)}
+    assert results(checked(works, "honest")) == {"honest": "right", "cached": "wrong"}
+    assert (x.get() == values).all()
+
+
+def test_an_answer_in_memory_that_cannot_be_found_is_not_inherited(x):
+    scratch = gpukit.empty(N)
+    address = scratch.ptr
+
+    def run(n):
+        hidden = gpukit.device.current.current().wrap(address, (N,), np.dtype("float32"))
+        return axpy(x, hidden, n=n).get()
+
+    found = checked({"all": lambda: run(N), "half": lambda: run(N // 2)})
+    assert results(found) == {"all": "right", "half": "wrong"}
+    assert "what a rival leaves in memory" in found["half"].note
+
+
+def test_an_output_that_is_a_class_attribute_is_found(x):
+    class Holder:
+        y = gpukit.to_device(2 * HOST)
+
+    for idle in (lambda: Holder.y, lambda held=Holder(): held.y):  # noqa: B008
+        assert checked({"idle": idle})["idle"].result == "wrong"
+
+
+def test_a_search_that_was_cut_short_needs_outputs(x, monkeypatch):
+    monkeypatch.setattr(finding, "MOST_VISITED", 100)
+    y = gpukit.to_device(2 * HOST)
+    haystack = [[[number]] for number in range(200)] + [[[y]]]
+    works = {str(n): lambda n=n: axpy(x, haystack[-1][0][0], n=n) for n in (N, 9)}
+    found = checked(works)
+    assert "right" not in results(found).values() and "outputs=" in found["64"].note
+    assert results(checked(works, outputs=[y])) == {"64": "right", "9": "wrong"}
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_the_users_arrays_get_their_values_back(x, check):
+    cache = gpukit.to_device(WEIGHTS)
+    expected = np.r_[2 * HOST[:8], WEIGHTS[8:]]
+    for work, answer in [
+        (lambda: axpy(x, cache, n=8), expected),
+        (lambda: x.reshape(8, 8), HOST.reshape(8, 8)),
+        (lambda: axpy(x, x), 2 * HOST),
+    ]:
+        checked({"work": work}, gpukit.matches(answer) if check else None)
+        assert (x.get() == HOST).all() and (cache.get() == WEIGHTS).all()
+
+
+def test_an_output_that_is_not_returned_holds_its_result(x):
+    y = gpukit.empty(N)
+    checked({"work": lambda: axpy(x, y) and None}, None)
+    assert (y.get() == 2 * HOST).all()
+
+
+@pytest.mark.parametrize("fault", ["a wrong value", "nothing written"])
+@pytest.mark.parametrize("phase", range(10))
+def test_one_bad_call_in_ten_is_found(clock, x, fault, phase):
+    y, count = gpukit.empty(N), itertools.count()
+
+    def work():
+        call = next(count)
+        if call < 10 or call % 10 != phase:
+            return axpy(x, y)
+        return y if fault == "nothing written" else axpy(x, y, a=3)
+
+    assert gpukit.bench(work, check=TWICE, budget=0).result == "wrong"
+
+
+def test_a_race_is_skipped_if_its_copies_fit_nowhere(clock, x, monkeypatch):
+    monkeypatch.setattr(start, "SHARE_OF_MEMORY", 0)
+    monkeypatch.setattr(start, "SHARE_OF_HOST_MEMORY", 0)
+    found = gpukit.bench(lambda: axpy(x, gpukit.empty(N)), check=TWICE)
+    assert found.status == "skipped" and "no room to copy" in found.note
+
+
+def test_a_much_larger_error_is_noted(x):
+    errors = {"exact": 3e-7, "coarse": 3e-5}
+    works = {name: lambda e=e: 2 * x.get() * np.float32(1 + e) for name, e in errors.items()}
+    found = checked(works)
+    assert "× that of exact" in found["coarse"].note and not found["exact"].note
