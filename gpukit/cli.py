@@ -34,7 +34,16 @@ def app() -> None:
 @click.option("--source", metavar="auto|gpu|recorded", help="auto: a GPU if any, else the record.")
 @click.option("--out", type=Path, help="Default: reports/runs.")
 @click.option("--strict", is_flag=True, help="Exit 1 unless all that ran is checked and right.")
-def run(names: list[str], parameter: Any, file: Path, source: str, out: Path, strict: bool) -> None:
+@click.option("--no-sanitize", is_flag=True, help="Do not take it through compute-sanitizer first.")
+def run(
+    names: list[str],
+    parameter: Any,
+    file: Path,
+    source: str,
+    out: Path,
+    strict: bool,
+    no_sanitize: bool,
+) -> None:
     """Run notebooks, by default all that `gpukit list` shows, and write their reports."""
     from gpukit import parameters
     from gpukit.lab import execution, notebooks
@@ -49,7 +58,7 @@ def run(names: list[str], parameter: Any, file: Path, source: str, out: Path, st
         print(f"Running {notebook.name}", flush=True)
         began = time.monotonic()
         try:
-            summary = execution.run(notebook, values, folder)
+            summary = execution.run(notebook, values, folder, sanitize=not no_sanitize)
         except execution.RunError as error:
             failures += 1
             print(f"{notebook.name} failed. {error}", file=sys.stderr, flush=True)

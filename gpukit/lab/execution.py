@@ -20,7 +20,7 @@ from papermill.translators import PythonTranslator, papermill_translators
 
 from gpukit import files
 from gpukit.errors import GpukitError, UsageError
-from gpukit.lab import commands
+from gpukit.lab import commands, sanitized, sanitizer
 from gpukit.lab.notebooks import Notebook
 from gpukit.report import export
 from gpukit.results.summary import Summary
@@ -62,9 +62,15 @@ def _interruptibly(execute: Callable[[], Any], manager: AsyncKernelManager) -> A
                 wait([running], timeout=0.1)
 
 
-def run(notebook: Notebook, values: dict[str, Any], folder: Path) -> Summary | None:
+def run(
+    notebook: Notebook, values: dict[str, Any], folder: Path, sanitize: bool = True
+) -> Summary | None:
     """Execute the notebook, and only then replace its page and executed copy in ``folder``."""
-    executed = _execute(notebook, values, folder)
+    os.environ[sanitized.VARIABLE] = sanitizer.check(notebook, values, sanitize).model_dump_json()
+    try:
+        executed = _execute(notebook, values, folder)
+    finally:
+        del os.environ[sanitized.VARIABLE]
     executed.metadata.pop("papermill", None)  # It holds this machine's paths.
     summary = export.summary_of(executed)
     if summary and values.get("record"):  # The record's parameters were the defaults.

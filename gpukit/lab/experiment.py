@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 from IPython.core.getipython import get_ipython
 
 from gpukit import files
+from gpukit.device import sanitizing
 from gpukit.errors import UsageError
 from gpukit.identity import reach
 from gpukit.lab import cells, commands, display, export, findings, illustration, sealing
 from gpukit.lab.findings import Finding, Findings
 from gpukit.lab.record_source import parameters_and_record
+from gpukit.lab.rehearsal import Rehearsal
 from gpukit.lab.replay import Replay
 from gpukit.lab.request import Bound, LiveCase, Provenance, Request
 from gpukit.lab.session import Session
@@ -61,7 +63,8 @@ class Experiment:
             self._run = Replay(name, replayed, self._parameters, self._folder, bool(self._shell))
         else:
             history = self._shell.user_ns["In"] if self._shell else ()
-            self._run = Session(name, self._parameters, self._folder, namespace.get("In", history))
+            kind = Rehearsal if sanitizing.active() else Session
+            self._run = kind(name, self._parameters, self._folder, namespace.get("In", history))
         self.machine = self._run.record.machine
         self.measured_with = dict(self._run.record.parameters)
 

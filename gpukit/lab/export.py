@@ -32,6 +32,7 @@ def summarise(record: Record, notices: list[Problem], **found: Any) -> Summary:
         revisions=record.revisions,
         diff=record.diff,
         conditions=_conditions(record),
+        sanitizer=record.sanitizer,
         problems=notices + problems_in(record.cases),
         nothing_ran=bool(record.cases) and not any(results) and not observed,
         untimed=_untimed(record),

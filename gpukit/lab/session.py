@@ -20,6 +20,7 @@ from gpukit.errors import UnavailableError
 from gpukit.identity import contents, made, reach
 from gpukit.lab.journal import Entry, Journal
 from gpukit.lab.request import LiveCase, Provenance, Request, fields_from, trial_of
+from gpukit.lab.sanitized import Sanitized
 from gpukit.measure.counters import add_counters
 from gpukit.measure.race import measure, verify
 from gpukit.measure.timer import on_gpu
@@ -55,6 +56,7 @@ class Session:
         self._cells = cells  # This is IPython's own list, which grows as the notebook runs.
         self._journal = Journal(folder, self.record)
         self._asked_before = len(folders.asked)
+        self._sanitized = Sanitized.handed_over()
         self._bytes: dict[str, int] = {}  # Each case takes this many bytes of the record.
 
     @property
@@ -68,6 +70,7 @@ class Session:
             trial = trial_of(setup)
             seed = self.record.seed + len(self._bytes)
             _note_python(trial)
+            trial = self._sanitized.applied_to(request.name, trial)
             if self.leaves_record:
                 race, watches = measure(trial, request.cold, request.budget, seed)
             else:
@@ -95,7 +98,8 @@ class Session:
     def _each(self, request: Request, pending: Any, run: Run) -> tuple[list[LiveCase], Provenance]:
         """Each case comes from the journal if it can, and is otherwise run and put there."""
         reached = reach.of((request.function, request.contenders, request.budget))
-        code = contents.of_text(sorted(set(self._cells)), reached.digest)
+        findings = self._sanitized.findings.get(request.name)
+        code = contents.of_text(sorted(set(self._cells)), reached.digest, findings)
         cases = []
         provenance = Provenance()
         self._journal.begin_sweep()
@@ -133,6 +137,8 @@ class Session:
         self.record.revisions = [Revision(name=r.name, commit=r.commit) for r in found.revisions]
         self.record.diff = in_code(found.diff)
         self.record.no_change = found.no_change
+        sweeps = dict.fromkeys(case.sweep for case in cases if case.contenders)
+        self.record.sanitizer = self._sanitized.sentence(sweeps)
         self.record.seconds = round(time.monotonic() - self._began, 1)
         if self.leaves_record:
             self.record.save(self._folder / f"{self.record.notebook}.json")

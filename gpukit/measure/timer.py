@@ -5,14 +5,18 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gpukit.device import sanitizing
 from gpukit.device.current import current
 from gpukit.device.interface import Timer, Work
 from gpukit.device.kernel import builtin, geometry_of
+from gpukit.errors import UnavailableError
 
 _ONE_THREAD = geometry_of(1, 1)
 
 
 def timer() -> Timer:
+    if sanitizing.active():
+        raise UnavailableError("nothing is timed under compute-sanitizer")
     return current().timer()
 
 

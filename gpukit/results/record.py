@@ -99,6 +99,7 @@ class Record(BaseModel):
     revisions: list[Revision] = []  # Files were taken from these revisions.
     diff: str = ""  # This shows how those files differ between the revisions.
     no_change: str = ""  # This says why the run raced a revision against itself, if it did.
+    sanitizer: str = "compute-sanitizer did not run."  # This says what it found, or why not.
     cases: list[Case] = []
 
     def save(self, path: Path) -> None:

@@ -90,6 +90,7 @@ class Summary(BaseModel):
     revisions: list[Revision] = []
     diff: str = ""
     conditions: str
+    sanitizer: str = ""  # This says what compute-sanitizer found, or why it did not run.
     nothing_ran: bool = False  # The run has cases, but no contender of theirs could run.
     untimed: list[str]  # Each line names a contender that could not run here, and says why.
 

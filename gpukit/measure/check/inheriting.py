@@ -17,9 +17,8 @@ MOST_RIVALS = 3
 
 
 def check_after_rivals(checker: Checker, entries: Sequence[Entry]) -> None:
-    passed = [entry for entry in remaining(entries) if entry.passed]
-    followers = [entry for entry in passed if entry.follows][: MOST_RIVALS + 1]
-    for entry in passed:
+    followers = [entry for entry in remaining(entries) if entry.follows][: MOST_RIVALS + 1]
+    for entry in remaining(entries):
         if rivals := [each for each in followers if each is not entry][:MOST_RIVALS]:
             with entry.dropping_out_on_error():
                 _check_after(checker, entry, rivals)

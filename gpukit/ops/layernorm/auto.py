@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpukit import reference
+from gpukit.device import sanitizing
 from gpukit.device.transfer import to_host
 from gpukit.measure.check.matching import matches
 from gpukit.measure.inputs import Sample, random
@@ -26,9 +27,9 @@ def best_block_size(
 ) -> int | None:
     """Return the size with which ``run`` is fastest. ``affine`` names the arrays that are given.
 
-    Return None under the emulator, where there is no speed to tune and any size gives the result.
+    Return None under the emulator or compute-sanitizer, where there is no speed to tune.
     """
-    if not on_gpu():
+    if not on_gpu() or sanitizing.active():
         return None
     x = random((rows.outer, rows.length), dtype, seed=0)
     sample = Sample(rows, seed=0)

@@ -1,0 +1,47 @@
+"""What compute-sanitizer found in a notebook, as ``gpukit run`` hands it to that notebook's run."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Collection
+
+from pydantic import BaseModel
+
+from gpukit.measure.check.judging import WrongResult
+from gpukit.measure.trial import Trial
+
+VARIABLE = "GPUKIT_SANITIZED"
+
+
+class Sanitized(BaseModel):
+    why_not: str = "only `gpukit run` asks it"  # This is the reason if no sweep went through it.
+    sweeps: list[str] = []  # All three tools got through these.
+    findings: dict[str, dict[str, str]] = {}  # These are listed by sweep, and then by contender.
+
+    @classmethod
+    def handed_over(cls) -> "Sanitized":
+        return cls.model_validate_json(os.environ.get(VARIABLE) or "{}")
+
+    def applied_to(self, sweep: str, trial: Trial) -> Trial:
+        """Make each contender with a finding wrong. It is not called: it could fault the GPU."""
+        found = self.findings.get(sweep, {})
+        contenders = {
+            name: functools.partial(_refuse, found[name]) if name in found else work
+            for name, work in trial.contenders.items()
+        }
+        return dataclasses.replace(trial, contenders=contenders)
+
+    def sentence(self, sweeps: Collection[str]) -> str:
+        """Say what the sanitizer did for a run with these sweeps."""
+        missed = [sweep for sweep in sweeps if sweep not in self.sweeps]
+        count = sum(map(len, self.findings.values()))
+        if len(missed) == len(sweeps) and not count:
+            return f"compute-sanitizer did not run: {self.why_not}."
+        found = f"a fault in {count} of the contenders" if count else "nothing"
+        but = f" It did not get through {', '.join(missed)}." if missed else ""
+        tools = "compute-sanitizer's memcheck, racecheck and initcheck"
+        return f"On each sweep's smallest case, {tools} found {found}.{but}"
+
+
+def _refuse(finding: str) -> None:
+    raise WrongResult(finding)

@@ -1,0 +1,167 @@
+"""Taking a user's notebook through compute-sanitizer, before it is run and timed.
+
+The three tools run side by side, each on the notebook's cells up to its last sweep. What they find
+goes to the real run by a variable of the environment, and makes those contenders wrong there.
+"""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from papermill.iorw import load_notebook_node
+from papermill.parameterize import parameterize_notebook
+
+from gpukit import files
+from gpukit.device import sanitizing
+from gpukit.lab.notebooks import Notebook
+from gpukit.lab.record_source import without_gpu
+from gpukit.lab.rehearsal import MARK
+from gpukit.lab.sanitized import Sanitized
+from gpukit.revisions.folders import label_of
+
+TOOLS = {
+    "memcheck": ["--padding", "256", "--destroy-on-device-error", "kernel"],
+    "racecheck": [],
+    "initcheck": ["--check-api-memory-access", "no"],
+}
+MOST_SECONDS = 600
+# Failed API calls are not counted, since the bindings and gpukit probe the driver with them.
+_OPTIONS = ["--report-api-errors", "no", "--show-backtrace", "no", "--launch-timeout", "120"]
+_OPTIONS += ["--target-processes", "application-only", "--print-limit", "100"]
+_PROGRAM = "import sys; from gpukit.lab.rehearsal import run_cells; run_cells(sys.argv[1])"
+_FINDING = re.compile(
+    r"^=+ (?:Error: )?(?P<what>(?:Invalid|Uninitialized|Out-of-range|Misaligned) [^\n]*|Race "
+    r"reported between \w+ access)\s+(?:=+\s+)?at (?P<kernel>[^\n]+?)\+0x[0-9a-f]+"
+    r"(?: in (?P<file>[^\n]+):(?P<line>\d+))?",
+    re.MULTILINE,
+)
+# NVIDIA's own kernels use tricks that the tools take for faults, and are not the user's to mend.
+_LIBRARY_KERNEL = re.compile(r"nvjet|cublas|cudnn|xmma|^(void )?(sm\d+|ampere|turing|volta)_")
+
+
+def check(notebook: Notebook, values: dict[str, Any], wanted: bool) -> Sanitized:
+    """Return what the sanitizer finds in the notebook, or why it was not asked."""
+    source = values.get("source") or getattr(notebook.parameters.get("source"), "default", "")
+    if without_gpu() or source == "recorded" or values.get("record"):
+        return Sanitized(why_not="it needs a GPU")
+    if notebook.path.parent == files.NOTEBOOKS:
+        return Sanitized(why_not="gpukit's own kernels go through it in `make sanitize`")
+    if not wanted:
+        return Sanitized(why_not="--no-sanitize was given")
+    if not shutil.which("compute-sanitizer"):
+        return Sanitized(why_not="it is not installed")
+    if not (cells := _cells_up_to_last_sweep(notebook, values)):
+        return Sanitized(why_not="the notebook has no sweep")
+    print("Checking it with compute-sanitizer first", file=sys.stderr, flush=True)
+
+    found = Sanitized(why_not="it did not get through the notebook")
+    finished: dict[str, set[str]] = {}
+    tools = list(TOOLS)
+    while tools:
+        outputs = _run(tools, cells, notebook.path.parent, found)
+        # One contender's findings can use up a tool's output, so the others are taken again.
+        tools = []
+        for tool, output in outputs.items():
+            finished[tool] = {sweep for sweep, name, _ in _stretches(output) if sweep and not name}
+            if new := list(findings_in(tool, output)):
+                tools.append(tool)
+            for sweep, name, finding in new:
+                found.findings.setdefault(sweep, {}).setdefault(name, finding)
+    found.sweeps = sorted(set.intersection(*finished.values()))
+    return found
+
+
+def _cells_up_to_last_sweep(notebook: Notebook, values: dict[str, Any]) -> list[str]:
+    with tempfile.NamedTemporaryFile("w", suffix=".ipynb") as plain:
+        plain.write(notebook.path.read_text("utf-8-sig"))
+        plain.flush()
+        node: nbformat.NotebookNode = load_notebook_node(plain.name)
+    node = parameterize_notebook(node, values, kernel_name="python3", language="python")
+    cells = [cell.source for cell in node.cells if cell.cell_type == "code"]
+    if not any("Experiment" in cell for cell in cells):
+        return []
+    # A sweep may also be called by a function from elsewhere, and then every cell is needed.
+    last = max((n for n, cell in enumerate(cells) if ".sweep(" in cell), default=len(cells))
+    is_in_a_function = last < len(cells) and re.search(r"(?m)^\s+.*\.sweep\(", cells[last])
+    return cells if is_in_a_function else cells[: last + 1]
+
+
+def _run(tools: Sequence[str], cells: list[str], cwd: Path, found: Sanitized) -> dict[str, str]:
+    """Run the tools side by side, and return what each has printed."""
+    with tempfile.TemporaryDirectory(prefix="gpukit") as folder, ExitStack() as stack:
+        script = Path(folder) / "cells.json"
+        script.write_text(json.dumps(cells))
+        environment = os.environ | {
+            sanitizing.VARIABLE: json.dumps(found.findings),
+            "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+            "NVCC_APPEND_FLAGS": f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -lineinfo",
+            "GPUKIT_OUT": folder,
+            "MPLBACKEND": "Agg",
+        }
+        processes = []
+        for tool in tools:
+            command = ["compute-sanitizer", "--tool", tool, *_OPTIONS, *TOOLS[tool]]
+            process = subprocess.Popen(
+                [*command, sys.executable, "-c", _PROGRAM, script],
+                cwd=cwd,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=stack.enter_context((Path(folder) / tool).open("ab")),
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            stack.callback(_stop, process)
+            processes.append(process)
+        deadline = time.monotonic() + MOST_SECONDS
+        for process in processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+        return {tool: (Path(folder) / tool).read_text(errors="replace") for tool in tools}
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _stretches(output: str) -> Iterator[tuple[str | None, str | None, str]]:
+    """Yield the sweep and the contender of each mark, with what was printed after it."""
+    for stretch in output.split(f"\n{MARK}")[1:]:
+        mark, _, text = stretch.partition("\n")
+        sweep, contender = json.loads(mark)
+        yield sweep, contender, text
+
+
+def findings_in(tool: str, output: str) -> Iterator[tuple[str, str, str]]:
+    """Yield the sweep, the name and the first finding of each contender that has one."""
+    for sweep, contender, text in _stretches(output):
+        found = (each for each in _FINDING.finditer(text))
+        if tool != "memcheck":
+            found = (each for each in found if not _LIBRARY_KERNEL.search(each["kernel"]))
+        if sweep and contender and (first := next(found, None)):
+            yield sweep, contender, f"compute-sanitizer's {tool} found {_described(first)}"
+
+
+def _described(finding: re.Match[str]) -> str:
+    what = finding["what"].strip().replace("__", "")
+    what = (
+        "a race on shared memory" if what.startswith("Race") else f"an {what[0].lower()}{what[1:]}"
+    )
+    kernel = re.sub(r"^void |[<(].*", "", finding["kernel"])
+    if not finding["file"]:
+        return f"{what}, in {kernel}, which was built without line numbers"
+    file = finding["file"]
+    label = label_of(Path(file)) if Path(file).is_absolute() else file
+    return f"{what}, in {kernel} at {label}:{finding['line']}"
