@@ -27,6 +27,8 @@ C_TYPES = {
     BFLOAT16: "BFloat",
 }
 POISON = 0xFF  # With this in every byte, each float type reads NaN and an integer reads -1.
+_ARRAY_ATTRIBUTES = ("__cuda_array_interface__", "__dlpack__", "gpudata")
+RAW_MEMORY = "DeviceAllocation"  # PyCUDA's mem_alloc returns one, which has no shape or dtype.
 
 
 class View(NamedTuple):
@@ -73,6 +75,18 @@ class View(NamedTuple):
 
 
 _view = functools.partial(tuple.__new__, View)  # This takes a third of the time of View(...).
+
+
+def is_array(thing: Any) -> bool:
+    kind: Any = type(thing)  # Asking the object itself could run anybody's __getattr__.
+    return _is_array_type(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_array_type(kind: Any) -> bool:
+    if kind is View or kind.__name__.endswith(RAW_MEMORY):
+        return True
+    return any(hasattr(kind, name) for name in _ARRAY_ATTRIBUTES)
 
 
 def address(view: View | None) -> int:

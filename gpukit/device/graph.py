@@ -6,6 +6,7 @@ from typing import Any
 
 from gpukit.device import ownership
 from gpukit.device.current import current
+from gpukit.device.nearby import arrays_near
 from gpukit.device.ownership import Capture, Usage, this_thread
 
 
@@ -22,6 +23,8 @@ class Graph:
         self._owned = Capture(Usage())
         self._launch, self._result = current().capture(work, warm_up or work, self._owning)
         self._owned.uses[self._owned.usage] = True
+        # Another library's work reads arrays that we never see, and their names may be rebound.
+        self._owned.arrays += [array for _, array in arrays_near(work)[0]]
 
     @contextmanager
     def _owning(self) -> Iterator[None]:

@@ -241,6 +241,10 @@ class Device:
         """Return the id of the graph that a stream is being captured into, or 0."""
         return 0
 
+    def captured_nodes(self, stream: int) -> int:
+        """Count the nodes of that graph."""
+        return 0
+
     def record(self, stream: int) -> Any:
         """Record an event after what is queued on a stream."""
 

@@ -13,3 +13,11 @@ template <class V> struct Of<const V*> {
   static constexpr decltype(Of<V*>::value) value = {2, Of<V*>::value.kind, Of<V*>::value.size, 8};
 };
 }  // namespace gpukit_signature
+
+// A kernel may share its name with a function of CUDA's, such as norm. Only the kernel returns void.
+namespace gpukit_signature {
+template <class... P> auto kernel_among(void (*kernel)(P...)) -> decltype(kernel);
+}
+#define GPUKIT_EXPORT_KERNEL(...)                                              \
+  using GpukitKernel = decltype(gpukit_signature::kernel_among(&__VA_ARGS__)); \
+  GPUKIT_EXPORT(*GpukitKernel(&__VA_ARGS__))

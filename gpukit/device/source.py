@@ -15,6 +15,7 @@ from gpukit.revisions.folders import label_of
 MOST_CACHED = 4096  # The disk cache keeps this many compiled kernels, of about 40 KB each.
 _INCLUDE = re.compile(r'^\s*#\s*include\s*(?:"([^"]+)"|<(/[^>]+)>)')
 _BEYOND_KERNEL = re.compile(r"open source file|No such file|host|not supported on|cuda[A-Z]|cublas")
+_KERNEL = re.compile(r"__global__[^;{(]*?(?:__\w+__\s*\([^;{]*?\)[^;{(]*?)*\b(?!__)(\w+)\s*\(")
 _ONCE = re.compile(r"^\s*#\s*pragma\s+once\b")
 _KINDS = (Path(__file__).parent / "kinds.h").read_text()
 _SIGNATURE = (Path(__file__).parent / "signature.h").read_text()
@@ -35,8 +36,8 @@ class Source:
 
     @property
     def whole(self) -> str:
-        """The text with kinds.h, which the digest leaves out since it changes no machine code."""
-        return _KINDS + self.text
+        """The text with kinds.h, which changes no machine code. Stored digests leave it out."""
+        return _KINDS + self.text.replace("\nGPUKIT_EXPORT(", "\nGPUKIT_EXPORT_KERNEL(")
 
 
 def assemble(origin: Path | str, name: str, defines: Mapping[str, object]) -> Source:
@@ -116,6 +117,14 @@ def _make_room(folder: Path) -> None:
 
 
 def compile_error(source: Source, log: str) -> CompileError:
+    own_text = re.sub(r"//.*|(?s:/\*.*?\*/)", "", source.text.partition("#line")[2])
+    kernels = list(dict.fromkeys(_KERNEL.findall(own_text)))
+    if (
+        "the kernel's name" in log
+        and re.sub(r"<.*", "", source.name).split("::")[-1] not in kernels
+    ):
+        found = ", ".join(kernels) or "none"
+        return CompileError(f"{source.label} has no kernel called {source.name}. It has: {found}.")
     text = f"{source.name} in {source.label} did not compile:\n{log.strip()[:4000]}"
     if "<<<" in source.text or _BEYOND_KERNEL.search(log):
         text += "\nFor host code, include paths, nvcc's flags or sm_90a, use gpukit.Module."

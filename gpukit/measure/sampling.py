@@ -12,10 +12,10 @@ import numpy as np
 
 from gpukit.device.arrays import view_of
 from gpukit.device.graph import Graph
+from gpukit.device.nearby import arrays_near
 from gpukit.measure import timer as timing
 from gpukit.measure.check.buffers import is_jax
 from gpukit.measure.check.entry import Entry
-from gpukit.measure.check.finding import arrays_near
 from gpukit.measure.check.referee import Referee
 from gpukit.measure.throttling import REPORTING_LAG, THROTTLED, ThrottleMonitor
 from gpukit.results.statistics import median

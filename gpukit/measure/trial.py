@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gpukit.device.arrays import is_array
 from gpukit.device.interface import Work
 from gpukit.measure.check.against import Against
-from gpukit.measure.check.buffers import is_array
 from gpukit.measure.check.matching import Check
 from gpukit.results.timing import ARITHMETIC, COPIES, EMPTY, LIMIT
 

@@ -64,11 +64,13 @@ def operator(
     fake: Callable[..., Any],
     setup: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
+    batched: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Register ``torch.ops.gpukit.NAME`` for torch.compile, and return a function that calls it.
 
     Eager calls go round the dispatcher, which costs more than the kernels do. An operator with no
-    ``backward`` raises if it is differentiated.
+    ``backward`` raises if it is differentiated. Under vmap, ``batched`` gets the operator, which
+    inputs have a batch, and the inputs with that first. If it returns None, each example is a call.
     """
     name, bracket, signature = schema.partition("(")
 
@@ -83,6 +85,7 @@ def operator(
     made.register_fake(fake)
     made.register_autograd(gradients, setup_context=keep)
     registered = getattr(torch.ops.gpukit, name).default
+    made.register_vmap(functools.partial(_over_a_batch, registered, batched))
 
     def forward(context: Any, *inputs: Any) -> Any:
         keep(context, inputs, output := run(*inputs))
@@ -92,14 +95,56 @@ def operator(
     eager: Any = type(f"gpukit_{name}", (torch.autograd.Function,), methods)
     apply = super(torch.autograd.Function, eager).apply  # This skips the checks for torch.func.
 
+    # torch.func needs a function of this other form, which costs more.
+    methods = {
+        "forward": staticmethod(lambda *inputs: registered(*inputs)),
+        "setup_context": staticmethod(keep),
+        "backward": staticmethod(gradients),
+    }
+    options = {"generate_vmap_rule": True}
+    transformed: Any = type(f"gpukit_{name}", (torch.autograd.Function,), methods | options)
+
     def dispatch(*inputs: Any) -> Any:
-        if torch.compiler.is_compiling() or type(inputs[0]) not in _PLAIN:
+        if torch.compiler.is_compiling():
             return registered(*inputs)
-        if not (backward or torch.is_grad_enabled()):
-            return run(*inputs)
-        return (eager.apply if torch._C._are_functorch_transforms_active() else apply)(*inputs)
+        if torch._C._are_functorch_transforms_active():
+            return transformed.apply(*inputs)
+        if _needs_the_dispatcher(inputs):
+            return registered(*inputs)
+        return apply(*inputs) if backward or torch.is_grad_enabled() else run(*inputs)
 
     return dispatch
+
+
+def _needs_the_dispatcher(inputs: tuple[Any, ...]) -> bool:
+    """A tracer must see the call, and a lazily negated tensor holds other values than it means."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled():
+        return True
+    for each in inputs:
+        if isinstance(each, torch.Tensor) and (type(each) not in _PLAIN or each.is_neg()):
+            return True
+    return False
+
+
+def _over_a_batch(
+    registered: Any, batched: Callable[..., Any] | None, info: Any, axes: Any, *inputs: Any
+) -> tuple[Any, Any]:
+    """This is an operator's rule for vmap. ``axes`` has each input's batch axis, if it has one."""
+    has_batch = [isinstance(axis, int) for axis in axes]
+    moved = [
+        each.movedim(axis, 0) if isinstance(axis, int) else each
+        for each, axis in zip(inputs, axes, strict=True)
+    ]
+    if batched and (result := batched(registered, has_batch, *moved)) is not None:
+        return result, 0
+    pairs = list(zip(moved, has_batch, strict=True))
+    results = [
+        registered(*(each[example] if varies else each for each, varies in pairs))
+        for example in range(info.batch_size)
+    ]
+    if isinstance(results[0], torch.Tensor):
+        return torch.stack(results), 0
+    return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
 
 
 def like(tensor: Any, *shape: Any, dtype: Any = None) -> Any:

@@ -14,10 +14,15 @@ def _keep_y(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(output)
 
 
+def _batched_backward(op: Any, _: Any, dy: Any, y: Any, dim: list[int], log: bool) -> Any:
+    return op(*torch.broadcast_tensors(dy, y), [axis + 1 for axis in dim], log)
+
+
 _softmax_backward = operator(
     "softmax_backward(Tensor dy, Tensor y, int[] dim, bool log) -> Tensor",
     lambda dy, y, dim, log: call(lambda *a: gpukit.softmax_backward(*a, log=log), dy, y, dim),
     lambda dy, y, dim, log: like(y),
+    batched=_batched_backward,
 )
 _softmax = operator(
     "softmax(Tensor x, int[] dim, bool log) -> Tensor",
@@ -25,6 +30,7 @@ _softmax = operator(
     lambda x, dim, log: like(x),
     _keep_y,
     lambda ctx, dy: (_softmax_backward(dy, *ctx.saved_tensors, *ctx.options), None, None),
+    lambda op, _, x, dim, log: op(x, [axis + 1 for axis in dim], log),
 )
 
 

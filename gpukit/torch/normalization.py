@@ -15,6 +15,8 @@ from gpukit.ops.layernorm import backward, forward
 from gpukit.ops.reduction.plan import Slices
 from gpukit.torch.bridge import allocating, autocast, like, operator, stream_for
 
+_HALVES = (torch.float16, torch.bfloat16)
+
 
 @functools.lru_cache(maxsize=4096)
 def _planned(shape: Any, dims: int, dtype: Any, eps: float, aligned: int, *rest: Any) -> Any:
@@ -97,6 +99,7 @@ _layer_norm = operator(
     lambda x, *_: like(x),
     _keep,
     _backward,
+    lambda op, has_batch, *inputs: None if any(has_batch[1:]) else op(*inputs),
 )
 
 
@@ -113,6 +116,9 @@ def layer_norm(
     if torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu"):
         dtype = torch.float32 if input.is_cuda else input.dtype
         input, weight, bias = autocast(dtype, input, weight, bias)
+    affine = bias if weight is None else weight
+    if affine is not None and affine.dtype == torch.float32 and input.dtype in _HALVES:
+        return _layer_norm(input.float(), weight, bias, len(shape), eps).to(input.dtype)
     return _layer_norm(input, weight, bias, len(shape), eps)
 
 

@@ -132,6 +132,13 @@ class LSTM(torch.nn.Module):
     extra_repr = torch.nn.RNNBase.extra_repr
     reset_parameters = torch.nn.RNNBase.reset_parameters
 
+    @property
+    def all_weights(self) -> list[list[Any]]:
+        """As in PyTorch, this lists the parameters of each layer and direction."""
+        parameters = list(self.parameters(recurse=False))
+        each = 4 if self.bias else 2
+        return [parameters[first : first + each] for first in range(0, len(parameters), each)]
+
     def flatten_parameters(self) -> None:
         """Do nothing, since only cuDNN needs flat parameters."""
 

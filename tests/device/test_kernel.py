@@ -168,3 +168,25 @@ def test_the_emulator_notices_a_write_just_past_the_end():
     kernel = gpukit.Kernel("__global__ void fill(float* y) { y[threadIdx.x] = 1; }", "fill")
     with pytest.raises(gpukit.DeviceError, match="past the end"):
         kernel(gpukit.empty(3), grid=1, block=4)
+
+
+@pytest.mark.parametrize("name", ["norm", "rhypot"])
+@pytest.mark.parametrize("header", ["", "#include <cmath>\n#include <cstdint>\n"])
+def test_a_kernel_may_have_the_name_of_a_function_of_cudas(name, header):
+    text = f"{header}__global__ void {name}(float* y) {{ y[threadIdx.x] = 7; }}"
+    gpukit.Kernel(text, name)(y := gpukit.empty(4), grid=1, block=4)
+    assert (y.get() == 7).all()
+    nvrtc = pytest.importorskip("gpukit.backends.cuda.nvrtc")
+    symbol, _ = nvrtc.compile_cubin(source.assemble(text, name, {}), "sm_90")
+    assert symbol == f"_Z{len(name)}{name}Pf"
+
+
+@pytest.mark.parametrize("name", ["third", "norm"])
+def test_a_wrong_name_gets_one_line_with_the_names_found(name):
+    text = """// __global__ void old(int)
+    __global__ void __launch_bounds__(64) first(int) {}
+    template <int N> __global__ void second(int) {}"""
+    with pytest.raises(
+        gpukit.CompileError, match=rf"^\S+ has no kernel called {name}. It has: first, second.$"
+    ):
+        gpukit.Kernel(text, name).resources()

@@ -218,3 +218,41 @@ def test_an_ordinary_pycuda_script_in_either_order(before):
     script = SCRIPT.format(before=before)
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (run.returncode, run.stdout, run.stderr) == (0, "right right 1.0\n", "")
+
+
+LAUNCHERS = """#include <cublas_v2.h>
+__global__ void twice(float* y, const float* x) { y[threadIdx.x] = 2 * x[threadIdx.x]; }
+void launch(float* y, const float* x) { twice<<<1, 64>>>(y, x); }
+void meddle(cublasHandle_t handle) {
+  cublasSetMathMode(handle, CUBLAS_TF32_TENSOR_OP_MATH);
+  cublasSetPointerMode(handle, CUBLAS_POINTER_MODE_DEVICE);
+}"""
+
+
+@pytest.mark.parametrize("flags", ["-lcublas", "-lcublas --default-stream per-thread"])
+def test_a_launcher_without_a_stream_and_one_that_meddles_with_its_handle(tmp_path, flags, torch):
+    (tmp_path / "launchers.cu").write_text(LAUNCHERS)
+    module = gpukit.Module(tmp_path / "launchers.cu", flags=flags)
+    launch, x, y = module.function("launch"), gpukit.to_device(X[0, :64] * 0), gpukit.empty(64)
+    given = gpukit.to_device(X[0, :64])
+    launch(y, x)
+    with gpukit.stream(torch.cuda.Stream()):
+        stall()
+        gpukit.softmax(given, out=x)
+        launch(y, x)
+        assert_close(y.get(), 2 * reference.softmax(X[0, :64]))
+    with pytest.raises(gpukit.GpukitError, match="cannot be captured"):
+        gpukit.Graph(lambda: launch(y, x))
+
+    module.function("meddle")(None)
+    a = normal((256, 256))
+    assert np.abs(gpukit.matmul(a, a).get() - a.astype(float) @ a).max() < 1e-3
+
+
+def test_a_graph_of_dropout_gets_new_masks_and_keeps_a_tensor_whose_name_is_rebound(torch):
+    x = torch.ones(4096, device="cuda")
+    graph = gpukit.Graph(lambda: torch.nn.functional.dropout(x))
+    x = None
+    others = [torch.full((4096,), 7.0, device="cuda") for _ in range(50)]
+    first, second = graph().clone(), graph().clone()
+    assert set(first.tolist()) == {0, 2} and not torch.equal(first, second) and others

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.measure.check import finding, start
+from gpukit.device import nearby
+from gpukit.measure.check import start
 from gpukit.measure.race import verify
 from tests.helpers import normal
 from tests.measure.test_referee import HOST, TWICE, N, axpy, results
@@ -147,7 +148,7 @@ def test_an_output_that_is_a_class_attribute_is_found(x):
 
 
 def test_a_search_that_was_cut_short_needs_outputs(x, monkeypatch):
-    monkeypatch.setattr(finding, "MOST_VISITED", 100)
+    monkeypatch.setattr(nearby, "MOST_VISITED", 100)
     y = gpukit.to_device(2 * HOST)
     haystack = [[[number]] for number in range(200)] + [[[y]]]
     works = {str(n): lambda n=n: axpy(x, haystack[-1][0][0], n=n) for n in (N, 9)}

@@ -95,3 +95,39 @@ def test_it_runs_on_pytorchs_stream_so_that_a_graph_captures_it():
     x.normal_()
     graph.replay()
     torch.testing.assert_close(y, (x + 1).softmax(-1))
+
+
+FUNCTIONS = {
+    "softmax": lambda f, x, w: f.softmax(x * w, 0),
+    "layer_norm": lambda f, x, w: f.layer_norm(x, (4,), w),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("way", ["traced", "pre_dispatch", "negated", "vmap", "grad", "per sample"])
+def test_tracers_transforms_and_lazy_tensors_get_pytorchs_values(name, way):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, other, w = (each.detach() for each in leaves((3, 4), (5, 3, 4), (4,)))
+
+    def results(library):
+        def f(x, w):
+            return FUNCTIONS[name](library, x, w)
+
+        gradients = torch.func.grad(lambda x, w: f(x, w).square().sum(), (0, 1))
+        if way in ("traced", "pre_dispatch"):
+            return make_fx(f, pre_dispatch=way == "pre_dispatch")(x, w)(other[0], w)
+        if way == "negated":
+            lazy = torch.complex(x, x).conj().imag, x._neg_view()
+            return [(library.softmax(each, 1), f(each, w._neg_view())) for each in lazy]
+        if way == "vmap":
+            return torch.vmap(f, (1, None))(other, w), torch.vmap(f, (None, 0))(x, other[0])
+        return gradients(x, w) if way == "grad" else torch.vmap(gradients, (0, None))(other, w)
+
+    torch.testing.assert_close(results(ours), results(torch.nn.functional))
+
+
+def test_halves_may_have_weights_in_float32():
+    x, w, b = (each.detach().float() for each in leaves((3, 64), (64,), (64,)))
+    expected = torch.nn.functional.layer_norm(x.bfloat16().float(), (64,), w, b).bfloat16()
+    torch.testing.assert_close(ours.layer_norm(x.bfloat16(), (64,), w, b), expected)

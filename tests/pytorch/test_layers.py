@@ -229,3 +229,27 @@ def test_a_training_step_inside_a_cuda_graph(model):
     inputs[0].normal_()
     graph.replay()
     torch.testing.assert_close(found, torch.autograd.grad(module(*inputs), module.parameters()))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_all_weights(bias):
+    mine, theirs = pair("LSTM", 3, 4, num_layers=2, bidirectional=True, bias=bias)
+    torch.testing.assert_close(mine.all_weights, theirs.all_weights)
+
+
+@pytest.mark.parametrize("layer", ["LSTM", "CRF"])
+@pytest.mark.parametrize("transform", ["vmap", "grad"])
+def test_the_lstm_and_the_crf_under_torch_func(layer, transform):
+    mine = ours.LSTM(3, 3) if layer == "LSTM" else ours.CRF(3)
+    mine.to(DEVICE).double()
+    tags = torch.zeros(4, 2, dtype=torch.long, device=DEVICE)
+    (x,) = leaves((5, 4, 2, 3))
+
+    def loss(x):
+        return mine(x)[0].square().sum() if layer == "LSTM" else mine(x, tags)
+
+    if transform == "vmap":
+        torch.testing.assert_close(torch.vmap(loss)(x), torch.stack([loss(each) for each in x]))
+    else:
+        (expected,) = torch.autograd.grad(loss(x[0]), x)
+        torch.testing.assert_close(torch.func.grad(loss)(x[0].detach()), expected[0])

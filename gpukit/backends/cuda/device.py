@@ -85,6 +85,7 @@ class Gpu(Device):
     cudnn_softmax = staticmethod(cudnn.softmax)
     capture = staticmethod(graphs.capture)
     capture_id = staticmethod(streams.capture_id)
+    captured_nodes = staticmethod(streams.captured_nodes)
     record = staticmethod(streams.Event)
     wait = staticmethod(streams.wait)
     reached = staticmethod(streams.reached)

@@ -47,6 +47,8 @@ def capture(work: Work, warm_up: Work, owning: Callable[[], Any]) -> tuple[Work,
 
     def launch(held: Any = held) -> None:
         attach()
+        if isinstance(graph, _TorchCaptured):
+            return graph.replay()
         ok(driver.cuGraphLaunch(graph.executable, this_thread.stream))
 
     return launch, result
@@ -70,7 +72,18 @@ def _explained() -> Iterator[None]:
 
 class _TorchCaptured:
     def __init__(self, torch: Any) -> None:
+        self._torch = torch
         self._graph = torch.cuda.CUDAGraph()
+
+    def replay(self) -> None:
+        """PyTorch's own replay moves its generators on, so that dropout gets a new mask."""
+        cuda = self._torch.cuda
+        handle = this_thread.stream
+        if self._torch._C._cuda_getCurrentRawStream(0) == handle:
+            self._graph.replay()
+            return
+        with cuda.stream(cuda.ExternalStream(handle) if handle else cuda.default_stream()):
+            self._graph.replay()
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
@@ -80,7 +93,6 @@ class _TorchCaptured:
         finally:
             with warnings.catch_warnings(action="ignore"):  # PyTorch warns of an empty graph.
                 self._end()
-        self.executable = self._graph.raw_cuda_graph_exec()
 
     def _end(self) -> None:
         try:

@@ -89,7 +89,7 @@ def _build(source: Source, options: list[str], headers: dict[str, str]) -> bytes
         nvrtc.nvrtcCreateProgram(source.whole.encode(), b"gpukit", len(names), texts, names)
     )
     try:
-        name = source.name.encode()
+        name = f"static_cast<GpukitKernel>(&{source.name})".encode()  # See kinds.h.
         _ok(nvrtc.nvrtcAddNameExpression(program, name))
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

@@ -22,6 +22,12 @@ def capture_id(stream: int) -> int:
     return int(driver.cuStreamGetCaptureInfo(stream)[2] or -1)
 
 
+def captured_nodes(stream: int) -> int:
+    """Count the nodes of the graph that a stream is being captured into."""
+    graph = driver.cuStreamGetCaptureInfo(stream)[3]
+    return int(ok(driver.cuGraphGetNodes(graph)))
+
+
 class Event:
     handle = None
 

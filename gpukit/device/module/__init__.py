@@ -6,7 +6,8 @@ import re
 import shlex
 import struct
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,15 +31,16 @@ from gpukit.device.module.declarations import (
     reached_from,
 )
 from gpukit.device.module.library import Library
-from gpukit.device.ownership import borrowing, this_thread
+from gpukit.device.ownership import DEFAULT, borrowing, this_thread
 from gpukit.device.watch import watcher
-from gpukit.errors import CompileError, DeviceError
+from gpukit.errors import CompileError, DeviceError, UsageError
 from gpukit.identity import contents, made
 from gpukit.revisions import folders
 from gpukit.revisions.folders import label_of
 
 PathLike = str | os.PathLike[str]
 _CUDA_CALL = re.compile(r"cu(da|blas|dnn|fft|sparse|solver|rand|tlass|[A-Z])|nccl|(cub|thrust)$")
+_PER_THREAD = re.compile(r"per-thread|PER_THREAD_DEFAULT_STREAM")
 # The architecture is chosen apart, and exports.h needs C++17.
 _NOT_PASSED_ON = re.compile(
     r"(?m)^(?:-arch|-code|-gencode|--gpu-architecture|--gpu-code|--generate-code)[=\n].*"
@@ -125,11 +127,34 @@ class Module:
     def _call(self, name: str, *arguments: Any) -> Any:
         found = self._find(name, FUNCTION)
         given = [_c_string(each) if isinstance(each, str) else each for each in arguments]
-        raw = self._run(name, found, found.signature.convert(given, found.places))
+        packed = found.signature.convert(given, found.places)
+        with self._kept_in_order(name, found):
+            raw = self._run(name, found, packed)
         if found.result.kind in (signature.VOID, signature.ERROR, signature.UNSUPPORTED):
             return None
         (value,) = struct.unpack_from(found.result.code, raw)
         return np.frombuffer(value, found.result.dtype) if isinstance(value, bytes) else value
+
+    @contextmanager
+    def _kept_in_order(self, name: str, found: _Found) -> Iterator[None]:
+        """A launcher may launch on the default stream, whatever gpukit's is."""
+        scope = this_thread.scope
+        if not scope.handle or "device" not in found.places:
+            yield
+        elif not scope.capture:
+            DEFAULT.wait_for(scope)
+            yield
+            scope.wait_for(DEFAULT)
+        else:
+            # CUDA refuses the shared default stream during a capture, but not a thread's own.
+            nodes = current().captured_nodes(scope.handle)
+            yield
+            per_thread = _PER_THREAD.search(f"{self._flags} {self._defines}")
+            if per_thread and current().captured_nodes(scope.handle) == nodes:
+                raise UsageError(
+                    f"{name} cannot be captured in a graph: it does not launch on the stream that "
+                    "it is given, but on its thread's default stream"
+                )
 
     @borrowing()
     def _launch(

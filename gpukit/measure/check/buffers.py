@@ -1,6 +1,5 @@
 """Reading, saving, filling and fingerprinting an array, whichever library made it."""
 
-import functools
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,14 +7,12 @@ from typing import Any
 import numpy as np
 
 from gpukit.device import transfer
-from gpukit.device.arrays import POISON, View, allocate, upload, view_of
+from gpukit.device.arrays import POISON, RAW_MEMORY, View, allocate, is_array, upload, view_of
 from gpukit.device.current import current
 from gpukit.device.interface import Span
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.errors import DeviceError
 
-_ARRAY_ATTRIBUTES = ("__cuda_array_interface__", "__dlpack__", "gpudata")
-_RAW_MEMORY = "DeviceAllocation"  # PyCUDA's mem_alloc returns one, which has no shape or dtype.
 _GLANCE = 64  # Arrays that are not equal nearly always differ among this many first bytes.
 
 
@@ -201,7 +198,7 @@ def buffers_of(named: Iterable[tuple[str, Any]]) -> list[Buffer]:
 
 def _as_stored(array: Any) -> Any:
     """Return an array of the values that are in memory, which a lazy tensor's are not."""
-    if type(array).__name__.endswith(_RAW_MEMORY):
+    if type(array).__name__.endswith(RAW_MEMORY):
         return current().as_bytes(array)
     if hasattr(array, "resolve_conj"):
         array = array.conj() if array.is_conj() else array
@@ -213,18 +210,6 @@ def names_of(buffers: Iterable[Buffer]) -> str:
     """Return up to three of the buffers' names, for a message."""
     names = sorted({f"`{buffer.name}`" for buffer in buffers})
     return ", ".join(names[:3])
-
-
-def is_array(thing: Any) -> bool:
-    kind: Any = type(thing)  # Asking the object itself could run anybody's __getattr__.
-    return _is_array_type(kind)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_array_type(kind: Any) -> bool:
-    if kind is View or kind.__name__.endswith(_RAW_MEMORY):
-        return True
-    return any(hasattr(kind, name) for name in _ARRAY_ATTRIBUTES)
 
 
 def is_jax(thing: Any) -> bool:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpukit.device.current import current
+from gpukit.device.nearby import MOST_VISITED
 from gpukit.device.watch import Watch
 from gpukit.measure.check import informative, outputs, settings
 from gpukit.measure.check.against import Against
@@ -22,7 +23,7 @@ from gpukit.measure.check.alterations import FLOATS_UNEVENLY, INTEGERS_UNEVENLY
 from gpukit.measure.check.buffers import Buffer, fingerprints, is_integer, names_of
 from gpukit.measure.check.checker import HOW_TO_DECLARE, Checker, complaint_of
 from gpukit.measure.check.entry import Entry
-from gpukit.measure.check.finding import MOST_VISITED, search
+from gpukit.measure.check.finding import search
 from gpukit.measure.check.judging import WrongResult, can_fail, check_against, judge
 from gpukit.measure.check.matching import Check, parts
 from gpukit.results.timing import Launch

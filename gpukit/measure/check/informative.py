@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from gpukit.device import transfer
+from gpukit.device.arrays import is_array
 from gpukit.measure.check import on_device, outputs
-from gpukit.measure.check.buffers import Buffer, fingerprints, is_array
+from gpukit.measure.check.buffers import Buffer, fingerprints
 from gpukit.measure.check.matching import parts
 from gpukit.measure.check.start import Start
 

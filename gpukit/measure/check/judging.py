@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from gpukit.device import transfer
-from gpukit.device.arrays import POISON
+from gpukit.device.arrays import POISON, is_array
 from gpukit.device.current import current
 from gpukit.errors import GpukitError, OutOfMemoryError, UnavailableError, UsageError
 from gpukit.measure.check import on_device
 from gpukit.measure.check.against import Against
-from gpukit.measure.check.buffers import Buffer, is_array, is_integer, is_jax
+from gpukit.measure.check.buffers import Buffer, is_integer, is_jax
 from gpukit.measure.check.matching import Check
 from gpukit.measure.check.outputs import all_returned
 

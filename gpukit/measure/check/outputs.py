@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device.arrays import POISON
-from gpukit.measure.check.buffers import Buffer, buffers_of, fingerprints, is_array
+from gpukit.device.arrays import POISON, is_array
+from gpukit.measure.check.buffers import Buffer, buffers_of, fingerprints
 from gpukit.measure.check.matching import parts
 
 # Two results have equal signatures if they have the same bits.

@@ -139,11 +139,12 @@ class Referee:
         return not disturbed
 
     def _compare_more_calls(self, entry: Entry, work: Work) -> None:
-        if not (entry.passed and entry.measured.samples):
+        if not entry.passed:
             return
+        lacking = ENOUGH_COMPARED - entry.compared if entry.measured.samples else 0
         deadline = time.monotonic() + MOST_SECONDS
         self.start.restore(self.start.shared)
-        for _ in range(max(ENOUGH_COMPARED - entry.compared, FEWEST_IN_A_ROW)):
+        for _ in range(max(lacking, FEWEST_IN_A_ROW)):
             self.prepare(entry)
             self.spoil_outputs(entry)
             self._checker.confirm(entry, self._checker.run(entry, work))
