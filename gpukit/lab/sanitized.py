@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pydantic import BaseModel
 
 from gpukit.measure.check.judging import WrongResult
-from gpukit.measure.trial import Trial
+from gpukit.measure.check.trial import Trial
 
 VARIABLE = "GPUKIT_SANITIZED"
 

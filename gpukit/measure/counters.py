@@ -11,8 +11,8 @@ from gpukit.measure import kernels, timer as timing
 from gpukit.measure.check.entry import Entry
 from gpukit.measure.check.referee import Referee
 from gpukit.measure.check.start import Start
+from gpukit.measure.check.trial import Trial
 from gpukit.measure.kernels import Subject
-from gpukit.measure.trial import Trial
 from gpukit.results.timing import Race, Timing
 
 

@@ -14,11 +14,11 @@ from gpukit.measure.check.buffers import Buffer
 from gpukit.measure.check.entry import Entry, remaining
 from gpukit.measure.check.matching import Check
 from gpukit.measure.check.referee import Referee
+from gpukit.measure.check.trial import Trial
 from gpukit.measure.counters import record_kernels
 from gpukit.measure.inputs import random
 from gpukit.measure.peak import peak_for
 from gpukit.measure.sampling import Runner, sample_rounds
-from gpukit.measure.trial import Trial
 from gpukit.results.timing import COPIES, EMPTY, Conditions, Peak, Race, Timing
 
 SMALL_US = 50  # If a contender is quicker than this, an empty launch is timed too.

@@ -18,8 +18,8 @@ from gpukit.measure import timer as timing, tuning_cache
 from gpukit.measure.check.entry import Entry
 from gpukit.measure.check.matching import Check
 from gpukit.measure.check.referee import Referee
+from gpukit.measure.check.trial import Trial
 from gpukit.measure.sampling import Runner, sample_rounds
-from gpukit.measure.trial import Trial
 from gpukit.results.statistics import Estimate, paired_ratio
 from gpukit.results.sweep import plain
 

@@ -12,12 +12,12 @@
 
 The steps are made of these parts:
 
-- ``entry.py`` holds what is known about one contender.
+- ``trial.py`` holds what the user gave, and ``entry.py`` what is known about one contender.
 - ``checker.py`` calls a contender from the saved start, and asks the check about the result.
 - ``start.py`` saves and restores the arrays, and ``settings.py`` PyTorch's switches.
 - ``guards.py`` makes a call in dirty memory, and watches for stray writes.
 - ``alterations.py`` gives an input other values.
-- ``finding.py`` finds the arrays that a function can reach, and ``outputs.py`` those it writes.
+- ``finding.py`` lists the arrays that a function can reach, and ``outputs.py`` those it writes.
 - ``buffers.py`` reads, fills and fingerprints one array of any library.
 - ``judging.py`` interprets what a check returns.
 - ``informative.py`` recognises a result that proves nothing, such as one of zeros alone.

@@ -48,7 +48,7 @@ from gpukit.measure.check.matching import matches
 from gpukit.measure.check.preparing import Preparer
 from gpukit.measure.check.remarks import note_precision
 from gpukit.measure.check.start import Start
-from gpukit.measure.trial import Trial
+from gpukit.measure.check.trial import Trial
 from gpukit.results.timing import Timing
 
 # After the timing, a contender is called until this many of its results have been compared. That

@@ -16,7 +16,7 @@ from gpukit.measure.check.against import Against
 from gpukit.measure.check.alterations import Change
 from gpukit.measure.check.buffers import Buffer, buffers_of, fingerprints
 from gpukit.measure.check.finding import search
-from gpukit.measure.trial import Trial
+from gpukit.measure.check.trial import Trial
 
 # Copies may take this share of the GPU's free memory, and beyond that this share of the host's.
 SHARE_OF_MEMORY = 0.5
