@@ -20,6 +20,7 @@ from .measure.check.matching import matches as matches
 from .measure.check.trial import Trial as Trial
 from .measure.counters import counters as counters
 from .measure.inputs import random as random
+from .measure.isolation.side import isolated as isolated
 from .measure.profiler import profile as profile
 from .measure.race import bench as bench, race as race
 from .measure.tuner import tune as tune

@@ -118,12 +118,17 @@ def lab(options: list[str]) -> None:
 @app.command()
 @click.argument("name")
 @click.option("--from", "function", metavar="FILE:FUNCTION", help="Race this at two git revisions.")
-def new(name: str, function: str | None) -> None:
+@click.option("--call", metavar="FILE:FUNCTION", help="Likewise, for Python that makes the work.")
+@click.option("--build", metavar="COMMAND", help="Builds a revision into $GPUKIT_SITE, for --call.")
+@click.option("--against", multiple=True, metavar="FILE:FUNCTION", help="A rival in the same tree.")
+def new(
+    name: str, function: str | None, call: str | None, build: str | None, against: list[str]
+) -> None:
     """Start an experiment of your own: a notebook, and a kernel before and after."""
     from gpukit.lab.from_function import BLANK
     from gpukit.lab.scaffold import new_experiment
 
-    written = new_experiment(name, function)
+    written = new_experiment(name, function, call, against, build)
     notebook = written[0]
     steps = shlex.join(["gpukit", "run", str(notebook)])
     if BLANK.encode() in notebook.read_bytes():

@@ -14,6 +14,7 @@ _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries these folders inside the package; a checkout has them beside it.
 _INSTALLED = (_PACKAGE / "bundled").is_dir()
 ROOT = _PACKAGE / "bundled" if _INSTALLED else _PACKAGE.parent
+IMPORTED_FROM = _PACKAGE.parent
 KERNELS = ROOT / "kernels"
 NOTEBOOKS = ROOT / "notebooks"
 PUBLISHED = ROOT / "reports" / "h100"

@@ -85,6 +85,13 @@ def _check_out(repo: Path, commit: str, folder: Path, index: Path) -> None:
             _check_out(repo / path, details.split()[2], folder / path, Path(f"{index}.{number}"))
 
 
+def files_in(repo: Path) -> tuple[list[Path], list[Path]]:
+    """Return the tracked files, in submodules too, and the others that git does not ignore."""
+    tracked = run(repo, "ls-files", "-z", "--recurse-submodules").split("\0")
+    others = run(repo, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
+    return [repo / name for name in tracked if name], [repo / name for name in others if name]
+
+
 def ignored(paths: Iterable[Path]) -> set[Path]:
     """Return the files that their own repository ignores. Such files often hold keys."""
     names = defaultdict(list)

@@ -34,7 +34,14 @@ _LIBRARY_FOLDERS = (
 )
 # These hold no array that is the user's, and some of them lead to the whole process.
 _NOT_SEARCHED = (types.ModuleType, types.FrameType, logging.Logger, io.IOBase, Kernel, Module)
-_NOT_SEARCHED_PACKAGES = ("gpukit.lab.", "IPython.", "ipykernel.", "_pytest.", "triton.compiler.")
+_NOT_SEARCHED_PACKAGES = (
+    "gpukit.lab.",
+    "gpukit.measure.isolation.",
+    "IPython.",
+    "ipykernel.",
+    "_pytest.",
+    "triton.compiler.",
+)
 _PLAIN = {str, bytes, int, float, bool, type(None)}
 
 Named = Iterator[tuple[str, Any]]

@@ -18,13 +18,15 @@ _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 _LIBRARIES = tuple(f"{each}/" for each in (*_INSTALLED, sysconfig.get_path("stdlib"), _PACKAGE))
 _SETTINGS = ("CUDA_", "CUBLAS", "CUDNN", "NVCC_", "NVIDIA_TF32", "TRITON_", "TORCH", "PYTORCH_")
 _SEARCH_PATHS = ("CPATH", "LIBRARY_PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "GPUKIT_DEVICE")
+
+
+def is_setting(name: str) -> bool:
+    """Say whether a variable of the environment can change what is built or run."""
+    return (name.startswith(_SETTINGS) or name in _SEARCH_PATHS) and name != "CUDA_VISIBLE_DEVICES"
+
+
 # Libraries set variables of their own as they load, so these are the ones that we started with.
-_ENVIRONMENT = sorted(
-    (name, value)
-    for name, value in os.environ.items()
-    if name.startswith(_SETTINGS) or name in _SEARCH_PATHS
-    if name != "CUDA_VISIBLE_DEVICES"
-)
+_ENVIRONMENT = sorted((name, value) for name, value in os.environ.items() if is_setting(name))
 
 _digests: dict[Path, tuple[tuple[int, ...], str]] = {}
 _settled: list[None] = []
@@ -74,10 +76,13 @@ def is_library(file: str | os.PathLike[str]) -> bool:
     return text.startswith((*_LIBRARIES, "<frozen")) or "-packages/" in text
 
 
+def of_installed() -> list[int]:
+    """These times stand for every library. Installing a package changes the time of its folder."""
+    return [Path(each).stat().st_mtime_ns for each in _INSTALLED if Path(each).is_dir()]
+
+
 @functools.cache
 def of_software() -> str:
-    """This digest stands for every library. Installing a package changes the time of its folder."""
-    folders = [Path(each) for each in _INSTALLED if Path(each).is_dir()]
+    """This digest stands for every library, gpukit itself and the environment."""
     ours = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".h", ".cpp"))
-    installed = [folder.stat().st_mtime_ns for folder in folders]
-    return of_text(installed, [of_file(path) for path in ours], _ENVIRONMENT)
+    return of_text(of_installed(), [of_file(path) for path in ours], _ENVIRONMENT)

@@ -40,6 +40,8 @@ class Made:
     built: dict[Path, str] = field(default_factory=dict)  # A compiler or a linker read these.
     python: dict[Path, str] = field(default_factory=dict)  # These are the user's modules.
     opened: dict[Path, str] = field(default_factory=dict)  # The user's Python opened these.
+    copied: dict[Path, str] = field(default_factory=dict)  # A user's own build was given these.
+    common: set[Path] = field(default_factory=set)  # Every revision is given these very files.
     written: set[Path] = field(default_factory=set)  # The work itself wrote or moved these.
     # Each piece of machine code has its digest here, after the folder of the revision it is from.
     machine_code: set[tuple[Path | None, str]] = field(default_factory=set)
@@ -47,12 +49,14 @@ class Made:
 
     @property
     def files(self) -> dict[Path, str]:
-        return self.opened | self.built | self.python
+        return self.copied | self.opened | self.built | self.python
 
     def add(self, other: "Made") -> None:
         self.built |= other.built
         self.python |= other.python
         self.opened |= other.opened
+        self.copied |= other.copied
+        self.common |= other.common
         self.written |= other.written
         self.machine_code |= other.machine_code
         self.doubt = self.doubt or other.doubt
@@ -75,6 +79,12 @@ def noting() -> Iterator[Made]:
         yield made
     finally:
         _scopes[:] = [each for each in _scopes if each is not made]
+
+
+def note(work: Made) -> None:
+    """Note what another process has read."""
+    for made in _scopes:
+        made.add(work)
 
 
 def note_built(

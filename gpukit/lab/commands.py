@@ -25,6 +25,12 @@ def to_repeat(notebook: Notebook, values: Mapping[str, Any]) -> str:
     return shlex.join(words)
 
 
+def to_measure_again(notebook: str, parameters: Mapping[str, Any]) -> str:
+    """Return the command for a comment. ``parameters`` are as the record has them."""
+    settings = [word for key, value in parameters.items() for word in _setting(key, value)]
+    return shlex.join(["gpukit", "run", notebook, *settings])
+
+
 def to_check_again(notebook: str, folder: Path) -> str:
     """A run under the emulator leaves no record, so its report needs another such run."""
     return shlex.join(["env", "GPUKIT_DEVICE=emulator", *_run_into(notebook, folder)])

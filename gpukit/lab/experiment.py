@@ -14,7 +14,7 @@ from gpukit import files
 from gpukit.device import sanitizing
 from gpukit.errors import UsageError
 from gpukit.identity import reach
-from gpukit.lab import cells, commands, display, export, findings, illustration, sealing
+from gpukit.lab import cells, commands, display, export, findings, illustration, sealing, swept
 from gpukit.lab.findings import Finding, Findings
 from gpukit.lab.record_source import parameters_and_record
 from gpukit.lab.rehearsal import Rehearsal
@@ -23,8 +23,9 @@ from gpukit.lab.request import Bound, LiveCase, Provenance, Request
 from gpukit.lab.session import Session
 from gpukit.measure.check.trial import Trial
 from gpukit.parameters import PATHS, injected
+from gpukit.report import comment
 from gpukit.results import claims, evidence
-from gpukit.results.record import Case
+from gpukit.results.record import Case, Record
 from gpukit.results.standing import standing
 from gpukit.results.statistics import Estimate
 from gpukit.results.summary import EDITED, Problem
@@ -50,6 +51,7 @@ class Experiment:
             namespace = self._shell.user_ns if self._shell and injected(self._shell.user_ns) else {}
         given, replayed = parameters_and_record(name, namespace)
         self.name = name
+        self._declared = list(given)
         self._given: dict[str, Any] = {"seed": 0, "cold": True} | given
         # These say where results come from and go to, and are no part of what is measured.
         places = self._given.keys() & {"source", *PATHS}
@@ -106,6 +108,7 @@ class Experiment:
         shared: dict[str, Any] = {} if contenders is None else {"contenders": contenders}
         if "seed" in inspect.signature(setup).parameters:
             shared["seed"] = self._given["seed"]
+        swept.require_that_it_uses(setup, given)
         bound = _bound_cases(setup, given, shared)
         code = self._code.of(setup)
         request = Request(name, setup, bound, code, contenders, self._given["cold"], budget)
@@ -260,6 +263,8 @@ class Experiment:
         for verdict, used, figures_before in judged:
             illustration.link(verdict, used, self._figures, figures_before, self.show)
 
+        for case, baseline, name in comment.to_explain(self._findings.cases):
+            case.explain(name, baseline)  # A live case reads its counters now, for the record.
         record = self._run.finish(self._findings.cases, self._findings.provenance)
         summary = export.summarise(
             record,
@@ -270,15 +275,28 @@ class Experiment:
             targets=[each.value for each in self._findings.of("target")],
             standings=[each.value for each in self._findings.of("ranking")],
         )
-        export.write(summary, record, self._folder)
+        export.write(summary, record, self._folder, self._command_to_measure(record))
         sealing.leave(self._findings.provenance.made, summary)
         display.end(summary, self._folder, self._command() if self._shell else "")
 
+    @property
+    def _notebook(self) -> str:
+        notebook = Path(self._shell.user_ns.get("__session__") or "").name
+        return notebook if notebook.endswith(".ipynb") else f"{self.name}.ipynb"
+
+    def _command_to_measure(self, record: Record) -> str:
+        """A branch moves, so the command names each revision by its commit."""
+        if not self._shell:
+            return ""
+        commits = {each.name: each.commit[:10] for each in record.revisions}
+        settings = {key: self._parameters[key] for key in self._declared if key in self._parameters}
+        for key in settings.keys() & {"before", "after", "revision"}:
+            settings[key] = commits.get(str(settings[key]), settings[key])
+        return commands.to_measure_again(self._notebook, settings)
+
     def _command(self) -> str:
         """Return the command that makes a report of this very run, with the parameters in use."""
-        notebook = Path(self._shell.user_ns.get("__session__") or "").name
-        if not notebook.endswith(".ipynb"):
-            notebook = f"{self.name}.ipynb"
+        notebook = self._notebook
         if not self._run.leaves_record:
             return commands.to_check_again(notebook, self._folder)
         settings = {"source": "recorded"} if self._given.get("source") == "gpu" else {}

@@ -10,7 +10,7 @@ import pandas as pd
 
 from gpukit import files
 from gpukit.errors import UsageError
-from gpukit.report import markdown
+from gpukit.report import comment
 from gpukit.results.record import Record
 from gpukit.results.summary import NO_CHANGE, Problem, Summary, problems_in
 from gpukit.results.sweep import beside
@@ -50,9 +50,11 @@ def require_nothing_to_lose(folder: Path, name: str) -> None:
         )
 
 
-def write(summary: Summary, record: Record, folder: Path) -> None:
+def write(summary: Summary, record: Record, folder: Path, command: str) -> None:
     files.write_atomically(folder / f"{record.notebook}.csv", as_csv(record))
-    files.write_atomically(folder / f"{record.notebook}.md", markdown.of_run(summary, record))
+    files.write_atomically(
+        folder / f"{record.notebook}.md", comment.of_run(summary, record, command)
+    )
 
 
 def as_csv(record: Record) -> str:

@@ -4,11 +4,11 @@ import ast
 import keyword
 import os
 import re
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpukit import revisions
+from gpukit import git, revisions
 from gpukit.device.module import declarations
 from gpukit.device.module.build import Unit
 from gpukit.device.module.compiler import Nvcc
@@ -35,9 +35,22 @@ _INTEGERS = {
 }
 # The notebook's own code uses these names.
 _TAKEN = re.compile(
-    r"np|gpukit|functools|sum|seed|run|function|version|before|after|both|contenders|nbytes|written"
-    r"|returned"
+    r"np|gpukit|functools|sum|seed|run|function|version|before|after|revision|contenders|nbytes"
+    r"|functions|written|returned"
 )
+_NEEDS_ITS_OWN_BUILD = re.compile(r'(?m)^\s*#\s*include\s*[<"]((?:torch|ATen|c10|pybind11)/[^>"]+)')
+_OBJECT = re.compile(r"\b(Tensor|TensorView|vector|string|optional)\b")
+_THE_OTHER_WAY = """Call it from Python instead. Write a bench.py such as
+
+    def case(n, seed):
+        import torch, your_package
+        x = torch.randn(n, 1024, device="cuda")
+        return lambda: your_package.your_function(x)
+
+and give the command that builds the project, if it needs one:
+
+    gpukit new NAME --call bench.py:case \\
+        --build 'pip install --no-deps --no-build-isolation --target "$GPUKIT_SITE" .'"""
 
 
 class Argument(NamedTuple):
@@ -50,34 +63,80 @@ class Argument(NamedTuple):
         return next((name for name, form in table.items() if re.fullmatch(form, self.type)), "")
 
 
-def laid_out(target: str, notebook: Path) -> dict[str, Any]:
-    """Return what the notebook's template needs to know of ``FILE:FUNCTION``."""
-    parts = re.fullmatch(r"(.+?\.\w+):(.+)", target)
-    if not parts:
-        raise UsageError(f"--from takes FILE:FUNCTION, as in src/norm.cu:norm, not {target!r}.")
-    path = Path(parts[1]).resolve()
-    if not path.is_file():
-        raise UsageError(f"There is no file {parts[1]}.")
-    name = parts[2].strip()
-    top = Path(revisions.revision(repo=path.parent))
-    include = [each for each in (".", "include") if (top / each).is_dir()]
-    text = path.read_text("utf-8-sig", "replace")
-    kind, arguments = _of_python(text, name) if path.suffix == ".py" else _of_cuda(path, name, top)
+class Function(NamedTuple):
+    path: Path
+    name: str
+    kind: str  # This is "python", or whether it is a kernel or a host function.
+    arguments: list[Argument]
+    include: list[str]  # These folders of the repository hold its headers.
+
+
+def laid_out(target: str, against: Sequence[str], notebook: Path) -> dict[str, Any]:
+    """Return what the notebook's template needs to know of ``FILE:FUNCTION`` and its rivals."""
+    top = Path(revisions.revision(repo=_split(target)[0].parent))
+    *rivals, function = every = [_read(*_split(each), top) for each in (*against, target)]
+    if any(_form(each) != _form(function) for each in rivals):
+        raise UsageError(f"The functions take different parameters. {_THE_OTHER_WAY}")
+    files = [each.path.relative_to(top).as_posix() for each in every]
+    sides = {name: (files[0], function.name, name) for name in ("before", "after")}
+    if against:
+        names = contenders_names([f"{f}:{each.name}" for f, each in zip(files, every, strict=True)])
+        sides = {n: (f, e.name, "revision") for n, f, e in zip(names, files, every, strict=True)}
+
+    arguments = function.arguments
     sizes = [each for each in arguments if not each.pointer and each.dtype_among(_INTEGERS)]
     size = "n" if len(sizes) == 1 else BLANK  # A lone integer is most likely the arrays' length.
     arrays = [each for each in arguments if each.pointer and _value(each, 0, size) != "None"]
+    uses_cublas = any("cublas" in each.path.read_text(errors="replace") for each in every)
     return {
-        "file": path.relative_to(top).as_posix(),
+        "file": files[-1],
         "repo": os.path.relpath(top, notebook.resolve().parent),
-        "function": name,
-        "kind": kind,
-        "include": include,
+        "function": function.name,
+        "against": bool(against),
+        "sides": sides,
+        "kind": function.kind,
+        "include": list(dict.fromkeys(folder for each in every for folder in each.include)),
+        "flags": ["-lcublas"] if uses_cublas else [],
         "size": size,
         "arguments": arguments,
         "values": {each.name: _value(each, n, size) for n, each in enumerate(arguments)},
         "arrays": [each.name for each in arrays],
         "written": [a.name for a in arrays if not re.search(r"\bconst\b.*[*\[]", a.written)],
     }
+
+
+def contenders_names(targets: Sequence[str]) -> list[str]:
+    """Name each ``FILE:FUNCTION`` by its function alone, if that tells them apart."""
+    if len(set(targets)) < len(targets):
+        raise UsageError("--against must name another function.")
+    functions = [target.partition(":")[2] for target in targets]
+    return functions if len(set(functions)) == len(targets) else list(targets)
+
+
+def _split(target: str) -> tuple[Path, str]:
+    if not (parts := re.fullmatch(r"(.+?\.\w+):(.+)", target)):
+        raise UsageError(f"--from takes FILE:FUNCTION, as in src/norm.cu:norm, not {target!r}.")
+    if not Path(parts[1]).is_file():
+        raise UsageError(f"There is no file {parts[1]}.")
+    return Path(parts[1]).resolve(), parts[2].strip()
+
+
+def _read(path: Path, name: str, top: Path) -> Function:
+    if not path.is_relative_to(top):
+        raise UsageError(f"{path.name} is in another repository.")
+    if path.suffix != ".py":
+        return _of_cuda(path, name, top)
+    parameters = python_parameters(path.read_text("utf-8-sig", "replace"), name)
+    given = [*parameters.posonlyargs, *parameters.args]
+    needed = given[: len(given) - len(parameters.defaults)]
+    arguments = [
+        Argument(_variable(a.arg, n), ast.unparse(a), "", False) for n, a in enumerate(needed)
+    ]
+    return Function(path, name, "python", arguments, [])
+
+
+def _form(function: Function) -> Any:
+    return function.kind, [(each.type, each.pointer) for each in function.arguments]
 
 
 def _value(argument: Argument, number: int, size: str) -> str:
@@ -87,6 +146,10 @@ def _value(argument: Argument, number: int, size: str) -> str:
     if re.fullmatch(r"cudaStream_t|CUstream|cublasHandle_t", argument.type):
         return "None"
     if not argument.pointer:
+        if (
+            integers and argument.name == "n"
+        ):  # It is the swept size, which must not be overwritten.
+            return "n"
         return size if integers and integers != "bool" else BLANK
     if integers:
         # The type does not say whether these are indices, a mask or counts. Any guess is either out
@@ -102,26 +165,46 @@ def _variable(name: str, number: int) -> str:
     return name or f"argument_{number + 1}"
 
 
-def _of_python(text: str, name: str) -> tuple[str, list[Argument]]:
+def python_parameters(text: str, name: str) -> ast.arguments:
     try:
         found = {n.name: n.args for n in ast.parse(text).body if isinstance(n, ast.FunctionDef)}
     except SyntaxError as error:
         raise UsageError(f"The file is not Python: {error}") from None
     if name not in found:
         raise UsageError(f"The file has no function {name!r}. It has: {', '.join(found)}.")
-    given = [*found[name].posonlyargs, *found[name].args]
-    needed = given[: len(given) - len(found[name].defaults)]
-    return "python", [
-        Argument(_variable(each.arg, n), ast.unparse(each), "", False)
-        for n, each in enumerate(needed)
-    ]
+    return found[name]
 
 
-def _of_cuda(path: Path, name: str, top: Path) -> tuple[str, list[Argument]]:
-    """The file goes through the preprocessor if it can, so that its typedefs are known."""
-    declared = declarations.declared(path.read_text("utf-8-sig", "replace"))
-    with suppress(CompileError):
-        declared = Unit(Nvcc("sm_80"), [path], [f"-I{top}", f"-I{top}/include"], {}).declared
+def _preprocessed(path: Path, top: Path) -> tuple[list[Declaration], list[str]]:
+    """Return the file's declarations with its typedefs known, and the folders of its headers.
+
+    Without nvcc, or if the file needs a define, the declarations are those of its own text.
+    """
+    text = path.read_text("utf-8-sig", "replace")
+    if found := _NEEDS_ITS_OWN_BUILD.search(text):
+        raise UsageError(
+            f"{path.name} includes {found[1]}, so it needs its own build. {_THE_OTHER_WAY}"
+        )
+    include = ["include"] if (top / "include").is_dir() else []
+    while True:
+        try:
+            flags = [f"-I{top / each}" for each in (".", *include)]
+            return Unit(Nvcc("sm_80"), [path], flags, {}).declared, include
+        except CompileError as error:
+            if not (missing := re.search(r"fatal error: (.+): No such file", str(error))):
+                return declarations.declared(text), include
+        headers = (each.relative_to(top).as_posix() for each in git.files_in(top)[0])
+        tail = f"/{missing[1]}"
+        folders = {each.removesuffix(tail) for each in headers if each.endswith(tail)} - {*include}
+        if not folders:
+            raise UsageError(
+                f"{path.name} needs {missing[1]}, which the repository lacks. {_THE_OTHER_WAY}"
+            )
+        include.append(min(folders, key=len))
+
+
+def _of_cuda(path: Path, name: str, top: Path) -> Function:
+    declared, include = _preprocessed(path, top)
     base = re.split(r"[<(]", name)[0].strip()
     kind = KERNEL if any(d.name == base and d.kind == KERNEL for d in declared) else FUNCTION
     try:
@@ -130,7 +213,10 @@ def _of_cuda(path: Path, name: str, top: Path) -> tuple[str, list[Argument]]:
         raise UsageError(str(error)) from None
     count = name.partition("(")[2].count(",") + 1
     chosen = next((each for each in found if len(each.parameters) == count), found[0])
-    return kind, [_argument(n, *each, declared) for n, each in enumerate(chosen.parameters)]
+    arguments = [_argument(n, *each, declared) for n, each in enumerate(chosen.parameters)]
+    if objects := [each.written for each in arguments if _OBJECT.search(each.type)]:
+        raise UsageError(f"{name} takes `{objects[0]}`, which Python cannot make. {_THE_OTHER_WAY}")
+    return Function(path, name, kind, arguments, include)
 
 
 def _argument(number: int, written: str, name: str, declared: list[Declaration]) -> Argument:

@@ -4,6 +4,7 @@ Nothing is timed or written. Each contender is called once, on its sweep's small
 two marks in the output. So whatever the sanitizer prints between them is about that contender.
 """
 
+import functools
 import json
 import math
 import os
@@ -18,6 +19,7 @@ from gpukit.device.current import current
 from gpukit.errors import UnavailableError, UsageError
 from gpukit.lab.request import LiveCase, Provenance, Request, trial_of
 from gpukit.lab.session import Session
+from gpukit.measure.isolation.guests import inviting
 from gpukit.results.record import Case
 from gpukit.results.timing import WHOLE_CASE, Timing
 
@@ -55,16 +57,19 @@ def _size(value: Any) -> float:
 def _call_each(sweep: str, setup: Any) -> None:
     if cupy := sys.modules.get("cupy"):
         cupy.cuda.set_allocator(None)  # A pool would hide overruns.
-    already_wrong = json.loads(os.environ[sanitizing.VARIABLE]).get(sweep, {})
+    already_wrong = sanitizing.told("findings").get(sweep, {})
     trial = trial_of(setup)
-    for name, work in trial.contenders.items():
-        if name not in already_wrong:
-            if trial.reset:
-                trial.reset()
-            _mark(sweep, name)
-            with suppress(Exception):  # The race itself will say why it fails.
-                work()
-            _mark(None, None)
+    with inviting(trial) as guests:
+        works = dict(trial.contenders)
+        works.update({g.entry.name: functools.partial(g.ask, "call_once") for g in guests})
+        for name, work in works.items():
+            if name not in already_wrong:
+                if trial.reset:
+                    trial.reset()
+                _mark(sweep, name)
+                with suppress(Exception):  # The race itself will say why it fails.
+                    work()
+                _mark(None, None)
     _mark(sweep, None)
 
 

@@ -8,7 +8,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -22,7 +21,7 @@ import nbformat
 from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 
-from gpukit import files
+from gpukit import files, processes
 from gpukit.device import sanitizing
 from gpukit.lab.notebooks import Notebook
 from gpukit.lab.record_source import without_gpu
@@ -103,37 +102,28 @@ def _run(tools: Sequence[str], cells: list[str], cwd: Path, found: Sanitized) ->
         script = Path(folder) / "cells.json"
         script.write_text(json.dumps(cells))
         environment = os.environ | {
-            sanitizing.VARIABLE: json.dumps(found.findings),
             "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
             "NVCC_APPEND_FLAGS": f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -lineinfo",
             "GPUKIT_OUT": folder,
             "MPLBACKEND": "Agg",
         }
-        processes = []
+        running = []
         for tool in tools:
             command = ["compute-sanitizer", "--tool", tool, *_OPTIONS, *TOOLS[tool]]
-            process = subprocess.Popen(
+            told = {"findings": found.findings, "command": command, "environment": dict(os.environ)}
+            process = processes.start(
                 [*command, sys.executable, "-c", _PROGRAM, script],
                 cwd=cwd,
-                env=environment,
-                stdin=subprocess.DEVNULL,
+                env=environment | {sanitizing.VARIABLE: json.dumps(told)},
                 stdout=stack.enter_context((Path(folder) / tool).open("ab")),
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
             )
-            stack.callback(_stop, process)
-            processes.append(process)
+            stack.callback(processes.stop, process)
+            running.append(process)
         deadline = time.monotonic() + MOST_SECONDS
-        for process in processes:
+        for process in running:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(max(deadline - time.monotonic(), 0))
         return {tool: (Path(folder) / tool).read_text(errors="replace") for tool in tools}
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
 
 
 def _stretches(output: str) -> Iterator[tuple[str | None, str | None, str]]:

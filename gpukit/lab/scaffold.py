@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,25 @@ import nbformat
 
 from gpukit import files
 from gpukit.errors import UsageError
-from gpukit.lab.from_function import laid_out
+from gpukit.lab import from_call, from_function
 from gpukit.report.markdown import as_text
 from gpukit.report.templating import render
 
 
-def new_experiment(target: str, function: str | None = None) -> list[Path]:
+def new_experiment(
+    target: str,
+    function: str | None = None,
+    call: str | None = None,
+    against: Sequence[str] = (),
+    build: str | None = None,
+) -> list[Path]:
     """Write NAME.ipynb and NAME.cu, or neither. A ``FILE:FUNCTION`` needs only the notebook."""
+    if function is not None and call is not None:
+        raise UsageError("Give either --from or --call.")
+    if build and call is None:
+        raise UsageError("--build goes with --call.")
+    if against and function is None and call is None:
+        raise UsageError("--against goes with --from or --call.")
     path = Path(target.removesuffix(".ipynb"))
     name = path.name
     if not re.fullmatch(r"\w[\w .+-]*", name) or name == "index":
@@ -28,9 +41,13 @@ def new_experiment(target: str, function: str | None = None) -> list[Path]:
         path.with_name(name + each.suffix): each.read_bytes().replace(b"NAME", name.encode())
         for each in templates
     }
+    notebook = path.with_name(f"{name}.ipynb")
     if function is not None:
-        notebook = path.with_name(f"{name}.ipynb")
-        contents = {notebook: _racing(name, laid_out(function, notebook)).encode()}
+        layout = from_function.laid_out(function, against, notebook)
+        contents = {notebook: _racing("from_function.txt", name, layout)}
+    if call is not None:
+        layout = from_call.laid_out(call, against, build, notebook)
+        contents = {notebook: _racing("from_call.txt", name, layout)}
     if taken := next((each for each in contents if each.exists() or each.is_symlink()), None):
         raise UsageError(f"{taken} is already there: choose another name.")
     files.require_writable(path.parent)
@@ -44,15 +61,15 @@ def new_experiment(target: str, function: str | None = None) -> list[Path]:
     return list(contents)
 
 
-def _racing(name: str, function: dict[str, Any]) -> str:
+def _racing(template: str, name: str, layout: dict[str, Any]) -> bytes:
     literal = functools.partial(json.dumps, ensure_ascii=False)
-    text = render("from_function.txt", name=name, text=as_text, literal=literal, **function)
+    text = render(template, name=name, text=as_text, literal=literal, **layout)
     question, *code = text.strip().split("\n%%\n")
     cells = [nbformat.v4.new_markdown_cell(question), *map(nbformat.v4.new_code_cell, code)]
     cells[1].metadata.tags = ["parameters"]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
-    return str(nbformat.writes(notebook))
+    return str(nbformat.writes(notebook)).encode()
 
 
 def copy_notebooks(folder: Path) -> Path:

@@ -49,7 +49,8 @@ def counters(
 
 def record_kernels(referee: Referee, cold: bool, with_counters: bool) -> None:
     """Give each remaining contender its kernels and their counters, or the reason why not."""
-    entries = referee.remaining
+    if not (entries := referee.remaining):
+        return
     subjects = [_subject_of(referee, entry, cold) for entry in entries]
     try:
         traced = kernels.trace(subjects)

@@ -22,6 +22,8 @@ def random(
     if np.dtype(dtype) not in C_TYPES:
         raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, not {dtype}")
     array = empty(shape, dtype)
+    if seed is None:  # NumPy's global generator is seeded for an isolated function.
+        seed = int(np.random.randint(2**62))
     if array.size:
         key = int(np.random.default_rng(seed).integers(2**63))
         kernel = builtin("measure/normal.cu", "normal", T=C_TYPES[array.dtype])

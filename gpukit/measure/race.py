@@ -5,24 +5,21 @@ from typing import Any
 
 from gpukit.device.current import current
 from gpukit.device.interface import Work
-from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.device.watch import Watch
-from gpukit.errors import OutOfMemoryError
 from gpukit.identity.contents import settled
 from gpukit.measure import timer as timing
-from gpukit.measure.check.buffers import Buffer
 from gpukit.measure.check.entry import Entry, remaining
 from gpukit.measure.check.matching import Check
 from gpukit.measure.check.referee import Referee
+from gpukit.measure.check.start import NoRoomForCopies
 from gpukit.measure.check.trial import Trial
 from gpukit.measure.counters import record_kernels
-from gpukit.measure.inputs import random
+from gpukit.measure.isolation import link
+from gpukit.measure.isolation.guests import Guests, inviting
 from gpukit.measure.peak import peak_for
-from gpukit.measure.sampling import Runner, sample_rounds
-from gpukit.results.timing import COPIES, EMPTY, Conditions, Peak, Race, Timing
-
-SMALL_US = 50  # If a contender is quicker than this, an empty launch is timed too.
-_SURELY_NOT_SMALL_US = 20_000  # A call that takes this long by the wall clock is not tried.
+from gpukit.measure.sampling import Runner, Sampled, sample_rounds
+from gpukit.measure.yardsticks import outruns_the_copies, yardsticks_for
+from gpukit.results.timing import COPIES, Conditions, Peak, Race, Timing
 
 
 def bench(
@@ -82,43 +79,73 @@ def measure(
 ) -> tuple[Race, list[Watch]]:
     """Run a race, step by step. Return its result, and what each contender launched."""
     timing.timer()  # This refuses the emulator before any work is done.
-    with current().keeping_memory():
+    trial.validate()
+    with current().keeping_memory(), inviting(trial) as guests:
         try:
-            referee = Referee(trial)
-        except OutOfMemoryError as error:
+            referee = _checked(trial, guests)
+        except NoRoomForCopies as error:
             return _skipped(trial, error)
-        referee.check()
+        nbytes, flops = guests.amounts(trial)
         with referee.start.put_back_on_error(), settled():
             runners = _runners(referee, trial)
-            yardsticks = _yardsticks(runners, trial.nbytes, cold)
-            everyone = runners + [Runner(referee, entry) for entry in remaining(yardsticks)]
+            guests.choose_methods(trial)
+            yardsticks = yardsticks_for([*runners, *guests], nbytes, cold)
+            everyone = [*runners, *guests, *(Runner(referee, e) for e in remaining(yardsticks))]
 
             conditions = _time(everyone, cold, budget, seed)
             if not _check_again(referee, runners):
                 # A shared array was changing between samples. From now on it is restored.
                 conditions = _time(everyone, cold, budget, seed)
                 _check_again(referee, runners)
+            guests.ask_each("check_again", True)
 
             record_kernels(referee, cold, with_counters=counters)
+            guests.ask_each("count", cold, True)  # They cannot be asked again later.
         referee.restore(referee.remaining)
 
-    timings = referee.timings() | {entry.name: entry.to_timing() for entry in yardsticks}
-    result = Race(timings=timings, nbytes=trial.nbytes, cold=cold, conditions=conditions)
-    if trial.flops:
-        result.flops = float(trial.flops)
-        result.peak = _arithmetic_peak(referee.entries)
-    return result, [entry.watch for entry in referee.entries]
+    timings = _timings(trial, referee, guests) | {e.name: e.to_timing() for e in yardsticks}
+    if not guests.declares_bytes(trial) and outruns_the_copies(timings):
+        # The bytes were taken from the arrays, and the work plainly touches only some of them.
+        timings = {name: each for name, each in timings.items() if name not in COPIES}
+        nbytes = None
+    inputs = guests.described_inputs() or referee.described_inputs() or None
+    result = Race(timings=timings, nbytes=nbytes, inputs=inputs, cold=cold, conditions=conditions)
+    if flops:
+        result.flops = float(flops)
+        result.peak = _arithmetic_peak([*referee.entries, *(guest.entry for guest in guests)])
+    return result, _watches(trial, referee)
 
 
 def verify(trial: Trial) -> tuple[Race, list[Watch]]:
-    """Run a race with both of its checks and no timing, which is all that the emulator can do."""
-    referee = Referee(trial)
+    """Run a race with all of its checks and no timing, which is all that the emulator can do."""
+    trial.validate()
+    with inviting(trial) as guests:
+        referee = _checked(trial, guests)
+        with referee.start.put_back_on_error():
+            referee.check_again({entry: entry.work for entry in referee.remaining})
+            guests.ask_each("check_again", False)
+        referee.restore(referee.remaining)
+    inputs = guests.described_inputs() or referee.described_inputs() or None
+    result = Race(timings=_timings(trial, referee, guests), nbytes=trial.nbytes, inputs=inputs)
+    return result, _watches(trial, referee)
+
+
+def _checked(trial: Trial, guests: Guests) -> Referee:
+    """Check everybody, and return the referee of those in this process."""
+    referee = Referee(guests.trial_for_the_rest(trial))
     referee.check()
-    with referee.start.put_back_on_error():
-        referee.check_again({entry: entry.work for entry in referee.remaining})
-    referee.restore(referee.remaining)
-    result = Race(timings=referee.timings(), nbytes=trial.nbytes)
-    return result, [entry.watch for entry in referee.entries]
+    guests.check(referee.checker.check)
+    return referee
+
+
+def _timings(trial: Trial, referee: Referee, guests: Guests) -> dict[str, Timing]:
+    found = referee.timings() | {guest.entry.name: guest.entry.to_timing() for guest in guests}
+    return {name: found[name] for name in trial.contenders}
+
+
+def _watches(trial: Trial, referee: Referee) -> list[Watch]:
+    found = {entry.name: entry.watch for entry in referee.entries}
+    return [found.get(name, Watch()) for name in trial.contenders]
 
 
 def _skipped(trial: Trial, why: Exception) -> tuple[Race, list[Watch]]:
@@ -135,47 +162,17 @@ def _runners(referee: Referee, trial: Trial) -> list[Runner]:
     ]
 
 
-def _time(runners: list[Runner], cold: bool, budget: float, seed: int | None) -> Conditions | None:
+def _time(runners: list[Sampled], cold: bool, budget: float, seed: int | None) -> Conditions | None:
     if not any(runner.entry.in_race for runner in runners):
         return None
-    return sample_rounds(runners, cold, budget, seed)
+    conditions = sample_rounds(runners, cold, budget, seed)
+    if conditions:  # An isolated side uses the GPU only in its turn.
+        conditions.other_processes = max(conditions.other_processes - len(link.living), 0)
+    return conditions
 
 
 def _check_again(referee: Referee, runners: list[Runner]) -> bool:
     return referee.check_again({runner.entry: runner.work for runner in runners})
-
-
-def _yardsticks(runners: list[Runner], nbytes: int | None, cold: bool) -> list[Entry]:
-    """Return what is timed beside the contenders: an empty launch, and copies of ``nbytes``."""
-    if not any(runner.entry.in_race for runner in runners):
-        return []
-    entries = []
-    if any(_is_small(runner, cold) for runner in runners):
-        entries.append(Entry(EMPTY, timing.empty_launch, checked=True))
-    if nbytes:
-        try:
-            entries += [Entry(name, work, checked=True) for name, work in _copies(nbytes).items()]
-        except OutOfMemoryError as error:
-            for name in COPIES:
-                entries.append(Entry(name, timing.empty_launch, dropout="skipped", note=str(error)))
-    return entries
-
-
-def _is_small(runner: Runner, cold: bool) -> bool:
-    return runner.wall_us < _SURELY_NOT_SMALL_US and runner.sample(cold) < SMALL_US
-
-
-def _copies(nbytes: int) -> dict[str, Work]:
-    """Return two ways to read half of ``nbytes`` and write the other half."""
-    vectors = ceil_div(nbytes, 32)  # Each vector has 16 bytes, and is both read and written.
-    source = Buffer(random(4 * vectors), "buffer").save()
-    target = Buffer(random(4 * vectors), "buffer").save()
-    kernel = builtin("measure/copy.cu", "copy")
-    geometry = geometry_of(ceil_div(vectors, 256), 256)
-    return {
-        "copy kernel": lambda: kernel.launch(geometry, source.ptr, target.ptr, vectors),
-        "memcpy": lambda: current().copy(target.ptr, source.ptr, 16 * vectors),
-    }
 
 
 def _arithmetic_peak(entries: list[Entry]) -> Peak:

@@ -6,7 +6,7 @@ import math
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -43,6 +43,17 @@ _HANDOVER_MATTERS_US = 5_000  # In a longer call, a handover is lost in the nois
 # The gate holds the GPU back until the host has queued the whole call. It gives way when the host
 # stumbles, which passes, or when the call waits for the GPU, which happens at every try.
 _GATED_TRIES = 4
+
+
+class Sampled(Protocol):
+    """A runner is one of these, and so is a contender in another process."""
+
+    entry: Entry
+
+    @property
+    def wall_us(self) -> float: ...
+
+    def sample(self, cold: bool) -> float: ...
 
 
 class Runner:
@@ -153,7 +164,7 @@ def _jax_arrays(thing: Any) -> list[Any]:
 
 
 def sample_rounds(
-    runners: Sequence[Runner], cold: bool, budget: float, seed: int | None
+    runners: Sequence[Sampled], cold: bool, budget: float, seed: int | None
 ) -> Conditions | None:
     """Give each runner's entry its samples, and return the conditions that they were taken in."""
     shuffler = np.random.default_rng(seed)
@@ -185,7 +196,7 @@ def sample_rounds(
     return monitor.conditions(dropped_rounds=taken - len(rounds))
 
 
-def _one_round(runners: Sequence[Runner], cold: bool, shuffler: np.random.Generator) -> np.ndarray:
+def _one_round(runners: Sequence[Sampled], cold: bool, shuffler: np.random.Generator) -> np.ndarray:
     samples = np.empty(len(runners))
     for index in shuffler.permutation(len(runners)):
         samples[index] = runners[index].sample(cold)

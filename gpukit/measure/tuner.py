@@ -96,7 +96,9 @@ def tune(
             f"candidate {number}": functools.partial(run, *args, **config)
             for number, config in enumerate(chosen, start=1)
         }
-        referee = Referee(Trial(works, check, inputs=inputs, reset=reset, outputs=outputs))
+        trial = Trial(works, check, inputs=inputs, reset=reset, outputs=outputs)
+        trial.validate()
+        referee = Referee(trial)
         referee.check()
         return referee
 

@@ -5,13 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from IPython.display import Markdown
 
-from gpukit.report.templating import render
-from gpukit.results.record import Record
-from gpukit.results.summary import Summary
-from gpukit.results.timing import ARITHMETIC
-
-MOST_ROWS = 24  # A summary with more times than this lists none, so that it stays short.
-
 
 def as_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~$@#])", r"\\\1", " ".join(text.split()))
@@ -26,14 +19,3 @@ def differences(aspects: Mapping[str, tuple[str, str]]) -> Markdown:
     """Show the original beside this experiment, with a row of two texts for each aspect."""
     rows = ([aspect, theirs, ours] for aspect, (theirs, ours) in aspects.items())
     return Markdown(table(["What", "The original", "Here"], rows))
-
-
-def of_run(summary: Summary, record: Record) -> str:
-    times = [
-        (case.label, row["contender"], str(case[row["contender"]]))
-        for case in record.cases
-        for row in case.rows()
-        if row["contender"] != ARITHMETIC
-    ]
-    shown = times if len(times) <= MOST_ROWS else []
-    return render("summary.md", summary=summary, times=shown, text=as_text, table=table)

@@ -25,8 +25,8 @@ def of(made: Made, asked: Iterable[Known], twins: tuple[str, str] | None) -> Cha
 
     ``twins`` are two contenders that made the very same call, if any did.
     """
-    homes = {path: home for path in made.files if (home := home_of(path))}
-    used = {home.folder: home for home in homes.values()}
+    homes = {path: home for path in made.files.keys() - made.common if (home := home_of(path))}
+    used = {home.folder: home for _, home in sorted(homes.items())}
     sides = {each.folder: each for each in asked}
     if len(used) > 1:
         sides = {folder: each for folder, each in sides.items() if folder in used}
@@ -72,7 +72,9 @@ def _what_ran(made: Made, side: Known) -> set[str]:
     """Return digests of a side's machine code, its Python, and the other files that it opened."""
 
     def own(paths: Iterable[Path]) -> list[Path]:
-        return [path for path in paths if folder_of(path) == side.folder]
+        return [
+            path for path in paths if folder_of(path) == side.folder and path not in made.common
+        ]
 
     ran = {digest for folder, digest in made.machine_code if folder == side.folder}
     ran |= {source_code.of_module(path.read_bytes()) for path in own(made.python)}

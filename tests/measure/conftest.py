@@ -31,10 +31,12 @@ class FakeTimer:
 
 @pytest.fixture
 def clock(monkeypatch):
+    from gpukit.measure import yardsticks  # An earlier release, which lacks it, uses FakeTimer too.
+
     fake = FakeTimer()
     monkeypatch.setattr(timer, "timer", lambda: fake)
     monkeypatch.setattr(timer, "eager_times", lambda work, prepare: (1.0, 2.0))
     monkeypatch.setattr(race, "record_kernels", lambda *_, **__: None)
-    copies, memcpy = race._copies, {"memcpy": lambda: fake.takes(fake.copy)}
-    monkeypatch.setattr(race, "_copies", lambda nbytes: copies(nbytes) | memcpy)
+    copies, memcpy = yardsticks._copies, {"memcpy": lambda: fake.takes(fake.copy)}
+    monkeypatch.setattr(yardsticks, "_copies", lambda nbytes: copies(nbytes) | memcpy)
     return fake

@@ -262,9 +262,22 @@ def _c_string(text: str) -> Any:
 
 
 def _lacking(words: set[str], symbols: list[str]) -> str:
-    """Find a word among the missing symbols. A C++ symbol has each name after its length."""
-    found = (w for s in symbols for w in words if w == s or re.match(rf"_Z\w*?{len(w)}{w}", s))
-    return min(found, default="")
+    """Name a missing symbol that is among the words."""
+    names = (name for name in map(_qualified_name, symbols) if name.split("::")[-1] in words)
+    return min(names, default="")
+
+
+def _qualified_name(symbol: str) -> str:
+    """A C++ symbol has each name after its length. Several follow each other only after an N."""
+    if not (prefix := re.match(r"_Z(N[rVKRO]*)?L?", symbol)):
+        return symbol
+    rest = symbol[prefix.end() :]
+    names: list[str] = []
+    while (length := re.match(r"\d+", rest)) and (prefix[1] or not names):
+        end = length.end() + int(length[0])
+        names.append(rest[length.end() : end])
+        rest = rest[end:]
+    return "::".join(names)
 
 
 def _places(reached: list[Declaration], words: set[str]) -> tuple[str, ...]:

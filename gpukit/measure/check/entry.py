@@ -25,6 +25,7 @@ Dropout = Literal["wrong", "failed", "unavailable", "skipped"]
 class Measurements:
     """These are measured along the way. Each becomes the field of ``Timing`` with its name."""
 
+    function: str | None = None
     launches: list[Launch] = field(default_factory=list)
     extra_bytes: int | None = None
     host_us: float | None = None
@@ -69,6 +70,7 @@ class Entry:
     changed: set[Buffer] = field(default_factory=set)  # It leaves these shared arrays different.
     accepted: Signature | None = None  # A result with this signature need not be judged again.
     dtype: Any = None  # This is the dtype of the first array of floats in its result.
+    result_bytes: int = 0  # The device arrays in its result have this many.
     watch: Watch = field(default_factory=Watch)  # This saw what gpukit did during one call.
     measured: Measurements = field(default_factory=Measurements)
 
@@ -118,7 +120,7 @@ class Entry:
         except Exception as error:
             current().synchronize()  # After a device fault nobody can run, and this raises it.
             self.raised = type(error)
-            self.drop_out(*_dropout_for(error))
+            self.drop_out(*dropout_for(error))
         if self.dropout == "skipped":
             gc.collect()  # It ran out of memory, and its rivals need what it left behind.
 
@@ -145,12 +147,13 @@ def remaining(entries: Iterable[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.in_race]
 
 
-def _dropout_for(error: Exception) -> tuple[Dropout, str]:
+def dropout_for(error: Exception) -> tuple[Dropout, str]:
     if isinstance(error, WrongResult):
         return "wrong", str(error)
     if isinstance(error, UnavailableError):
         return "unavailable", str(error)
-    if type(error).__name__ == "OutOfMemoryError":  # gpukit, PyTorch and CuPy each have one.
+    # gpukit, PyTorch and CuPy each have an error of this name.
+    if any(kind.__name__ == "OutOfMemoryError" for kind in type(error).__mro__):
         first_two_sentences = str(error).split(". ")[:2]
         return "skipped", ". ".join(first_two_sentences)
     if isinstance(error, GpukitError):

@@ -9,6 +9,8 @@ A contender is "right" so far only if the check refuses that copy, and if its re
 doing nothing could have given. Otherwise it stays "unchecked".
 """
 
+import functools
+import inspect
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -200,9 +202,18 @@ def _record_call(entry: Entry, result: Any) -> None:
     entry.measured.launches = _distinct_launches(entry.watch)
     dtypes = [buffer.view.dtype for buffer in outputs.all_returned(result)]
     entry.dtype = next((dtype for dtype in dtypes if not is_integer(dtype)), None)
+    entry.result_bytes = sum(buffer.view.nbytes for buffer in outputs.returned_on_device(result))
     if entry.measured.launches:
-        result_bytes = sum(buffer.view.nbytes for buffer in outputs.returned_on_device(result))
-        entry.measured.extra_bytes = max(entry.watch.peak - result_bytes, 0)
+        entry.measured.extra_bytes = max(entry.watch.peak - entry.result_bytes, 0)
+    entry.measured.function = _function_of(entry)
+
+
+def _function_of(entry: Entry) -> str | None:
+    """Name the function of a Module that it calls, or the one that it was made from."""
+    names = [each.split()[1] for each in sorted(entry.watch.modules)]
+    arguments = entry.work.args if isinstance(entry.work, functools.partial) else ()
+    names = names or [each.__name__ for each in arguments if inspect.isfunction(each)]
+    return ", ".join(dict.fromkeys(names)) or None
 
 
 def _distinct_launches(watch: Watch) -> list[Launch]:

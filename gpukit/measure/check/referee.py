@@ -55,6 +55,7 @@ from gpukit.results.timing import Timing
 # finds one bad call in ten 999 times in 1,000. Slow work gets only what fits in MOST_SECONDS.
 ENOUGH_COMPARED = 66
 MOST_SECONDS = 0.05
+MOST_DESCRIBED = 6
 FEWEST_IN_A_ROW = 12  # Timing compares every other call of short work, which could miss a pattern.
 
 
@@ -62,14 +63,13 @@ class Referee:
     """A referee serves one race."""
 
     def __init__(self, trial: Trial) -> None:
-        trial.validate()
         check = matches(trial.check) if isinstance(trial.check, str) else trial.check
         self.start = Start(dataclasses.replace(trial, check=check))
         self.entries = [
             Entry(name, work, *self.start.reaches[name]) for name, work in trial.contenders.items()
         ]
         self._against = check if isinstance(check, Against) else None
-        self._checker = Checker(self.start, None if self._against else check)
+        self.checker = Checker(self.start, None if self._against else check)
         self._preparer = Preparer(self.start)
         self._disturbed = False  # A shared array has changed between samples, unrestored.
         self._any_switches = False
@@ -82,10 +82,10 @@ class Referee:
     def check(self) -> None:
         """Check every contender before it is timed, which also warms it up."""
         with self.start.put_back_on_error():
-            check_each(self._checker, self.entries, self._against)
-            blame_changes(self._checker, self.entries)
-            check_on_other_inputs(self._checker, self.entries, self._against)
-            check_after_rivals(self._checker, self.entries)
+            check_each(self.checker, self.entries, self._against)
+            blame_changes(self.checker, self.entries)
+            check_on_other_inputs(self.checker, self.entries, self._against)
+            check_after_rivals(self.checker, self.entries)
             self.start.restore(self.start.shared)
         note_precision(self.remaining)
         self._any_switches = any(entry.switched for entry in self.entries)
@@ -98,7 +98,7 @@ class Referee:
         alone, because copying them would disturb a cache that is meant to stay warm.
         """
         if self._any_switches:
-            self._checker.switch_for(entry)
+            self.checker.switch_for(entry)
         return self._preparer.prepare(entry, after_itself)
 
     def spoil_outputs(self, entry: Entry) -> None:
@@ -112,7 +112,7 @@ class Referee:
         if not entry.passed:
             return
         try:
-            self._checker.confirm(entry, result)
+            self.checker.confirm(entry, result)
         except WrongResult:
             if not self._preparer.find_new_changes(self.entries):
                 raise
@@ -125,7 +125,7 @@ class Referee:
         kept if a shared array has changed that no earlier check saw change: it was not restored
         between them.
         """
-        checker = self._checker
+        checker = self.checker
         disturbed = self._preparer.find_new_changes(self.entries) or self._disturbed
         self._disturbed = False
         for entry, work in works.items():
@@ -147,14 +147,26 @@ class Referee:
         for _ in range(max(lacking, FEWEST_IN_A_ROW)):
             self.prepare(entry)
             self.spoil_outputs(entry)
-            self._checker.confirm(entry, self._checker.run(entry, work))
+            self.checker.confirm(entry, self.checker.run(entry, work))
             if time.monotonic() > deadline:
                 break
 
     def restore(self, writers: Sequence[Entry]) -> None:
         """Give the arrays their values back, but leave outputs as ``writers`` write them."""
         with self.start.put_back_on_error():
-            leave_results(self._checker, writers)
+            leave_results(self.checker, writers)
+
+    def described_inputs(self) -> str:
+        """Give the shapes and dtypes of the first contender's inputs, as a reviewer would ask."""
+        if not self.entries:
+            return ""
+        entry = self.entries[0]
+        written = [*entry.written, *entry.outputs, *entry.kept]
+        found = [b for b in entry.reach if b in self.start.inputs or not b.overlaps(written)]
+        shown = [each for each in found if not each.view.on_host] or found
+        texts = [f"{b.name} {'×'.join(map(str, b.view.shape)) or 1} {b.view.dtype}" for b in shown]
+        more = f", and {len(texts) - MOST_DESCRIBED} more" if len(texts) > MOST_DESCRIBED else ""
+        return ", ".join(texts[:MOST_DESCRIBED]) + more
 
     def timings(self) -> dict[str, Timing]:
         """Build the stored record of each contender."""

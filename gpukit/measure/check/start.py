@@ -24,6 +24,10 @@ SHARE_OF_HOST_MEMORY = 0.5
 _CONTAINER = Path("/sys/fs/cgroup")
 
 
+class NoRoomForCopies(OutOfMemoryError):
+    """The arrays that a race can reach fit neither on the GPU nor on the host a second time."""
+
+
 class Start:
     """The start holds a copy of every array that a contender can reach.
 
@@ -175,7 +179,7 @@ def _require_host_memory(nbytes: int) -> None:
         statistics = dict(map(str.split, (_CONTAINER / "memory.stat").read_text().splitlines()))
         free = min(free, most - used + int(statistics["file"]))  # Cached files can be dropped.
     if nbytes > SHARE_OF_HOST_MEMORY * free:
-        raise OutOfMemoryError(
+        raise NoRoomForCopies(
             f"the check has no room to copy the arrays that the race can reach: {nbytes:,} bytes "
             f"do not fit on the GPU, and the host has {free:,} free"
         )

@@ -31,6 +31,7 @@ class Race(BaseModel):
 
     timings: dict[str, Timing]
     nbytes: int | None = None  # The work has to read and write this many bytes.
+    inputs: str | None = None  # This gives the shapes and dtypes of the first contender's inputs.
     cold: bool = True
     conditions: Conditions | None = None
     flops: float | None = Field(default=None, gt=0)  # The work has to do this much arithmetic.

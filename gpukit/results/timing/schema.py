@@ -69,6 +69,7 @@ class Timing(BaseModel):
     status: Status
     note: str = ""
     checked: bool = False  # It passed a check that can fail, or is a copy or an empty launch.
+    function: str | None = None  # This names the user's function that it calls, if that is known.
     error: float | None = None  # The check measured this error.
     on_purpose: bool = False  # The notebook expects the contender to be wrong.
     samples: list[Microseconds] = []

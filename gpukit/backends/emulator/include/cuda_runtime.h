@@ -56,6 +56,26 @@ inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemc
 template <class V> cudaError_t cudaMemcpyToSymbol(V& to, const void* from, size_t bytes, size_t offset = 0, cudaMemcpyKind = {}, cudaStream_t = nullptr) {
   return memmove((char*)&to + offset, from, bytes), cudaSuccess;
 }
+template <class V> cudaError_t cudaMallocHost(V** made, size_t bytes, unsigned = 0) { return cudaMalloc(made, bytes); }
+inline cudaError_t cudaSetDevice(int device) { return device ? cudaErrorInvalidValue : cudaSuccess; }
+inline cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
+inline cudaError_t cudaDeviceReset() { return cudaSuccess; }
+
+// Every launch has ended when it returns, so streams and events have nothing to order. There is no time to give.
+using cudaEvent_t = struct CUevent_st*;
+enum { cudaStreamDefault, cudaStreamNonBlocking, cudaEventDefault = 0, cudaEventDisableTiming = 2 };
+inline cudaError_t cudaStreamCreate(cudaStream_t* made, unsigned = 0) { return *made = nullptr, cudaSuccess; }
+inline cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+inline cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned = 0) { return cudaSuccess; }
+inline cudaError_t cudaEventCreate(cudaEvent_t* made, unsigned = 0) { return *made = nullptr, cudaSuccess; }
+inline cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
+inline cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t = nullptr) { return cudaSuccess; }
+inline cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaDeviceSynchronize(); }
+inline cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t, cudaEvent_t) { return *ms = __builtin_nanf(""), cudaSuccess; }
+#define cudaStreamCreateWithFlags cudaStreamCreate
+#define cudaEventCreateWithFlags cudaEventCreate
+#define cudaMallocManaged cudaMallocHost
+#define cudaFreeHost cudaFree
 #define cudaMemsetAsync cudaMemset
 #define cudaMemcpyAsync cudaMemcpy
 #define cudaMemcpyToSymbolAsync cudaMemcpyToSymbol

@@ -1,0 +1,181 @@
+"""Making a private copy of a revision, and running the user's build command in it, once."""
+
+import fcntl
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from gpukit import files, git, processes
+from gpukit.device import sanitizing
+from gpukit.identity import contents
+from gpukit.revisions.folders import Known
+
+MOST_KEPT = 16  # The cache keeps this many builds, and forgets those that were used longest ago.
+_PROGRESS_SECONDS = 10
+_LAST_LINES = 12
+# Of the files that git does not track, only sources are copied. Others may be results, or private.
+_SOURCE = re.compile(
+    r"(\.(py|pyx|pxd|cu|cuh|c|cc|cpp|cxx|h|hh|hpp|inl|inc|ptx|toml|cfg|in|sh|cmake|mk)"
+    r"|(^|/)(Makefile|CMakeLists\.txt))$"
+)
+_BUILD_FILE = re.compile(r"setup\.(py|cfg)|pyproject\.toml|CMakeLists\.txt|Makefile|.*\.sh")
+_COMPILERS_SETTING = re.compile(r"CC|CXX|CUDACXX|\w*FLAGS")
+_NO_SETTING = re.compile(r".*CACHE_DIR|CUDA_MODULE_LOADING|CUDA_VISIBLE_DEVICES|PWD|_|GPUKIT_.*")
+
+
+class Build:
+    """A build knows its folder from what it is made of. ``finish`` then makes it, if need be."""
+
+    def __init__(self, revision: Known, command: str | None, left_out: Path) -> None:
+        self.revision = revision
+        self.command = command
+        self.failure = ""
+        self._environment = sanitizing.original_environment()
+        self.sources = _sources(revision, left_out if command else None)
+        listed = [(path.relative_to(revision.folder), each) for path, each in self.sources.items()]
+        self.key = contents.of_text(listed, command and self._tools(command))[:24]
+        self.folder = files.cache_folder("revisions/builds").resolve() / self.key
+        self.copy = self.folder / "copy"
+        self.site = self.folder / "site"
+        self._log = self.folder / "build.log"
+        self._done = self.folder / "done"
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __str__(self) -> str:
+        known = self.revision
+        return known.name if known.is_work_tree else f"{known.name} ({known.commit[:10]})"
+
+    def _tools(self, command: str) -> list[object]:
+        """Describe the command, the files and variables that it may read, and the compilers."""
+        scripts = [path for path in self.sources if _BUILD_FILE.fullmatch(path.name)]
+        text = " ".join([command, *(p.read_text(errors="replace") for p in scripts if p.is_file())])
+        named = set(re.findall(r"\w+", text))
+        settings = [
+            (name, value)
+            for name, value in sorted(self._environment.items())
+            if name in named or contents.is_setting(name) or _COMPILERS_SETTING.fullmatch(name)
+            if not _NO_SETTING.fullmatch(name)
+        ]
+        paths = re.findall(r"(?<![\w$}.])/[^\s\"';:&|)]+", os.path.expandvars(command))
+        programs = [shutil.which(name) or "" for name in ("nvcc", "cc", "c++")]
+        read = [contents.of_file(Path(each).resolve()) for each in (*paths, *programs) if each]
+        return [command, settings, read, sys.executable, contents.of_installed()]
+
+    def advance(self, stack: ExitStack) -> bool:
+        """Take the next step without waiting, and say whether the build is over."""
+        if self._process is None:
+            if self.failure or self._done.exists():
+                return True
+            lock = self.folder.with_suffix(".lock").open("w")
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:  # Another process, or the other side, is making it.
+                lock.close()
+                return False
+            stack.enter_context(lock)
+            if self._done.exists():
+                return True
+            self._begin(stack)
+        assert self._process
+        if self._process.poll() is None:
+            return False
+        self._end(self._process.returncode)
+        self._process = None
+        stack.close()
+        return True
+
+    def _begin(self, stack: ExitStack) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)  # A build that was stopped leaves a part.
+        _make_room(self.folder.parent)
+        self.site.mkdir(parents=True)
+        self.copy.mkdir()
+        for path in self.sources:
+            target = self.copy / path.relative_to(self.revision.folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, target, follow_symlinks=False)
+        if edited := contents.changed(self.sources):
+            self.failure = f"{edited[0].name} changed while it was copied: try again"
+
+        programs = os.pathsep.join([str(Path(sys.executable).parent), self._environment["PATH"]])
+        environment = {"SETUPTOOLS_SCM_PRETEND_VERSION": "0"} | self._environment
+        environment |= {"GPUKIT_SITE": str(self.site), "PATH": programs, "PWD": str(self.copy)}
+        environment["GIT_CEILING_DIRECTORIES"] = str(self.folder)
+        if "GPUKIT_SITE" not in (self.command or ""):  # A plain `pip install .` goes there too.
+            environment["PIP_TARGET"] = str(self.site)
+        with self._log.open("wb") as log:
+            command = ["/bin/sh", "-c", self.command or ""]
+            self._process = processes.start(command, cwd=self.copy, env=environment, stdout=log)
+        stack.callback(processes.stop, self._process)
+        stack.callback(setattr, self, "_process", None)
+        if self.command:
+            print(f"Building {self}. Its output is in {self._log}", file=sys.stderr, flush=True)
+
+    def _end(self, status: int) -> None:
+        if status:
+            end = end_of(self._log).replace(f"{self.copy}/", "")
+            self.failure = f"`{self.command}` failed for {self} with status {status}:\n{end}"
+            print(self.failure, file=sys.stderr, flush=True)
+        elif not self.failure:
+            self._done.touch()
+
+    def progress(self) -> str:
+        with suppress(FileNotFoundError):
+            return end_of(self._log).rpartition("\n")[2][:100]
+        return ""
+
+    def mark_as_used(self) -> None:
+        with suppress(FileNotFoundError):
+            os.utime(self._done)
+
+
+def finish(builds: Sequence[Build]) -> None:
+    """Run the builds side by side. If this is interrupted, they are stopped."""
+    began = time.monotonic()
+    shown = 0
+    with ExitStack() as all_builds:
+        pending = {build: all_builds.enter_context(ExitStack()) for build in builds}
+        while pending := {b: stack for b, stack in pending.items() if not b.advance(stack)}:
+            time.sleep(0.02)
+            if (seconds := int(time.monotonic() - began)) >= shown + _PROGRESS_SECONDS:
+                shown = seconds
+                for build in pending:
+                    print(
+                        f"  {build}, {seconds} s: {build.progress()}", file=sys.stderr, flush=True
+                    )
+    for build in builds:
+        build.mark_as_used()
+
+
+def end_of(log: Path) -> str:
+    """Return the last lines. A tool's last words often bury the compiler's, so those are kept."""
+    lines = [line[:300] for line in log.read_text(errors="replace").splitlines() if line.strip()]
+    errors = [line for line in lines[:-_LAST_LINES] if re.search(r"\b(error|fatal)\b *:", line)]
+    return "\n".join([*errors[:3], *(["..."] if errors else []), *lines[-_LAST_LINES:]])
+
+
+def _sources(revision: Known, left_out: Path | None) -> dict[Path, str]:
+    """Return the files to copy, with their digests."""
+    paths: Iterable[Path]
+    if revision.is_work_tree:
+        tracked, others = git.files_in(revision.folder)
+        new = [p for p in others if _SOURCE.search(p.as_posix()) and not contents.is_library(p)]
+        paths = [*tracked, *new]
+    else:
+        paths = (path for path in revision.folder.rglob("*") if "__pycache__" not in path.parts)
+    present = (path for path in paths if path.is_file() or path.is_symlink())
+    wanted = (path for path in present if path != left_out and path.suffix != ".ipynb")
+    return {path: contents.of_file(path) for path in sorted(wanted)}
+
+
+def _make_room(cache: Path) -> None:
+    with suppress(FileNotFoundError):  # Another process may be doing the same.
+        finished = sorted(cache.glob("*/done"), key=lambda path: path.stat().st_mtime)
+        for done in finished[:-MOST_KEPT]:
+            done.unlink()
+            shutil.rmtree(done.parent, ignore_errors=True)

@@ -1,0 +1,43 @@
+"""Showing that two sides were given the same inputs, or refusing to compare them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpukit.errors import UsageError
+
+
+class Input(NamedTuple):
+    """This describes an array as it was when a side's function had made it."""
+
+    name: str
+    layout: tuple[tuple[int, ...], str]  # These are its shape and its dtype.
+    fingerprint: int
+    is_named_by_the_work: bool  # Otherwise it lies in some object, which may be the revision's.
+    is_written: bool
+
+
+def require_same(
+    names: tuple[str, str], one: Sequence[Input], other: Sequence[Input], results_agree: bool
+) -> bool:
+    """Refuse inputs that differ. Return False if there is no input by which to tell.
+
+    A revision may keep an input in a form of its own, as it does with packed weights. So an array
+    inside an object may differ, if the results agree.
+    """
+    written = {(each.name, each.layout) for each in (*one, *other) if each.is_written}
+    mine, theirs = ([i for i in side if (i.name, i.layout) not in written] for side in (one, other))
+    common = {each.fingerprint for each in mine} & {each.fingerprint for each in theirs}
+    unmatched = [
+        [each for each in side if each.fingerprint not in common] for side in (mine, theirs)
+    ]
+    for first in unmatched[0]:
+        for second in unmatched[1]:
+            both_named = first.is_named_by_the_work and second.is_named_by_the_work
+            is_counterpart = first.layout == second.layout or first.name == second.name
+            if not common or (is_counterpart and (both_named or not results_agree)):
+                raise UsageError(
+                    f"{names[0]} and {names[1]} got different inputs: `{first.name}` differs. "
+                    "Make them from the function's seed, or with a library's global generator, "
+                    "before any code that differs between the two draws from that."
+                )
+    return bool(common)

@@ -1,0 +1,55 @@
+"""What is timed beside the contenders: an empty launch, and copies of the bytes that they move."""
+
+from gpukit.device.current import current
+from gpukit.device.interface import Work
+from gpukit.device.kernel import builtin, ceil_div, geometry_of
+from gpukit.errors import OutOfMemoryError
+from gpukit.measure import timer as timing
+from gpukit.measure.check.buffers import Buffer
+from gpukit.measure.check.entry import Entry
+from gpukit.measure.inputs import random
+from gpukit.measure.sampling import Sampled
+from gpukit.results.timing import COPIES, EMPTY, Timing
+
+MOST_OF_LIMIT = 1.15  # Work that only reads reaches 1.1 times the copy limit.
+SMALL_US = 50  # If a contender is quicker than this, an empty launch is timed too.
+_SURELY_NOT_SMALL_US = 20_000  # A call that takes this long by the wall clock is not tried.
+
+
+def outruns_the_copies(timings: dict[str, Timing]) -> bool:
+    times = {name: each.time.value for name, each in timings.items() if each.samples}
+    copy_us = min((us for name, us in times.items() if name in COPIES), default=0)
+    return any(MOST_OF_LIMIT * us < copy_us for name, us in times.items() if name != EMPTY)
+
+
+def yardsticks_for(runners: list[Sampled], nbytes: int | None, cold: bool) -> list[Entry]:
+    """Return what is timed beside the contenders: an empty launch, and copies of ``nbytes``."""
+    if not any(runner.entry.in_race for runner in runners):
+        return []
+    entries = []
+    if any(_is_small(runner, cold) for runner in runners):
+        entries.append(Entry(EMPTY, timing.empty_launch, checked=True))
+    if nbytes:
+        try:
+            entries += [Entry(name, work, checked=True) for name, work in _copies(nbytes).items()]
+        except OutOfMemoryError as error:
+            for name in COPIES:
+                entries.append(Entry(name, timing.empty_launch, dropout="skipped", note=str(error)))
+    return entries
+
+
+def _is_small(runner: Sampled, cold: bool) -> bool:
+    return runner.wall_us < _SURELY_NOT_SMALL_US and runner.sample(cold) < SMALL_US
+
+
+def _copies(nbytes: int) -> dict[str, Work]:
+    """Return two ways to read half of ``nbytes`` and write the other half."""
+    vectors = ceil_div(nbytes, 32)  # Each vector has 16 bytes, and is both read and written.
+    source = Buffer(random(4 * vectors), "buffer").save()
+    target = Buffer(random(4 * vectors), "buffer").save()
+    kernel = builtin("measure/copy.cu", "copy")
+    geometry = geometry_of(ceil_div(vectors, 256), 256)
+    return {
+        "copy kernel": lambda: kernel.launch(geometry, source.ptr, target.ptr, vectors),
+        "memcpy": lambda: current().copy(target.ptr, source.ptr, 16 * vectors),
+    }
