@@ -39,6 +39,7 @@ _TAKEN = re.compile(
     r"|functions|written|returned"
 )
 _NEEDS_ITS_OWN_BUILD = re.compile(r'(?m)^\s*#\s*include\s*[<"]((?:torch|ATen|c10|pybind11)/[^>"]+)')
+_NVIDIAS_LIBRARY = re.compile(r"cu(blas|dnn|fft|rand|solver|sparse)|nccl|nvtx")
 _OBJECT = re.compile(r"\b(Tensor|TensorView|vector|string|optional)\b")
 _THE_OTHER_WAY = """Call it from Python instead. Write a bench.py such as
 
@@ -191,7 +192,8 @@ def _preprocessed(path: Path, top: Path) -> tuple[list[Declaration], list[str]]:
             flags = [f"-I{top / each}" for each in (".", *include)]
             return Unit(Nvcc("sm_80"), [path], flags, {}).declared, include
         except CompileError as error:
-            if not (missing := re.search(r"fatal error: (.+): No such file", str(error))):
+            missing = re.search(r"fatal error: (.+): No such file", str(error))
+            if not missing or _NVIDIAS_LIBRARY.match(missing[1]):  # The GPU's machine may have it.
                 return declarations.declared(text), include
         headers = (each.relative_to(top).as_posix() for each in git.files_in(top)[0])
         tail = f"/{missing[1]}"

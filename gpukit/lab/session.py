@@ -23,6 +23,7 @@ from gpukit.lab.request import LiveCase, Provenance, Request, fields_from, trial
 from gpukit.lab.sanitized import Sanitized
 from gpukit.measure.check.trial import Trial
 from gpukit.measure.counters import add_counters
+from gpukit.measure.isolation.side import Call
 from gpukit.measure.race import measure, verify
 from gpukit.measure.timer import on_gpu
 from gpukit.results.record import Case, Machine, Record, Revision, bytes_of, case_key, describe
@@ -72,7 +73,9 @@ class Session:
             _note_python(trial)
             trial = self._sanitized.applied_to(request.name, trial)
             if self.leaves_record:
-                race, watches = measure(trial, request.cold, request.budget, seed)
+                # Other contenders' counters are read later, if they are asked for.
+                counters = any(isinstance(work, Call) for work in trial.contenders.values())
+                race, watches = measure(trial, request.cold, request.budget, seed, counters)
             else:
                 race, watches = verify(trial)
             return dict(race) | {"twins": _twins(trial, watches)}

@@ -100,7 +100,7 @@ def measure(
             guests.ask_each("check_again", True)
 
             record_kernels(referee, cold, with_counters=counters)
-            guests.ask_each("count", cold, True)  # They cannot be asked again later.
+            guests.ask_each("count", cold, counters)
         referee.restore(referee.remaining)
 
     timings = _timings(trial, referee, guests) | {e.name: e.to_timing() for e in yardsticks}
