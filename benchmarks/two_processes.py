@@ -53,7 +53,7 @@ def main() -> None:
         met &= share >= FEWEST_FOUND if label == "planted" else share <= MOST_ALARMS
         print(
             f"{label}: {differ} of {len(ratio)} races report a difference. The work takes "
-            f"{np.median(us):.1f} µs, and the ratios run from {ratio.min():.3f} to {ratio.max():.3f}."
+            f"{np.median(us):.1f} µs, with ratios from {ratio.min():.3f} to {ratio.max():.3f}."
         )
     sys.exit(not met)
 
