@@ -30,7 +30,22 @@ def compiled(function: Callable[..., Any]) -> Recipe:
     def recipe(*tensors: Any) -> Work:
         torch = library("torch")
         torch.compiler.reset()  # Without this, it would quietly run eagerly after a few shapes.
-        return functools.partial(torch.compile(function, dynamic=False, fullgraph=True), *tensors)
+        inductor = library("torch._inductor.compile_fx").compile_fx
+        graphs = []
+
+        def backend(graph: Any, inputs: Any) -> Any:
+            graphs.append(inductor(graph, inputs))
+            return graphs[-1]
+
+        optimised = torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
+
+        def work() -> Any:
+            result = optimised(*tensors)
+            if not graphs:  # It does so for bfloat16 on a T4, or if it has been switched off.
+                raise UnavailableError("torch.compile compiled nothing, and ran it eagerly")
+            return result
+
+        return work
 
     return recipe
 

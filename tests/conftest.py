@@ -11,6 +11,7 @@ from gpukit.device import current
 from gpukit.identity import made
 from gpukit.ops.reduction import launches as reduction, plan
 from gpukit.revisions import folders
+from tests import older_gpu
 
 if not doctor.gpu_present():
     os.environ["GPUKIT_DEVICE"] = "emulator"
@@ -33,6 +34,19 @@ def _as_in_a_new_process():
     for each in (folders.asked, folders.loaded, folders._latest, made.whole_process.opened):
         each.clear()
     made.whole_process.doubt = ""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--as-gpu", choices=older_gpu.GPUS, help="see tests/older_gpu.py")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _as_an_older_gpu(request):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if name := request.config.getoption("--as-gpu"):
+            assert ON_GPU, "--as-gpu needs a GPU"
+            older_gpu.pretend(name, monkeypatch)
+        yield
 
 
 @pytest.fixture

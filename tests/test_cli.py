@@ -193,7 +193,7 @@ def test_a_notebook_without_a_record_does_not_stop_the_others(tmp_path, monkeypa
     ran, name = [], "maxout_parallelism.json"
     (tmp_path / name).write_bytes((files.PUBLISHED / name).read_bytes())
     monkeypatch.setattr(files, "PUBLISHED", tmp_path)
-    monkeypatch.setattr(execution, "run", lambda notebook, *_: ran.append(notebook.name))
+    monkeypatch.setattr(execution, "run", lambda notebook, *_, **__: ran.append(notebook.name))
     with pytest.raises(SystemExit) as stop:
         main(["run", "--source", "recorded", "--out", str(tmp_path / "out")])
     assert (stop.value.code, ran) == (0, ["maxout_parallelism"])

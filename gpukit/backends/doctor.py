@@ -22,6 +22,7 @@ WITHOUT_A_GPU = (
 )
 _INSTALL = "Run `python tools/install.py {}` in the gpukit checkout."
 _NO_DEVICE = 100  # This is CUDA_ERROR_NO_DEVICE.
+_MEMORY_POOLS = 115  # This is CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED.
 _TIMED_WITH = re.compile(
     r"gpukit|numpy|pycuda|cuda-bindings|nvidia-(cuda-nvrtc|cudnn|cublas)(-cu\d+)?"
     r"|torch|triton|liger-kernel|pytorch-crf"
@@ -139,7 +140,18 @@ def required() -> Iterator[Finding]:
     yield _part("NVRTC", library="nvrtc")
 
 
+def _memory_pools() -> Iterator[Finding]:
+    driver = _driver()
+    supported = ctypes.c_int()
+    if driver and not driver.cuInit(0):
+        driver.cuDeviceGetAttribute(ctypes.byref(supported), _MEMORY_POOLS, 0)
+        detail = "the GPU has them" if supported else "the GPU has none, as some vGPUs do not"
+        remedy = "gpukit works without, but a large result then makes its call wait for the GPU."
+        yield Finding("memory pools", bool(supported), detail, remedy)
+
+
 def optional() -> Iterator[Finding]:
+    yield from _memory_pools()
     yield _part("cuDNN", library="cudnn")
     yield _part("cuBLAS", "nvmath-python", module="nvmath.bindings.cublas", library="cublas")
     yield _part("CUPTI", "cupti-python", module="cupti.cupti", library="cupti")

@@ -126,6 +126,9 @@ class Timer(Protocol):
     def unpin_cache(self) -> None:
         """Make ordinary the cache lines that a kernel asked to be evicted last."""
 
+    def joules(self) -> float | None:
+        """Return the energy that the GPU has used so far, where that can be known."""
+
     def conditions(self) -> dict[str, Any] | None:
         """Return clocks, throttling and other users of the GPU, where these can be known."""
 

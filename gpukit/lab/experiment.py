@@ -94,14 +94,15 @@ class Experiment:
         *,
         contenders: Sequence[str] | None = None,
         budget: float = 0.15,
-        wrong_on_purpose: Collection[str] = (),
+        wrong_on_purpose: Collection[str] | Callable[..., Collection[str]] = (),
         **axes: Iterable[Any],
     ) -> Sweep:
         """Race ``setup(**case)`` for each of ``cases``, times every combination of ``axes``.
 
         ``setup`` also gets ``contenders`` if given, and ``seed`` if it has such a parameter.
         It is not called when the times come from a record. ``wrong_on_purpose`` names contenders
-        that are there to show a bug, and that ``gpukit run --strict`` is to forgive.
+        that are there to show a bug, and that ``gpukit run --strict`` is to forgive. It may be a
+        function that gives their names for one case's parameters.
         """
         combinations = itertools.product(cases, itertools.product(*axes.values()))
         given = [{**case, **dict(zip(axes, v, strict=True))} for case, v in combinations]
@@ -114,8 +115,13 @@ class Experiment:
         request = Request(name, setup, bound, code, contenders, self._given["cold"], budget)
         finding = self._ask("sweep", request, self._run.sweep)
 
-        excused = {wrong_on_purpose} if isinstance(wrong_on_purpose, str) else wrong_on_purpose
         for each in finding.cases:
+            named = (
+                wrong_on_purpose(**each.parameters)
+                if callable(wrong_on_purpose)
+                else wrong_on_purpose
+            )
+            excused = {named} if isinstance(named, str) else named
             for contender, timing in each.timings.items():
                 timing.on_purpose = contender in excused
         if finding.provenance.notice:

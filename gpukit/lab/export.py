@@ -82,20 +82,25 @@ def _conditions(record: Record) -> str:
     seen = [case.conditions for case in record.cases if case.conditions]
     if not seen:
         return "not reported by NVML"
-    clocks = [each.sm_mhz for each in seen]
-    span = " to ".join(map(str, sorted({min(clocks), max(clocks)})))
-    reasons = sorted({reason for each in seen for reason in each.throttled})
+    parts = []
+    if clocks := [each.sm_mhz for each in seen if each.sm_mhz]:
+        parts.append(" to ".join(map(str, sorted({min(clocks), max(clocks)}))) + " MHz")
+    if temperatures := [each.celsius for each in seen if each.celsius]:
+        parts.append(f"up to {max(temperatures)} °C")
+    if sustained := sum(each.sustained for each in seen):
+        parts.append(f"{sustained} cases timed in sustained use at the power cap")
+    seen_passing = [each for each in seen if not each.sustained]
+    reasons = sorted({reason for each in seen_passing for reason in each.throttled})
     throttling = "no throttling"
     if reasons:
-        throttled = sum(bool(each.throttled) for each in seen)
+        throttled = sum(bool(each.throttled) for each in seen_passing)
         dropped = sum(each.dropped_rounds for each in seen)
         throttling = (
             f"throttled in {throttled} of {len(seen)} cases "
             f"({', '.join(reasons)}; {dropped} rounds dropped)"
         )
-    hottest = max(each.celsius for each in seen)
     others = max(each.other_processes for each in seen)
-    return f"{span} MHz, up to {hottest} °C, {throttling}, {others} other processes on the GPU"
+    return ", ".join([*parts, throttling, f"{others} other processes on the GPU"])
 
 
 def _untimed(record: Record) -> list[str]:

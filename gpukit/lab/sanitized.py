@@ -14,7 +14,9 @@ VARIABLE = "GPUKIT_SANITIZED"
 
 
 class Sanitized(BaseModel):
-    why_not: str = "only `gpukit run` asks it"  # This is the reason if no sweep went through it.
+    why_not: str = (
+        "only the command gpukit run asks it"  # This is the reason if no sweep went through it.
+    )
     sweeps: list[str] = []  # All three tools got through these.
     findings: dict[str, dict[str, str]] = {}  # These are listed by sweep, and then by contender.
 

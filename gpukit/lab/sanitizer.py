@@ -55,7 +55,7 @@ def check(notebook: Notebook, values: dict[str, Any], wanted: bool) -> Sanitized
     if without_gpu() or source == "recorded" or values.get("record"):
         return Sanitized(why_not="it needs a GPU")
     if notebook.path.parent == files.NOTEBOOKS:
-        return Sanitized(why_not="gpukit's own kernels go through it in `make sanitize`")
+        return Sanitized(why_not="gpukit's own kernels go through it in its tests")
     if not wanted:
         return Sanitized(why_not="--no-sanitize was given")
     if not shutil.which("compute-sanitizer"):

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpukit.device.current import current
 from gpukit.device.interface import Raw, Work
-from gpukit.device.kernel import builtin, geometry_of
+from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of
 from gpukit.device.watch import counting
 from gpukit.errors import UnavailableError
 from gpukit.measure import timer as timing
@@ -93,11 +93,36 @@ def _distinct(subject: Subject, call: list[Raw]) -> list[KernelRun]:
         if key not in kernels:
             sizes: Any = dict(zip(_RESOURCES, raw.launch[6:], strict=True))
             sizes |= {"grid": raw.launch[:3], "block": raw.launch[3:6]}
+            sizes |= _occupancy(
+                math.prod(sizes["block"]), sizes["registers"], sizes["shared_bytes"]
+            )
             name = raw.name.removeprefix("void ")[:_LONGEST_NAME]
             kernels[key] = KernelRun(name=name, calls=0, us=0, **sizes)
         kernels[key].calls += 1
         kernels[key].us = round(kernels[key].us + (raw.end - raw.start) / 1000, 3)
     return list(kernels.values())
+
+
+def _occupancy(threads: int, registers: int, shared_bytes: int) -> dict[str, Any]:
+    """Work out how many blocks the GPU holds at once. Every kernel has these three sizes."""
+    limits = current().limits
+    warps = ceil_div(threads, WARP)
+    # Registers are given to a warp in units of 256, from one of four equal files.
+    registers_of_warp = max(ceil_div(registers * WARP, 256), 1) * 256
+    reserved = 1024 if limits.tensor_cores else 0  # From Ampere on, each block has this much more.
+    fitting = {
+        "threads": limits.resident_threads // WARP // warps,
+        "blocks": 32 if limits.resident_threads == 2048 else 16,
+        "registers": limits.registers // 4 // registers_of_warp * 4 // warps,
+        "shared memory": (limits.shared_bytes + reserved) // max(shared_bytes + reserved, 1),
+    }
+    limited_by = min(fitting, key=fitting.__getitem__)
+    blocks = max(fitting[limited_by], 1)
+    return {
+        "resident_blocks": blocks * limits.multiprocessors,
+        "limited_by": limited_by,
+        "room_pct": round(100 * blocks * warps * WARP / limits.resident_threads, 1),
+    }
 
 
 def count(subject: Subject, kernels: list[KernelRun]) -> None:

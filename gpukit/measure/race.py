@@ -17,7 +17,8 @@ from gpukit.measure.counters import record_kernels
 from gpukit.measure.isolation import link
 from gpukit.measure.isolation.guests import Guests, inviting
 from gpukit.measure.peak import peak_for
-from gpukit.measure.sampling import Runner, Sampled, sample_rounds
+from gpukit.measure.rounds import Sampled, sample_rounds
+from gpukit.measure.sampling import Runner
 from gpukit.measure.yardsticks import outruns_the_copies, yardsticks_for
 from gpukit.results.timing import COPIES, Conditions, Peak, Race, Timing
 
@@ -92,10 +93,12 @@ def measure(
             yardsticks = yardsticks_for([*runners, *guests], nbytes, cold)
             everyone = [*runners, *guests, *(Runner(referee, e) for e in remaining(yardsticks))]
 
-            conditions = _time(everyone, cold, budget, seed)
+            # Work that declares bytes and no arithmetic seldom reaches the power cap.
+            heavy = bool(flops) or not guests.declares_bytes(trial)
+            conditions = _time(everyone, cold, budget, seed, heavy)
             if not _check_again(referee, runners):
                 # A shared array was changing between samples. From now on it is restored.
-                conditions = _time(everyone, cold, budget, seed)
+                conditions = _time(everyone, cold, budget, seed, heavy)
                 _check_again(referee, runners)
             guests.ask_each("check_again", True)
 
@@ -162,10 +165,12 @@ def _runners(referee: Referee, trial: Trial) -> list[Runner]:
     ]
 
 
-def _time(runners: list[Sampled], cold: bool, budget: float, seed: int | None) -> Conditions | None:
+def _time(
+    runners: list[Sampled], cold: bool, budget: float, seed: int | None, heavy: bool
+) -> Conditions | None:
     if not any(runner.entry.in_race for runner in runners):
         return None
-    conditions = sample_rounds(runners, cold, budget, seed)
+    conditions = sample_rounds(runners, cold, budget, seed, heavy)
     if conditions:  # An isolated side uses the GPU only in its turn.
         conditions.other_processes = max(conditions.other_processes - len(link.living), 0)
     return conditions

@@ -1,33 +1,19 @@
-"""Contenders are sampled in shuffled rounds, until their medians settle."""
+"""Taking the samples of one contender. ``rounds.py`` decides how many, and in which order."""
 
-import bisect
 import functools
 import math
+import statistics
 import sys
-import time
-from collections.abc import Sequence
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Any
 
 from gpukit.device.arrays import view_of
 from gpukit.device.graph import Graph
+from gpukit.device.interface import Work
 from gpukit.device.nearby import arrays_near
-from gpukit.measure import timer as timing
+from gpukit.measure import sustained, timer as timing
 from gpukit.measure.check.buffers import is_jax
 from gpukit.measure.check.entry import Entry
 from gpukit.measure.check.referee import Referee
-from gpukit.measure.throttling import REPORTING_LAG, THROTTLED, ThrottleMonitor
-from gpukit.results.statistics import median
-from gpukit.results.timing import Conditions
-
-FEWEST_ROUNDS = 12
-USUAL_ROUNDS = 24
-MOST_ROUNDS = 200
-# If a round takes longer than SLOW_SECONDS, the fewest rounds that give an interval are enough.
-SLOW_ROUNDS = 8
-SLOW_SECONDS = 0.1
-NARROW = 0.005  # Sampling may stop when every interval is narrower than this share of its median.
 
 # A rival's kernels push a contender's out of the instruction caches, which costs it up to 1 µs.
 # So work that is short enough to notice is run once, untimed, before each of its samples.
@@ -43,21 +29,14 @@ _HANDOVER_MATTERS_US = 5_000  # In a longer call, a handover is lost in the nois
 # The gate holds the GPU back until the host has queued the whole call. It gives way when the host
 # stumbles, which passes, or when the call waits for the GPU, which happens at every try.
 _GATED_TRIES = 4
-
-
-class Sampled(Protocol):
-    """A runner is one of these, and so is a contender in another process."""
-
-    entry: Entry
-
-    @property
-    def wall_us(self) -> float: ...
-
-    def sample(self, cold: bool) -> float: ...
+_TRYING_SECONDS = 0.2  # Work that holds the power cap shows it within this time.
 
 
 class Runner:
-    """A runner takes the samples of one checked contender. Making it finds out how to time it."""
+    """A runner takes the samples of one checked contender. Making it finds out how to time it.
+
+    ``rounds.Sampled`` says what its methods return.
+    """
 
     def __init__(
         self, referee: Referee, entry: Entry, graph: bool = False, wall: bool = False
@@ -66,6 +45,7 @@ class Runner:
         self.work = entry.work
         self._referee = referee
         self._result: Any = None  # The latest timed call returned this.
+        self._joules: list[float] = []  # A call took so much energy in each turn.
         self._prepare = functools.partial(referee.prepare, entry)
         self._every_stream = True  # A sample ends when all streams are idle, not just the timer's.
         self._patience = 0.0  # The gate waits this many seconds for the host. Zero is no gate.
@@ -78,7 +58,6 @@ class Runner:
         return self.entry.measured.wall_us or 0
 
     def sample(self, cold: bool) -> float:
-        """Return one time in microseconds, or NaN if the contender has dropped out."""
         if not self.entry.in_race:
             return math.nan
         with self.entry.dropping_out_on_error():
@@ -89,6 +68,50 @@ class Runner:
                 if us is not None:
                     return us
         return math.nan
+
+    def sample_with_host(self, cold: bool) -> float:
+        patience, self._patience = self._patience, 0.0
+        try:
+            return self.sample(cold)
+        finally:
+            self._patience = patience
+
+    def holds_the_cap(self) -> bool:
+        with self.entry.dropping_out_on_error():
+            if self._can_keep_the_gpu_busy:
+                return sustained.keep_busy(self._run_untimed, self.wall_us, _TRYING_SECONDS).capped
+        return False
+
+    def take_turn(self, cold: bool) -> float:
+        if not (self.entry.in_race and self._can_keep_the_gpu_busy):
+            return self.sample(cold)
+        with self.entry.dropping_out_on_error():
+            busy = sustained.keep_busy(self._run_untimed, self.wall_us, sustained.SETTLING_SECONDS)
+            calls = sustained.calls_in(sustained.TIMED_SECONDS, self.wall_us)
+            if self._prepare():  # What must be restored between calls is no part of their time.
+                us = statistics.median(self.sample(cold) for _ in range(calls))
+            else:
+                us = self._time_in_a_row(calls) / calls
+            if busy.watts:
+                self._joules.append(busy.watts * us / 1e6)
+                self.entry.measured.joules = round(statistics.mean(self._joules), 5)
+            return us
+        return math.nan
+
+    @property
+    def _can_keep_the_gpu_busy(self) -> bool:
+        """Calls in a row would include the host's time, unless that is much the shorter."""
+        measured = self.entry.measured
+        host_keeps_up = measured.method != "gated" or (measured.host_us or 0) < self.wall_us / 2
+        return self.wall_us >= sustained.SHORTEST_US and host_keeps_up and self._every_stream
+
+    def _time_in_a_row(self, calls: int) -> float:
+        def in_a_row() -> None:
+            for _ in range(calls - 1):
+                self.work()
+            self._run_timed()
+
+        return self._checked_sample(in_a_row, 0.0, cold=False) or math.nan
 
     def _choose_method(self, graph: bool, wall: bool) -> None:
         measured = self.entry.measured
@@ -133,16 +156,18 @@ class Runner:
 
     def _try_sample(self, cold: bool) -> float | None:
         """Return one time, or None if the gate gave way."""
-        timer = timing.timer()
         if not cold:
-            timer.unpin_cache()
+            timing.timer().unpin_cache()
         if not cold or self.wall_us < SHORT_US:
             self._run_untimed()
         self._prepare(after_itself=not cold)
         if cold:
             self._referee.spoil_outputs(self.entry)
+        return self._checked_sample(self._run_timed, self._patience, cold)
+
+    def _checked_sample(self, work: Work, patience: float, cold: bool) -> float | None:
         try:
-            us = timer.sample(self._run_timed, self._patience, cold, self._every_stream)
+            us = timing.timer().sample(work, patience, cold, self._every_stream)
             self._referee.check_sample(self.entry, self._result)
         finally:
             self._result = None
@@ -161,56 +186,3 @@ class Runner:
 
 def _jax_arrays(thing: Any) -> list[Any]:
     return [array for _, array in arrays_near(thing)[0] if is_jax(array)]
-
-
-def sample_rounds(
-    runners: Sequence[Sampled], cold: bool, budget: float, seed: int | None
-) -> Conditions | None:
-    """Give each runner's entry its samples, and return the conditions that they were taken in."""
-    shuffler = np.random.default_rng(seed)
-    monitor = ThrottleMonitor()
-    rounds: list[np.ndarray] = []
-    end_times: list[float] = []
-    taken = 0  # This counts the rounds that were dropped, too.
-    doubt = "" if monitor.wait_for_full_speed() else THROTTLED
-    while len(rounds) < MOST_ROUNDS:
-        rounds.append(_one_round(runners, cold, shuffler))
-        end_times.append(time.perf_counter())
-        taken += 1
-        if monitor.is_throttled() and not doubt:
-            clean = bisect.bisect_left(end_times, end_times[-1] - REPORTING_LAG)
-            del rounds[clean:], end_times[clean:]
-            if not monitor.wait_for_full_speed():
-                if clean >= SLOW_ROUNDS:
-                    break
-                doubt = THROTTLED
-        elif _enough(rounds, taken, monitor.seconds_sampled, budget):
-            break
-
-    for runner, samples in zip(runners, np.transpose(rounds), strict=True):
-        if runner.entry.in_race:
-            measured = runner.entry.measured
-            measured.samples = samples.tolist()
-            measured.tick = max(measured.tick, timing.timer().tick)
-            measured.doubt = measured.doubt or doubt
-    return monitor.conditions(dropped_rounds=taken - len(rounds))
-
-
-def _one_round(runners: Sequence[Sampled], cold: bool, shuffler: np.random.Generator) -> np.ndarray:
-    samples = np.empty(len(runners))
-    for index in shuffler.permutation(len(runners)):
-        samples[index] = runners[index].sample(cold)
-    return samples
-
-
-def _enough(rounds: list[np.ndarray], taken: int, seconds: float, budget: float) -> bool:
-    fewest = SLOW_ROUNDS if seconds / taken > SLOW_SECONDS else FEWEST_ROUNDS
-    if len(rounds) >= fewest and seconds > budget:
-        return True
-    return len(rounds) % USUAL_ROUNDS == 0 and all(map(_has_settled, np.transpose(rounds)))
-
-
-def _has_settled(samples: np.ndarray) -> bool:
-    middle, low, high = median(samples)
-    too_wide = high - low > max(NARROW * middle, 1.1 * timing.timer().tick)
-    return not too_wide  # A contender that dropped out has NaN, and holds nobody up.

@@ -19,9 +19,11 @@ from gpukit.measure.check.entry import Entry
 from gpukit.measure.check.matching import Check
 from gpukit.measure.check.referee import Referee
 from gpukit.measure.check.trial import Trial
-from gpukit.measure.sampling import Runner, sample_rounds
+from gpukit.measure.rounds import sample_rounds
+from gpukit.measure.sampling import Runner
 from gpukit.results.statistics import Estimate, paired_ratio
 from gpukit.results.sweep import plain
+from gpukit.results.timing import Race
 
 MOST_CANDIDATES = 10_000
 FIRST_LOOK = 3  # Each candidate gets this many samples before any is dropped.
@@ -165,12 +167,13 @@ def _outcome_of_dropout(entry: Entry) -> str:
 
 def _tuning_of(winner: Entry, baseline: Entry, candidates: dict[Entry, Candidate]) -> Tuning:
     candidates[winner].outcome = "winner"
-    fastest = winner.to_timing()
+    race = Race(timings={"winner": winner.to_timing(), "baseline": baseline.to_timing()})
+    fastest, first = race.alike("winner", "baseline").values()
     return Tuning(
         best=candidates[winner].config,
         time=fastest.time,
         baseline=candidates[baseline].config,
-        speedup=paired_ratio(baseline.measured.samples, fastest.samples, fastest.tick),
+        speedup=paired_ratio(first.samples, fastest.samples, fastest.tick),
         candidates=list(candidates.values()),
         checked=fastest.checked,
         doubt=fastest.doubt,
@@ -227,6 +230,8 @@ def _finalists(
 ) -> list[Runner]:
     """Take a few samples of each candidate, and drop those that clearly lose."""
     rounds = np.array([[runner.sample(cold) for runner in runners] for _ in range(FIRST_LOOK)])
+    if any(runner.entry.measured.method == "ungated" for runner in runners):
+        rounds = np.array([[each.sample_with_host(cold) for each in runners] for _ in rounds])
     samples_of = {
         runner: samples
         for runner, samples in zip(runners, rounds.T, strict=True)
@@ -244,7 +249,8 @@ def _fastest(
     if finalists:
         sample_rounds(finalists, cold, budget, None)
     entries = [runner.entry for runner in finalists if runner.entry.in_race]
-    times = {entry: entry.to_timing().time.value for entry in entries}
+    alike = Race(timings={entry.name: entry.to_timing() for entry in entries}).alike()
+    times = {entry: alike[entry.name].time.value for entry in entries}
     for entry, us in times.items():
         candidates[entry].outcome = "finalist"
         candidates[entry].us = us

@@ -8,7 +8,7 @@ from gpukit.measure import timer as timing
 from gpukit.measure.check.buffers import Buffer
 from gpukit.measure.check.entry import Entry
 from gpukit.measure.inputs import random
-from gpukit.measure.sampling import Sampled
+from gpukit.measure.rounds import Sampled
 from gpukit.results.timing import COPIES, EMPTY, Timing
 
 MOST_OF_LIMIT = 1.15  # Work that only reads reaches 1.1 times the copy limit.

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from gpukit.report.markdown import as_text, table
 from gpukit.report.templating import render
 from gpukit.results.record import Case, Record
-from gpukit.results.statistics import Estimate, readable
+from gpukit.results.statistics import Estimate
 from gpukit.results.summary import Summary
+from gpukit.results.timing import NotMeasured, Timing
 
 MOST_ROWS = 40  # A run with more pairs than this lists none, so that its comment stays short.
 MOST_EXPLAINED = 4
@@ -22,8 +23,10 @@ class Pair(NamedTuple):
 
     @property
     def speedup(self) -> Estimate | None:
-        both_timed = self.case.timed(self.name) and self.case.timed(self.baseline)
-        return self.case.speedup(self.name, self.baseline) if both_timed else None
+        try:
+            return self.case.speedup(self.name, self.baseline)
+        except NotMeasured:
+            return None
 
     @property
     def is_slower(self) -> bool:
@@ -101,21 +104,21 @@ def _row(pair: Pair, with_sweep: bool) -> dict[str, str]:
     return {
         "Case": _label(case, with_sweep),
         "Inputs": case.inputs or "",
-        **{f"Time of {each}": _time(case, each) for each in both},
+        **{f"Time of {n}": _time(case, n, timing) for n, timing in case.alike(*both).items()},
         "Speed-up [99% interval]": str(pair.speedup or "") if name != baseline else "",
         "Relative error": "" if error is None else f"{error:.2g}",
         "Share of the limit": "" if "nan" in limit else limit,
     }
 
 
-def _time(case: Case, name: str) -> str:
-    timing = case[name]
-    return f"{readable(timing.time.value)} µs" if case.timed(name) else timing.shown_status
+def _time(case: Case, name: str, timing: Timing) -> str:
+    return f"{timing.time.value:,.2f} µs" if case.timed(name) else timing.shown_status
 
 
 def _notes(pairs: Sequence[Pair]) -> Iterator[str]:
     """A problem's note is given with it. These are the remarks on contenders that are right."""
     for case, *names in pairs:
+        yield from (f"At {case.label}, {each}." for each in case.caveats(*names) if case.label)
         for name in names:
             notes = case[name].note.split("; ") if case[name].result == "right" else []
             yield from (f"{name}: {n}." for n in notes if n and "held to its result" not in n)

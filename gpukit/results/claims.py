@@ -1,5 +1,6 @@
 """This module judges a measured ratio against what was claimed. docs/method.md has the rules."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from gpukit.results import evidence
 from gpukit.results.statistics import Estimate, Speedup
 from gpukit.results.timing import NotMeasured, Race, Timing
+from gpukit.results.timing.race import SUSTAINED
 
 Outcome = Literal[
     "reproduced",
@@ -294,7 +296,21 @@ def _caveats(used: evidence.Used) -> list[str]:
             found.add(f"{name} is unchecked")
         elif timing.has_problem:
             found.add(f"cases are left out ({name}: {timing.shown_status})")
-    return sorted(found)
+    return sorted(found | _caveats_of_pairs(used))
+
+
+def _caveats_of_pairs(used: evidence.Used) -> set[str]:
+    """Give each kind of caveat once, as the first race that has it words it."""
+    races = {id(race): race for race, _ in used}
+    kinds: dict[str, str] = {}
+    for race in races.values():
+        names = dict.fromkeys(n for each, n in used if each is race and n in race.contenders)
+        if race.conditions and race.conditions.sustained and names:
+            kinds["sustained"] = SUSTAINED
+        for pair in itertools.combinations(names, 2):
+            for caveat in race.caveats(*pair):
+                kinds.setdefault(caveat.partition(":")[0], caveat)
+    return set(kinds.values())
 
 
 def add_grounds(

@@ -31,6 +31,8 @@ TOO_WIDE_US = 5
 
 FAILURES = ("slower", "newly wrong", "newly failed")
 OTHER_METHOD = "timed differently"
+OTHER_CLOCK = "within the clocks' difference"
+SAME_CLOCK = 1.02  # Two clocks that are nearer to each other than this count as the same.
 
 
 class Row(NamedTuple):
@@ -60,8 +62,8 @@ class Row(NamedTuple):
             slowdown = self.ratio.high - 1
             if slowdown > TOO_WIDE_SHARE and slowdown * self.old.time.value > TOO_WIDE_US:
                 return "is too noisy to tell"
-        if self.verdict == OTHER_METHOD:
-            return f"is {OTHER_METHOD}"
+        if self.verdict in (OTHER_METHOD, OTHER_CLOCK):
+            return f"is {self.verdict}"
         return ""
 
 
@@ -73,6 +75,7 @@ class Comparison:
     rows: list[Row]
     timers: tuple[str, str] | None = None  # These are the old and the new timer, if they differ.
     other_processes: bool = False  # Another process used the GPU during either run.
+    clocks: tuple[int, int] | None = None  # These are the old and the new MHz, if they differ.
 
     @property
     def same_gpu(self) -> bool:
@@ -125,7 +128,13 @@ class Comparison:
                 "get no verdict: measure both with one release."
             )
         elif any(row.verdict == OTHER_METHOD for row in self.rows):
-            text += " Times taken by different methods (gated, graph, ungated) get no verdict."
+            text += " Times taken by different methods, such as gated and graph, get no verdict."
+        if self.clocks:
+            old_mhz, new_mhz = self.clocks
+            text += (
+                f" The GPU's clock differs between the runs (old: {old_mhz:,} MHz; new: "
+                f"{new_mhz:,}). A change that this could account for gets no verdict."
+            )
         if self.other_processes:
             text += " Another process was using the GPU."
         return text
@@ -214,6 +223,7 @@ def compare(old: Sequence[Record], new: Sequence[Record], threshold: float) -> C
     pairs = sum(1 for key in before.keys() & after if before[key].samples and after[key].samples)
     deviations = NormalDist().inv_cdf(1 - FALSE_ALARMS / (2 * max(pairs, 1)))
 
+    clocks = {each: _other_clocks(old_cases[each], new_cases[each]) for each in in_both}
     rows = []
     for case_id, name in before | after:
         was = before.get((case_id, name))
@@ -223,17 +233,36 @@ def compare(old: Sequence[Record], new: Sequence[Record], threshold: float) -> C
         if was and now and was.shown_status == now.shown_status == "timed":
             ratio = _ratio(was, now, deviations)
             other_method = case_id.notebook in timers or was.method != now.method
+            other_method |= _is_sustained(old_cases[case_id]) != _is_sustained(new_cases[case_id])
         if other_method:
             verdict = OTHER_METHOD
         else:
             verdict = _verdict(was, now, ratio, threshold if old_gpu == new_gpu else None)
+        if verdict in ("slower", "faster") and ratio and (mhz := clocks.get(case_id)):
+            by_the_clock = sorted([1, mhz[0] / mhz[1]])
+            if ratio.low <= by_the_clock[1] and by_the_clock[0] <= ratio.high:
+                verdict = OTHER_CLOCK
         label = _label(case_id.notebook, cases[case_id])
         rows.append(Row(label, name, was, now, ratio, verdict, case_id not in in_both))
 
     conditions = [case.conditions for record in (*old, *new) for case in record.cases]
     other_processes = any(each and each.other_processes for each in conditions)
     first_timers = next(iter(timers.values()), None)
-    return Comparison(old_gpu, new_gpu, threshold, rows, first_timers, other_processes)
+    differing = [each for each in clocks.values() if each and old_gpu == new_gpu]
+    furthest = max(differing, key=lambda mhz: max(mhz) / min(mhz), default=None)
+    return Comparison(old_gpu, new_gpu, threshold, rows, first_timers, other_processes, furthest)
+
+
+def _is_sustained(case: Case) -> bool:
+    return bool(case.conditions and case.conditions.sustained)
+
+
+def _other_clocks(old: Case, new: Case) -> tuple[int, int] | None:
+    """At the power cap the clock is the work's own doing, and so no excuse."""
+    was, now = (case.conditions.sm_mhz if case.conditions else None for case in (old, new))
+    if not (was and now) or _is_sustained(old) or _is_sustained(new):
+        return None
+    return (was, now) if max(was, now) > SAME_CLOCK * min(was, now) else None
 
 
 def _verdict(

@@ -5,7 +5,7 @@ kernel ran. Any other is a count. docs/counters.md says what each one means.
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -29,6 +29,10 @@ class KernelRun(BaseModel):
     registers: int
     shared_bytes: int
     local_bytes: int  # Each thread has this much local memory.
+    # The whole GPU holds this many of its blocks at once, for lack of this.
+    resident_blocks: int | None = None
+    limited_by: Literal["registers", "shared memory", "threads", "blocks"] | None = None
+    room_pct: float | None = None  # Those blocks would fill this share of its room for threads.
     calls: int
     us: Amount
     counters: dict[str, Amount] | None = None

@@ -14,6 +14,7 @@ from scipy import special
 CONFIDENCE = 0.99
 _TAIL = (1 - CONFIDENCE) / 2
 FEWEST_CASES = 20  # In simulations, fewer skewed cases gave intervals that missed too often.
+_COARSE_TICKS = (2.048, 1.024, 1.0, 0.512, 0.5, 0.256)
 PROMISED_TICK = 0.5  # CUDA promises only that its events resolve this many microseconds.
 
 
@@ -43,6 +44,16 @@ class Estimate(NamedTuple):
         return Estimate(self.value / other.value, self.low / other.high, high)
 
 
+class Time(Estimate):
+    """This estimate is in microseconds."""
+
+    def __str__(self) -> str:
+        return self._shown(",.2f", " µs")
+
+    def __repr__(self) -> str:
+        return repr(Estimate(*self))
+
+
 class Speedup(Estimate):
     """This estimate is one contender's speed-up over another in one race.
 
@@ -63,13 +74,24 @@ class Speedup(Estimate):
 
 
 def tick_of(readings: Iterable[float]) -> float:
-    """Return the step that a clock counts in, which is the smallest between two of its readings."""
-    steps = np.diff(np.unique(list(readings)))
+    """Return the step that a clock counts in, which is the smallest between two of its readings.
+
+    Some GPUs' readings mostly fall on a much coarser grid. That grid's step is then the tick.
+    """
+    values = np.array(list(readings))
+    steps = np.diff(np.unique(values))
     steps = steps[steps > 0.0025]  # A smaller step is only the rounding of the readings.
     if not steps.size:
         return PROMISED_TICK
     single_steps = steps[steps < 1.5 * steps.min()]
-    return round(float(np.median(single_steps)), 3)
+    finest = round(float(np.median(single_steps)), 3)
+    for coarse in _COARSE_TICKS:
+        multiples = np.round(values / coarse)
+        on_grid = np.abs(values - multiples * coarse) < 0.003
+        by_chance = finest / coarse
+        if on_grid.mean() > (1 + by_chance) / 2 and len(set(multiples[on_grid])) >= 3:
+            return coarse
+    return finest
 
 
 @functools.cache

@@ -25,6 +25,9 @@ class FakeTimer:
     def conditions(self):
         return self.reported
 
+    def joules(self):
+        return None
+
     def unpin_cache(self):
         pass
 

@@ -9,7 +9,7 @@ from gpukit.device.current import current
 from gpukit.ladders import atlas, crf, layernorm, lstm, maxout, precompile, softmax
 from gpukit.measure.inputs import Sample
 from gpukit.measure.race import verify
-from gpukit.measure.sampling import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS
+from gpukit.measure.rounds import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS
 from gpukit.ops.reduction.plan import Slices
 from gpukit.results.timing import NotMeasured
 from tests.helpers import normal

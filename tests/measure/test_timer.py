@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.measure import sampling, throttling, timer
+from gpukit.device.current import current
+from gpukit.measure import rounds, throttling, timer
 from gpukit.results.claims import judge
 
 CALM = {"sm_mhz": 1980, "memory_mhz": 2619, "celsius": 40, "throttled": [], "other_processes": 0}
@@ -32,7 +33,7 @@ def test_an_impossible_time_is_flagged_and_gets_no_verdict(clock, us, nbytes, wo
 
 
 def test_rounds_are_dropped_while_the_gpu_throttles(clock, monkeypatch):
-    monkeypatch.setattr(sampling, "REPORTING_LAG", 0.002)
+    monkeypatch.setattr(rounds, "REPORTING_LAG", 0.002)
     monkeypatch.setattr(throttling, "REPORTING_LAG", 0.002)
     asked = itertools.count()
 
@@ -119,3 +120,48 @@ def test_other_libraries_arrays_are_refereed(library):
         assert [race[name].result for name in works] == ["right", "wrong", last], race
     race = gpukit.race(works, check="all", inputs=[x], graph=True, budget=0)
     assert [race[name].result for name in works] == ["right", "wrong", "right"], race
+
+
+def test_a_time_with_the_hosts_is_never_set_against_one_without(clock):
+    def sample(work, patience, cold, every_stream=True):
+        us = usual(work, patience, cold)
+        if not patience:
+            return us + 35
+        return None if clock.order[-1] == 13 else us  # That one waits, so the gate gives way.
+
+    usual, clock.sample = clock.sample, sample
+    race = gpukit.race({"a": lambda: clock.takes(13), "b": lambda: clock.takes(18)}, budget=0)
+    assert race["b"].time.value < race["a"].time.value and race.fastest() == "a"
+    assert race.speedup("b", "a").value == pytest.approx(48 / 53, rel=0.01)
+    assert "both times include the host's" in verdict(race).caveats
+    race["b"].samples_with_host = None  # as in a record of an earlier release
+    assert verdict(race).outcome == "not measured"
+
+
+def test_a_verdict_says_if_the_call_got_slower(clock):
+    race = gpukit.race({"a": lambda: clock.takes(12), "b": lambda: clock.takes(10)}, budget=0)
+    assert not any("call" in each for each in verdict(race).caveats)
+    race["b"].wall_us = 1000
+    assert any("the call of b is slower" in each for each in verdict(race).caveats)
+    assert str(race.time("a")).startswith("1") and " µs [" in str(race.time("a"))
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_only_writes_is_noted_and_a_large_block_has_its_occupancy():
+    kernel = gpukit.Kernel(
+        "__global__ void f(float* y) { y[blockIdx.x * 256 + threadIdx.x] = 1; }", "f"
+    )
+    assert kernel.resources(256, shared=60_000)["occupancy"] > 0
+    y = gpukit.empty(current().limits.l2_bytes // 2048 * 256)
+    timing = gpukit.bench(lambda: kernel(y, grid=y.size // 256, block=256) or y, budget=0)
+    assert "can stay in L2" in timing.note
+
+
+@pytest.mark.gpu
+def test_torch_compile_that_runs_eagerly_is_unavailable(torch):
+    x = gpukit.random((8, 8))
+    with torch.compiler.set_stance("force_eager"):
+        work = gpukit.peers.peer(gpukit.peers.compiled(lambda t: t.softmax(-1)), [x])
+        assert gpukit.bench(work, budget=0).status == "unavailable"
+    work = gpukit.peers.peer(gpukit.peers.compiled(lambda t: t.softmax(-1)), [x])
+    assert gpukit.bench(work, budget=0).status == "timed"

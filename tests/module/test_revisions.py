@@ -139,7 +139,7 @@ def test_what_cannot_be_guessed_is_left_to_fill_in(git):
     for target, lines in {
         "src/square.cu:rows": ["rows = FILL_IN  # int rows", 'np.asarray(FILL_IN, "int32")'],
         "src/square.cu:kernel": ["function(y, x, n, grid=-(-n // 256), block=256)"],
-        "add.py:add": ['folder.load("add.py").add', "return function(x, y)"],
+        "add.py:add": ['version(after, "add.py").add', "return function(x, y)"],
     }.items():
         (notebook,) = scaffold.new_experiment(f"out/{target.partition(':')[2]}", target)
         text = code_of(notebook)[1]

@@ -124,7 +124,7 @@ class Gpu(Device):
             "resident_threads": self.limits.resident_threads,
             "memory_bytes": self.memory_bytes,
             "l2_bytes": self.limits.l2_bytes,
-            "driver": monitor.driver_version(),
+            "driver": monitor.driver_version(context.device.pci_bus_id()),
         }
 
     def make_room(self) -> None:

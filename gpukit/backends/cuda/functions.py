@@ -109,8 +109,9 @@ class GpuFunction:
         return loaded(*self._image).allow(shared)
 
     def _resident_blocks(self, geometry: Geometry) -> int:
+        kernel = self.module(geometry.shared).kernel
         occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
-        return int(ok(occupancy(self.module().kernel, math.prod(geometry.block), geometry.shared)))
+        return int(ok(occupancy(kernel, math.prod(geometry.block), geometry.shared)))
 
     def capacity(self, geometry: Geometry) -> int:
         module = self.module(geometry.shared)

@@ -22,6 +22,9 @@ from gpukit.device.interface import Allocation
 from gpukit.device.ownership import StreamScope, Usage, this_thread
 from gpukit.errors import DeviceError, OutOfMemoryError
 
+_POOLS = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
+# Some virtual GPUs have no pools. Their blocks come from the driver itself, which is slower.
+has_pools = bool(ok(driver.cuDeviceGetAttribute(_POOLS, 0)))
 _TOTAL = context.device.total_memory()
 MOST_KEPT = _TOTAL // 64  # This module keeps at most so many bytes of idle blocks.
 MOST_IDLE = _TOTAL // 8  # The driver's pool keeps at most so many from other processes.
@@ -48,6 +51,8 @@ exact = sanitizing.active()
 def pool() -> tuple[Any, StreamScope]:
     """Return the pool and its own stream, on which a block waits for its users before a free."""
     attach()
+    if not has_pools:
+        return None, StreamScope(streams.create())
     properties = driver.CUmemPoolProps()
     properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -58,7 +63,8 @@ def pool() -> tuple[Any, StreamScope]:
 
 def _keep_up_to(nbytes: int, handle: Any) -> None:
     threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-    ok(driver.cuMemPoolSetAttribute(handle, threshold, driver.cuuint64_t(nbytes)))
+    if has_pools:
+        ok(driver.cuMemPoolSetAttribute(handle, threshold, driver.cuuint64_t(nbytes)))
 
 
 @contextmanager
@@ -158,7 +164,10 @@ def take(size: int, captured: bool) -> int:
         handle, own = pool()
         for _ in range(2 if size <= _TOTAL else 0):
             stream = own.handle if captured else this_thread.stream
-            result = driver.cuMemAllocFromPoolAsync(size, handle, stream)
+            if has_pools:
+                result = driver.cuMemAllocFromPoolAsync(size, handle, stream)
+            else:
+                result = driver.cuMemAlloc(size)
             if result[0] != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 if captured:
                     ok(driver.cuStreamSynchronize(stream))
@@ -200,7 +209,11 @@ def _settled(stream: int) -> bool:
 
 def give(pointer: int, stream: int) -> None:
     attach()
-    ok(driver.cuMemFreeAsync(pointer, stream))
+    if has_pools:
+        ok(driver.cuMemFreeAsync(pointer, stream))
+    else:
+        ok(driver.cuStreamSynchronize(stream))
+        ok(driver.cuMemFree(pointer))
 
 
 @contextmanager
@@ -217,6 +230,8 @@ def nothing_freed() -> Iterator[None]:
 def free_bytes() -> int:
     """Return what the driver has free, with what our pool holds and is not using."""
     attach()
+    if not has_pools:
+        return int(driver.cuMemGetInfo()[1])
     kinds = driver.CUmemPool_attribute
     reserved, used = (
         int(ok(driver.cuMemPoolGetAttribute(pool()[0], kind)))
@@ -238,4 +253,5 @@ def release() -> None:
     """Give every idle block back to the driver, and so to other processes."""
     forget_idle()
     ok(driver.cuStreamSynchronize(pool()[1].handle))
-    ok(driver.cuMemPoolTrimTo(pool()[0], 0))
+    if has_pools:
+        ok(driver.cuMemPoolTrimTo(pool()[0], 0))

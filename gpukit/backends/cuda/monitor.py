@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 from gpukit.backends import doctor
-from gpukit.backends.cuda import context
 from gpukit.errors import UnavailableError
 
 _FRESH_SECONDS = 0.02  # Asking NVML takes 0.3 ms, and its answer changes only every 0.1 s.
@@ -22,22 +21,25 @@ _THROTTLES = {
 
 
 @functools.cache
-def _nvml() -> tuple[Any, Any] | None:
+def nvml_for(bus: str) -> tuple[Any, Any] | None:
     with suppress(UnavailableError):
         nvml = doctor.load("pynvml")
         with suppress(nvml.NVMLError):
             nvml.nvmlInit()
-            return nvml, nvml.nvmlDeviceGetHandleByPciBusId(context.device.pci_bus_id())
+            return nvml, nvml.nvmlDeviceGetHandleByPciBusId(bus)
     return None
 
 
-def driver_version() -> str:
-    found = _nvml()
+def driver_version(bus: str) -> str:
+    found = nvml_for(bus)
     return str(found[0].nvmlSystemGetDriverVersion()) if found else "unknown"
 
 
 class Monitor:
-    def __init__(self) -> None:
+    """A monitor asks NVML about one GPU. Some GPUs lack some of its fields."""
+
+    def __init__(self, found: tuple[Any, Any] | None) -> None:
+        self._found = found
         self._highest_mhz = 0
         self._asked = -math.inf
         self._latest = dict[str, Any]()
@@ -49,22 +51,34 @@ class Monitor:
             self._latest = self._ask()
         return self._latest or None
 
+    def joules(self) -> float | None:
+        """Return the energy that the GPU has used so far. The figure moves in steps."""
+        millijoules = self._field("TotalEnergyConsumption")
+        return None if millijoules is None else millijoules / 1000
+
     def _ask(self) -> dict[str, Any]:
-        if not (found := _nvml()):
+        reasons = self._field("CurrentClocksThrottleReasons")
+        mhz = self._field("ClockInfo", "NVML_CLOCK_SM")
+        if reasons is None and mhz is None:
             return {}
-        nvml, gpu = found
-        try:
-            reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
-            mhz = nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM)
-            self._highest_mhz = max(self._highest_mhz, mhz)
-            if mhz >= 0.99 * self._highest_mhz:  # Some GPUs report their cap at full speed too.
-                reasons &= ~_POWER_CAP
-            return {
-                "sm_mhz": mhz,
-                "memory_mhz": nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_MEM),
-                "celsius": nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
-                "throttled": [name for bit, name in _THROTTLES.items() if reasons & bit],
-                "other_processes": max(len(nvml.nvmlDeviceGetComputeRunningProcesses(gpu)) - 1, 0),
-            }
-        except nvml.NVMLError:
-            return {}
+        self._highest_mhz = max(self._highest_mhz, mhz or 0)
+        reasons = reasons or 0
+        if mhz and mhz >= 0.99 * self._highest_mhz:  # Some GPUs report their cap at full speed too.
+            reasons &= ~_POWER_CAP
+        return {
+            "sm_mhz": mhz,
+            "memory_mhz": self._field("ClockInfo", "NVML_CLOCK_MEM"),
+            "celsius": self._field("Temperature", "NVML_TEMPERATURE_GPU"),
+            "throttled": [name for bit, name in _THROTTLES.items() if reasons & bit],
+            "other_processes": max(len(self._field("ComputeRunningProcesses") or ()) - 1, 0),
+        }
+
+    def _field(self, name: str, *constants: str) -> Any:
+        if not self._found:
+            return None
+        nvml, gpu = self._found
+        with suppress(nvml.NVMLError):
+            return getattr(nvml, f"nvmlDeviceGet{name}")(
+                gpu, *(getattr(nvml, c) for c in constants)
+            )
+        return None

@@ -96,8 +96,12 @@ def _build(source: Source, options: list[str], headers: dict[str, str]) -> bytes
             log = bytes(_ok(nvrtc.nvrtcGetProgramLogSize(program)))
             _ok(nvrtc.nvrtcGetProgramLog(program, log))
             raise compile_error(source, log.rstrip(b"\0").decode(errors="replace"))
-        cubin = bytes(_ok(nvrtc.nvrtcGetCUBINSize(program)))
-        _ok(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return bytes(_ok(nvrtc.nvrtcGetLoweredName(program, name))) + b"\n" + cubin
+        return bytes(_ok(nvrtc.nvrtcGetLoweredName(program, name))) + b"\n" + _machine_code(program)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _machine_code(program: Any) -> bytes:
+    cubin = bytes(_ok(nvrtc.nvrtcGetCUBINSize(program)))
+    _ok(nvrtc.nvrtcGetCUBIN(program, cubin))
+    return cubin

@@ -10,7 +10,7 @@ from cuda.bindings import driver
 
 from gpukit.backends.cuda import context
 from gpukit.backends.cuda.context import attach, ok
-from gpukit.backends.cuda.monitor import Monitor
+from gpukit.backends.cuda.monitor import Monitor, nvml_for
 from gpukit.device.arrays import allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Work
@@ -28,7 +28,9 @@ class EventTimer:
 
     def __init__(self) -> None:
         attach()
-        self.conditions = Monitor().conditions
+        monitor = Monitor(nvml_for(context.device.pci_bus_id()))
+        self.conditions = monitor.conditions
+        self.joules = monitor.joules
         flags = (0, 0, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         self._start, self._end, self._done = (ok(driver.cuEventCreate(each)) for each in flags)
         # Two integers that the host and the gate both see, at the same address.
@@ -43,7 +45,7 @@ class EventTimer:
         self.sample(lambda: None, 0.001, cold=True)
         sizes = np.geomspace(1, self._zeros.shape[0], 64).astype(int).tolist()
         probes = (functools.partial(self._read, size) for size in sizes)
-        self.tick = tick_of(self.sample(probe, 0, cold=False) or 0 for probe in probes)
+        self.tick = tick_of(self.sample(probe, 0.02, cold=False) or 0 for probe in probes)
 
     def unpin_cache(self) -> None:
         """Make cache lines that were loaded with the evict_last policy ordinary again.
@@ -80,6 +82,8 @@ class EventTimer:
                 ok(driver.cuEventRecord(self._start, this_thread.stream))
                 ok(driver.cuCtxWaitEvent(context.context.handle, self._start), _EVERY_STREAM)
                 work()
+                if not patience:  # Work that waits for the GPU itself must not lose by that.
+                    device.synchronize()
                 if every_stream:
                     ok(driver.cuCtxRecordEvent(context.context.handle, self._done), _EVERY_STREAM)
                     ok(driver.cuStreamWaitEvent(this_thread.stream, self._done, 0))

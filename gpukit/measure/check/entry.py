@@ -32,6 +32,8 @@ class Measurements:
     wall_us: float | None = None
     method: Literal["gated", "graph", "ungated"] = "gated"
     samples: list[float] = field(default_factory=list)
+    samples_with_host: list[float] | None = None
+    joules: float | None = None
     tick: float = 0
     doubt: str = ""
     kernels: list[KernelRun] | None = None
@@ -108,6 +110,7 @@ class Entry:
         self.passed = self.checked = False
         self.error = None
         self.measured.samples = []
+        self.measured.samples_with_host = self.measured.joules = None
         self.measured.doubt = ""
 
     @contextmanager

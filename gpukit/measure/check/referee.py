@@ -46,7 +46,7 @@ from gpukit.measure.check.judging import WrongResult
 from gpukit.measure.check.leaving import leave_results
 from gpukit.measure.check.matching import matches
 from gpukit.measure.check.preparing import Preparer
-from gpukit.measure.check.remarks import note_precision
+from gpukit.measure.check.remarks import note_cached_writes, note_precision
 from gpukit.measure.check.start import Start
 from gpukit.measure.check.trial import Trial
 from gpukit.results.timing import Timing
@@ -88,6 +88,7 @@ class Referee:
             check_after_rivals(self.checker, self.entries)
             self.start.restore(self.start.shared)
         note_precision(self.remaining)
+        note_cached_writes(self.remaining)
         self._any_switches = any(entry.switched for entry in self.entries)
         self._preparer.mark_all_dirty()
 
@@ -141,7 +142,7 @@ class Referee:
     def _compare_more_calls(self, entry: Entry, work: Work) -> None:
         if not entry.passed:
             return
-        lacking = ENOUGH_COMPARED - entry.compared if entry.measured.samples else 0
+        lacking = ENOUGH_COMPARED - entry.compared if entry.measured.wall_us else 0
         deadline = time.monotonic() + MOST_SECONDS
         self.start.restore(self.start.shared)
         for _ in range(max(lacking, FEWEST_IN_A_ROW)):

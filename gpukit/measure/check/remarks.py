@@ -1,12 +1,26 @@
-"""Notes on contenders that passed, but may owe their speed to lower precision."""
+"""Notes on contenders that passed, but may owe their speed to lower precision or to the cache."""
 
 from collections.abc import Sequence
 
 import ml_dtypes
 
+from gpukit.device.current import current
 from gpukit.measure.check.entry import Entry
 
 LARGER_ERROR = 8  # An error is remarked on if it is this many times a rival's.
+
+
+def note_cached_writes(entries: Sequence[Entry]) -> None:
+    """A call ends when its writes are in L2. That flatters one which does little but write."""
+    l2_bytes = current().limits.l2_bytes
+    for entry in entries:
+        lasting = {buffer for buffer in entry.reach if not buffer.view.on_host}
+        changed = sum(each.view.nbytes for each in lasting & entry.written)
+        written = max(entry.result_bytes, changed)
+        read = sum(each.view.nbytes for each in lasting - entry.written - {*entry.outputs})
+        if max(2 * read, l2_bytes / 16) < written <= 2 * l2_bytes:
+            most = f"{min(written, l2_bytes) / 1e6:.0f} MB"
+            entry.add_note(f"up to {most} of its writes can stay in L2, and reach DRAM untimed")
 
 
 def note_precision(entries: Sequence[Entry]) -> None:

@@ -64,7 +64,16 @@ class Guest:
         return None
 
     def sample(self, cold: bool) -> float:
-        return self.ask("sample", cold) or math.nan
+        return self.ask("run", "sample", cold) or math.nan
+
+    def sample_with_host(self, cold: bool) -> float:
+        return self.ask("run", "sample_with_host", cold) or math.nan
+
+    def take_turn(self, cold: bool) -> float:
+        return self.ask("run", "take_turn", cold) or math.nan
+
+    def holds_the_cap(self) -> bool:
+        return bool(self.ask("run", "holds_the_cap"))
 
     def be_checked(self, check: Check | None, why_none: str = "") -> None:
         self.check = check
@@ -87,6 +96,7 @@ class Guest:
         ours, entry.measured = entry.measured, state["measured"]
         entry.measured.function = str(self.call.side)
         entry.measured.samples = ours.samples
+        entry.measured.samples_with_host = ours.samples_with_host
         entry.measured.doubt = entry.measured.doubt or ours.doubt
         entry.measured.tick += BETWEEN_PROCESSES_US
         if self.inputs is None:

@@ -138,11 +138,9 @@ class Worker:
         graph = graph or bool(self._trial.graph)
         self._runner = Runner(self._referee, self._entry, graph, wall or bool(self._trial.wall))
 
-    def sample(self, cold: bool) -> float:
-        us = self._runner.sample(cold)
-        if self._runner.entry.in_race:
-            self._runner.entry.measured.samples.append(us)
-        return us
+    def run(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the runner."""
+        return getattr(self._runner, method)(*arguments)
 
     def check_again(self, was_timed: bool) -> None:
         assert self._entry

@@ -24,6 +24,10 @@ from gpukit.results.timing.schema import (
 
 # Where more than this share of a time lies outside kernels, their own ratio is given beside it.
 LAUNCH_SHARE = 0.2
+# An eager call is slower than a rival's if it takes this many times as long, and this much more.
+LONGER_CALL = 1.1
+LONGER_CALL_US = 10
+SUSTAINED = "it was timed in sustained use, at the power cap"
 
 
 class Race(BaseModel):
@@ -39,7 +43,8 @@ class Race(BaseModel):
 
     @model_validator(mode="after")
     def _rounds_agree(self) -> Self:
-        counts = {len(timing.samples) for timing in self.timings.values() if timing.samples}
+        lists = [each for t in self.timings.values() for each in (t.samples, t.samples_with_host)]
+        counts = {len(samples) for samples in lists if samples}
         if len(counts) > 1:
             raise ValueError("the contenders of a race must have as many samples as each other")
         return self
@@ -75,7 +80,37 @@ class Race(BaseModel):
     def fastest(self, *names: str) -> str | None:
         """Name the fastest of these, or of all contenders. A wrong one has no time to win with."""
         timed = [name for name in names or self.contenders if self.timed(name)]
-        return min(timed, key=lambda name: self[name].time.value, default=None)
+        alike = self.alike(*timed) if timed else {}
+        return min(alike, key=lambda name: alike[name].time.value, default=None)
+
+    def alike(self, *names: str) -> dict[str, Timing]:
+        """Return these timings, or all. If one includes the host's time, then all do that can."""
+        found = {name: self[name] for name in names or self.timings}
+        if any(timing.method == "ungated" and timing.samples for timing in found.values()):
+            for name, timing in found.items():
+                if samples := timing.samples_with_host:
+                    update = {"samples": samples, "method": "ungated", "samples_with_host": None}
+                    found[name] = timing.model_copy(update=update)
+        return found
+
+    def caveats(self, name: str, over: str) -> list[str]:
+        """Return what a reader must know to weigh a speed-up between the two."""
+        if not (self.timed(name) and self.timed(over)) or name == over:
+            return []
+        found = []
+        if self.conditions and self.conditions.sustained:
+            found.append(SUSTAINED)
+        methods = {self[name].method, self[over].method}
+        if "ungated" in methods and len(methods) > 1:
+            found.append("both times include the host's")
+        faster, slower = sorted((name, over), key=lambda each: self[each].time.value)
+        longer, shorter = self[faster].wall_us or 0, self[slower].wall_us or math.inf
+        if methods == {"gated"} and longer > LONGER_CALL * shorter + LONGER_CALL_US:
+            found.append(
+                f"the call of {faster} is slower than that of {slower} with the host's time: "
+                f"{longer:,.0f} µs against {shorter:,.0f}"
+            )
+        return found
 
     def time(self, name: str) -> Estimate:
         """Return a contender's median in microseconds, with its interval."""
@@ -84,8 +119,13 @@ class Race(BaseModel):
     def speedup(self, name: str, over: str) -> Estimate:
         """Return how many times faster ``name`` is. The two differ if the interval leaves out 1."""
         evidence.note(self, name)  # A claim rests on ``name`` even if ``over`` has no time.
-        other = self._trusted(over)
-        this = self._trusted(name)
+        self._trusted(over)
+        self._trusted(name)
+        alike = self.alike(name, over)
+        this = alike[name]
+        other = alike[over]
+        if (this.method == "ungated") != (other.method == "ungated") and LIMIT not in alike:
+            raise NotMeasured(f"of {name} and {over}, only one was timed with the host's time")
         ratio = paired_ratio(other.samples, this.samples, max(other.tick, this.tick))
         return Speedup.of(ratio, kernels_alone=self.kernel_speedup(name, over))
 
@@ -124,8 +164,7 @@ class Race(BaseModel):
         """Say what bounds each of the two, and what the counters show of the difference."""
         speedup = self.speedup(name, over)
         sides = {}
-        for each in (name, over):
-            timing = self[each]
+        for each, timing in self.alike(name, over).items():
             sides[each] = explanation.Side(
                 timing.time.value, timing.kernels or [], timing.why_counters_fall_short()
             )
@@ -135,6 +174,7 @@ class Race(BaseModel):
             found.sentences.append(
                 f"By their kernels alone, {name} is {kernels_alone:.2f}× as fast."
             )
+        found.sentences.extend(f"{each[0].upper()}{each[1:]}." for each in self.caveats(name, over))
         return found
 
     @property
@@ -196,7 +236,10 @@ class Race(BaseModel):
 
     def __str__(self) -> str:
         problems_first = self.problems() | self.timings
-        return "\n".join(f"{name}: {timing}" for name, timing in problems_first.items())
+        lines = [f"{name}: {timing}" for name, timing in problems_first.items()]
+        if self.conditions and self.conditions.sustained:
+            lines.append("The work holds the power cap, and was timed in sustained use.")
+        return "\n".join(lines)
 
     __repr__ = __str__
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, model_validator
 from gpukit.errors import GpukitError
 from gpukit.results import evidence
 from gpukit.results.kernels import KernelRun
-from gpukit.results.statistics import Estimate, median
+from gpukit.results.statistics import Estimate, Time, median
 from gpukit.results.timing import display
 
 # These names appear in a race or its table beside those of the contenders.
@@ -48,12 +48,13 @@ class Launch(BaseModel):
 class Conditions(BaseModel):
     """This describes the state of the GPU during a race."""
 
-    sm_mhz: int
-    memory_mhz: int
-    celsius: int
+    sm_mhz: int | None = None  # NVML lacks each of these three on some GPUs.
+    memory_mhz: int | None = None
+    celsius: int | None = None
     throttled: list[str]
     other_processes: int
     dropped_rounds: int = 0  # A round is dropped if the GPU throttled during it.
+    sustained: bool = False  # The work held the power cap, and was timed there in long turns.
 
 
 class Peak(BaseModel):
@@ -73,6 +74,9 @@ class Timing(BaseModel):
     error: float | None = None  # The check measured this error.
     on_purpose: bool = False  # The notebook expects the contender to be wrong.
     samples: list[Microseconds] = []
+    # These were taken in the same rounds, if a rival's time includes the host's and this does not.
+    samples_with_host: list[Microseconds] | None = None
+    joules: float | None = None  # A call takes this much energy in sustained use.
     tick: float = Field(default=0, ge=0, allow_inf_nan=False)  # A sample may be this many µs off.
     doubt: str = ""  # This says why the samples cannot be trusted. It is empty if they can.
     method: Literal["gated", "graph", "ungated"] = "gated"
@@ -110,7 +114,7 @@ class Timing(BaseModel):
             raise NotMeasured(f"there is no time: the contender is {self}")
         if self.doubt:
             evidence.note(self, None)  # A claim that reads this time must not get a verdict.
-        return median(self.samples, tick=self.tick)
+        return Time(*median(self.samples, tick=self.tick))
 
     @property
     def kernel_us(self) -> float | None:
@@ -156,6 +160,10 @@ class Timing(BaseModel):
         }
         if self.kernels:
             row["kernel_us"] = self.kernel_us
+        if self.samples_with_host:
+            row["us_with_host"] = median(self.samples_with_host).value
+        if self.joules:
+            row["joules"] = self.joules
         return row
 
     @property
@@ -168,6 +176,10 @@ class Timing(BaseModel):
             return f"{self.status}: {self.note}" if self.note else self.status
         time = median(self.samples, tick=self.tick)
         text = f"{time.value:.2f} µs [{time.low:.2f}, {time.high:.2f}], {len(self.samples)} samples"
+        if self.samples_with_host:
+            text += f", and {median(self.samples_with_host).value:.2f} µs with the host's time"
+        if self.joules:
+            text += f", {self.joules:.3g} J a call"
         if self.doubt:
             return f"in doubt: {self.doubt} ({text})"
         if self.result == "unchecked":

@@ -1,0 +1,122 @@
+"""Contenders are sampled in shuffled rounds, until their medians settle."""
+
+import bisect
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from gpukit.measure import timer as timing
+from gpukit.measure.check.entry import Entry
+from gpukit.measure.throttling import REPORTING_LAG, THROTTLED, ThrottleMonitor
+from gpukit.results.statistics import median
+from gpukit.results.timing import Conditions
+
+FEWEST_ROUNDS = 12
+USUAL_ROUNDS = 24
+MOST_ROUNDS = 200
+# If a round takes longer than SLOW_SECONDS, the fewest rounds that give an interval are enough.
+SLOW_ROUNDS = 8
+SLOW_SECONDS = 0.1
+NARROW = 0.005  # Sampling may stop when every interval is narrower than this share of its median.
+HEAVY_US = 1000  # Work that takes this long is tried for whether it holds the power cap.
+
+
+class Sampled(Protocol):
+    """A runner is one of these, and so is a contender in another process."""
+
+    entry: Entry
+
+    @property
+    def wall_us(self) -> float: ...
+
+    def sample(self, cold: bool) -> float:
+        """Return one time in microseconds, or NaN if the contender has dropped out."""
+
+    def sample_with_host(self, cold: bool) -> float:
+        """Return a time that includes the host's, whatever its own method is."""
+
+    def take_turn(self, cold: bool) -> float:
+        """Return its time in sustained use."""
+
+    def holds_the_cap(self) -> bool: ...
+
+
+def sample_rounds(
+    runners: Sequence[Sampled], cold: bool, budget: float, seed: int | None, heavy: bool = True
+) -> Conditions | None:
+    """Give each runner's entry its samples, and return the conditions that they were taken in.
+
+    Unless the work may be ``heavy``, it is not tried for the power cap, but only watched.
+    """
+    shuffler = np.random.default_rng(seed)
+    monitor = ThrottleMonitor()
+    doubt = "" if monitor.wait_for_full_speed() else THROTTLED
+    tried = (each for each in runners if heavy and each.entry.in_race and each.wall_us >= HEAVY_US)
+    if not monitor.sustained and any(each.holds_the_cap() for each in tried):
+        monitor.sustained = True
+    monitor.begin()
+
+    rounds: list[np.ndarray] = []
+    end_times: list[float] = []
+    taken = 0  # This counts the rounds that were dropped, too.
+    while len(rounds) < MOST_ROUNDS:
+        way = _ungated(runners), monitor.sustained
+        rounds.append(_one_round(runners, cold, monitor.sustained, shuffler))
+        end_times.append(time.perf_counter())
+        taken += 1
+        throttled = monitor.is_throttled() and not doubt
+        if throttled:
+            clean = bisect.bisect_left(end_times, end_times[-1] - REPORTING_LAG)
+            del rounds[clean:], end_times[clean:]
+            if not monitor.wait_for_full_speed():
+                if clean >= SLOW_ROUNDS:
+                    break
+                doubt = THROTTLED
+        if way != (_ungated(runners), monitor.sustained):  # Samples of two kinds must not mix.
+            del rounds[:], end_times[:]
+        elif not throttled and _enough(rounds, taken, monitor, budget):
+            break
+
+    for runner, (samples, with_host) in zip(runners, np.transpose(rounds, (1, 2, 0)), strict=True):
+        if runner.entry.in_race:
+            measured = runner.entry.measured
+            measured.samples = samples.tolist()
+            measured.samples_with_host = None if np.isnan(with_host).any() else with_host.tolist()
+            measured.tick = max(measured.tick, timing.timer().tick)
+            measured.doubt = measured.doubt or doubt
+    return monitor.conditions(dropped_rounds=taken - len(rounds))
+
+
+def _ungated(runners: Sequence[Sampled]) -> list[bool]:
+    return [runner.entry.measured.method == "ungated" for runner in runners]
+
+
+def _one_round(
+    runners: Sequence[Sampled], cold: bool, sustained: bool, shuffler: np.random.Generator
+) -> np.ndarray:
+    """Where one time includes the host's, every other contender gets a second one that does."""
+    ungated = _ungated(runners)
+    samples = np.full((len(runners), 2), np.nan)
+    for index in shuffler.permutation(len(runners)):
+        runner = runners[index]
+        samples[index, 0] = runner.take_turn(cold) if sustained else runner.sample(cold)
+        if any(ungated) and not ungated[index]:
+            samples[index, 1] = runner.sample_with_host(cold)
+    return samples
+
+
+def _enough(rounds: list[np.ndarray], taken: int, monitor: ThrottleMonitor, budget: float) -> bool:
+    seconds = monitor.seconds_sampled
+    is_slow = seconds / taken > SLOW_SECONDS
+    if len(rounds) >= (SLOW_ROUNDS if is_slow else FEWEST_ROUNDS) and seconds > budget:
+        return True
+    samples_of_each = np.transpose(rounds)[0]
+    return len(rounds) % USUAL_ROUNDS == 0 and all(map(_has_settled, samples_of_each))
+
+
+def _has_settled(samples: np.ndarray) -> bool:
+    middle, low, high = median(samples)
+    too_wide = high - low > max(NARROW * middle, 1.1 * timing.timer().tick)
+    return not too_wide  # A contender that dropped out has NaN, and holds nobody up.

@@ -1,0 +1,133 @@
+"""The timer and the counters on GPUs not at hand: modelled clocks, and the lists of CUPTI."""
+
+import ctypes
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import gpukit
+from gpukit.backends.cuda.monitor import Monitor
+from gpukit.errors import UnavailableError
+from gpukit.measure import sustained, timer as timing
+from gpukit.results import statistics
+from tests.measure.test_timer import CALM, verdict
+
+
+def test_a_clock_that_is_mostly_coarse_has_the_coarse_tick():
+    rng = np.random.default_rng(0)
+
+    def read(true):
+        step = rng.choice([1.024, 0.512, 0.064], np.shape(true), p=[0.75, 0.15, 0.1])
+        return np.round(np.round(true / step) * step, 3)
+
+    misses = 0
+    for _ in range(300):
+        tick = statistics.tick_of(read(np.geomspace(3, 60, 64)))
+        us = rng.uniform(4, 12)
+        _, low, high = statistics.median(read(us * rng.normal(1, 0.01, 24)), tick=tick)
+        misses += not low <= us <= high
+    assert misses <= 3
+    fine = (np.round(rng.uniform(3, 60, 64) / 0.032) * 0.032 for _ in range(100))
+    assert all(statistics.tick_of([*each, 3.2, 3.232]) == 0.032 for each in fine)
+
+
+@pytest.fixture
+def capped(clock, monkeypatch):
+    """Model a GPU whose clock follows the power that the last calls have drawn."""
+    for name in ("SETTLING_SECONDS", "TIMED_SECONDS", "_BATCH_SECONDS"):
+        monkeypatch.setattr(sustained, name, getattr(sustained, name) / 20)
+    monkeypatch.setattr(sustained, "_STALE_SECONDS", 0)
+    monkeypatch.setattr(timing, "eager_times", lambda work, prepare: (10.0, 1500.0))
+    gpu = SimpleNamespace(demand=0.0, us=0.0)
+
+    def call(demand):
+        gpu.demand += (demand - gpu.demand) / 30
+        gpu.us += 1500 * max(gpu.demand, 1)
+
+    def sample(work, patience, cold, every_stream=True):
+        gpu.us = 0
+        work()
+        return (gpu.us or 3) * clock.rng.normal(1, 0.003)
+
+    clock.sample = sample
+    clock.conditions = lambda: CALM | {"throttled": ["power cap"] * (gpu.demand > 1)}
+    clock.joules = lambda: 700 * time.perf_counter()
+    return call
+
+
+def test_work_that_holds_the_power_cap_is_timed_in_long_turns(capped):
+    race = gpukit.race({"a": lambda: capped(1.3), "b": lambda: capped(1.08)}, budget=0)
+    assert race.speedup("b", "a").value == pytest.approx(1.3 / 1.08, rel=0.02)
+    assert race["a"].joules == pytest.approx(700 * 1.3 * 1500e-6, rel=0.1)
+    found = verdict(race)
+    assert found.outcome == "reproduced" and any("sustained use" in each for each in found.caveats)
+
+
+def test_work_under_the_cap_is_timed_as_any_other(capped):
+    race = gpukit.race({"a": lambda: capped(0.9), "b": lambda: capped(0.5)}, budget=0)
+    assert not race.conditions.sustained and race["a"].joules is None
+
+
+def test_a_cap_that_never_lifts_is_no_fault(clock, monkeypatch):
+    monkeypatch.setattr(gpukit.measure.throttling, "STEADY_SECONDS", 0.05)
+    clock.reported = CALM | {"throttled": ["power cap"]}
+    race = gpukit.race({"a": lambda: clock.takes(20), "b": lambda: clock.takes(10)}, budget=0)
+    assert verdict(race).outcome == "reproduced" and race.conditions.sustained
+
+
+@pytest.mark.parametrize("lacking", ["memory", "Temperature", "Processes", "Energy"])
+def test_a_field_that_nvml_lacks_leaves_the_others(lacking):
+    class Nvml:
+        NVMLError = LookupError
+        NVML_CLOCK_SM, NVML_CLOCK_MEM, NVML_TEMPERATURE_GPU = "sm", "memory", "gpu"
+
+        def __getattr__(self, name):
+            def ask(gpu, which=None):
+                if lacking in name or which == lacking:
+                    raise LookupError
+                return [1, 2] if "Processes" in name else 0x20 if "Reasons" in name else 1000
+
+            return ask
+
+    monitor = Monitor((Nvml(), "the GPU"))
+    found = monitor.conditions()
+    assert found["sm_mhz"] == 1000 and found["throttled"] == ["software thermal limit"]
+    assert (found["memory_mhz"] is None) == (lacking == "memory")
+    assert (monitor.joules() is None) == (lacking == "Energy")
+
+
+@pytest.fixture(scope="module")
+def metrics():
+    from gpukit.backends.cuda import metrics
+
+    try:
+        metrics.library()
+    except UnavailableError:
+        pytest.skip("needs CUPTI")
+    return metrics
+
+
+def test_every_chip_from_turing_on_has_nearly_all_the_counters(metrics):
+    count, names = metrics.call(
+        "ProfilerHostGetSupportedChips", ctypes.c_size_t(), ctypes.c_void_p()
+    )
+    listed = {name.decode().upper() for name in (ctypes.c_char_p * count).from_address(names)}
+    chips = {chip for chip in listed if chip[:2] in ("TU", "GA", "AD", "GH", "GB")}
+    assert {"TU104", "GA100", "GA102", "AD104", "GH100", "GB100", "GB202", "GB20B"} <= chips
+    for chip in sorted(chips):
+        _, known, image = metrics.schedule(chip.encode())
+        lacking = metrics.METRICS.keys() - known
+        has_dram = not chip.endswith(("B", "C"))  # The others share the host's memory.
+        assert len(image) and all("dram" in name and not has_dram for name in lacking), (
+            chip,
+            lacking,
+        )
+
+
+@pytest.mark.parametrize(
+    ("status", "word"), [(43, "MIG"), (33, "vGPU"), (40, "vGPU"), (45, "WSL"), (35, "as root")]
+)
+def test_a_refusal_of_the_counters_names_its_reason(metrics, status, word):
+    assert word in metrics.reason_for(status, "RangeProfilerEnable")
