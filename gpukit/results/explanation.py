@@ -84,6 +84,11 @@ def _counts(side: Side, rival: Side, nbytes: int | None) -> causes.Counts:
     counts["kernel_us"] = sum(kernel.us for kernel in side.kernels)
     counts["launches"] = sum(kernel.calls for kernel in side.kernels)
     counts["blocks"] = math.prod(longest.grid)
+    counts["registers"] = longest.registers
+    counts["shared_bytes"] = longest.shared_bytes
+    counts["resident_blocks"] = longest.resident_blocks or 0
+    counts["room_pct"] = longest.room_pct or 0
+    counts[f"limited by {longest.limited_by}"] = 1
     counts["nbytes"] = nbytes or 0
     counts["threads_pct"] = counts["occupancy_pct"] * counts["multiprocessors_pct"] / 100
 
@@ -127,14 +132,21 @@ def explain(
     reasons: list[str] = []
     for cause in found:
         subject = "It also" if reasons else slower
-        reasons.append(f"{subject} {cause.sentence}.")
+        reasons.append(f"{subject} {cause.sentence}; try {cause.remedy}.")
     sentences = [f"{each} {causes.bound(counts[each])}." for each in counters]
     if found:
         sentences += reasons
     elif uncounted:
         sentences.append(f"Without counters there is no telling why: {uncounted.rstrip('.?')}.")
-    elif differ:
-        sentences.append("No counter differs enough to tell why one is slower.")
+    elif differ and counts:
+        read = combined(sides[slower].kernels)
+        if largest := causes.largest_differences(counts[slower], counts[faster], read):
+            listed = "; ".join(largest)
+            sentences.append(f"No rule names a cause. {slower} differs most in these: {listed}.")
+        else:
+            sentences.append(
+                "No counter differs by a tenth, so they do not tell why one is slower."
+            )
 
     if differ:
         headline = f"{slower} takes {ratio:.2f}× as long as {faster}"

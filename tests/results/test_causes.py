@@ -39,7 +39,9 @@ def test_a_difference_that_the_counters_do_not_show_gets_no_cause(fault):
     race["again"].samples = [1.3 * us for us in race["again"].samples]
     race["again"].kernels[0].us *= 1.3
     found = race.explain("clean", over="again")
-    assert found.causes == [] and "No counter differs enough" in str(found)
+    assert found.causes == [] and "No counter differs by a tenth" in str(found)
+    race["again"].kernels[0].counters["l2_sectors"] *= 3
+    assert "differs most in these: l2_sectors" in str(race.explain("clean", over="again"))
 
 
 def test_counters_of_only_a_part_of_a_call_explain_nothing():
