@@ -2,7 +2,7 @@
 
     python benchmarks/timer_trust.py [PART ...] [--keep FOLDER] [--before CHECKOUT]
 
-The parts are streams, company, alarms, runs and cost; by default, all. `--keep` adds this
+The parts are streams, company, alarms, capped, runs and cost; by default, all. `--keep` adds this
 machine's runs to a folder, and compares them with those that another machine left there.
 `--before` is another checkout of gpukit, whose races ours may take twice as long as.
 The exit status is 1 if any part falls short.
@@ -15,6 +15,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 import uuid
 from collections.abc import Callable
@@ -30,6 +31,7 @@ from gpukit.results import compare
 from gpukit.results.record import Record, load
 
 RACES, RUNS, COLUMNS = 200, 3, 4096
+CAPPED_RACES = 20  # So many self-races are run at each of two sizes.
 
 
 def kernel_us(work: Callable[[], Any]) -> float:
@@ -129,6 +131,57 @@ def alarms() -> bool:
     return false_alarms <= 5 and found >= 0.95 * RACES
 
 
+def alone_us(work: Callable[[], Any]) -> float:
+    """Run the work for 3 s, and time the second half by PyTorch's own events."""
+    import torch
+
+    for seconds in (1.5, 1.5):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        calls = 0
+        deadline = time.perf_counter() + seconds
+        start.record()
+        while time.perf_counter() < deadline:
+            for _ in range(8):
+                work()
+            calls += 8
+            end.record()
+            end.synchronize()
+    return float(1000 * start.elapsed_time(end) / calls)
+
+
+def capped() -> bool:
+    import torch
+
+    print("Products of bfloat16 matrices, which hold the power cap:")
+    seconds = []
+    false_alarms = 0
+    met = True
+
+    def speedup(works: dict[str, Callable[[], Any]]) -> gpukit.Estimate:
+        began = time.perf_counter()
+        race = gpukit.race(works)
+        seconds.append(time.perf_counter() - began)
+        if len(seconds) % (CAPPED_RACES + 1) == 1:
+            print(textwrap.indent(str(race), "    "))
+        return race.speedup("first", over="second")
+
+    for side in (8192, 16384):
+        a, b = (torch.randn(side, side, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+        zeros = torch.zeros_like(a)
+        of_random = functools.partial(torch.matmul, a, b)
+        of_zeros = functools.partial(torch.matmul, zeros, zeros)
+        raced = speedup({"first": of_random, "second": of_zeros}).value
+        alone = alone_us(of_zeros) / alone_us(of_random)
+        met &= abs(raced / alone - 1) <= 0.05
+        print(f"  {side:,}: zeros take {raced:.3f} of the time, and {alone:.3f} when each is alone")
+        for _ in range(CAPPED_RACES):
+            _, low, high = speedup({"first": of_random, "second": of_random})
+            false_alarms += low > 1 or high < 1
+    print(f"  {false_alarms} of {2 * CAPPED_RACES} self-races report a difference (at most 2 may)")
+    print(f"  the longest race takes {max(seconds):.1f} s (at most 15)")
+    return met and false_alarms <= 2 and max(seconds) <= 15
+
+
 def one_run(folder: str) -> None:
     """Kernels from 4 µs to 2 ms."""
     lab = gpukit.Experiment("unchanged", {"out": folder, "source": "gpu"})
@@ -216,6 +269,7 @@ if __name__ == "__main__":
         "runs": lambda: runs(options.keep),
         "cost": lambda: cost(options.before),
         "alarms": alarms,
+        "capped": capped,
         "company": company,
         "streams": streams,
     }

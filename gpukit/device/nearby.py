@@ -79,7 +79,8 @@ def _held_by(thing: Any, name: str) -> Named:
     elif issubclass(kind, dict):
         # A module's globals would lead everywhere.
         if "__builtins__" not in thing and not _all_plain(dict.values(thing)):
-            yield from ((str(key), value) for key, value in list(dict.items(thing)))
+            for key, value in list(dict.items(thing)):
+                yield key if isinstance(key, str) and len(key) < 40 else f"{name}[...]", value
     elif issubclass(kind, list | tuple):
         if not _all_plain(thing):
             yield from ((f"{name}[{index}]", item) for index, item in enumerate(thing))

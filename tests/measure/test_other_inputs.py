@@ -202,3 +202,18 @@ def test_a_much_larger_error_is_noted(x):
     works = {name: lambda e=e: 2 * x.get() * np.float32(1 + e) for name, e in errors.items()}
     found = checked(works)
     assert "× that of exact" in found["coarse"].note and not found["exact"].note
+
+
+def test_one_that_returns_the_reference_in_another_dtype_is_wrong(x):
+    reference = np.exp(HOST.astype(float))
+    works = {"honest": lambda: np.exp(x.get()), "copies": lambda: reference.astype("float32")}
+    assert results(checked(works, gpukit.matches(reference))) == {
+        "honest": "right",
+        "copies": "wrong",
+    }
+
+
+def test_one_that_assumes_probabilities_is_not_called_wrong():
+    p = HOST / HOST.sum()
+    found = checked({"any": lambda: np.log(p / p.sum()), "assumes": lambda: np.log(p)}, "any")
+    assert found["assumes"].result == "unchecked" and "a fixed answer" in found["assumes"].note

@@ -75,9 +75,16 @@ def test_an_old_answer_is_found_behind_any_conversion(race, x, finish):
     found = race({str(n): lambda n=n: finish(axpy(x, y, n=n)) for n in (9, N)})
     assert results(found) == {"9": "wrong", "64": "right"}
     only_parts = race({str(n): lambda n=n: finish(axpy(x, y, n=n)) for n in (9, 10)})
-    assert results(only_parts) == {"9": "wrong", "10": "unchecked"}
-    assert "name that in inputs= or outputs=" in only_parts["10"].note
+    assert only_parts["9"].result == "wrong" and only_parts["10"].result != "right"
     assert race({"9": lambda: finish(axpy(x, y, n=9))}, outputs=[y])["9"].result == "wrong"
+
+
+def test_one_that_appends_to_a_cache_and_reads_it_all_must_declare_that(race, x):
+    cache = gpukit.to_device(2 * HOST)
+    works = {"appends": lambda: axpy(x, cache, n=9).get().cumsum()}
+    check = gpukit.matches(2 * HOST.cumsum())
+    assert "name that in inputs= or outputs=" in race(works, check)["appends"].note
+    assert race(works, check, inputs=[cache])["appends"].result == "right"
 
 
 def test_scratch_that_a_rival_made_and_arrays_behind_attributes(race, x):

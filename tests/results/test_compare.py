@@ -4,6 +4,7 @@ import pytest
 from gpukit.cli import main
 from gpukit.results.compare import RUN_NOISE_SHARE, compare
 from gpukit.results.record import FIRST_TIMER
+from gpukit.results.timing import Conditions
 
 
 def verdicts(old, new, threshold=0.01):
@@ -120,3 +121,12 @@ def test_cases_on_one_side_are_summed_up(run):
     status, text = run(dict.fromkeys(range(2000), 100), {1: 100, -1: 100})
     assert status == 0 and len(text.splitlines()) < 8
     assert "Cases only in new: 1. Cases only in old: 1,999." in text
+
+
+def test_a_slower_clock_alone_is_no_regression(made_up):
+    old, new = made_up({1: 100, 2: 100}), made_up({1: 106, 2: 130})
+    for record, mhz in ((old, 1980), (new, 1860)):
+        for case in record.cases:
+            case.conditions = Conditions(sm_mhz=mhz, throttled=[], other_processes=0)
+    assert verdicts(old, new) == ["within the clocks' difference", "slower"]
+    assert "old: 1,980 MHz; new: 1,860" in compare([old], [new], 0.01).headline

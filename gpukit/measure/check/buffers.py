@@ -1,5 +1,6 @@
 """Reading, saving, filling and fingerprinting an array, whichever library made it."""
 
+import warnings
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from gpukit.device.interface import Span
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.errors import DeviceError
 
-_GLANCE = 64  # Arrays that are not equal nearly always differ among this many first bytes.
+_GLANCE = 64  # Arrays that are not equal nearly always differ among their first few elements.
 
 
 class Buffer:
@@ -118,23 +119,35 @@ class Buffer:
             self.fill(POISON)
 
     def equals(self, other: "Buffer") -> bool:
-        """Return whether the two hold the same elements in the same order, in whatever shape."""
+        """Return whether the two hold the same elements in the same order, in whatever shape.
+
+        Floats of different types are equal if those of ``other`` are these, converted.
+        """
         one, two = self.view, other.view
         same_dtype = one.dtype == two.dtype
+        if one.size == two.size and not same_dtype and self.holds_floats and other.holds_floats:
+            return _is_converted(self._first(), other._first()) and _is_converted(
+                self.read().reshape(-1), other.read().reshape(-1)
+            )
         if one.nbytes != two.nbytes or not (same_dtype or np.uint8 in (one.dtype, two.dtype)):
             return False
         if same_dtype and one.on_host == two.on_host:
             return len(set(fingerprints([self, other]))) == 1
-        if self._first_bytes() != other._first_bytes():
+        if self._first().tobytes()[:_GLANCE] != other._first().tobytes()[:_GLANCE]:
             return False
         return self.read().tobytes() == other.read().tobytes()
 
-    def _first_bytes(self) -> bytes:
+    def _first(self) -> np.ndarray:
         if self.view.on_host:
-            return bytes(self.view.owner.flat[:_GLANCE].tobytes()[:_GLANCE])
+            return np.asarray(self.view.owner.flat[:_GLANCE])
         dense = transfer.dense(self.view)
         first = dense._replace(shape=(min(dense.size, _GLANCE),))
-        return transfer.to_host(first).tobytes()[:_GLANCE]
+        return transfer.to_host(first)
+
+
+def _is_converted(source: np.ndarray, target: np.ndarray) -> bool:
+    with warnings.catch_warnings(action="ignore"):
+        return bool(np.array_equal(source.astype(target.dtype), target))
 
 
 def copy_on_device(view: View) -> View:

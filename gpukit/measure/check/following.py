@@ -197,6 +197,17 @@ def _require_agreement(
     if not theirs:  # The reference reads arrays that were not found, and gave its old answer.
         return None
     if mine == theirs and is_named and change.alteration is HALVED:
+        reversal = REVERSED.of(theirs)
+        moves = complaint_of(original, reference.answer(reversal))
+        if (
+            moves
+            and not entry.keeps_state
+            and not _disagreement(checker, entry, reference, reversal)
+        ):
+            return entry.leave_unchecked(
+                f"{complaint}. If it may assume their scale, as of probabilities, check it against "
+                "a fixed answer"
+            )
         raise WrongResult(f"it does not follow its input: {complaint}")
     if entry.keeps_state:
         kept = names_of(entry.kept)
