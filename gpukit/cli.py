@@ -170,12 +170,13 @@ def compare(old: Path, new: Path, threshold: str, format: str, out: Path, strict
 
     share = _percent(threshold)
     result = comparing.compare(comparing.load_run(old), comparing.load_run(new), share)
+    names = shown.names_of(old, new)
     if out:
         files.require_writable(out)
         files.require_free(out, "compare", ".md", ".html")
         files.write_atomically(out / "compare.md", shown.markdown(result))
-        files.write_atomically(out / "compare.html", shown.html(result))
-    click.echo(getattr(shown, format)(result))
+        files.write_atomically(out / "compare.html", shown.html(result, names))
+    click.echo(shown.html(result, names) if format == "html" else getattr(shown, format)(result))
     if format == "terminal" and (out or not result.same_gpu):
         print(f"Open {out / 'compare.html'}" if out else "Add --out DIR for the figure.")
     doubts = result.doubts() if strict else []
@@ -190,12 +191,16 @@ def compare(old: Path, new: Path, threshold: str, format: str, out: Path, strict
 def across(folders: list[Path], out: Path | None) -> None:
     """Write one page with every claim on each GPU, given a folder of reports from each."""
     from gpukit.report.across import page
+    from gpukit.report.export import write_index
 
-    text = page(folders)
     folder = out or files.runs_folder()
+    text = page(folders, folder)
     files.require_writable(folder)
     files.require_free(folder, "across", ".html")
     files.write_atomically(folder / "across.html", text)
+    for each in folders:
+        if each.resolve().parent == folder.resolve():  # Its index can then lead to the page.
+            write_index(each)
     print(f"Open {folder / 'across.html'}")
 
 

@@ -1,3 +1,4 @@
+import html
 import json
 import os
 import re
@@ -6,6 +7,7 @@ import sys
 
 import nbformat
 import pytest
+from bs4 import BeautifulSoup
 
 from gpukit import files
 from gpukit.cli import main
@@ -66,12 +68,27 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
 
     assert page.count("<summary>Its numbers") >= page.count("<figcaption>") - 1  # but for a tree
     assert "</details>\n<details><summary>Code" not in page
-    assert all(f'<figure id="{verdict.figure}">' in page for verdict in summary.verdicts)
+    assert len(summary.reply.split()) > 20 and summary.reply in html.unescape(page)
+    parsed = BeautifulSoup(page, "html.parser")
+    for verdict in summary.verdicts:
+        assert parsed.find("a", href=f"#{verdict.figure}")
+        (figure,) = parsed.find_all("figure", id=verdict.figure)
+        assert [cell.text for cell in figure.table.find_all("td")] == [
+            verdict.claimed,
+            verdict.found,
+        ]
+        assert verdict.claim in figure.text
+        if len(verdict.grounds) == 2 and not verdict.share:  # The two bars give the number.
+            first, second = (ground.us.value for ground in verdict.grounds)
+            assert (
+                min(abs(r / verdict.measured.value - 1) for r in (first / second, second / first))
+                < 0.03
+            )
 
     published = (files.PUBLISHED / f"{name}.html").read_text()
     for verdict in summary.verdicts:
         assert verdict.found in published and verdict.found in page
-        assert verdict.found in (out / "index.html").read_text()
+        assert verdict.found.partition(" (")[0] in (out / "index.html").read_text()
 
 
 @pytest.mark.xdist_group("large")

@@ -157,7 +157,7 @@ def test_a_formula_stays_text_in_the_csv_and_markup_in_the_markdown(sweep, tmp_p
     (row,) = csv.DictReader((tmp_path / "out" / "mine.csv").read_text().splitlines())
     assert (row["contender"], row["us"]) == ("'=1+1", "5.0")
     sweep([1], label="<b>|")
-    assert r"| size 1 | \<b\>\| | 5.00 µs" in (tmp_path / "out" / "mine.md").read_text()
+    assert r"| Case | Time of \<b\>\| |" in (tmp_path / "out" / "mine.md").read_text()
 
 
 @pytest.mark.emulator
@@ -200,4 +200,4 @@ def test_a_table_spells_out_large_numbers_and_has_no_empty_column(monkeypatch):
     monkeypatch.setattr(display, "_display", lambda data, **_: shown.append(data["text/html"]))
     table = pd.DataFrame({"us": [352_812.0, 5.91234]}).rename_axis(columns="contender")
     display.show(lambda: table)
-    assert re.findall(r"<t[hd]>(.*)</t[hd]>", shown[0]) == ["us", "352,812", "5.912"]
+    assert re.findall(r"<t[hd]>(.*)</t[hd]>", shown[0]) == ["time (µs)", "352,812", "5.912"]

@@ -69,6 +69,9 @@ class Driver:
     def cuInit(self, _):
         return self.status
 
+    def cuDeviceGetAttribute(self, value, *_):
+        value._obj.value = 1
+
     def cuDeviceGetName(self, name, *_):
         name.value = b"A GPU"
 

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,8 +14,8 @@ from IPython.core.getipython import get_ipython
 from gpukit import files
 from gpukit.device import sanitizing
 from gpukit.errors import UsageError
-from gpukit.identity import reach
-from gpukit.lab import cells, commands, display, export, findings, illustration, sealing, swept
+from gpukit.identity import contents, reach
+from gpukit.lab import cells, commands, display, export, findings, sealing, swept
 from gpukit.lab.findings import Finding, Findings
 from gpukit.lab.record_source import parameters_and_record
 from gpukit.lab.rehearsal import Rehearsal
@@ -25,11 +26,13 @@ from gpukit.measure.check.trial import Trial
 from gpukit.parameters import PATHS, injected
 from gpukit.report import comment
 from gpukit.results import claims, evidence
+from gpukit.results.claims import Verdict
 from gpukit.results.record import Case, Record
 from gpukit.results.standing import standing
 from gpukit.results.statistics import Estimate
 from gpukit.results.summary import EDITED, Problem
 from gpukit.results.sweep import Sweep, is_dtype, plain, recorded
+from gpukit.results.timing import NotMeasured
 from gpukit.revisions.paths import in_code, without_paths
 
 Value = TypeVar("Value")
@@ -71,7 +74,6 @@ class Experiment:
         self.measured_with = dict(self._run.record.parameters)
 
         self._code = reach.Portable(left_out=places, cleaned=without_paths)
-        self._figures: illustration.Figures = {}
         self._findings = Findings(name, self._cell)
         cells.listeners.add(self._findings)
         digest = findings.digest_of_parameters(namespace, list(given))
@@ -208,13 +210,29 @@ class Experiment:
         labels: dict[str, Any] = {"quantity": quantity, "reading": reading, "note": note}
         labels |= {"claimed_on": on, "measured_on": self.machine.gpu, "assuming": assuming}
         finding = Finding("claim", text, self._cell, code=findings.digest_of_claim(measure, stated))
-        with evidence.collecting() as used:
-            current = self._current(measure, finding.rests_on)
-            verdict = claims.judge(text, current, self._findings.cases, **stated, **labels)
+        current = self._current(measure, finding.rests_on)
+        labels["figure"] = f"claim-{contents.of_text(text)[:8]}"
+        verdict = claims.judge(text, current, self._findings.cases, **stated, **labels)
         claims.add_grounds(verdict, why, otherwise or {})
-        finding.value = verdict, used, len(self._figures)
+        finding.value = verdict
         self._findings.add(finding)
         display.show_verdict(verdict)
+
+    def answer(self, make: Callable[[Mapping[str, Verdict]], str], main: str = "") -> None:
+        """Open the report with the sentences that ``make`` works out, in answer to its question.
+
+        ``make`` gets the verdicts that were measured, by the numbers that their claims start with.
+        ``main`` is the number of the claim that the index shows.
+        """
+        verdicts = [each.value for each in self._findings.of("claim")]
+        measured = _Measured({v.claim.partition(". ")[0]: v for v in verdicts if v.measured})
+        finding = Finding("answer", "answer", self._cell, code=findings.digest_of_claim(make, main))
+        finding.rests_on = self._findings.of("claim")
+        finding.value = "", main
+        with suppress(NotMeasured):
+            sentences = claims.trusted(self._current(lambda: make(measured), finding.rests_on))
+            finding.value = in_code(sentences), main
+        self._findings.add(finding)
 
     def target(
         self,
@@ -234,12 +252,7 @@ class Experiment:
 
     def show(self, make: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         """Display the figure, table or sentence that ``make`` gives, or why it was not measured."""
-        anchor = f"drawn-{len(self._figures) + 1}"
-        current = self._current(functools.partial(make, *arguments, **options), [])
-        with evidence.collecting() as used:
-            drawn = display.show(current, anchor)
-        if drawn:
-            self._figures[anchor] = {race.key for race, _ in used if isinstance(race, Case)}
+        display.show(self._current(functools.partial(make, *arguments, **options), []))
 
     def rank(self, text: str, sweep: Sweep, peers: Sequence[str], name: str = "tuned") -> None:
         """Tell the report how the contender ``name`` stands against these peers and the limit."""
@@ -264,10 +277,10 @@ class Experiment:
             )
         if not self._findings.cases:
             export.require_nothing_to_lose(self._folder, self.name)
-        judged = [each.value for each in self._findings.of("claim")]
-        judged.sort(key=lambda each: _number_of(each[0].claim))
-        for verdict, used, figures_before in judged:
-            illustration.link(verdict, used, self._figures, figures_before, self.show)
+        verdicts = [each.value for each in self._findings.of("claim")]
+        verdicts.sort(key=lambda each: _number_of(each.claim))
+        reply, main = next((each.value for each in self._findings.of("answer")), ("", ""))
+        numbers = [each.claim.partition(". ")[0] for each in verdicts]
 
         for case, baseline, name in comment.to_explain(self._findings.cases):
             case.explain(name, baseline)  # A live case reads its counters now, for the record.
@@ -277,7 +290,9 @@ class Experiment:
             [_notice(each) for each in self._findings.of("sweep") if each.provenance.notice],
             banner=self._run.banner,
             parameters=self._parameters,
-            verdicts=[verdict for verdict, *_ in judged],
+            verdicts=verdicts,
+            reply=reply,
+            main=numbers.index(main) if main in numbers else 0,
             targets=[each.value for each in self._findings.of("target")],
             standings=[each.value for each in self._findings.of("ranking")],
         )
@@ -312,6 +327,11 @@ class Experiment:
             if stored != self.measured_with.get(key, stored) or stored != typed:
                 settings[key] = typed
         return commands.to_reanalyse(notebook, self._folder / f"{self.name}.json", settings)
+
+
+class _Measured(dict[str, Verdict]):
+    def __missing__(self, number: str) -> Verdict:
+        raise NotMeasured(f"claim {number} was not measured")
 
 
 def _bound_cases(

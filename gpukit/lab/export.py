@@ -23,7 +23,13 @@ def summarise(record: Record, notices: list[Problem], **found: Any) -> Summary:
         notices = [Problem(contender="This run", outcome=NO_CHANGE, detail=detail), *notices]
     results = [case[name].result for case in record.cases for name in case.contenders]
     observed = any(case.observation for case in record.cases)
+    is_untimed = not any(t.samples for case in record.cases for t in case.timings.values())
+    all_right = ""
+    if is_untimed and set(results) - {""} == {"right"}:
+        cases = "the one case" if len(record.cases) == 1 else f"all {len(record.cases)} cases"
+        all_right = f"Every contender that ran is right, in {cases}."
     return Summary(
+        all_right=all_right,
         name=record.notebook,
         machine=record.machine,
         measured=record.created,

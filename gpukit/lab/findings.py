@@ -24,7 +24,7 @@ Digest = Callable[[], str]
 
 @dataclass(eq=False)
 class Finding:
-    kind: str  # It is an experiment, a sweep, an observation, a claim, a target or a ranking.
+    kind: str  # It is an experiment, a sweep, an observation, a claim, a target, and so on.
     name: str
     cell: Cell
     value: Any = None

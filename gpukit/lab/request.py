@@ -49,6 +49,10 @@ class LiveCase(Case):
     def of(cls, case: Case) -> "LiveCase":
         return cls.model_construct(**dict(case))
 
+    @property
+    def can_count(self) -> bool:
+        return self._count is not None
+
     def explain(self, name: str, over: str) -> Explanation:
         self.speedup(name, over)  # If there is no speed-up, this raises before any GPU work.
         self._read_counters([name, over])

@@ -72,6 +72,8 @@ def bars(
         table = table[table[hue] != style.COPY_LIMIT].assign(of_limit=100 * table.of_limit)
         level = 100
     numbers = table[_distinct(*by, hue, value)]
+    if value == "of_limit" or (label and value not in LABELS):
+        numbers = numbers.rename(columns={value: label or LABELS[value]})
     cases = [" · ".join(map(str, row)) for row in table[list(by)].itertuples(index=False)]
     colours = {legend_label(name): colour for name, colour in style.palette(table[hue]).items()}
     table = table.assign(group=[textwrap.fill(case, 44) for case in cases])

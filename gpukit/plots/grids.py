@@ -40,6 +40,7 @@ def heat(
     axes.tick_params(axis="x", rotation=45)
     axes.grid(visible=False)
     axes.set_title(label)
+    axes.figure.set_label(f"Each cell is a case. Its number and its colour give the {scale}.")
     keep_numbers(axes.figure, grid.reset_index().assign(panel=label))
     _share_colour_bar(axes.figure, diverging, top, scale)
 
@@ -95,6 +96,7 @@ def decision_tree(tree: Any, classes: Sequence[str]) -> Figure:
 
     title = f"The tree's {tree.get_n_leaves()} leaves; a test that holds leads to the left"
     figure, (axes,) = canvas(title, height=3.6)
+    figure.set_label("Follow a case from the top. The leaf that it reaches is the tree's choice.")
     names = {
         "feature_names": list(tree.feature_names_in_),
         "class_names": [classes[int(each)] for each in tree.classes_],

@@ -17,7 +17,7 @@ def utilisation(rows: Sequence[tuple[str, str, float]], title: str) -> Figure:
     """Draw how busy each contender keeps each unit. A row is (unit, contender, per cent)."""
     style.apply()
     table = pd.DataFrame(rows, columns=["unit", "contender", "busy"])
-    label = "in use while its kernels run (% of the peak)"
+    label = "each unit's use while the kernels run (% of its peak)"
     figure = charts.bars(table, ["unit"], "busy", title=title, label=label)
     figure.axes[0].set_xlim(0, 105)
     plt.close(figure)  # Otherwise Jupyter would show it twice.
@@ -30,7 +30,12 @@ def roofline(rows: list[dict[str, Any]], tb_per_s: float, peaks: Mapping[str, fl
     table = pd.DataFrame(rows)
     best = table.loc[table.tflop_per_s.idxmax()]
     reached = f"{best.tflop_per_s:,.3g} TFLOP/s, {best.of_limit:.0%} of its limit"
-    figure, (axes,) = parts.canvas(f"{best.contender} reaches {reached}")
+    legend_height = 0.2 * (
+        table.contender.nunique() + len(peaks)
+    )  # Its long labels get a line each.
+    figure, (axes,) = parts.canvas(
+        f"{best.contender} reaches {reached}", height=3.6 + legend_height
+    )
     colours = style.palette(table.contender)
     parts.draw_series(axes, table, _INTENSITY, "tflop_per_s", "contender", colours, joined=False)
     span = [*table[_INTENSITY], *(peak / tb_per_s for peak in peaks.values())]

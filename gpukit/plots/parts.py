@@ -41,10 +41,8 @@ def titled(figure: Figure, title: str) -> Figure:
 
 def legend(figure: Figure, show: bool = True) -> None:
     """Put one legend under the figure, in place of those of its panels."""
-    entries: dict[str, Any] = {}
+    entries = legend_entries(figure)
     for axes in figure.axes:
-        handles, names = axes.get_legend_handles_labels()
-        entries |= dict(zip(names, handles, strict=True))
         if own := axes.get_legend():
             own.remove()
     if entries and show:
@@ -53,6 +51,14 @@ def legend(figure: Figure, show: bool = True) -> None:
         place: Any = "outside lower center"
         names = [textwrap.fill(name, 80) for name in entries]
         figure.legend(list(entries.values()), names, loc=place, ncols=columns)
+
+
+def legend_entries(figure: Figure) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
+        handles, names = axes.get_legend_handles_labels()
+        entries |= dict(zip(names, handles, strict=True))
+    return entries
 
 
 def legend_label(name: Any) -> str:

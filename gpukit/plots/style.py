@@ -77,6 +77,8 @@ _COLOURS = {
     EMPTY_LAUNCH: GREY,
 }
 _OTHERS = (SKY, INDIGO, GREEN, ORANGE, VERMILION, PINK, OLIVE, WINE, BLUE)
+_FAMILIES = ((ORANGE, VERMILION), (SKY, BLUE), (GREEN, OLIVE), (PINK, WINE))
+_ALIKE = {one: other for pair in _FAMILIES for one, other in (pair, pair[::-1])}
 
 
 def palette(names: Iterable[str]) -> dict[str, str]:
@@ -85,6 +87,9 @@ def palette(names: Iterable[str]) -> dict[str, str]:
     colours = {name: _COLOURS[name] for name in distinct if name in _COLOURS}
     for name in sorted(set(distinct) - set(colours)):
         free = [colour for colour in _OTHERS if colour not in colours.values()] or _OTHERS
+        # Two colours of one family are hard to tell apart, so they come last.
+        alike = {_ALIKE.get(colour) for colour in colours.values()}
+        free = [colour for colour in free if colour not in alike] or free
         colours[name] = free[zlib.crc32(name.encode()) % len(free)]
     return {name: colours[name] for name in distinct}
 

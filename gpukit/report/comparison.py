@@ -1,8 +1,11 @@
 """A comparison of two runs for the terminal, for a pull request, and as a page."""
 
 import base64
+import math
 import re
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -23,12 +26,15 @@ def _time(timing: Timing | None) -> str:
 
 
 def cells(comparison: Comparison) -> Iterator[list[str]]:
-    """Yield the table's rows. Those that need attention come first."""
-    quiet = ("no difference", "side by side")
-    ordered = sorted(
-        comparison.shown, key=lambda r: (r.verdict not in FAILURES, r.verdict in quiet)
-    )
-    for case, contender, old, new, ratio, verdict, _ in ordered:
+    """Yield the table's rows: new faults first, and then the largest changes."""
+
+    def place(row: Row) -> tuple[Any, ...]:
+        size = abs(math.log(row.ratio.value)) if row.ratio else 0
+        is_new_fault = row.verdict in FAILURES and not row.ratio
+        is_quiet = row.verdict in ("no difference", "not timed")
+        return not is_new_fault, row.verdict not in FAILURES, is_quiet, -size
+
+    for case, contender, old, new, ratio, verdict, _ in sorted(comparison.shown, key=place):
         change, low, high = (f"{each - 1:+.1%}" for each in ratio) if ratio else ("", "", "")
         interval = f"{low} to {high}" if ratio and comparison.same_gpu else ""
         yield [case, contender, _time(old), _time(new), change, interval, verdict]
@@ -46,10 +52,21 @@ def markdown(comparison: Comparison) -> str:
     return f"{as_text(comparison.headline)}\n\n{markdown_table(COLUMNS, cells(comparison))}"
 
 
-def html(comparison: Comparison) -> str:
+def names_of(old: Path, new: Path) -> tuple[str, str]:
+    """Name two runs by their files, or by their folders too where the files have one name."""
+    old, new = old.resolve(), new.resolve()
+    if old.name != new.name:
+        return old.name, new.name
+    return f"{old.parent.name}/{old.name}", f"{new.parent.name}/{new.name}"
+
+
+def html(comparison: Comparison, names: tuple[str, str] = ("old", "new")) -> str:
     timed = [row for row in comparison.rows if row.ratio]
     image, alt = _side_by_side(comparison, timed) if timed else ("", "")
-    values = {"headline": comparison.headline, "columns": COLUMNS, "rows": cells(comparison)}
+    gpus = comparison.old_gpu, comparison.new_gpu
+    runs = zip(("Old", "New"), names, gpus, comparison.dates or (), strict=False)
+    rows = list(cells(comparison))
+    values = {"headline": comparison.headline, "columns": COLUMNS, "rows": rows, "runs": runs}
     return render("comparison.html", title="Two runs compared", image=image, alt=alt, **values)
 
 

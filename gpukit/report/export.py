@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from markupsafe import Markup
 from nbconvert.filters import strip_ansi
@@ -23,6 +24,7 @@ from gpukit.revisions.paths import in_code
 
 MOST_SOURCE_BYTES = 400_000  # A project that carries CUB would make a page of many megabytes.
 _EMBEDDED = re.compile(r'<script type="application/json" id="summary">(.*?)</script>')
+_RUN = re.compile(r'<a class="run" href="(.*?)">(.*?)</a>')
 _IMAGES = ("image/svg+xml", "image/png", "image/jpeg")
 
 
@@ -66,7 +68,6 @@ def page(notebook: Any, path: Path, command: str, index: Path) -> str:
         question=question,
         summary=summary,
         blocks=blocks,
-        numbers={block.details.get("anchor"): block.number for block in blocks},
         code=_code,
         sources=sources,
         times=base64.b64encode(times).decode(),
@@ -130,10 +131,12 @@ def _blocks(cell: Any, folder: Path) -> Iterator[Block]:
         elif kind := next((each for each in _IMAGES if each in data), None):
             image = base64.b64encode(data[kind].encode()).decode() if "svg" in kind else data[kind]
             yield Block("figure", f"{kind};base64,{image.strip()}", metadata.get(kind, {}))
-        elif "text/html" in data:
+        elif "text/html" in data and not any("plotly" in kind for kind in data):
             yield Block("output", in_code(data["text/html"]))
         elif text := data.get("text/markdown") or data.get("text/latex"):
             yield Block("prose", as_html(in_code(text), folder))
+        elif any(kind.startswith("application/") for kind in data):
+            yield Block("prose", "<p><i>An interactive output is left out of this page.</i></p>")
         elif "text/plain" in data:
             yield Block("text", in_code(strip_ansi(data["text/plain"])))
 
@@ -178,7 +181,26 @@ def reports_in(folder: Path) -> dict[str, Summary]:
 
 def write_index(folder: Path) -> None:
     """List every report in the folder, those of earlier runs too."""
+    found = reports_in(folder)
+    # The atlas asks about our own kernels, and follows the discussions.
+    reports = dict(sorted(found.items(), key=lambda each: each[1].name == "shape_atlas"))
+    banners = {re.sub(r", [\d-]+\.$", ".", each.banner): None for each in reports.values()}
     index = render(
-        "index.html", title="What was claimed, and what held", reports=reports_in(folder)
+        "index.html",
+        title="What was claimed, and what held",
+        reports=reports,
+        banners=banners,
+        elsewhere=_elsewhere(folder),
     )
     files.write_atomically(files.index_in(folder), index)
+
+
+def _elsewhere(folder: Path) -> dict[str, str]:
+    """If the page across GPUs lies above this folder and has its run, return the links to add."""
+    across = folder.resolve().parent / "across.html"
+    text = across.read_text("utf-8", "replace") if across.is_file() else ""
+    runs = {unquote(link): Markup(gpu).unescape() for link, gpu in _RUN.findall(text)}
+    if not runs.pop(f"{folder.resolve().name}/{files.index_in(folder).name}", None):
+        return {}
+    others = {f"The run on {gpu}": f"../{link}" for link, gpu in runs.items()}
+    return others | {"Every claim across GPUs": "../across.html"}

@@ -1,17 +1,13 @@
-"""These figures choose their own rows and titles from a sweep or a claim."""
+"""This figure chooses its own rows and title from a sweep."""
 
 from collections.abc import Sequence
 
-import pandas as pd
 from matplotlib.figure import Figure
 
 from gpukit.plots.charts import bars
-from gpukit.results.record import Case
 from gpukit.results.standing import OURS
 from gpukit.results.sweep import Sweep
-from gpukit.results.timing import LIMIT, NotMeasured
-
-MOST_CASES = 12
+from gpukit.results.timing import LIMIT
 
 
 def ladder(sweep: Sweep, by: Sequence[str], what: str) -> Figure:
@@ -24,18 +20,3 @@ def ladder(sweep: Sweep, by: Sequence[str], what: str) -> Figure:
         f"and has the lowest time in {wins} of {len(sweep)} cases"
     )
     return bars(sweep.times(), by, title=title)
-
-
-def times_behind(claim: str, used: list[tuple[Case, str | None]]) -> Figure:
-    """Draw the times that a claim rests on. Of many cases, only the first are drawn."""
-    rows = {
-        (case.label, name): case.time(name).value
-        for case, name in used
-        if name and case.timed(name)
-    }
-    if not rows:
-        raise NotMeasured(f"no figure shows what this rests on: {claim}".removesuffix("."))
-    table = pd.Series(rows).rename_axis(["case", "contender"]).reset_index(name="us")
-    shown = table[table.case.isin(table.case.unique()[:MOST_CASES])]
-    some = f"Some of the {table.case.nunique()} cases" if len(shown) < len(table) else "The times"
-    return bars(shown, ["case"], "us", title=f"{some} behind the claim: {claim}")

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from gpukit.results import evidence
+from gpukit.results.grounds import Ground, behind, pair_with
 from gpukit.results.statistics import Estimate, Speedup
 from gpukit.results.timing import NotMeasured, Race, Timing
 from gpukit.results.timing.race import SUSTAINED
@@ -61,7 +62,9 @@ class Verdict(BaseModel):
     caveats: list[str] = []
     kernels_alone: float | None = None  # This is the kernels' own ratio, if launches weigh in it.
     bounds: dict[str, float] = {}  # The claim gave these values for about, above and below.
-    figure: str = ""  # This is the anchor of the figure that shows the claim's cases.
+    figure: str = ""  # This is the anchor of the figure that shows its evidence.
+    grounds: list[Ground] = []  # That figure has these times.
+    cases: int = 0  # The measure read this many cases.
     reading: str = ""  # These are the claim's words, where the bounds are our reading of them.
     note: str = ""  # This is anything else that there is to know of the claim itself.
     assuming: str = ""  # We chose this where the claim left something open.
@@ -262,8 +265,9 @@ def judge(
         rule = _outcome_of_share if share else outcome_of
         verdict.outcome = rule(verdict.measured, about, above, below)
         everything: evidence.Used = [(race, name) for race in races for name in race.contenders]
-        verdict.caveats = _caveats(used or everything)
+        verdict.caveats = _caveats(used or everything, verdict.measured)
         verdict.kernels_alone = _kernels_alone(verdict.measured, used)
+        verdict.grounds, verdict.cases = behind(verdict.measured, list(used))
     return verdict
 
 
@@ -284,7 +288,7 @@ def _kernels_alone(measured: Estimate, used: evidence.Used) -> float | None:
     return None
 
 
-def _caveats(used: evidence.Used) -> list[str]:
+def _caveats(used: evidence.Used, measured: Estimate) -> list[str]:
     found = set()
     for race, name in used:
         if race.conditions and race.conditions.other_processes:
@@ -296,19 +300,22 @@ def _caveats(used: evidence.Used) -> list[str]:
             found.add(f"{name} is unchecked")
         elif timing.has_problem:
             found.add(f"cases are left out ({name}: {timing.shown_status})")
-    return sorted(found | _caveats_of_pairs(used))
+    return sorted(found | _caveats_of_pairs(used, measured))
 
 
-def _caveats_of_pairs(used: evidence.Used) -> set[str]:
+def _caveats_of_pairs(used: evidence.Used, measured: Estimate) -> set[str]:
     """Give each kind of caveat once, as the first race that has it words it."""
     races = {id(race): race for race, _ in used}
     kinds: dict[str, str] = {}
     for race in races.values():
-        names = dict.fromkeys(n for each, n in used if each is race and n in race.contenders)
+        names = [
+            *dict.fromkeys(n for each, n in used if each is race and n and n in race.contenders)
+        ]
         if race.conditions and race.conditions.sustained and names:
             kinds["sustained"] = SUSTAINED
+        deciding = set(names if len(names) == 2 else pair_with(measured, race, names))
         for pair in itertools.combinations(names, 2):
-            for caveat in race.caveats(*pair):
+            for caveat in race.caveats(*pair, calls=set(pair) == deciding):
                 kinds.setdefault(caveat.partition(":")[0], caveat)
     return set(kinds.values())
 

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from statistics import NormalDist
 from typing import NamedTuple
@@ -75,6 +76,7 @@ class Comparison:
     rows: list[Row]
     timers: tuple[str, str] | None = None  # These are the old and the new timer, if they differ.
     other_processes: bool = False  # Another process used the GPU during either run.
+    dates: tuple[datetime, datetime] | None = None  # The old and the new run were begun then.
     clocks: tuple[int, int] | None = None  # These are the old and the new MHz, if they differ.
 
     @property
@@ -250,7 +252,10 @@ def compare(old: Sequence[Record], new: Sequence[Record], threshold: float) -> C
     first_timers = next(iter(timers.values()), None)
     differing = [each for each in clocks.values() if each and old_gpu == new_gpu]
     furthest = max(differing, key=lambda mhz: max(mhz) / min(mhz), default=None)
-    return Comparison(old_gpu, new_gpu, threshold, rows, first_timers, other_processes, furthest)
+    dates = min(each.created for each in old), min(each.created for each in new)
+    return Comparison(
+        old_gpu, new_gpu, threshold, rows, first_timers, other_processes, dates, furthest
+    )
 
 
 def _is_sustained(case: Case) -> bool:

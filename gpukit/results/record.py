@@ -70,6 +70,11 @@ class Case(Race):
             timing.uncounted = without_paths(timing.uncounted)
 
     @property
+    def can_count(self) -> bool:
+        """A stored case cannot read counters that it lacks."""
+        return False
+
+    @property
     def observed(self) -> Any:
         evidence.note(self, None)
         if self.observation is None:
@@ -137,7 +142,14 @@ def as_shown(value: Any) -> Any:
 
 def describe(parameters: dict[str, Any]) -> str:
     """Write parameters as a label, such as "shape (2, 3), axis 0"."""
-    return ", ".join(f"{key} {as_shown(value)}" for key, value in parameters.items())
+
+    def worded(key: str, value: Any) -> str:
+        if isinstance(value, bool):
+            return key if value else f"not {key}"
+        return f"{key} {as_shown(value)}"
+
+    flags_last = sorted(parameters.items(), key=lambda item: isinstance(item[1], bool))
+    return ", ".join(worded(key, value) for key, value in flags_last)
 
 
 def source_path(label: str, beside: Path | None = None) -> Path | None:

@@ -89,8 +89,13 @@ class Run(Mapping[str, Sweep]):
 
 
 def load(name: str | os.PathLike[str]) -> Run:
-    """Open a run by a published notebook's name, a record's path, or a folder of records."""
+    """Open a run by a published notebook's name, a record's path, or a folder of records.
+
+    A name such as ``"h200/softmax_dims"`` opens another GPU's published run.
+    """
     published = {path.stem: path for path in sorted(files.PUBLISHED.glob("*.json"))}
+    for each in sorted(files.PUBLISHED.parent.glob("h*/*.json")):
+        published[f"{each.parent.name}/{each.stem}"] = each
     path = Path(name).expanduser()
     if isinstance(name, str) and name in published:
         path = published[name]

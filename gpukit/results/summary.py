@@ -25,7 +25,9 @@ class Standing(BaseModel):
     reason: str = ""  # This says why there are no figures, if there are none.
     cases: int = 0
     over_peer: float = 0  # This is the geometric mean of the speed-ups.
+    median_over_peer: float = 0
     least_over_peer: float = 0
+    peers: list[str] = []  # Each of these was timed in some case.
     losses: int = 0  # A peer is measurably faster in this many cases.
     of_limit: float | None = None  # This is the median share of the copy limit.
     least_of_limit: float | None = None
@@ -77,6 +79,9 @@ class Summary(BaseModel):
     name: str
     title: str = ""
     question: str = ""  # This is the notebook's first paragraph.
+    reply: str = ""  # These sentences answer it, if the notebook has worked them out.
+    main: int = 0  # This is the place of the main claim among the verdicts.
+    all_right: str = ""  # A run that times nothing says here that its results were right.
     banner: str  # This says where the times came from.
     machine: Machine
     measured: datetime
@@ -101,10 +106,10 @@ class Summary(BaseModel):
 
     @property
     def answer(self) -> str:
-        """The answer says how the claims fared, and the first of them in particular."""
-        if not self.verdicts:
-            return ""
-        first = self.verdicts[0]
+        """The answer is the notebook's own, or else says how the claims fared."""
+        if self.reply or self.all_right or not self.verdicts:
+            return self.reply or self.all_right
+        first = self.main_verdict
         claim = re.sub(r"^\d+[a-z]?\. ", "", first.claim).removesuffix(".")
         text = f"“{claim}”, claimed on {first.claimed_on}: {first.outcome}"
         if first.measured:
@@ -114,9 +119,8 @@ class Summary(BaseModel):
         return f"{text}."
 
     @property
-    def standing_sentence(self) -> str:
-        gains = [f"{s.over_peer:.2f}× ({s.text})" for s in self.standings if not s.reason]
-        return f"Over the fastest peer, ours runs at {', '.join(gains)}." if gains else ""
+    def main_verdict(self) -> Verdict:
+        return self.verdicts[self.main]
 
     def __str__(self) -> str:
         lines = []
@@ -125,7 +129,7 @@ class Summary(BaseModel):
             lines.append(f"{heading}: {problem}")
         if self.nothing_ran:
             lines.append("UNCHECKED: no contender could run here.")
-        lines.append(self.banner)
+        lines += filter(None, [self.all_right, self.banner, self.reply])
         for verdict in self.verdicts:
             lines += [f"  {verdict}", f"  {'':<20}  {verdict.account}"]
         lines += [f"  {each.outcome:<20}  {each.text}: {each.reached}" for each in self.targets]

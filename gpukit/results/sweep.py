@@ -117,6 +117,9 @@ class Sweep:
     def explain(self, name: str, over: str, **wanted: Any) -> Explanation:
         """Explain the case with these parameters, or of several, that where the two differ most."""
         cases = self.where(**wanted)._timed_in_both(name, over)
+        counted = [case for case in cases if case[name].counted and case[over].counted]
+        if counted and not all(case.can_count for case in cases):  # A record has only some.
+            cases = counted
         widest = max(cases, key=lambda case: abs(np.log(case.speedup(name, over).value)))
         return widest.explain(name, over)
 
@@ -134,10 +137,16 @@ class Sweep:
         """Draw the contenders under the limits of memory and of arithmetic."""
         return roofline(self.some())
 
-    def plot(self, x: str) -> Any:
-        """Draw every contender's time against the parameter ``x``."""
-        from gpukit.results.sweep_plot import time_against
+    def plot(self, x: str, **others: "Sweep") -> Any:
+        """Draw every contender's time against the parameter ``x``.
 
+        Each keyword adds the same sweep from another run, as in ``plot("batch", H200=other)``.
+        """
+        from gpukit.results.sweep_plot import time_against, with_other_runs
+
+        if others:
+            cases = with_other_runs(self.some(), {k: each.some() for k, each in others.items()})
+            return Sweep(cases).plot(x)
         return time_against(x, [case for case in self if case.fastest()], self.times())
 
     def _repr_html_(self) -> str:
@@ -147,7 +156,9 @@ class Sweep:
         problems: dict[str, Timing] = {}
         for case in reversed(list(self)):
             problems |= case.problems()
-        table = self.table().to_html(index=False, float_format=readable, na_rep="")
+        table = display.with_headings(self.table()).to_html(
+            index=False, float_format=readable, na_rep=""
+        )
         return display.warnings(problems) + str(table)
 
 

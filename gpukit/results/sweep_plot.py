@@ -55,6 +55,18 @@ def time_against(x: str, cases: list[Case], times: pd.DataFrame) -> Figure:
     )
 
 
+def with_other_runs(cases: list[Case], others: dict[str, list[Case]]) -> list[Case]:
+    """Return the cases with a parameter ``run``, so that each run gets panels of its own."""
+    wanted = {case.key for case in cases}
+    runs = {"this run": cases, **others}
+    return [
+        case.model_copy(update={"parameters": case.parameters | {"run": name}})
+        for name, each in runs.items()
+        for case in each
+        if case.key in wanted
+    ]
+
+
 def _varies_apart(cases: list[Case], name: str, x: str) -> bool:
     """Say whether ``name`` tells apart cases with one ``x``. A size set by a shape does not."""
     alone = {repr(case.parameters.get(x)) for case in cases}

@@ -68,10 +68,11 @@ def test_claims_across_gpus(tmp_path, capsys):
     assert across(capsys, tmp_path, tmp_path / "one", tmp_path / "two")[0] == 0
     text = (tmp_path / "across.html").read_text()
     assert re.search(r"differ for 1 of\s+3 claims", text) and "<b>Other" not in text
-    assert (
-        re.search(r"differs</b> 1\. A thread per output", text)
-        and text.count("&lt;b&gt;Other") == 7
-    )
+    differing, agreeing = text.split("<h2>Verdicts that agree")
+    assert "1. A thread per output" in differing and "1. A thread per output" not in agreeing
+    for folder in ("one", "two"):
+        (anchor,) = re.findall(rf'href="{folder}/maxout_parallelism.html#(.+?)"', differing)
+        assert f'id="{anchor}"' in page and f'href="{folder}/index.html"' in differing
     assert "cannot be compared" not in text
 
     (tmp_path / "two" / "maxout_parallelism.html").write_text(

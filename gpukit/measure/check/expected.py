@@ -22,6 +22,9 @@ RTOL = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 1.6e-2}
 TIMES_THE_RIVALS_ERROR = 2
 # A contender that is off by more than this share of the answer's size sets no standard.
 WORST_RIVALS_ERROR = 0.25
+# A result that is off by more than this many times what is allowed needs no advice on tolerances.
+_FAR_OFF = 100
+_NOISE = 1e-3
 
 
 def precision(dtype: np.dtype) -> tuple[float, float]:
@@ -167,6 +170,10 @@ class Expected:
     def _term_sizes(self) -> TermSizes:
         return neighbours.term_sizes(self._survey, math.prod(self._shape))
 
+    def _is_noise(self, differences: Differences) -> bool:
+        """Say whether all is so small that it may be what was left when terms of 1 cancelled."""
+        return max(self._largest, differences.largest_gap) < _NOISE
+
     def _complaint(self, found: View, differences: Differences, rtol: float) -> str:
         index = tuple(map(int, np.unravel_index(differences.worst_at, self._shape)))
         expected = self._on_device or view_of(self._matrix.reshape(self._shape), "expected")
@@ -179,8 +186,14 @@ class Expected:
             return f"{text}. {differences.not_finite:,} are unwritten, or wrongly NaN or infinite"
         error = differences.worst * rtol
         if np.isfinite(error):
-            text += f", a relative error of {error:.2g} where {rtol:.2g} is allowed"
-        if rtol and self._tolerance is None and self._atol is None:
+            text += f", which is {differences.worst:.3g}× the difference allowed at rtol {rtol:.2g}"
+        is_near = differences.off < found.size / 2 and differences.worst < _FAR_OFF
+        if (
+            rtol
+            and self._tolerance is None
+            and self._atol is None
+            and (is_near or self._is_noise(differences))
+        ):
             text += ". If these are sums that cancel, give matches an atol"
         return text
 

@@ -6,6 +6,31 @@ from typing import Any
 
 from gpukit.results.statistics import readable
 
+# A page shows these columns under other headings. Programs keep the short names.
+HEADINGS = {
+    "us": "time (µs)",
+    "gb_per_s": "bandwidth (GB/s)",
+    "of_limit": "share of the limit",
+    "tflop_per_s": "arithmetic (TFLOP/s)",
+    "speedup": "speed-up (×)",
+    "wall_us": "eager call (µs)",
+    "kernel_us": "kernels alone (µs)",
+    "us_with_host": "with the host (µs)",
+    "joules": "energy (J)",
+    "error": "relative error",
+    "low": "99% interval from",
+    "high": "to",
+}
+
+
+def with_headings(table: Any) -> Any:
+    def heading(name: Any) -> Any:
+        if isinstance(name, str) and name.endswith("_pct"):
+            return f"{name.removesuffix('_pct').replace('_', ' ')} (%)"
+        return HEADINGS.get(name, name)
+
+    return table.rename(columns=heading)
+
 
 def warnings(problems: Mapping[str, object]) -> str:
     """Return a paragraph for each contender's problem, to go above a table."""
@@ -17,4 +42,5 @@ def table(rows: list[dict[str, Any]]) -> str:
     """Return a table whose rows are headed by their contenders."""
     import pandas as pd
 
-    return str(pd.DataFrame(rows).set_index("contender").to_html(float_format=readable, na_rep=""))
+    headed = with_headings(pd.DataFrame(rows).set_index("contender"))
+    return str(headed.to_html(float_format=readable, na_rep=""))

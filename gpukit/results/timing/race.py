@@ -93,8 +93,11 @@ class Race(BaseModel):
                     found[name] = timing.model_copy(update=update)
         return found
 
-    def caveats(self, name: str, over: str) -> list[str]:
-        """Return what a reader must know to weigh a speed-up between the two."""
+    def caveats(self, name: str, over: str, *, calls: bool = True) -> list[str]:
+        """Return what a reader must know to weigh a speed-up between the two.
+
+        With ``calls``, that includes whether the host's time points the other way.
+        """
         if not (self.timed(name) and self.timed(over)) or name == over:
             return []
         found = []
@@ -105,7 +108,7 @@ class Race(BaseModel):
             found.append("both times include the host's")
         faster, slower = sorted((name, over), key=lambda each: self[each].time.value)
         longer, shorter = self[faster].wall_us or 0, self[slower].wall_us or math.inf
-        if methods == {"gated"} and longer > LONGER_CALL * shorter + LONGER_CALL_US:
+        if calls and methods == {"gated"} and longer > LONGER_CALL * shorter + LONGER_CALL_US:
             found.append(
                 f"the call of {faster} is slower than that of {slower} with the host's time: "
                 f"{longer:,.0f} µs against {shorter:,.0f}"
