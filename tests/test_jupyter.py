@@ -125,7 +125,10 @@ def test_the_lab_serves_a_link_from_its_own_pages_and_from_no_other(tmp_path):
                 page = f"{address}/files/reports/h100/index.html"
                 return who.get(page, headers={"Sec-Fetch-Site": site}, allow_redirects=False)
 
-            assert status(user, "same-origin").status_code == 200
+            served = status(user, "same-origin")
+            policy = served.headers["Content-Security-Policy"]
+            assert served.status_code == 200
+            assert "sandbox allow-same-origin" in policy and "allow-scripts" not in policy
             assert {status(user, site).status_code for site in ("same-site", "cross-site")} == {403}
             assert "/login" in status(stranger, "same-origin").headers["Location"]
         finally:
