@@ -133,3 +133,40 @@ def test_the_lab_serves_a_link_from_its_own_pages_and_from_no_other(tmp_path):
             assert "/login" in status(stranger, "same-origin").headers["Location"]
         finally:
             server.kill()
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("return FILL_IN", ["'FILL_IN' is not defined", "line 2", "return FILL_IN"]),
+        ("return gpukit.Trial({}, nbites=4)", ["'nbites'", "line 2"]),
+        ("return gpukit.empty(n, 'no dtype')", ["no dtype", "line 2"]),
+    ],
+)
+def test_a_mistake_in_a_cell_is_one_line(tmp_path, capsys, body, words):
+    shell = InteractiveShell(ipython_dir=str(tmp_path), user_ns={"gpukit": gpukit, "out": tmp_path})
+    shell.run_cell(f"def setup(n):\n    {body}", store_history=True)
+    shell.run_cell("lab = gpukit.Experiment('mine', {'out': out})")
+    capsys.readouterr()
+    assert not shell.run_cell("lab.sweep('sizes', setup, n=[4])").success
+    (line,) = capsys.readouterr().out.strip().splitlines()
+    assert all(word in line for word in words)
+
+
+def test_the_lines_of_a_compiler_are_given_once_and_as_lines(tmp_path):
+    text = "__global__ void a(float* y) { oops }\n__global__ void b(float* y) {}"
+
+    def setup(n):
+        y = gpukit.empty(n)
+        return gpukit.Trial(
+            {name: lambda name=name: gpukit.Kernel(text, name)(y, grid=1, block=1) for name in "ab"}
+        )
+
+    lab = gpukit.Experiment("mine", {"out": tmp_path})
+    results = lab.sweep("sizes", setup, n=[1, 2])
+    lab.claim("b is faster.", lambda: results.speedup("b", over="a", n=1), above=1)
+    lab.finish()
+    comment = (tmp_path / "mine.md").read_text()
+    assert comment.count("did not compile") >= 2
+    assert len(re.findall(r"(?m)^    .*error.*oops", comment)) == 1
+    assert not re.search(r"(?m)^\S.*oops", comment)

@@ -66,7 +66,7 @@ def show_notice(notice: Problem) -> None:
 
 def show_problems(cases: Iterable[Case]) -> None:
     if problems := problems_in(cases):
-        text = "\n".join(map(str, problems))
+        text = "\n".join(problem.in_full for problem in problems)
         _html(_in_notebook(macro("problem_list")(problems)), text, metadata=NOTEBOOK_ONLY)
 
 

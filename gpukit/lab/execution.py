@@ -120,6 +120,8 @@ def _execute(notebook: Notebook, values: dict[str, Any], folder: Path) -> Any:
         except papermill.PapermillExecutionError as error:
             if error.ename == UsageError.__name__:
                 raise RunError(error.evalue) from None
+            if len(error.traceback) == 1:
+                raise RunError(error.traceback[0]) from None
             failed = folder / f"{notebook.name}.failed.ipynb"
             files.write_atomically(failed, draft.read_bytes())
             raise RunError(f"{error.ename}: {error.evalue}\nThe traceback is in {failed}") from None

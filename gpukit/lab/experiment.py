@@ -17,6 +17,7 @@ from gpukit.errors import UsageError
 from gpukit.identity import contents, reach
 from gpukit.lab import cells, commands, display, export, findings, sealing, swept
 from gpukit.lab.findings import Finding, Findings
+from gpukit.lab.mistakes import in_one_line
 from gpukit.lab.record_source import parameters_and_record
 from gpukit.lab.rehearsal import Rehearsal
 from gpukit.lab.replay import Replay
@@ -88,6 +89,7 @@ class Experiment:
     def _cell(self) -> cells.Cell:
         return cells.running(self._shell)
 
+    @in_one_line
     def sweep(
         self,
         name: str,
@@ -131,6 +133,7 @@ class Experiment:
         display.show_problems(finding.cases)
         return Sweep(finding.cases)
 
+    @in_one_line
     def observe(self, name: str, look: Callable[..., Any], **parameters: Any) -> Case:
         """Record what ``look(**parameters)`` returns: a profile, or anything that JSON can hold.
 
@@ -177,6 +180,7 @@ class Experiment:
 
         return checked
 
+    @in_one_line
     def claim(
         self,
         text: str,
@@ -218,6 +222,7 @@ class Experiment:
         self._findings.add(finding)
         display.show_verdict(verdict)
 
+    @in_one_line
     def answer(self, make: Callable[[Mapping[str, Verdict]], str], main: str = "") -> None:
         """Open the report with the sentences that ``make`` works out, in answer to its question.
 
@@ -234,6 +239,7 @@ class Experiment:
             finding.value = in_code(sentences), main
         self._findings.add(finding)
 
+    @in_one_line
     def target(
         self,
         text: str,
@@ -250,10 +256,12 @@ class Experiment:
         finding.value = claims.assess(text, current, at_least, at_most, style)
         self._findings.add(finding)
 
+    @in_one_line
     def show(self, make: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         """Display the figure, table or sentence that ``make`` gives, or why it was not measured."""
         display.show(self._current(functools.partial(make, *arguments, **options), []))
 
+    @in_one_line
     def rank(self, text: str, sweep: Sweep, peers: Sequence[str], name: str = "tuned") -> None:
         """Tell the report how the contender ``name`` stands against these peers and the limit."""
         text = in_code(text)

@@ -39,10 +39,15 @@ class Problem(BaseModel):
     contender: str
     outcome: str
     detail: str
+    output: str = ""  # These are a compiler's lines, unless an earlier problem has the same.
     on_purpose: bool = False
 
     def __str__(self) -> str:
         return f"{self.contender} {self.detail}"
+
+    @property
+    def in_full(self) -> str:
+        return f"{self}\n{self.output}".strip()
 
 
 def problems_in(cases: Iterable[Case]) -> list[Problem]:
@@ -55,12 +60,15 @@ def problems_in(cases: Iterable[Case]) -> list[Problem]:
                 groups[name, timing.result, on_purpose].append((case, timing))
             if timing.doubt:
                 groups[name, "in doubt", False].append((case, timing))
-    problems = [
-        Problem(
-            contender=name, outcome=outcome, detail=_detail(outcome, found), on_purpose=on_purpose
-        )
-        for (name, outcome, on_purpose), found in groups.items()
-    ]
+    problems: list[Problem] = []
+    for (name, outcome, on_purpose), found in groups.items():
+        detail, _, output = _detail(outcome, found).partition("\n")
+        problem = Problem(contender=name, outcome=outcome, detail=detail, on_purpose=on_purpose)
+        if all(output != earlier.output for earlier in problems):
+            problem.output = output
+        else:
+            problem.detail = detail.removesuffix(":")
+        problems.append(problem)
     order = ["wrong", "failed", "unchecked", "in doubt"]
     return sorted(problems, key=lambda each: (each.on_purpose, order.index(each.outcome)))
 
@@ -126,7 +134,7 @@ class Summary(BaseModel):
         lines = []
         for problem in self.problems:
             heading = "Expected" if problem.on_purpose else problem.outcome.upper()
-            lines.append(f"{heading}: {problem}")
+            lines.append(f"{heading}: {problem.in_full}")
         if self.nothing_ran:
             lines.append("UNCHECKED: no contender could run here.")
         lines += filter(None, [self.all_right, self.banner, self.reply])

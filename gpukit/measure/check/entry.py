@@ -9,7 +9,7 @@ from typing import Any, Literal
 from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.device.watch import Watch
-from gpukit.errors import GpukitError, UnavailableError, UsageError
+from gpukit.errors import CompileError, GpukitError, UnavailableError, UsageError
 from gpukit.measure.check.alterations import Change
 from gpukit.measure.check.buffers import Buffer
 from gpukit.measure.check.judging import WrongResult, one_line
@@ -160,5 +160,5 @@ def dropout_for(error: Exception) -> tuple[Dropout, str]:
         first_two_sentences = str(error).split(". ")[:2]
         return "skipped", ". ".join(first_two_sentences)
     if isinstance(error, GpukitError):
-        return "failed", one_line(error)
+        return "failed", str(error) if isinstance(error, CompileError) else one_line(error)
     return "failed", f"{type(error).__name__}: {one_line(error)}"

@@ -35,7 +35,9 @@ def with_headings(table: Any) -> Any:
 def warnings(problems: Mapping[str, object]) -> str:
     """Return a paragraph for each contender's problem, to go above a table."""
     sentences = [f"{name} is {problem}".strip() for name, problem in problems.items()]
-    return "".join(f"<p><b>{escape(sentence)}</b></p>" for sentence in sentences)
+    parts = [escape(sentence).partition("\n") for sentence in sentences]
+    outputs = dict.fromkeys(f"<pre>{output}</pre>" for _, _, output in parts if output)
+    return "".join([*(f"<p><b>{headline}</b></p>" for headline, _, _ in parts), *outputs])
 
 
 def table(rows: list[dict[str, Any]]) -> str:

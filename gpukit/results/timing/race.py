@@ -137,7 +137,8 @@ class Race(BaseModel):
         evidence.note(self, name)
         if not self.timed(name):
             why = self.timings.get(name) or self.timings.get(WHOLE_CASE) or "it was not in the race"
-            raise NotMeasured(f"{name} was not timed ({why})")
+            headline = str(why).partition("\n")[0].removesuffix(":")
+            raise NotMeasured(f"{name} was not timed ({headline})")
         return self[name]
 
     def kernel_speedup(self, name: str, over: str) -> float | None:
