@@ -14,6 +14,7 @@ from gpukit.cli import main
 from gpukit.lab import execution, notebooks
 from gpukit.report.export import summary_of
 from gpukit.results.record import load
+from tests import readme
 
 SMALL = {
     "shape_atlas": "-p count 6 -p compiled 1 -p peers torch -p large_cases 2 -p lstms 2 -p crfs 1",
@@ -85,6 +86,7 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
                 < 0.03
             )
 
+    readme.require_true(summary)
     published = (files.PUBLISHED / f"{name}.html").read_text()
     for verdict in summary.verdicts:
         assert verdict.found in published and verdict.found in page

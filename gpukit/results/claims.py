@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -304,20 +305,27 @@ def _caveats(used: evidence.Used, measured: Estimate) -> list[str]:
 
 
 def _caveats_of_pairs(used: evidence.Used, measured: Estimate) -> set[str]:
-    """Give each kind of caveat once, as the first race that has it words it."""
+    """Give each kind of caveat once, as the first race that has it words it.
+
+    That the host's time points the other way is said of the pair that decided, or of a pair of
+    which it is true in most of the races.
+    """
     races = {id(race): race for race, _ in used}
-    kinds: dict[str, str] = {}
+    found = []
+    slower_calls = defaultdict(list)
     for race in races.values():
-        names = [
-            *dict.fromkeys(n for each, n in used if each is race and n and n in race.contenders)
-        ]
+        names = [*dict.fromkeys(n for each, n in used if each is race and n in race.contenders)]
         if race.conditions and race.conditions.sustained and names:
-            kinds["sustained"] = SUSTAINED
-        deciding = set(names if len(names) == 2 else pair_with(measured, race, names))
-        for pair in itertools.combinations(names, 2):
-            for caveat in race.caveats(*pair, calls=set(pair) == deciding):
-                kinds.setdefault(caveat.partition(":")[0], caveat)
-    return set(kinds.values())
+            found.append(SUSTAINED)
+        for one, other in itertools.combinations(filter(None, names), 2):
+            slower = race.slower_call(one, other)
+            found += [each for each in race.caveats(one, other) if each != slower]
+            if slower and pair_with(measured, race, [one, other]):
+                found.append(slower)
+            elif slower and len(names) == 2:
+                slower_calls[slower.partition(":")[0]].append(slower)
+    found += [each[0] for each in slower_calls.values() if 2 * len(each) > len(races)]
+    return set({each.partition(":")[0]: each for each in reversed(found)}.values())
 
 
 def add_grounds(

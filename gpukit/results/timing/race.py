@@ -93,11 +93,8 @@ class Race(BaseModel):
                     found[name] = timing.model_copy(update=update)
         return found
 
-    def caveats(self, name: str, over: str, *, calls: bool = True) -> list[str]:
-        """Return what a reader must know to weigh a speed-up between the two.
-
-        With ``calls``, that includes whether the host's time points the other way.
-        """
+    def caveats(self, name: str, over: str) -> list[str]:
+        """Return what a reader must know to weigh a speed-up between the two."""
         if not (self.timed(name) and self.timed(over)) or name == over:
             return []
         found = []
@@ -106,14 +103,23 @@ class Race(BaseModel):
         methods = {self[name].method, self[over].method}
         if "ungated" in methods and len(methods) > 1:
             found.append("both times include the host's")
-        faster, slower = sorted((name, over), key=lambda each: self[each].time.value)
-        longer, shorter = self[faster].wall_us or 0, self[slower].wall_us or math.inf
-        if calls and methods == {"gated"} and longer > LONGER_CALL * shorter + LONGER_CALL_US:
-            found.append(
-                f"the call of {faster} is slower than that of {slower} with the host's time: "
-                f"{longer:,.0f} µs against {shorter:,.0f}"
-            )
+        if slower := self.slower_call(name, over):
+            found.append(slower)
         return found
+
+    def slower_call(self, name: str, over: str) -> str:
+        """Say so if the one that is faster on the GPU is slower with the host's time."""
+        if not all(self.timed(each) and self[each].method == "gated" for each in (name, over)):
+            return ""
+        faster, slower = sorted((name, over), key=lambda each: self[each].time.value)
+        longer = self[faster].wall_us or 0
+        shorter = self[slower].wall_us or math.inf
+        if longer <= LONGER_CALL * shorter + LONGER_CALL_US:
+            return ""
+        return (
+            f"the call of {faster} is slower than that of {slower} with the host's time: "
+            f"{longer:,.0f} µs against {shorter:,.0f}"
+        )
 
     def time(self, name: str) -> Estimate:
         """Return a contender's median in microseconds, with its interval."""
