@@ -134,7 +134,7 @@ def test_a_case_that_was_not_recorded_is_refused_with_those_that_were(tmp_path):
     options = ["--source", "recorded", "-p", "batch_sizes", "7", "--out", tmp_path]
     run = gpukit("run", "maxout_parallelism", *options)
     assert run.returncode == 1 and "batch 7" in run.stderr and "batch: 64, 256, 1024" in run.stderr
-    assert [path.name for path in tmp_path.iterdir()] == ["maxout_parallelism.failed.ipynb"]
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_users_notebook_runs_in_this_python_and_its_text_stays_text(tmp_path):

@@ -36,11 +36,10 @@ def test_python_examples(page, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_tutorials_commands(tmp_path):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    for commands in blocks(files.ROOT / "docs" / "first-experiment.md", "sh"):
-        script = f'gpukit() {{ python -m gpukit "$@"; }}\n{commands}'
-        subprocess.run(
-            ["sh", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True
-        )
+    commands = "".join(blocks(files.ROOT / "docs" / "first-experiment.md", "sh"))
+    script = f'gpukit() {{ python -m gpukit "$@"; }}\n{commands}'
+    subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)
+    assert "Function: bench.py:case" in (tmp_path / "project/reports/runs/fused.md").read_text()
     assert "+++ work tree:scale.cu" in (tmp_path / "project/reports/runs/change.html").read_text()
     summary = (tmp_path / "results" / "square.md").read_text()
     assert "wrong" not in summary and ("not measured" in summary) == current().emulated

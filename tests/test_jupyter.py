@@ -56,7 +56,7 @@ def test_a_new_experiment_is_short_and_runs_under_plain_papermill(tmp_path):
     assert len("\n".join(code).splitlines()) <= 40
     run = papermill("mine.ipynb", "out.ipynb", "-p", "sizes", "[100,1e3]", folder=tmp_path)
     assert run.returncode == 0, run.stderr
-    assert "| n 1000 | after |" in (tmp_path / "reports" / "runs" / "mine.md").read_text()
+    assert "| n 1000 | x 1000" in (tmp_path / "reports" / "runs" / "mine.md").read_text()
 
 
 class Driver:

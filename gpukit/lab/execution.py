@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import nbformat
 import papermill
@@ -66,11 +67,9 @@ def run(
     notebook: Notebook, values: dict[str, Any], folder: Path, sanitize: bool = True
 ) -> Summary | None:
     """Execute the notebook, and only then replace its page and executed copy in ``folder``."""
-    os.environ[sanitized.VARIABLE] = sanitizer.check(notebook, values, sanitize).model_dump_json()
-    try:
+    findings = sanitizer.check(notebook, values, sanitize).model_dump_json()
+    with patch.dict(os.environ, {sanitized.VARIABLE: findings, "GPUKIT_OUT": str(folder)}):
         executed = _execute(notebook, values, folder)
-    finally:
-        del os.environ[sanitized.VARIABLE]
     executed.metadata.pop("papermill", None)  # It holds this machine's paths.
     summary = export.summary_of(executed)
     if summary and values.get("record"):  # The record's parameters were the defaults.
@@ -89,7 +88,6 @@ def _execute(notebook: Notebook, values: dict[str, Any], folder: Path) -> Any:
         # With no folders to search, the only kernel is that of the environment that gpukit is in.
         # A blocking manager would wait for ever on one that has died.
         manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-        os.environ["GPUKIT_OUT"] = str(folder)
         manager.transport = "ipc"
         manager.ip = str(Path(scratch) / "kernel")
         draft = Path(scratch) / "executed.ipynb"

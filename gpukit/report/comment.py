@@ -1,5 +1,6 @@
 """The comment for a pull request, which sets each contender of a small run against the first."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -97,7 +98,7 @@ def _tables(pairs: Sequence[Pair], with_sweep: bool) -> Iterator[str]:
 
 def _row(pair: Pair, with_sweep: bool) -> dict[str, str]:
     case, baseline, name = pair
-    shares = {row["contender"]: row["of_limit"] for row in case.rows()}
+    shares = {row["contender"]: row.get("of_limit", math.nan) for row in case.rows()}
     both = list(dict.fromkeys([baseline, name]))
     error = case[name].error
     limit = " → ".join(f"{shares[each]:.0%}" for each in both) if pair.speedup else ""
