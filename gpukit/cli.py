@@ -54,8 +54,9 @@ def run(
     plans, folder = notebooks.prepare(names, given, out)
     failures = 0
     all_sound = True
-    for notebook, values in plans:
-        print(f"Running {notebook.name}", flush=True)
+    for number, (notebook, values) in enumerate(plans, 1):
+        progress = f", notebook {number} of {len(plans)}" if len(plans) > 1 else ""
+        print(f"Running {notebook.name}{progress}", flush=True)
         began = time.monotonic()
         try:
             summary = execution.run(notebook, values, folder, sanitize=not no_sanitize)

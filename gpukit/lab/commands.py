@@ -5,15 +5,17 @@ import os
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpukit import files
-from gpukit.lab.notebooks import Notebook
 from gpukit.parameters import PATHS
 from gpukit.revisions.paths import without_paths
 
+if TYPE_CHECKING:  # It brings nbformat, which would delay every notebook's first cell by seconds.
+    from gpukit.lab.notebooks import Notebook
 
-def to_repeat(notebook: Notebook, values: Mapping[str, Any]) -> str:
+
+def to_repeat(notebook: "Notebook", values: Mapping[str, Any]) -> str:
     """Return the command for a report's page. It names no folder of this machine."""
     bundled = notebook.path.parent == files.NOTEBOOKS
     words = ["gpukit", "run", notebook.name if bundled else notebook.path.name]

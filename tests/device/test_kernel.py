@@ -145,6 +145,12 @@ def test_a_gpu_without_a_toolkit_says_what_to_install_and_how_to_read_the_record
         doctor.require_gpu()
 
 
+def test_a_notebook_does_not_load_the_libraries_that_run_notebooks():
+    heavy = "{'nbformat', 'nbconvert', 'papermill'}"
+    run = python(f"import sys; from gpukit import Experiment; print({heavy} & set(sys.modules))")
+    assert run.stdout == "set()\n"
+
+
 def test_the_operations_wait_for_no_heavy_library():
     heavy = "{'pycuda', 'matplotlib', 'pandas', 'pydantic'}"
     run = python(f"import sys; from gpukit import layernorm; print({heavy} & set(sys.modules))")

@@ -15,6 +15,7 @@ import gpukit
 from gpukit.errors import UsageError
 from gpukit.measure.race import verify
 from gpukit.measure.timer import on_gpu
+from tests.measure.conftest import clock  # noqa: F401
 
 # The project has a compiled part, with the same names in every revision.
 FACTOR = "float factor(void) { return %s; }\n"
@@ -133,6 +134,32 @@ def test_a_side_in_trouble_is_a_row_and_the_rest_go_on(project):
     assert results(race) == ["right", *["failed"] * 4, "wrong", "wrong", "right"]
     assert all(words in race[how].note for how, words in notes.items())
     assert results(raced({how: side(n=60, how=how) for how in ("before", "fine")})) == ["right"] * 2
+
+
+MADE_UP_TIMES = f"""import sys
+sys.path.append({str(Path(__file__).parents[2])!r})
+import gpukit
+from gpukit.measure import timer
+from tests.measure.conftest import FakeTimer
+clock = FakeTimer()
+clock.noise = 0
+timer.timer = lambda: clock
+
+def case(us):
+    x = gpukit.random(8)
+    return lambda: clock.takes(us, 2 * x.get())
+"""
+
+
+@pytest.mark.emulator
+def test_an_interval_between_processes_allows_for_their_offset(project, clock):  # noqa: F811
+    Path("made_up.py").write_text(MADE_UP_TIMES)
+    one, other = (gpukit.isolated("made_up.py:case") for _ in range(2))
+    for before, after, differ in ((8.5, 8, False), (102, 100, True)):
+        race = gpukit.race({"before": one(us=before), "after": other(us=after)}, check="before")
+        speedup = race.speedup("after", over="before")
+        assert results(race) == ["right", "right"]
+        assert speedup.value == pytest.approx(before / after) and (speedup.low > 1) == differ
 
 
 def test_inputs_that_differ_are_refused_although_results_might_agree(project):

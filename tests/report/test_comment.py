@@ -1,0 +1,46 @@
+"""The comment for a pull request. The checks are real here, and the times are made up."""
+
+import numpy as np
+import pytest
+
+import gpukit
+from gpukit.lab import session
+from tests.measure.conftest import clock  # noqa: F401
+
+
+@pytest.fixture
+def comment(clock, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(session, "on_gpu", lambda: True)
+
+    def comment(after_us, with_bytes):
+        def setup(n):
+            x = np.arange(1.0, n + 1)
+            contenders = {
+                "before": lambda: clock.takes(100, 2 * x),
+                "after": lambda: clock.takes(after_us[n], x + x),
+            }
+            return gpukit.Trial(contenders, "before", nbytes=64 if with_bytes else None)
+
+        clock.noise, clock.idle, clock.copy = 0, 40, 40
+        lab = gpukit.Experiment("change", {"source": "gpu", "out": str(tmp_path)})
+        lab.sweep("sizes", setup, n=list(after_us))
+        lab.finish()
+        return (tmp_path / "change.md").read_text().replace("\\", "")
+
+    return comment
+
+
+@pytest.mark.parametrize("with_bytes", [True, False])
+def test_each_size_has_a_row_with_or_without_a_limit(comment, with_bytes):
+    text = comment({4: 80, 8: 50}, with_bytes)
+    (row,) = (line for line in text.splitlines() if line.startswith("| n 8 | x 8 float64"))
+    assert "| 100.00 µs | 50.00 µs | 2.00× [2.00, 2.00] | 0 |" in row
+    assert ("| 40% → 80% |" in text) == ("Share of the limit" in text) == with_bytes
+    assert "| n 4 |" in text and "SLOWER" not in text
+
+
+def test_the_size_that_lost_most_is_said_first(comment):
+    lines = comment({4: 107, 8: 120, 16: 50}, with_bytes=True).split("\n\n")
+    assert lines[1].startswith("**SLOWER**: at n 8, after takes 20.0% longer than before")
+    assert lines[2].startswith("**SLOWER**: at n 4, after takes 7.0% longer than before")
+    assert "SLOWER" not in lines[3]
