@@ -60,6 +60,7 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
         summary_of(nbformat.read(out / f"{name}.ipynb", 4)),
     )
     assert "Nothing was measured in this run" in page and "H100" in summary.banner
+    assert "<i>Not measured" not in page
     assert len(summary.verdicts) >= 3 and "not measured" not in {
         v.outcome for v in summary.verdicts
     }

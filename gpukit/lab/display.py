@@ -128,7 +128,8 @@ def _caption(figure: Figure) -> str:
     axes = figure.axes[0]
     x, y = (" ".join(label.split()) for label in (axes.get_xlabel(), axes.get_ylabel()))
     has_bars = any(isinstance(each, BarContainer) for each in axes.containers)
-    text = f"{y} against {x}" if x and y and not has_bars else x or y
+    has_named_rows = has_bars or axes.yaxis_inverted()
+    text = f"{y} against {x}" if x and y and not has_named_rows else x or y
     if not text:
         return ""
     if "log" in (axes.get_xscale(), axes.get_yscale()):

@@ -1,5 +1,6 @@
 """This figure shows a difference that lies in launches: each kernel's count, and its time."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import matplotlib.pyplot as plt
@@ -13,6 +14,8 @@ MOST_KERNELS = 6
 LONGEST_NAME = 30
 _OTHERS = "all other kernels"
 _IDLE = "no kernel running"
+# These are a template's return type, a namespace without a name, and the parameters.
+_NOT_ITS_NAME = re.compile(r"^std::enable_if<.*?>::type |\(anonymous namespace\)::|\(.*")
 
 Kernels = Sequence[tuple[str, str, int, float]]  # A row is (kernel, contender, launches, µs).
 
@@ -53,6 +56,6 @@ def _by_kernel(kernels: Kernels, idle_us: Mapping[str, float]) -> pd.DataFrame:
 
 def _short(name: str) -> str:
     """A library's kernels often differ only at the ends of their names."""
-    name = name.partition("(")[0] or name
+    name = _NOT_ITS_NAME.sub("", name) or name
     half = LONGEST_NAME // 2
     return name if len(name) <= LONGEST_NAME else f"{name[:half]}…{name[-half:]}"

@@ -51,7 +51,7 @@ def _wrap_labels(axes: Axes) -> int:
     labels = [label.get_text() for label in axes.get_yticklabels()]
     if max(map(len, labels), default=0) <= _LABEL_WIDTH:
         return 0
-    wrapped = [textwrap.fill(label, _LABEL_WIDTH) for label in labels]
+    wrapped = [textwrap.fill(label, _LABEL_WIDTH, break_long_words=False) for label in labels]
     axes.set_yticks(axes.get_yticks(), wrapped, fontsize=8)
     return max(label.count("\n") for label in wrapped) * len(wrapped) // 2
 
