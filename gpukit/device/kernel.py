@@ -35,7 +35,7 @@ class Kernel:
     parameter list, so plain Python numbers will do.
     """
 
-    _edit_check_interval = 0.0
+    edit_check_interval = 0.0
 
     def __init__(self, path_or_source: str | os.PathLike[str], name: str, **defines: Any) -> None:
         self._origin: Path | str
@@ -56,6 +56,7 @@ class Kernel:
         self.defines = defines
         self._loaded: tuple[Device, Source, Function, Signature] | None = None
         self._checked = 0.0
+        self._noted_in: made.Made | None = None
         self._maker = folders.running()
         self._machine_code: tuple[Path | None, str] | None = None
 
@@ -100,7 +101,8 @@ class Kernel:
         device = current()
         loaded = self._loaded
         now = time.monotonic()
-        if loaded and loaded[0] is device and now - self._checked < self._edit_check_interval:
+        is_recent = now - self._checked < self.edit_check_interval
+        if loaded and loaded[0] is device and is_recent and self._noted_in is made.innermost():
             return loaded
         if not loaded or loaded[0] is not device or contents.changed(loaded[1].read):
             source = assemble(self._origin, self.name, self.defines)
@@ -111,6 +113,7 @@ class Kernel:
             signature = Signature(self.name, declared_in(function.binary))
             loaded = self._loaded = device, source, function, signature
         self._checked = now
+        self._noted_in = made.innermost()
         made.note_built(loaded[1].read, self._machine_code)
         return loaded
 
@@ -119,7 +122,7 @@ class Builtin(Kernel):
     """One of gpukit's kernels. Its operation has checked the arguments and passes addresses."""
 
     # Looking at the files costs more than a launch, and nobody edits faster than this.
-    _edit_check_interval = 0.1
+    edit_check_interval = 0.1
 
     @property
     def function(self) -> Function:

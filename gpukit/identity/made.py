@@ -13,7 +13,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -70,9 +70,18 @@ guards: list[Callable[[Path], None]] = []  # Each may refuse a file that Python 
 _scopes = [whole_process]
 
 
-@contextmanager
-def noting() -> Iterator[Made]:
+def noting() -> AbstractContextManager[Made]:
     watch()
+    return noting_builds()
+
+
+def innermost() -> Made:
+    return _scopes[-1]
+
+
+@contextmanager
+def noting_builds() -> Iterator[Made]:
+    """Note what compilers read. Python's files are noted only if they are watched already."""
     made = Made()
     _scopes.append(made)
     try:

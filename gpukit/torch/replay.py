@@ -6,8 +6,10 @@ address is known before anything is launched.
 """
 
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,10 @@ import torch
 
 from gpukit.device.arrays import View, tensor_view
 from gpukit.device.current import current
+from gpukit.device.kernel import Builtin
 from gpukit.device.ownership import run_as_guest, this_thread
+from gpukit.identity import contents
+from gpukit.identity.made import noting_builds
 from gpukit.torch.bridge import allocating, stream_for
 
 _ALIGNMENT = 512
@@ -26,7 +31,11 @@ Allocator = Callable[[Shape, np.dtype], View]
 class _Needs:
     """What a call allocates: a tensor for each result, and one more for all its scratch space."""
 
-    def __init__(self, workspace: list[View], made: list[View], results: Any) -> None:
+    def __init__(
+        self, workspace: list[View], made: list[View], results: Any, built: dict[Path, str]
+    ) -> None:
+        self._built = built
+        self._checked = time.monotonic()
         self.tensors = [(tuple(each.shape), each.dtype) for each in results]
         numbers = {id(each): n for n, each in enumerate(results)}
         self._parts = []
@@ -38,6 +47,14 @@ class _Needs:
                 self._parts.append((view.shape, view.dtype, -1, scratch))
                 scratch += -(-view.nbytes // _ALIGNMENT) * _ALIGNMENT
         self.tensors.append(((scratch,), torch.uint8))
+
+    def is_stale(self) -> bool:
+        """Say whether a kernel has been edited, which a replay would not notice."""
+        now = time.monotonic()
+        if now - self._checked < Builtin.edit_check_interval:
+            return False
+        self._checked = now
+        return bool(contents.changed(self._built))
 
     def allocator(self, tensors: list[Any]) -> Allocator:
         left = defaultdict(list)
@@ -68,6 +85,8 @@ def call(operation: Callable[..., Any], *arguments: Any) -> Any:
     device = current()
     described = [a if a is None else (a.shape, a.stride(), a.dtype) for a in arrays]
     known = _known(operation, option, device.limits, *described)
+    if known and known[0].is_stale():
+        known.clear()
 
     def launches() -> None:
         this_thread.allocator = needs.allocator(tensors) if needs else _noting(made, new)
@@ -87,6 +106,7 @@ def call(operation: Callable[..., Any], *arguments: Any) -> Any:
         results = []
         workspace: list[View] = []
         made: list[View] = []
-        run_as_guest(stream, _noting(workspace, new), device.replay, object(), launches)
-        known.append(_Needs(workspace, made, results))
+        with noting_builds() as sources:
+            run_as_guest(stream, _noting(workspace, new), device.replay, object(), launches)
+        known.append(_Needs(workspace, made, results, sources.built))
     return tuple(results)

@@ -6,6 +6,8 @@ import pytest
 import gpukit
 from gpukit import reference
 from gpukit.device.current import current
+from gpukit.errors import UsageError
+from gpukit.identity import made
 from gpukit.ladders import atlas, crf, layernorm, lstm, maxout, precompile, softmax
 from gpukit.measure.inputs import Sample
 from gpukit.measure.race import verify
@@ -181,3 +183,30 @@ def test_compiling_ahead_leaves_a_case_nothing_of_its_own_to_compile(kind, monke
     monkeypatch.setattr(current(), "load", lambda text: loaded.append(text.label) or load(text))
     atlas.trial(["tuned"], **case).contenders["tuned"]()
     assert [label for label in loaded if "tuned" in label] == []
+
+
+def test_a_graph_from_before_an_edit_is_not_raced_under_the_files_name(tmp_path):
+    source = "__global__ void f(float* y, const float* x) { y[threadIdx.x] = %s; }"
+    (path := tmp_path / "f.cu").write_text(source % "2 * x[threadIdx.x]")
+    x, y, kernel = gpukit.random(8), gpukit.empty(8), gpukit.Kernel(path, "f")
+
+    def work():
+        return kernel(y, x, grid=1, block=8) or y
+
+    old = gpukit.Graph(work)
+    path.write_text(source % "x[threadIdx.x] + x[threadIdx.x]")
+    new = gpukit.Graph(work)
+    assert verify(gpukit.Trial({"new": new}, "new"))[0]["new"].result == "right"
+    with pytest.raises(UsageError, match=r"captured before f\.cu was edited"):
+        verify(gpukit.Trial({"new": new, "old": old}, "new"))
+    with made.noting() as replaying:
+        np.testing.assert_array_equal(old().get(), 2 * x.get())
+    assert replaying.changed() == [path.resolve()]
+
+
+def test_a_kernel_that_has_just_run_is_noted_by_the_next_piece_of_work():
+    x = gpukit.random((2, 8))
+    for _ in range(3):
+        with made.noting() as work:
+            gpukit.softmax(x)
+        assert "tuned.cu" in {path.name for path in work.built}

@@ -1,5 +1,7 @@
 import pytest
 
+from gpukit.device.kernel import Builtin
+from gpukit.identity import contents
 from tests.pytorch.helpers import DEVICE, leaves, ours, torch
 
 
@@ -34,6 +36,21 @@ def test_lstm():
         inputs[2] += 1
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         y.sum().backward()
+
+
+def test_an_lstm_is_not_replayed_once_its_kernel_is_edited(monkeypatch):
+    from gpukit.torch import replay
+
+    inputs = leaves((2, 1, 5), (4, 5), (4, 1), (4,))
+    noted, note, digest = [], replay._Needs, contents.of_file
+    monkeypatch.setattr(replay, "_Needs", lambda *each: noted.append(1) or note(*each))
+    monkeypatch.setattr(Builtin, "edit_check_interval", 0)
+    for _ in range(3):
+        ours.lstm(*inputs)
+    assert len(noted) == 1
+    monkeypatch.setattr(contents, "of_file", lambda p: digest(p) + "edit" * (p.name == "cell.cuh"))
+    ours.lstm(*inputs)
+    assert len(noted) == 2
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean", "token_mean"])
