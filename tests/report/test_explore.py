@@ -9,7 +9,7 @@ from gpukit.errors import GpukitError, RecordError
 from gpukit.plots import launches, parts, style
 from gpukit.results.record import Case
 from gpukit.results.sweep import Sweep
-from gpukit.results.timing import NotMeasured, Timing
+from gpukit.results.timing import NotMeasured, Race, Timing
 
 LONG = "a name of ninety characters " * 3 + "really"
 
@@ -141,3 +141,12 @@ def test_a_kernel_is_labelled_with_its_own_name():
     }
     figure = launches.launches([(name, "one", 1, 5) for name in names], {"one": 0}, "A title")
     assert set(parts.numbers_of(figure).kernel) == {*names.values(), "no kernel running"}
+
+
+def test_a_table_of_untimed_cases_shows_no_empty_columns():
+    untimed = {"one": Timing(status="checked", checked=True)}
+    shown = Race(timings=untimed)._repr_html_()
+    assert "right" in shown and "µs" not in shown and "None" not in shown
+    assert (
+        "time (µs)" in Race(timings={"one": Timing(status="timed", samples=[1] * 12)})._repr_html_()
+    )

@@ -24,12 +24,16 @@ HEADINGS = {
 
 
 def with_headings(table: Any) -> Any:
+    """Our columns get headings, or are left out if they are empty, as under the emulator."""
+
     def heading(name: Any) -> Any:
         if isinstance(name, str) and name.endswith("_pct"):
             return f"{name.removesuffix('_pct').replace('_', ' ')} (%)"
         return HEADINGS.get(name, name)
 
-    return table.rename(columns=heading)
+    is_blank = (table.isna() | table.isin([""])).all()
+    empty = [name for name, blank in is_blank.items() if blank and name in (*HEADINGS, "note")]
+    return table.drop(columns=empty).rename(columns=heading)
 
 
 def warnings(problems: Mapping[str, object]) -> str:
