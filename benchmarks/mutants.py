@@ -102,6 +102,7 @@ def main() -> None:
         print(f"{len(group)} {title} in a race:", dict(Counter(found[each][0] for each in group)))
 
     survivors = [variant for variant in mutants if found[variant][0] == "right"]
+    print("Left for compute-sanitizer:", *survivors, sep="\n  ", flush=True)
     findings = sanitizer_findings([*survivors, *honest])
     for variant in survivors:
         print(f"  {variant}: {findings.get(str(variant), {}).get('variant', 'CALLED RIGHT')}")

@@ -51,7 +51,7 @@ _THE_OTHER_WAY = """Call it from Python instead. Write a bench.py such as
 and give the command that builds the project, if it needs one:
 
     gpukit new NAME --call bench.py:case \\
-        --build 'pip install --no-deps --no-build-isolation --target "$GPUKIT_SITE" .'"""
+        --build 'python -m pip install --no-deps --no-build-isolation --target "$GPUKIT_SITE" .'"""
 
 
 class Argument(NamedTuple):

@@ -99,13 +99,13 @@ def _idle_us(counts: Counts) -> float:
 
 def _on_memory(counts: Counts) -> float:
     waits = sum(counts[stall] for stall in _MEMORY_STALLS)
-    return min(max(counts["dram_pct"], counts["l2_pct"], counts["l1_pct"], waits) / 100, 1)
+    l1_pct = counts["l1_pct"] * (1 - _shared_share_of_l1(counts))
+    return min(max(counts["dram_pct"], counts["l2_pct"], l1_pct, waits) / 100, 1)
 
 
 def _on_shared(counts: Counts) -> float:
     waits = sum(counts[stall] for stall in _SHARED_STALLS)
-    share_of_l1 = _ratio(counts["shared_accesses"], _l1_work(counts))
-    return min(max(counts["l1_pct"] * share_of_l1, waits) / 100, 1)
+    return min(max(counts["l1_pct"] * _shared_share_of_l1(counts), waits) / 100, 1)
 
 
 def _on_issue(counts: Counts) -> float:
@@ -125,9 +125,9 @@ def _local_sectors(counts: Counts) -> float:
     return counts["local_load_sectors"] + counts["local_store_sectors"]
 
 
-def _l1_work(counts: Counts) -> float:
+def _shared_share_of_l1(counts: Counts) -> float:
     """L1 serves one access of shared memory, or four sectors, in a turn."""
-    return counts["shared_accesses"] + _sectors(counts) / 4
+    return _ratio(counts["shared_accesses"], counts["shared_accesses"] + _sectors(counts) / 4)
 
 
 def _dram_bytes(counts: Counts) -> float:
@@ -220,7 +220,7 @@ def _filled(counts: Counts) -> float:
 def _uneven(slow: Counts, fast: Counts) -> Found:
     busy = slow["multiprocessors_pct"]
     has_enough_blocks = slow["blocks"] >= slow["resident_blocks"] / 2 > 0
-    if not has_enough_blocks or busy > min(fast["multiprocessors_pct"] / 1.15, 80):
+    if not has_enough_blocks or busy > min(fast["multiprocessors_pct"] / 1.15, 75):
         return None
     return _saving(slow, _ratio(fast["multiprocessors_pct"], busy)), (
         f"has blocks of uneven length: a multiprocessor has work for only {busy:.0f}% of the time, "
@@ -396,6 +396,15 @@ RULES = {
     "more instructions": (_instructions, "taking divisions and indexing out of the inner loop"),
     "barriers": (_barriers, "fewer barriers, or an equal share of work between them"),
 }
+# Each of these shows in the counters whenever one of its causes is at work, and is then not named.
+_SYMPTOMS = {
+    "uneven blocks": {"a nearly empty last wave"},
+    "too few threads": {"a nearly empty last wave", "uneven blocks"},
+    "too few bytes in flight": {"uncoalesced loads", "uncoalesced stores"},
+    "shared memory traffic": {"atomics on shared memory"},
+    "extra traffic": {"spills"},
+    "more instructions": {"divergence", "float64", "no tensor cores", "atomics on shared memory"},
+}
 _AGAINST_LAUNCHES = "fusing kernels, keeping what is computed twice, or replaying a graph"
 
 
@@ -419,7 +428,12 @@ def causes(slower: Counts, faster: Counts, counted: bool = True) -> list[Cause]:
     difference = slower["us"] - faster["us"]
     found = [Cause(name, *hit, remedy) for name, hit, remedy in hits if hit]
     found = [cause for cause in found if cause.us >= TOO_LITTLE * difference]
-    return sorted(found, key=lambda cause: -min(cause.us, ENOUGH * difference))[:3]
+    found.sort(key=lambda cause: -min(cause.us, ENOUGH * difference))
+    named: list[Cause] = []
+    for cause in found:
+        if not _SYMPTOMS.get(cause.name, set()) & {each.name for each in named}:
+            named.append(cause)
+    return named[:3]
 
 
 def largest_differences(slower: Counts, faster: Counts, names: Iterable[str]) -> list[str]:

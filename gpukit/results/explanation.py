@@ -11,6 +11,7 @@ from gpukit.results.kernels import KernelRun, combined
 from gpukit.results.statistics import Estimate
 
 LEAST_RATIO = 1.03  # A smaller difference than this is not worth a cause.
+WIDEST_LEVEL = 1.2  # An interval whose ends are further apart does not show that two are level.
 
 # The figure of counters may show these, each under its label.
 _DRAWN = causes.UNITS | {"threads_pct": "the GPU's room for threads"}
@@ -150,6 +151,8 @@ def explain(
 
     if differ:
         headline = f"{slower} takes {ratio:.2f}× as long as {faster}"
+    elif speedup.high > WIDEST_LEVEL * speedup.low:
+        headline = f"The noise hides any difference between {name} and {over}: {speedup}"
     else:
         headline = f"{name} and {over} take about as long: {speedup}"
     if found:

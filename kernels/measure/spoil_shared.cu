@@ -3,5 +3,7 @@
 extern "C" __global__ void spoil_shared(int words) {
   extern __shared__ volatile int cells[];
   for (int i = threadIdx.x; i < words; i += blockDim.x) cells[i] = -1;
-  __nanosleep(20000);  // A block that ended at once could be followed by one meant for elsewhere.
+  // A block that ended at once could be followed by one meant for elsewhere. The wait also keeps the GPU
+  // with this process until the contender's kernel is queued.
+  __nanosleep(200000);
 }

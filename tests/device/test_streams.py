@@ -246,7 +246,7 @@ def test_a_launcher_without_a_stream_and_one_that_meddles_with_its_handle(tmp_pa
 
     module.function("meddle")(None)
     a = normal((256, 256))
-    assert np.abs(gpukit.matmul(a, a).get() - a.astype(float) @ a).max() < 1e-3
+    assert np.abs(gpukit.matmul(a, a) - a.astype(float) @ a).max() < 1e-3
 
 
 def test_a_graph_of_dropout_gets_new_masks_and_keeps_a_tensor_whose_name_is_rebound(torch):

@@ -131,7 +131,7 @@ def library(request):
 def test_a_copy_that_lost_its_bound(library, fresh, request):
     if fresh and "pycuda" in request.node.name:
         pytest.skip("the driver's own allocations are watched only if they last")
-    x, y = twice(gpukit.to_device(HOST / 2), library()), library()
+    x, y = twice(gpukit.to_device(HOST / 2), library()), None if fresh else library()
     for n, result in ((N, "right"), (1024, "wrong")):
 
         def work(n=n):

@@ -172,7 +172,11 @@ def test_the_users_arrays_get_their_values_back(x, check):
 
 def test_an_output_that_is_not_returned_holds_its_result(x):
     y = gpukit.empty(N)
-    checked({"work": lambda: axpy(x, y) and None}, None)
+
+    def work():
+        axpy(x, y)
+
+    checked({"work": work}, None)
     assert (y.get() == 2 * HOST).all()
 
 

@@ -116,7 +116,9 @@ def test_two_builds_do_not_mix_and_an_edit_is_built_again(project, tmp_path):
 
 def test_a_failed_build_shows_its_own_words(project):
     Path("factor.c").write_text(FACTOR % "no_such_name")
-    race = raced({name: side(n=100) for name, side in sides().items()})
+    in_colour = f"printf '\\033[31mred\\033[0m\\n'; {BUILD}"
+    race = raced({name: side(n=100) for name, side in sides(in_colour).items()})
+    assert "\nred\n" in race["after"].note
     assert results(race) == ["right", "failed"] and "no_such_name" in race["after"].note
 
 

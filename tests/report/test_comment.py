@@ -7,6 +7,8 @@ import gpukit
 from gpukit.lab import session
 from tests.measure.conftest import clock  # noqa: F401
 
+pytestmark = pytest.mark.emulator
+
 
 @pytest.fixture
 def comment(clock, tmp_path, monkeypatch):  # noqa: F811

@@ -92,7 +92,7 @@ class Block:
             with relaxed():
                 self.pointer = int(ok(driver.cuMemAlloc(size), "allocating"))
         else:
-            start = take(size + 2 * MARGIN, captured)
+            start = take(size, captured)
             self.margin = MARGIN
             self.pointer = start + MARGIN
             weakref.finalize(self, _free, (start, size, self.usage)).atexit = False
@@ -158,16 +158,16 @@ def lease(nbytes: int, pooled: bool) -> Lease:
 
 
 def take(size: int, captured: bool) -> int:
-    """Allocate from the driver. A graph's memory exists before it runs, so its addresses hold."""
+    """Allocate a block with its margins. A graph's exists before it runs, so its addresses hold."""
     attach()
     with relaxed():
         handle, own = pool()
         for _ in range(2 if size <= _TOTAL else 0):
             stream = own.handle if captured else this_thread.stream
             if has_pools:
-                result = driver.cuMemAllocFromPoolAsync(size, handle, stream)
+                result = driver.cuMemAllocFromPoolAsync(size + 2 * MARGIN, handle, stream)
             else:
-                result = driver.cuMemAlloc(size)
+                result = driver.cuMemAlloc(size + 2 * MARGIN)
             if result[0] != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 if captured:
                     ok(driver.cuStreamSynchronize(stream))

@@ -44,8 +44,9 @@ def call_guarded(
             for guard in guards:
                 originals.append((guard.memory, guard.memory.read()))
                 guard.memory.write(guard.planted)
-            _spoil_shared_memory()
             device.synchronize()
+            # A GPU that fell idle now could turn to another process, and lose this poison.
+            _spoil_shared_memory()
             with watching(ledger) as watch:
                 result = work()
             device.synchronize()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpukit.device.arrays import POISON, is_array
+from gpukit.device.current import current
 from gpukit.measure.check.buffers import Buffer, buffers_of, fingerprints
 from gpukit.measure.check.matching import parts
 
@@ -57,6 +58,7 @@ def poison_fresh(result: Any, reach: list[Buffer]) -> None:
     for buffer in returned_on_device(result):
         if not buffer.overlaps(reach):
             buffer.fill(POISON)
+    current().synchronize()  # That call may be on another stream, and overtake the poison.
 
 
 def signature(result: Any, also: list[Buffer]) -> Signature:

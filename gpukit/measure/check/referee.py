@@ -34,6 +34,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpukit.device.arrays import POISON
+from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.measure.check.against import Against
 from gpukit.measure.check.blame import blame_changes
@@ -46,7 +47,7 @@ from gpukit.measure.check.judging import WrongResult
 from gpukit.measure.check.leaving import leave_results
 from gpukit.measure.check.matching import matches
 from gpukit.measure.check.preparing import Preparer
-from gpukit.measure.check.remarks import note_cached_writes, note_precision
+from gpukit.measure.check.remarks import note_cached_writes, note_precision, note_switches
 from gpukit.measure.check.start import Start
 from gpukit.measure.check.trial import Trial
 from gpukit.results.timing import Timing
@@ -88,6 +89,7 @@ class Referee:
             check_after_rivals(self.checker, self.entries)
             self.start.restore(self.start.shared)
         note_precision(self.remaining)
+        note_switches(self.entries)
         note_cached_writes(self.remaining)
         self._any_switches = any(entry.switched for entry in self.entries)
         self._preparer.mark_all_dirty()
@@ -107,6 +109,7 @@ class Referee:
         for buffer in entry.proven_outputs:
             if not (buffer.moved or buffer.overlaps(self.start.inputs) or self.start.reset):
                 buffer.fill(POISON)
+        current().synchronize()
 
     def check_sample(self, entry: Entry, result: Any) -> None:
         """Raise WrongResult if a timed call's result is wrong, unless its input was changed."""
@@ -142,14 +145,17 @@ class Referee:
     def _compare_more_calls(self, entry: Entry, work: Work) -> None:
         if not entry.passed:
             return
-        lacking = ENOUGH_COMPARED - entry.compared if entry.measured.wall_us else 0
+        wall_us = entry.measured.wall_us
+        lacking = ENOUGH_COMPARED - entry.compared if wall_us else 0
+        # A busy machine must not cut short the few calls that are quick by their own time.
+        is_quick = wall_us and FEWEST_IN_A_ROW * wall_us < 1e6 * MOST_SECONDS
         deadline = time.monotonic() + MOST_SECONDS
         self.start.restore(self.start.shared)
-        for _ in range(max(lacking, FEWEST_IN_A_ROW)):
+        for done in range(1, max(lacking, FEWEST_IN_A_ROW) + 1):
             self.prepare(entry)
             self.spoil_outputs(entry)
             self.checker.confirm(entry, self.checker.run(entry, work))
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline and (done >= FEWEST_IN_A_ROW or not is_quick):
                 break
 
     def restore(self, writers: Sequence[Entry]) -> None:

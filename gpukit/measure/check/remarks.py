@@ -27,6 +27,10 @@ def note_precision(entries: Sequence[Entry]) -> None:
     with_floats = [entry for entry in entries if entry.dtype is not None]
     _note_narrower_floats(with_floats)
     _note_larger_errors(with_floats)
+
+
+def note_switches(entries: Sequence[Entry]) -> None:
+    """One that is wrong gets this note too, since the switch may be why."""
     for entry in entries:
         if entry.switched:
             name, value = next(iter(entry.switched.items()))

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import click
+
 from gpukit import files, git, processes
 from gpukit.device import sanitizing
 from gpukit.identity import contents
@@ -154,7 +156,8 @@ def finish(builds: Sequence[Build]) -> None:
 
 def end_of(log: Path) -> str:
     """Return the last lines. A tool's last words often bury the compiler's, so those are kept."""
-    lines = [line[:300] for line in log.read_text(errors="replace").splitlines() if line.strip()]
+    text = click.unstyle(log.read_text(errors="replace"))
+    lines = [line[:300] for line in text.splitlines() if line.strip()]
     errors = [line for line in lines[:-_LAST_LINES] if re.search(r"\b(error|fatal)\b *:", line)]
     return "\n".join([*errors[:3], *(["..."] if errors else []), *lines[-_LAST_LINES:]])
 
