@@ -48,7 +48,7 @@ def pairs() -> dict[str, Pair]:
     """Return each pair under its file and its kernel's name."""
     x = torch.randn(N, device="cuda")
     y = torch.zeros(N, device="cuda")
-    return _first(x, y) | _ladder(x, y)
+    return _first(x, y) | _ladder(x, y) | _second(x, y)
 
 
 def _cuda(file: str, x: Any, y: Any) -> Callable[..., dict[str, Pair]]:
@@ -59,8 +59,9 @@ def _cuda(file: str, x: Any, y: Any) -> Callable[..., dict[str, Pair]]:
             kernel = gpukit.Kernel(Path(__file__).with_name(f"{file}.cu"), name, PLANTED=fault)
             return lambda: kernel(x, y, n, block=256, **launch)
 
+        clean = {"grid": grid, "shared": min(planted.get("shared", 0), 1024)}
         launch = {"grid": planted.pop("blocks", grid), **planted}
-        return {f"{file}/{name}": Pair(cause, work(0, grid=grid), work(1, **launch))}
+        return {f"{file}/{name}": Pair(cause, work(0, **clean), work(1, **launch))}
 
     return pair
 
@@ -95,6 +96,32 @@ def _first(x: Any, y: Any) -> dict[str, Pair]:
         **pair("shared_atomics", "atomics on shared memory", N // 1024),
         **pair("remainders", "more instructions", N // 256),
         **pair("barriers", "barriers", N // 2048),
+    }
+
+
+def _second(x: Any, y: Any) -> dict[str, Pair]:
+    pair = _cuda("second", x, y)
+    limits = current().limits
+    wave = limits.multiprocessors * limits.resident_threads // 256
+    return {
+        **pair("reversed", "spills", N // 16384),
+        **pair("gelu", "float64", N // 256),
+        **pair("dot", "contended atomics", 4096),
+        **pair("by_sign", "atomics on shared memory", N // 8192),
+        **pair("squares", "no tensor cores", 2048),
+        **pair("logistic", "a nearly empty last wave", wave, n=2**22, blocks=wave + 20),
+        **pair("row_sums", "uneven blocks", 8192),
+        **pair("lookup", "registers limit occupancy", N // 256),
+        **pair("blur", "shared memory limits occupancy", N // 256, shared=limits.shared_bytes // 2),
+        **pair("column_sums", "too few threads", 4096, blocks=16),
+        **pair("counters", "bank conflicts", N // 8192),
+        **pair("records", "uncoalesced stores", N // 256),
+        **pair("residual", "extra traffic", N // 1024),
+        **pair("filter", "repeated loads", N // 4096),
+        **pair("converging", "divergence", N // 1024),
+        **pair("polynomial", "more instructions", N // 1024),
+        **pair("running", "barriers", N // 4096),
+        **pair("bodies", "shared memory traffic", 2048, blocks=8192),
     }
 
 
