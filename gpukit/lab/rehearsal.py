@@ -24,6 +24,7 @@ from gpukit.results.record import Case
 from gpukit.results.timing import WHOLE_CASE, Timing
 
 MARK = "gpukit rehearses "
+THE_END = None, "the end"  # This last mark shows that the GPU was still working.
 _UNTIMED = "nothing is timed under compute-sanitizer"
 _PRINTING_SECONDS = 0.05  # The sanitizer prints from another process, which needs a moment.
 
@@ -90,3 +91,4 @@ def run_cells(file: str) -> None:
     magic.load_ipython_extension(shell)
     for cell in json.loads(Path(file).read_text()):
         shell.run_cell(cell, store_history=True)
+    _mark(*THE_END)

@@ -4,6 +4,7 @@ The three tools run side by side, each on the notebook's cells up to its last sw
 goes to the real run by a variable of the environment, and makes those contenders wrong there.
 """
 
+import itertools
 import json
 import os
 import re
@@ -25,7 +26,7 @@ from gpukit import files, processes
 from gpukit.device import sanitizing
 from gpukit.lab.notebooks import Notebook
 from gpukit.lab.record_source import without_gpu
-from gpukit.lab.rehearsal import MARK
+from gpukit.lab.rehearsal import MARK, THE_END
 from gpukit.lab.sanitized import Sanitized
 from gpukit.revisions.folders import label_of
 
@@ -35,9 +36,12 @@ TOOLS = {
     "initcheck": ["--check-api-memory-access", "no"],
 }
 MOST_SECONDS = 600
+MOST_PRINTED = (
+    5000  # A tool says nothing after this many reports, of which each thread can cause one.
+)
 # Failed API calls are not counted, since the bindings and gpukit probe the driver with them.
 _OPTIONS = ["--report-api-errors", "no", "--show-backtrace", "no", "--launch-timeout", "120"]
-_OPTIONS += ["--target-processes", "application-only", "--print-limit", "100"]
+_OPTIONS += ["--target-processes", "application-only", "--print-limit", str(MOST_PRINTED)]
 _PROGRAM = "import sys; from gpukit.lab.rehearsal import run_cells; run_cells(sys.argv[1])"
 _FINDING = re.compile(
     r"^=+ (?:Error: )?(?P<what>(?:Invalid|Uninitialized|Out-of-range|Misaligned) [^\n]*|Race "
@@ -45,6 +49,7 @@ _FINDING = re.compile(
     r"(?: in (?P<file>[^\n]+):(?P<line>\d+))?",
     re.MULTILINE,
 )
+_REPORT = re.compile(r"^=+ (Error: |Warning: |Invalid|Uninitialized|Out-of-range|Misaligned)", re.M)
 # NVIDIA's own kernels use tricks that the tools take for faults, and are not the user's to mend.
 _LIBRARY_KERNEL = re.compile(r"nvjet|cublas|cudnn|xmma|^(void )?(sm\d+|ampere|turing|volta)_")
 
@@ -69,11 +74,14 @@ def check(notebook: Notebook, values: dict[str, Any], wanted: bool) -> Sanitized
     tools = list(TOOLS)
     while tools:
         outputs = _run(tools, cells, notebook.path.parent, found)
-        # One contender's findings can use up a tool's output, so the others are taken again.
         tools = []
         for tool, output in outputs.items():
-            finished[tool] = {sweep for sweep, name, _ in _stretches(output) if sweep and not name}
-            if new := list(findings_in(tool, output)):
+            stretches = list(_stretches(_while_reporting(output)))
+            finished[tool] = {sweep for sweep, name, _ in stretches if sweep and not name}
+            new = list(findings_in(tool, output))
+            # A faulty contender can use up a tool's output, or end its process. The others are
+            # then taken again without it.
+            if new and not any(mark[:2] == THE_END for mark in stretches):
                 tools.append(tool)
             for sweep, name, finding in new:
                 found.findings.setdefault(sweep, {}).setdefault(name, finding)
@@ -124,6 +132,12 @@ def _run(tools: Sequence[str], cells: list[str], cwd: Path, found: Sanitized) ->
             with suppress(subprocess.TimeoutExpired):
                 process.wait(max(deadline - time.monotonic(), 0))
         return {tool: (Path(folder) / tool).read_text(errors="replace") for tool in tools}
+
+
+def _while_reporting(output: str) -> str:
+    """Cut the output where the tool fell silent, since nothing later was seen to be clean."""
+    last = next(itertools.islice(_REPORT.finditer(output), MOST_PRINTED - 1, None), None)
+    return output[: last.start()] if last else output
 
 
 def _stretches(output: str) -> Iterator[tuple[str | None, str | None, str]]:

@@ -1,5 +1,6 @@
 """compute-sanitizer's findings make a contender wrong. Without a GPU, a stand-in prints them."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -72,6 +73,33 @@ def test_a_finding_on_the_smallest_case_is_charged_to_its_contender(tmp_path, mo
     assert "in races at mine.cu:100" in problem.detail
     assert "found a fault in 1 of the contenders" in (out / "mine.html").read_text()
     assert "--no-sanitize" in sanitizer.check(notebook, {}, wanted=False).sentence(["sizes"])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reports", "passes", "got_through"),
+    [("mine", 2, 1, True), ("mine", 5, 2, True), ("cublas_kernel", 5, 1, False)],
+)
+def test_a_tool_that_fell_silent_clears_nobody(
+    tmp_path, monkeypatch, kernel, reports, passes, got_through
+):
+    report = "========= Uninitialized __global__ memory read of size 4 bytes\n"
+    report += f"=========     at {kernel}(float *)+0x70 in mine.cu:3\n"
+    asked = []
+
+    def run(tools, cells, folder, found):
+        asked.append(tools)
+        marks = [["sizes", "one"], ["sizes", "two"], ["sizes", None], sanitizer.THE_END]
+        first, *rest = (f"\n{sanitizer.MARK}{json.dumps(mark)}\n" for mark in marks)
+        noisy = {"initcheck": "" if found.findings else report * reports}
+        return {tool: "".join([first, noisy.get(tool, ""), *rest]) for tool in tools}
+
+    monkeypatch.setattr(sanitizer, "_run", run)
+    monkeypatch.setattr(sanitizer, "MOST_PRINTED", 5)
+    monkeypatch.setattr(sanitizer, "without_gpu", lambda: False)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    found = sanitizer.check(notebook_of(tmp_path, []), {}, wanted=True)
+    assert len(asked) == passes and found.sweeps == ["sizes"] * got_through
+    assert list(found.findings.get("sizes", ())) == ["one"] * (kernel == "mine")
 
 
 @pytest.mark.gpu
