@@ -28,6 +28,7 @@ from gpukit.lab.notebooks import Notebook
 from gpukit.lab.record_source import without_gpu
 from gpukit.lab.rehearsal import MARK, THE_END
 from gpukit.lab.sanitized import Sanitized
+from gpukit.measure.isolation.building import end_of
 from gpukit.revisions.folders import label_of
 
 TOOLS = {
@@ -36,6 +37,7 @@ TOOLS = {
     "initcheck": ["--check-api-memory-access", "no"],
 }
 MOST_SECONDS = 600
+_PROGRESS_SECONDS = 15
 MOST_PRINTED = (
     5000  # A tool says nothing after this many reports, of which each thread can cause one.
 )
@@ -116,6 +118,7 @@ def _run(tools: Sequence[str], cells: list[str], cwd: Path, found: Sanitized) ->
             "MPLBACKEND": "Agg",
         }
         running = []
+        began = time.monotonic()
         for tool in tools:
             command = ["compute-sanitizer", "--tool", tool, *_OPTIONS, *TOOLS[tool]]
             told = {"findings": found.findings, "command": command, "environment": dict(os.environ)}
@@ -127,11 +130,18 @@ def _run(tools: Sequence[str], cells: list[str], cwd: Path, found: Sanitized) ->
             )
             stack.callback(processes.stop, process)
             running.append(process)
-        deadline = time.monotonic() + MOST_SECONDS
-        for process in running:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(max(deadline - time.monotonic(), 0))
+        for tool, process in zip(tools, running, strict=True):
+            while not _has_ended(process) and (seconds := time.monotonic() - began) < MOST_SECONDS:
+                # A revision's build takes place here, and can take minutes.
+                latest = end_of(Path(folder) / tool).rpartition("\n")[2].strip()
+                print(f"  {tool}, {seconds:.0f} s: {latest[:100]}", file=sys.stderr, flush=True)
         return {tool: (Path(folder) / tool).read_text(errors="replace") for tool in tools}
+
+
+def _has_ended(process: subprocess.Popen[bytes]) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_PROGRESS_SECONDS)
+    return process.returncode is not None
 
 
 def _while_reporting(output: str) -> str:

@@ -122,6 +122,20 @@ def test_a_failed_build_shows_its_own_words(project):
     assert results(race) == ["right", "failed"] and "no_such_name" in race["after"].note
 
 
+def test_a_missing_program_is_not_buried_under_a_traceback(project):
+    race = raced({"one": sides("./no_such_program; seq 40; exit 1")["before"](n=9)}, None)
+    assert "no_such_program" in race["one"].note.partition("\n")[2]
+
+
+def test_a_build_that_fails_is_not_repeated_by_one_who_waited_for_it(project, tmp_path):
+    command = f"echo >> '{tmp_path}'/tries; sleep 0.1; exit 3"
+    for count, tries in ((2, 1), (1, 2)):  # A later run tries again.
+        sides = [gpukit.isolated("bench.py:case", gpukit.revision(), command) for _ in range(count)]
+        race = raced({str(n): side(n=9) for n, side in enumerate(sides)}, None)
+        assert all("status 3" in race[name].note for name in race.contenders)
+        assert len((tmp_path / "tries").read_text()) == tries
+
+
 def test_a_side_in_trouble_is_a_row_and_the_rest_go_on(project):
     side = gpukit.isolated("bench.py:troubled", timeout=8 if on_gpu() else 4)
     notes = {

@@ -26,6 +26,10 @@ _SOURCE = re.compile(
     r"(\.(py|pyx|pxd|cu|cuh|c|cc|cpp|cxx|h|hh|hpp|inl|inc|ptx|toml|cfg|in|sh|cmake|mk)"
     r"|(^|/)(Makefile|CMakeLists\.txt))$"
 )
+_ERROR = re.compile(
+    r"\b(error|fatal)\b *:(?! subprocess-exited)|undefined reference"
+    r"|(not found|No such file or directory|Permission denied|Killed|Segmentation fault)$"
+)
 _BUILD_FILE = re.compile(r"setup\.(py|cfg)|pyproject\.toml|CMakeLists\.txt|Makefile|.*\.sh")
 _COMPILERS_SETTING = re.compile(r"CC|CXX|CUDACXX|\w*FLAGS")
 _NO_SETTING = re.compile(r".*CACHE_DIR|CUDA_MODULE_LOADING|CUDA_VISIBLE_DEVICES|PWD|_|GPUKIT_.*")
@@ -47,6 +51,8 @@ class Build:
         self.site = self.folder / "site"
         self._log = self.folder / "build.log"
         self._done = self.folder / "done"
+        self._failed = self.folder / "failed"
+        self._asked = time.time()
         self._process: subprocess.Popen[bytes] | None = None
 
     def __str__(self) -> str:
@@ -82,6 +88,9 @@ class Build:
                 return False
             stack.enter_context(lock)
             if self._done.exists():
+                return True
+            if self._failed.exists() and self._failed.stat().st_mtime > self._asked:
+                self.failure = self._failed.read_text()  # It failed while we waited for it.
                 return True
             self._begin(stack)
         assert self._process
@@ -122,6 +131,7 @@ class Build:
         if status:
             end = end_of(self._log).replace(f"{self.copy}/", "")
             self.failure = f"`{self.command}` failed for {self} with status {status}:\n{end}"
+            self._failed.write_text(self.failure)
             print(self.failure, file=sys.stderr, flush=True)
         elif not self.failure:
             self._done.touch()
@@ -158,7 +168,7 @@ def end_of(log: Path) -> str:
     """Return the last lines. A tool's last words often bury the compiler's, so those are kept."""
     text = click.unstyle(log.read_text(errors="replace"))
     lines = [line[:300] for line in text.splitlines() if line.strip()]
-    errors = [line for line in lines[:-_LAST_LINES] if re.search(r"\b(error|fatal)\b *:", line)]
+    errors = [line for line in lines[:-_LAST_LINES] if _ERROR.search(line)]
     return "\n".join([*errors[:3], *(["..."] if errors else []), *lines[-_LAST_LINES:]])
 
 
