@@ -38,9 +38,8 @@ TOOLS = {
 }
 MOST_SECONDS = 600
 _PROGRESS_SECONDS = 15
-MOST_PRINTED = (
-    5000  # A tool says nothing after this many reports, of which each thread can cause one.
-)
+# A tool says nothing after this many reports, of which each thread can cause one.
+MOST_PRINTED = 5000
 # Failed API calls are not counted, since the bindings and gpukit probe the driver with them.
 _OPTIONS = ["--report-api-errors", "no", "--show-backtrace", "no", "--launch-timeout", "120"]
 _OPTIONS += ["--target-processes", "application-only", "--print-limit", str(MOST_PRINTED)]

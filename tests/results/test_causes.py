@@ -11,8 +11,6 @@ from gpukit.results.kernels import KernelRun
 from gpukit.results.timing import NotMeasured, Peak, Race, Timing
 
 RECORDED = json.loads(Path(__file__).with_name("planted.json").read_text())["races"]
-
-
 CAUSES = {name: race.pop("cause") for name, race in RECORDED.items()}
 MISSED = "second/logistic"  # Its last wave costs 8%, which is too little for the rule.
 # One pair of each cause will do for the tests that are slow, or that ask nothing of the rules.
@@ -35,10 +33,14 @@ def test_a_planted_fault_is_named_first_whichever_way_it_is_asked(fault):
     assert one.headline.startswith("planted takes") and "e+" not in str(one)
 
 
-def test_a_figure_names_the_cause_and_a_symptom_is_no_second_cause():
-    found = race_of("divergence").explain("clean", over="planted")
-    assert found.causes == ["divergence"]
-    assert "divergence" in found.figure.get_suptitle()
+@pytest.mark.parametrize("fault", ONE_OF_EACH)
+def test_a_figure_names_the_cause(fault):
+    figure = race_of(fault).explain("clean", over="planted").figure
+    assert fault in RULES and fault in " ".join(figure.get_suptitle().split())
+
+
+def test_a_symptom_is_no_second_cause():
+    assert race_of("divergence").explain("clean", over="planted").causes == ["divergence"]
 
 
 def test_a_wide_interval_is_not_called_level():

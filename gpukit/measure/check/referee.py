@@ -109,7 +109,7 @@ class Referee:
         for buffer in entry.proven_outputs:
             if not (buffer.moved or buffer.overlaps(self.start.inputs) or self.start.reset):
                 buffer.fill(POISON)
-        current().synchronize()
+        current().synchronize()  # The call may be on another stream, and overtake the poison.
 
     def check_sample(self, entry: Entry, result: Any) -> None:
         """Raise WrongResult if a timed call's result is wrong, unless its input was changed."""
