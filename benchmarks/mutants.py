@@ -103,7 +103,10 @@ def main() -> None:
 
     survivors = [variant for variant in mutants if found[variant][0] == "right"]
     print("Left for compute-sanitizer:", *survivors, sep="\n  ", flush=True)
-    findings = sanitizer_findings([*survivors, *honest])
+    doubted = [*survivors, *honest]
+    with ThreadPoolExecutor(PROCESSES) as threads:
+        parts = threads.map(sanitizer_findings, [doubted[n::PROCESSES] for n in range(PROCESSES)])
+        findings = {name: finding for part in parts for name, finding in part.items()}
     for variant in survivors:
         print(f"  {variant}: {findings.get(str(variant), {}).get('variant', 'CALLED RIGHT')}")
     blamed = [each for each in honest if found[each][0] != "right" or str(each) in findings]

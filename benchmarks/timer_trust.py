@@ -2,8 +2,8 @@
 
     python benchmarks/timer_trust.py [PART ...] [--keep FOLDER] [--before CHECKOUT]
 
-The parts are streams, company, alarms, capped, runs and cost; by default, all. `--keep` adds this
-machine's runs to a folder, and compares them with those that another machine left there.
+The parts are streams, company, alarms, capped, runs, cost and large; by default, all. `--keep` adds
+this machine's runs to a folder, and compares them with those that another machine left there.
 `--before` is another checkout of gpukit, whose races ours may take twice as long as.
 The exit status is 1 if any part falls short.
 """
@@ -258,6 +258,30 @@ def cost(before: Path | None) -> bool:
     return bool((now <= 2 * then).all())
 
 
+def large() -> bool:
+    import torch
+
+    def seconds(x: Any, others: list[Any]) -> float:
+        """Each contender can reach the other arrays, as a layer can reach a whole model."""
+        works = {
+            "before": lambda: (x, *others)[0] * 2,
+            "after": lambda: (x, *others)[0] + x,
+        }
+        began = time.perf_counter()
+        race = gpukit.race(works, check="before", counters=False)
+        taken = time.perf_counter() - began
+        print(textwrap.indent(str(race), "    "))
+        return taken if race["after"].result == "right" else np.inf
+
+    x = torch.randn(2**27, device="cuda")
+    seconds(x[: 2**20].clone(), [])  # This compiles gpukit's own kernels.
+    alone = seconds(x, [])
+    print(f"A checked race on 512 MB takes {alone:.2f} s (at most 1)")
+    reaching = seconds(x, [torch.randn_like(x) for _ in range(39)])
+    print(f"One that can reach 21 GB takes {reaching:.2f} s (at most 10)")
+    return alone <= 1 and reaching <= 10
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*")
@@ -268,6 +292,7 @@ if __name__ == "__main__":
     parts: dict[str, Callable[[], bool]] = {
         "runs": lambda: runs(options.keep),
         "cost": lambda: cost(options.before),
+        "large": large,
         "alarms": alarms,
         "capped": capped,
         "company": company,
