@@ -12,6 +12,7 @@ from gpukit.measure.check.entry import Entry
 from gpukit.measure.throttling import REPORTING_LAG, THROTTLED, ThrottleMonitor
 from gpukit.results.statistics import median
 from gpukit.results.timing import Conditions
+from gpukit.results.timing.race import is_longer_call
 
 FEWEST_ROUNDS = 12
 USUAL_ROUNDS = 24
@@ -20,6 +21,7 @@ MOST_ROUNDS = 200
 SLOW_ROUNDS = 8
 SLOW_SECONDS = 0.1
 NARROW = 0.005  # Sampling may stop when every interval is narrower than this share of its median.
+EAGER_TRIES = 3
 HEAVY_US = 1000  # Work that takes this long is tried for whether it holds the power cap.
 
 
@@ -41,6 +43,9 @@ class Sampled(Protocol):
         """Return its time in sustained use."""
 
     def holds_the_cap(self) -> bool: ...
+
+    def time_eager_call(self) -> None:
+        """Time an eager call again, and keep the shorter time."""
 
 
 def sample_rounds(
@@ -86,7 +91,19 @@ def sample_rounds(
             measured.samples_with_host = None if np.isnan(with_host).any() else with_host.tolist()
             measured.tick = max(measured.tick, timing.timer().tick)
             measured.doubt = measured.doubt or doubt
-    return monitor.conditions(dropped_rounds=taken - len(rounds))
+    conditions = monitor.conditions(dropped_rounds=taken - len(rounds))
+    _confirm_slower_calls(runners)
+    return conditions
+
+
+def _confirm_slower_calls(runners: Sequence[Sampled]) -> None:
+    """A host has slow spells, so an eager time that points against the GPU's is taken again."""
+    gated = [r for r in runners if r.entry.in_race and r.entry.measured.method == "gated"]
+    gated.sort(key=lambda runner: median(runner.entry.measured.samples).value)
+    for _ in range(EAGER_TRIES):
+        for place, runner in enumerate(gated, 1):
+            if any(is_longer_call(runner.wall_us, slower.wall_us) for slower in gated[place:]):
+                runner.time_eager_call()
 
 
 def _ungated(runners: Sequence[Sampled]) -> list[bool]:

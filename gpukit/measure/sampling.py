@@ -82,6 +82,14 @@ class Runner:
                 return sustained.keep_busy(self._run_untimed, self.wall_us, _TRYING_SECONDS).capped
         return False
 
+    def time_eager_call(self) -> None:
+        measured = self.entry.measured
+        with self.entry.dropping_out_on_error():
+            host_us, wall_us = timing.eager_times(self.entry.work, self._prepare)
+            if not 0 < self.wall_us < wall_us:
+                measured.host_us = round(host_us, 2)
+                measured.wall_us = round(wall_us, 2)
+
     def take_turn(self, cold: bool) -> float:
         if not (self.entry.in_race and self._can_keep_the_gpu_busy):
             return self.sample(cold)
@@ -115,9 +123,9 @@ class Runner:
 
     def _choose_method(self, graph: bool, wall: bool) -> None:
         measured = self.entry.measured
-        host_us, wall_us = timing.eager_times(self.work, self._prepare)
-        measured.host_us = round(host_us, 2)
-        measured.wall_us = round(wall_us, 2)
+        self.time_eager_call()
+        if not self.entry.in_race:
+            return
         if graph:
             self.work = Graph(self.entry.work, self._run_untimed)
             self._run_untimed()
@@ -125,7 +133,7 @@ class Runner:
         if wall:
             measured.method = "ungated"
         else:
-            self._patience = 0.02 + 4e-6 * measured.host_us
+            self._patience = 0.02 + 4e-6 * (measured.host_us or 0)
         if "jax" in sys.modules and _jax_arrays(self._run_untimed()):
             self._every_stream = False  # The time would otherwise include a callback on the host.
         if measured.method == "gated" and self.wall_us < _HANDOVER_MATTERS_US:

@@ -75,6 +75,9 @@ class Guest:
     def holds_the_cap(self) -> bool:
         return bool(self.ask("run", "holds_the_cap"))
 
+    def time_eager_call(self) -> None:
+        self.ask("run", "time_eager_call")
+
     def be_checked(self, check: Check | None, why_none: str = "") -> None:
         self.check = check
         role = "reference" if self.against else "checked" if check else "unchecked"

@@ -30,6 +30,10 @@ LONGER_CALL_US = 10
 SUSTAINED = "it was timed in sustained use, at the power cap"
 
 
+def is_longer_call(us: float, rivals_us: float) -> bool:
+    return us > LONGER_CALL * rivals_us + LONGER_CALL_US
+
+
 class Race(BaseModel):
     """This holds the timings of contenders that ran in the same rounds, so that samples pair up."""
 
@@ -114,7 +118,7 @@ class Race(BaseModel):
         faster, slower = sorted((name, over), key=lambda each: self[each].time.value)
         longer = self[faster].wall_us or 0
         shorter = self[slower].wall_us or math.inf
-        if longer <= LONGER_CALL * shorter + LONGER_CALL_US:
+        if not is_longer_call(longer, shorter):
             return ""
         return (
             f"the call of {faster} is slower than that of {slower} with the host's time: "
