@@ -18,7 +18,7 @@ from gpukit.measure.isolation import link
 from gpukit.measure.isolation.guests import Guests, inviting
 from gpukit.measure.peak import peak_for
 from gpukit.measure.rounds import Sampled, sample_rounds
-from gpukit.measure.sampling import Runner
+from gpukit.measure.sampling import Runner, Yardstick
 from gpukit.measure.yardsticks import outruns_the_copies, yardsticks_for
 from gpukit.results.timing import COPIES, Conditions, Peak, Race, Timing
 
@@ -91,7 +91,7 @@ def measure(
             runners = _runners(referee, trial)
             guests.choose_methods(trial)
             yardsticks = yardsticks_for([*runners, *guests], nbytes, cold)
-            everyone = [*runners, *guests, *(Runner(referee, e) for e in remaining(yardsticks))]
+            everyone = [*runners, *guests, *(Yardstick(referee, e) for e in remaining(yardsticks))]
 
             # Work that declares bytes and no arithmetic seldom reaches the power cap.
             heavy = bool(flops) or not guests.declares_bytes(trial)

@@ -9,8 +9,9 @@ import numpy as np
 
 from gpukit.measure import timer as timing
 from gpukit.measure.check.entry import Entry
+from gpukit.measure.sustained import typical
 from gpukit.measure.throttling import REPORTING_LAG, THROTTLED, ThrottleMonitor
-from gpukit.results.statistics import median
+from gpukit.results.statistics import FEWEST_AVERAGES, median
 from gpukit.results.timing import Conditions
 from gpukit.results.timing.race import is_longer_call
 
@@ -120,14 +121,16 @@ def _one_round(
         runner = runners[index]
         samples[index, 0] = runner.take_turn(cold) if sustained else runner.sample(cold)
         if any(ungated) and not ungated[index]:
-            samples[index, 1] = runner.sample_with_host(cold)
+            with_host = runner.sample_with_host
+            samples[index, 1] = typical(with_host, cold) if sustained else with_host(cold)
     return samples
 
 
 def _enough(rounds: list[np.ndarray], taken: int, monitor: ThrottleMonitor, budget: float) -> bool:
     seconds = monitor.seconds_sampled
     is_slow = seconds / taken > SLOW_SECONDS
-    if len(rounds) >= (SLOW_ROUNDS if is_slow else FEWEST_ROUNDS) and seconds > budget:
+    fewest = FEWEST_AVERAGES if monitor.sustained else SLOW_ROUNDS
+    if len(rounds) >= (fewest if is_slow else FEWEST_ROUNDS) and seconds > budget:
         return True
     samples_of_each = np.transpose(rounds)[0]
     return len(rounds) % USUAL_ROUNDS == 0 and all(map(_has_settled, samples_of_each))

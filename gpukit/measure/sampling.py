@@ -29,7 +29,6 @@ _HANDOVER_MATTERS_US = 5_000  # In a longer call, a handover is lost in the nois
 # The gate holds the GPU back until the host has queued the whole call. It gives way when the host
 # stumbles, which passes, or when the call waits for the GPU, which happens at every try.
 _GATED_TRIES = 4
-_TRYING_SECONDS = 0.2  # Work that holds the power cap shows it within this time.
 
 
 class Runner:
@@ -79,7 +78,8 @@ class Runner:
     def holds_the_cap(self) -> bool:
         with self.entry.dropping_out_on_error():
             if self._can_keep_the_gpu_busy:
-                return sustained.keep_busy(self._run_untimed, self.wall_us, _TRYING_SECONDS).capped
+                sustained.keep_busy(self._run_untimed, self.wall_us, sustained.TRYING_SECONDS)
+                return sustained.is_capped()
         return False
 
     def time_eager_call(self) -> None:
@@ -92,16 +92,13 @@ class Runner:
 
     def take_turn(self, cold: bool) -> float:
         if not (self.entry.in_race and self._can_keep_the_gpu_busy):
-            return self.sample(cold)
+            return sustained.typical(self.sample, cold)
         with self.entry.dropping_out_on_error():
-            busy = sustained.keep_busy(self._run_untimed, self.wall_us, sustained.SETTLING_SECONDS)
-            calls = sustained.calls_in(sustained.TIMED_SECONDS, self.wall_us)
-            if self._prepare():  # What must be restored between calls is no part of their time.
-                us = statistics.median(self.sample(cold) for _ in range(calls))
-            else:
-                us = self._time_in_a_row(calls) / calls
-            if busy.watts:
-                self._joules.append(busy.watts * us / 1e6)
+            pace = sustained.keep_busy(self._run_untimed, self.wall_us, sustained.SETTLING_SECONDS)
+            calls = sustained.calls_in(sustained.TIMED_SECONDS, pace)
+            us, watts = sustained.with_watts(lambda: self._mean_of(calls, cold))
+            if watts:
+                self._joules.append(watts * us / 1e6)
                 self.entry.measured.joules = round(statistics.mean(self._joules), 5)
             return us
         return math.nan
@@ -113,13 +110,16 @@ class Runner:
         host_keeps_up = measured.method != "gated" or (measured.host_us or 0) < self.wall_us / 2
         return self.wall_us >= sustained.SHORTEST_US and host_keeps_up and self._every_stream
 
-    def _time_in_a_row(self, calls: int) -> float:
+    def _mean_of(self, calls: int, cold: bool) -> float:
+        if self._prepare():  # What must be restored between calls is no part of their time.
+            return statistics.fmean(self.sample(cold) for _ in range(calls))
+
         def in_a_row() -> None:
             for _ in range(calls - 1):
                 self.work()
             self._run_timed()
 
-        return self._checked_sample(in_a_row, 0.0, cold=False) or math.nan
+        return (self._checked_sample(in_a_row, 0.0, cold=False) or math.nan) / calls
 
     def _choose_method(self, graph: bool, wall: bool) -> None:
         measured = self.entry.measured
@@ -190,6 +190,18 @@ class Runner:
         if not self._every_stream:
             for array in _jax_arrays(self._result):
                 view_of(array, "result")  # Taking a view makes the current stream wait for it.
+
+
+class Yardstick(Runner):
+    """A copy or an empty launch gives a limit, and needs no turn at the power cap."""
+
+    @property
+    def _can_keep_the_gpu_busy(self) -> bool:
+        return False
+
+    def time_eager_call(self) -> None:
+        if not self.wall_us:  # No verdict rests on it, so once is enough.
+            super().time_eager_call()
 
 
 def _jax_arrays(thing: Any) -> list[Any]:

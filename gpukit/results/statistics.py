@@ -14,6 +14,10 @@ from scipy import special
 CONFIDENCE = 0.99
 _TAIL = (1 - CONFIDENCE) / 2
 FEWEST_CASES = 20  # In simulations, fewer skewed cases gave intervals that missed too often.
+# The sign test needs eight samples. Only a race at the power cap takes fewer. Each of its samples
+# is itself an average, and so close enough to normal for Student's interval.
+_FEWEST_FOR_SIGNS = 8
+FEWEST_AVERAGES = 5
 _COARSE_TICKS = (2.048, 1.024, 1.0, 0.512, 0.5, 0.256)
 PROMISED_TICK = 0.5  # CUDA promises only that its events resolve this many microseconds.
 
@@ -108,13 +112,23 @@ def median(
     ordered = np.sort(samples)
     middle = float(np.median(ordered))
     outside = _outside(len(ordered), confidence)
-    if outside < 0:
+    if outside >= 0:
+        low = float(ordered[outside])
+        high = float(ordered[-1 - outside])
+    elif FEWEST_AVERAGES <= len(ordered) < _FEWEST_FOR_SIGNS and np.isfinite(ordered).all():
+        low, high = _students(ordered, confidence)
+    else:
         return Estimate(middle, 0.0, math.inf)
-    low = float(ordered[outside])
-    high = float(ordered[-1 - outside])
     if tick:
         return Estimate(middle, max(low - tick, 0.0), high + tick)
     return Estimate(middle, low, high)
+
+
+def _students(samples: np.ndarray, confidence: float) -> tuple[float, float]:
+    """At 99%, the interval is always wide enough to hold the samples' median too."""
+    count = len(samples)
+    reach = special.stdtrit(count - 1, (1 + confidence) / 2) * samples.std(ddof=1) / count**0.5
+    return max(float(samples.mean() - reach), 0.0), float(samples.mean() + reach)
 
 
 def paired_ratio(above: Sequence[float], below: Sequence[float], tick: float = 0) -> Estimate:

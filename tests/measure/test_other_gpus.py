@@ -1,7 +1,6 @@
 """The timer and the counters on GPUs not at hand: modelled clocks, and the lists of CUPTI."""
 
 import ctypes
-import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -35,16 +34,25 @@ def test_a_clock_that_is_mostly_coarse_has_the_coarse_tick():
 
 @pytest.fixture
 def capped(clock, monkeypatch):
-    """Model a GPU whose clock follows the power that the last calls have drawn."""
-    for name in ("SETTLING_SECONDS", "TIMED_SECONDS", "_BATCH_SECONDS"):
-        monkeypatch.setattr(sustained, name, getattr(sustained, name) / 20)
-    monkeypatch.setattr(sustained, "_STALE_SECONDS", 0)
+    """Model a GPU that runs 6% fast for 0.75 s of heavy work, and pays for it in the next 0.25.
+
+    Its clock follows the power that the last calls have drawn.
+    """
+    gpu = SimpleNamespace(demand=0.0, us=0.0, now=0.0, began=0.0, last=None)
+    for module in (sustained, gpukit.measure.throttling):
+        monkeypatch.setattr(
+            module, "time", SimpleNamespace(perf_counter=lambda: gpu.now, sleep=int)
+        )
     monkeypatch.setattr(timing, "eager_times", lambda work, prepare: (10.0, 1500.0))
-    gpu = SimpleNamespace(demand=0.0, us=0.0)
 
     def call(demand):
-        gpu.demand += (demand - gpu.demand) / 30
-        gpu.us += 1500 * max(gpu.demand, 1)
+        if demand != gpu.last:
+            gpu.last, gpu.began = demand, gpu.now
+        gpu.demand += (demand - gpu.demand) / 15
+        swing = 1 if demand <= 1 else 1 / 1.06 if (gpu.now - gpu.began) % 1 < 0.75 else 1 / 0.82
+        us = 1500 * max(gpu.demand, 1) * swing
+        gpu.us += us
+        gpu.now += us / 1e6
 
     def sample(work, patience, cold, every_stream=True):
         gpu.us = 0
@@ -53,14 +61,17 @@ def capped(clock, monkeypatch):
 
     clock.sample = sample
     clock.conditions = lambda: CALM | {"throttled": ["power cap"] * (gpu.demand > 1)}
-    clock.joules = lambda: 700 * time.perf_counter()
+    clock.joules = lambda: 700 * gpu.now
+    call.gpu = gpu
     return call
 
 
-def test_work_that_holds_the_power_cap_is_timed_in_long_turns(capped):
-    race = gpukit.race({"a": lambda: capped(1.3), "b": lambda: capped(1.08)}, budget=0)
-    assert race.speedup("b", "a").value == pytest.approx(1.3 / 1.08, rel=0.02)
-    assert race["a"].joules == pytest.approx(700 * 1.3 * 1500e-6, rel=0.1)
+@pytest.mark.parametrize("lighter", [0.7, 1.08])
+def test_work_that_holds_the_power_cap_is_timed_in_long_turns(capped, lighter):
+    race = gpukit.race({"a": lambda: capped(1.3), "b": lambda: capped(lighter)})
+    assert race.speedup("b", "a").value == pytest.approx(1.3 / max(lighter, 1), rel=0.015)
+    assert race["a"].joules == pytest.approx(700 * 1.3 * 1500e-6, rel=0.03)
+    assert capped.gpu.now < 13
     found = verdict(race)
     assert found.outcome == "reproduced" and any("sustained use" in each for each in found.caveats)
 

@@ -41,6 +41,16 @@ def test_a_median(count):
 
 
 @pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.parametrize("rounds", [5, 7])
+def test_the_few_rounds_of_a_race_at_the_cap(noise, rounds):
+    turns = np.median(samples(noise, 2000, 2, rounds, 5), -1)
+    assert_covers([paired_ratio(3 * a, b) for a, b in turns], 3)
+    times = [median(each) for each in turns[:, 0]]
+    assert all(low < value < high < 2 for value, low, high in times)
+    assert np.mean([not low <= 1 <= high for _, low, high in times]) < 0.017
+
+
+@pytest.mark.parametrize("noise", NOISES)
 def test_a_paired_ratio_under_drift(noise):
     drift = np.linspace(100, 200, 24)
     assert_covers([paired_ratio(3 * a, b) for a, b in samples(noise, 2000, 2, 24) * drift], 3)
