@@ -30,6 +30,11 @@ class Limits(NamedTuple):
     tensor_cores: bool = False  # They count only if they take both float16 and bfloat16.
     cooperative: bool = False  # The device can promise that a launch's blocks all run at once.
 
+    @property
+    def since_hopper(self) -> bool:
+        """Early launches and prefetches of whole runs came with clusters, in Hopper."""
+        return self.cluster > 1
+
 
 class Geometry(NamedTuple):
     grid: Dim3
@@ -37,6 +42,8 @@ class Geometry(NamedTuple):
     shared: int = 0
     cluster: int = 1
     cooperative: bool = False
+    # It may start while the launch before it ends, as its kernel calls await_earlier_launch.
+    early: bool = False
 
 
 class Gemm(NamedTuple):

@@ -1,5 +1,6 @@
 // This is the skeleton of slices.cuh for threads that stay and take row after row, always the same
-// columns. The next row is on its way into registers while they work on this one.
+// columns. The next row is on its way into registers while they work on this one. With PREFETCH,
+// the row after that is on its way into the L2 cache.
 #pragma once
 #include "slices.cuh"
 
@@ -20,6 +21,8 @@ __device__ void for_each_row(Op& op, Shape shape, Cut cut) {
     const Tile tile = part_of_row(shape, cut, first + row_in_block);
     auto held = next;
     next = op.load(part_of_row(shape, cut, first + stride + row_in_block));
+    const Tile later = part_of_row(shape, cut, first + 2 * stride + row_in_block);
+    if (PREFETCH) repeat<Op::INPUTS>([&](int i) { prefetch_row(op.inputs[i], later); });
     op.rescale(tile, held, exchange.combine(op.reduce(tile, held), Elementwise<typename Op::Merge>{}, turn++));
   }
 }

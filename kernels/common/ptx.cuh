@@ -71,6 +71,21 @@ __device__ inline void forget(unsigned& word) { asm volatile("" : "+r"(word)); }
 // Starts bringing an address into the L2 cache, and does not wait.
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+#if __CUDA_ARCH__ >= 900
+// Does the same for a whole run of bytes, but for its ends beyond a boundary of 16.
+__device__ inline void prefetch_run(const void* start, int bytes) {
+  const int skipped = -(unsigned long long)start & 15;
+  const int whole = (bytes - skipped) & -16;
+  if (whole > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((const char*)start + skipped), "r"(whole));
+}
+
+// A launch may start while the one before it is still ending. It calls this before it touches memory.
+__device__ inline void await_earlier_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+__device__ inline void prefetch_run(const void*, int) {}
+__device__ inline void await_earlier_launch() {}
+#endif
+
 __device__ inline unsigned long long nanoseconds() {
   unsigned long long now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -25,15 +25,22 @@ struct Arrays {
 #elif SPREAD
 #include "spread.cuh"
 #else
-struct Cut { Index span; };  // Each block's part of a slice has this many steps.
+#include "prefetch.cuh"
+
+struct Cut {
+  Index span;      // Each block's part of a slice has this many steps.
+  Index distance;  // With PREFETCH, a block asks for the tile that is this many after its own.
+};
 
 template <class Op>
 __device__ void for_each_slice(const Op& op, Shape shape, Cut cut, void*) {
   __shared__ Exchange<PerSlice<typename Op::Stats>> exchange;
   exchange.open();
   const Index number = Index(blockIdx.x / CLUSTER) * TILES + threadIdx.x / (THREADS_PER_SLICE * TILE_WIDTH);
-  const Tile tile(shape, number, blockIdx.x % CLUSTER * cut.span, cut.span);
+  const Index first = blockIdx.x % CLUSTER * cut.span;
+  const Tile tile(shape, number, first, cut.span);
   auto held = op.load(tile);
+  if (PREFETCH) repeat<Op::INPUTS>([&](int i) { prefetch_tile(op.inputs[i], shape, number + cut.distance, first, cut.span); });
   op.rescale(tile, held, exchange.combine(op.reduce(tile, held), Elementwise<typename Op::Merge>{}));
 }
 #endif

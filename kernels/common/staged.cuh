@@ -53,6 +53,7 @@ __device__ void for_each_slice(Op& op, Shape shape, Cut cut, void* workspace) {
   using Stats = PerSlice<typename Op::Stats>;
   static_assert(sizeof(typename Op::Stats) == STATS * sizeof(Real), "the host sizes the workspace");
   Stats* const of_part = static_cast<Stats*>(workspace);
+  if constexpr (PASS == MERGE || PASS == SECOND) await_earlier_launch();
   if constexpr (PASS == MERGE) return merge_parts<Op>(shape, cut, of_part);
 
   __shared__ Exchange<Stats> exchange;

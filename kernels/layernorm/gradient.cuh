@@ -7,6 +7,10 @@
 struct RowGradient : Arrays<2> {
   const T* weight;
   Real eps;
+  Held kept_weight;
+
+  // A thread meets the same weights in every row. Packed halves take few enough registers to stay.
+  static constexpr bool KEEPS_WEIGHT = WEIGHT && Vector<VECTOR>::PAIRED && !STAGED;
 
   struct Stats {
     Moments moments;
@@ -27,6 +31,7 @@ struct RowGradient : Arrays<2> {
   __device__ Inputs load(const Tile& tile) const { return {tile.load(inputs[0]), Row::load(tile, inputs[1])}; }
 
   __device__ Real g(const Tile& tile, const Inputs& in, At at) const {
+    if constexpr (KEEPS_WEIGHT) return in.dy[at] * kept_weight[at];
     return WEIGHT ? in.dy[at] * tile.along_row(weight, at) : in.dy[at];
   }
 

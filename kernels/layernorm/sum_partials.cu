@@ -5,6 +5,7 @@
 extern "C" __global__ void sum_partials(const Real* partials, T* dweight, T* dbias, Index rows, Index length) {
   constexpr int THREADS_PER_SLICE = THREADS / TILE_WIDTH;
   const Index column = Index(blockIdx.x) * TILE_WIDTH + threadIdx.x % TILE_WIDTH;
+  await_earlier_launch();
   Real sum = 0;
   if (column < 2 * length) {
 #pragma unroll 8

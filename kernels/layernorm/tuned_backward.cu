@@ -21,7 +21,7 @@ struct AllGradients : RowGradient {
 // Without `partials` there is only one group, and its sums are the results.
 SLICE_KERNEL layernorm_backward(const T* dy, const T* x, const T* weight, T* dx, Real* partials, T* dweight, T* dbias,
                                 Real eps, Shape shape, Cut cut, void* workspace) {
-  AllGradients op = {{{{dy, x}, dx}, weight, eps}, {}, {}};
+  AllGradients op = {{{{dy, x}, dx}, weight, eps, {}}, {}, {}};
 #if STAGED
   for_each_slice(op, shape, cut, workspace);
   if constexpr (PASS == FIRST || PASS == MERGE) return;
@@ -31,6 +31,7 @@ SLICE_KERNEL layernorm_backward(const T* dy, const T* x, const T* weight, T* dx,
   const Index skipped = window.skipped;
   const Index steps = window.steps;
 #else
+  if (op.KEEPS_WEIGHT) op.kept_weight = part_of_row(shape, cut, 0).load(weight);
   for_each_row(op, shape, cut);
   const Index group = blockIdx.x / CLUSTER;
   const Index skipped = blockIdx.x % CLUSTER * cut.span;

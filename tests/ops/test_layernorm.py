@@ -60,6 +60,8 @@ def test_rows_spread_over_the_chip(spreading):
         ((9001, 3), "float32"),
         ((301, 201), "float16"),
         ((11, 4001), "bfloat16"),
+        ((13, 1366), "bfloat16"),
+        ((13, 2560), "float16"),
     ],
 )
 @pytest.mark.paths

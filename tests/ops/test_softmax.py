@@ -5,6 +5,7 @@ import scipy.special
 import gpukit
 from gpukit import reference
 from gpukit.device.watch import watching
+from gpukit.ops.reduction import plan
 from tests.helpers import DTYPES, PATHS, assert_close, normal
 
 VARIANTS = ["tuned", "composed", pytest.param("cudnn", marks=pytest.mark.gpu)]
@@ -55,6 +56,22 @@ def test_slices_spread_over_the_chip(spreading, shape, dtype, log):
     x[1, : shape[1] // 2] = -np.inf
     check_both_ways(x, 1, log)
     assert len(spreading) == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((5, 6001), "float32"), ((4, 3000), "float16"), ((2, 201, 170), "float32")],
+)
+@pytest.mark.paths
+def test_blocks_that_prefetch_for_later_ones(tiny, monkeypatch, shape, dtype):
+    """The emulator reads both ends of each run, so one that leaves the array faults."""
+    if not tiny.since_hopper:
+        pytest.skip("this GPU cannot prefetch a run")
+    monkeypatch.setattr(plan, "TWO_WAVES_BYTES", 0)
+    monkeypatch.setattr(plan, "PREFETCHED_SHARE", 0)
+    with watching() as watch:
+        check_both_ways(normal(shape, dtype, scale=2), 1)
+    assert any("#define PREFETCH 1" in source.whole for source, *_ in watch.launches)
 
 
 @pytest.mark.parametrize("path", PATHS)

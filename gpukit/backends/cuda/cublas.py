@@ -13,7 +13,7 @@ from gpukit.backends.cuda import arrays, context, memory
 from gpukit.device.current import current
 from gpukit.device.interface import Gemm
 from gpukit.device.ownership import this_thread
-from gpukit.errors import DeviceError
+from gpukit.errors import DeviceError, OutOfMemoryError
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F = 68
@@ -121,4 +121,6 @@ def _gemm(shape: Gemm, a: int, b: int, c: int, terms: int, add: bool) -> None:
             *(one if add else zero, c, wanted, n, compute, _DEFAULT_ALGORITHM),
         )
     except cublas.cuBLASError as error:
+        if "CUBLAS_STATUS_ALLOC_FAILED" in str(error):
+            raise OutOfMemoryError("the GPU has too little memory free for cuBLAS") from None
         raise DeviceError(f"cuBLAS refused a product of {inputs} matrices: {error}") from None

@@ -90,6 +90,12 @@ def configuration(geometry: Geometry, stream: int) -> Any:
         together.value.cooperative = 1
         config.attrs = [together]
         config.numAttrs = 1
+    elif geometry.early:
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs = [early]
+        config.numAttrs = 1
     return config
 
 

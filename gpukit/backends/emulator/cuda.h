@@ -163,6 +163,10 @@ inline unsigned floats_to_bfloats(float a, float b) { return float_to_bfloat(a) 
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 template <class V> V max_or_nan(V a, V b) { return a > b || a != a ? a : b; }
 inline void prefetch(const void*) {}
+inline void prefetch_run(const void* start, int bytes) {  // Reading its ends shows a stray run.
+  if (bytes > 0) (void)(((const volatile char*)start)[0] + ((const volatile char*)start)[bytes - 1]);
+}
+inline void await_earlier_launch() {}
 inline void forget(unsigned&) {}
 template <class V> void store_whole(V* to, V value) { *to = value; }
 inline void copy_async(void* to, const void* from) { *(uint4*)to = *(const uint4*)from, emulator::start_copy(to, from); }

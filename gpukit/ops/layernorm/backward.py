@@ -111,6 +111,7 @@ def _sum_partials(groups: int, length: int, dtype: np.dtype, limits: Limits) -> 
         THREADS=threads,
     )
     geometry = geometry_of(ceil_div(columns, tile_width), threads)
+    geometry = geometry._replace(early=limits.since_hopper)
     return lambda *pointers: kernel.launch(geometry, *pointers, groups, length)
 
 

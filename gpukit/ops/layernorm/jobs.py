@@ -89,9 +89,14 @@ class BackwardJob(Job):
         items, most = self.item_counts()
         return [
             Choice("usual block", usual, items, 1),
-            Choice("large block", large, items, 1, self.itemsize < 8),
+            # With only two items to a thread, a row seldom fills a large block.
+            Choice("large block", large, items, 1, self.itemsize < 8 and items > 2),
             Choice("cluster, most items", usual, most, 16),
         ]
+
+    def prefetches(self, threads_per_slice: int, cluster: int) -> bool:
+        """Wider elements have enough bytes in flight with the next row alone."""
+        return self.itemsize == 2 and self.vector > 1 and self.slices.length >= 1024
 
     def window_size(self, which_pass: str) -> WindowSize | None:
         """The pass that keeps sums stays resident, so it needs a second stage to fetch ahead."""

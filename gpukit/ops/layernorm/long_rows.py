@@ -24,9 +24,9 @@ def plan(weighted: Job) -> Plan | None:
 
     block_sizes = job.block_sizes
     fewest_parts = limits.cluster // 2
-    if job.bytes_per_multiprocessor >= BANDWIDTH_BOUND_BYTES and length % vector == 0:
-        # tuned.cu has twice the items to a thread. Given many rows that line up with their
-        # weights, it is as fast until it too needs a large cluster.
+    if job.bytes_per_multiprocessor >= BANDWIDTH_BOUND_BYTES:
+        # tuned.cu has twice the items to a thread, and prefetches. Given this many rows, it is
+        # faster until it too needs a large cluster.
         block_sizes = block_sizes[1:]
         fewest_parts = limits.cluster
 
@@ -38,7 +38,7 @@ def plan(weighted: Job) -> Plan | None:
                 job, tile_width=1, threads_per_slice=threads, threads=threads, parts=parts
             )
             if _shared_bytes(chosen, arrays=2) < limits.shared_bytes - 1024:
-                return chosen
+                return chosen._replace(prefetch=False)  # The next row is on its way already.
     return None
 
 

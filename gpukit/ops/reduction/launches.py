@@ -106,6 +106,7 @@ def direct(
         RAGGED=chosen.ragged,
         ITEMS=chosen.items,
         MIN_ITEMS=min_items,
+        PREFETCH=chosen.prefetch,
     )
 
     groups = chosen.blocks // chosen.cluster
@@ -114,7 +115,8 @@ def direct(
         groups = count_groups(compiled, one_group, groups)
     geometry = geometry_of(groups * chosen.cluster, chosen.threads, shared_bytes, chosen.cluster)
 
-    last_arguments: list[Any] = [_packed_shape(job), struct.pack("q", chosen.span)]
+    cut = struct.pack("2q", chosen.span, job.prefetch_distance(chosen.tile_width))
+    last_arguments: list[Any] = [_packed_shape(job), cut]
     if kernel.stats:
         last_arguments.append(0)  # The kernel takes a workspace, which this path does not use.
 
@@ -162,7 +164,7 @@ def spread(kernel: SliceKernel, chosen: Plan, job: Job) -> Launch | None:
 
 def staged(kernel: SliceKernel, passes: Sequence[Staging], job: Job) -> tuple[Launch, int]:
     """Return a launch that runs these passes, and the number of groups of blocks in the last."""
-    launches = []
+    launches: list[tuple[Builtin, Geometry, bytes]] = []
     for each in passes:
         cut = windows.cut_of(job, each)
         compiled = _built_for_pass(kernel, job, each, cut)
@@ -177,6 +179,7 @@ def staged(kernel: SliceKernel, passes: Sequence[Staging], job: Job) -> tuple[La
         else:
             blocks = groups * each.parts
         geometry = geometry_of(blocks, each.threads, shared_bytes, each.cluster)
+        geometry = geometry._replace(early=bool(launches) and job.limits.since_hopper)
         launches.append((compiled, geometry, struct.pack("q8i", *cut)))
     shape = _packed_shape(job)
     stats_shape = (passes[0].parts, job.slices.outer * job.slices.inner, kernel.stats)

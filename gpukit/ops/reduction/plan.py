@@ -25,7 +25,7 @@ block has: the row is long. No choice of one block holds it, and with 16 MB for 
 the job is bound by bandwidth, so "cluster, most items" is next. 256 threads of up to 20 items hold
 5,120 steps, which makes 7 parts, rounded up to a cluster of 8. Each thread gets 16 items: 64
 registers, and 28 to work in. So 2 blocks fit on a multiprocessor, and one loads while the other
-reduces.
+reduces. Each also prefetches its part of the row eight further on, which is 4 MB ahead.
 """
 
 import math
@@ -47,6 +47,10 @@ ONE_WAVE_BYTES = 2**18
 TWO_WAVES_BYTES = 2**19
 # From this size on, its start and its end no longer show, and only the rate counts.
 BANDWIDTH_BOUND_BYTES = 2**20
+
+# Prefetching runs this share of the L2 cache ahead. Half as much hides less of the wait, and with
+# twice as much, lines are evicted before they are used.
+PREFETCHED_SHARE = 1 / 12
 
 
 class Slices(NamedTuple):
@@ -89,6 +93,7 @@ class Plan(NamedTuple):
     cluster: int  # A cluster of this many blocks shares a slice.
     span: int  # A part has this many steps.
     blocks: int  # The whole array takes this many.
+    prefetch: bool  # If true, blocks ask the L2 cache for what will be loaded later.
     spread_parts: int = 0  # If not 0, this many blocks share a slice, and form no cluster.
 
 
@@ -246,6 +251,23 @@ class Job:
             spread._replace(applies=may_spread and self.along_rows),
         ]
 
+    def prefetches(self, threads_per_slice: int, cluster: int) -> bool:
+        """Say whether blocks ask for later blocks' tiles, as kernels/common/prefetch.cuh explains.
+
+        That repays its instructions only for large tiles, and not for columns of narrow loads.
+        """
+        if self.inputs * self.bytes_per_multiprocessor < TWO_WAVES_BYTES:
+            return False
+        if self.along_rows:
+            return threads_per_slice >= self.block_sizes[0]
+        return cluster > 1 and self.vector_bytes >= 8
+
+    def prefetch_distance(self, tile_width: int) -> int:
+        """Return how many tiles lie between a block's own and the one that it prefetches."""
+        slices = 1 if self.along_rows else tile_width * self.vector
+        tile_bytes = self.inputs * slices * self.slices.length * self.itemsize
+        return max(round(PREFETCHED_SHARE * self.limits.l2_bytes / tile_bytes), 1)
+
     def window_size(self, which_pass: str) -> WindowSize | None:
         """Return the size for this pass of a staged job, or None to leave it to staging.py."""
         return None
@@ -373,6 +395,7 @@ def arrange(job: Job, tile_width: int, threads_per_slice: int, threads: int, par
         cluster=parts,
         span=span,
         blocks=blocks,
+        prefetch=job.limits.since_hopper and job.prefetches(threads_per_slice, parts),
     )
 
 
