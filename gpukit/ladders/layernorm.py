@@ -6,16 +6,16 @@ block size, and ``"cap auto"`` with the tuner's choice.
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from gpukit import reference
+from gpukit.device.arrays import C_TYPES, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Work
+from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.device.transfer import to_host
 from gpukit.errors import UnavailableError
 from gpukit.ladders.contenders import is_forward, liger, named_contenders
@@ -26,9 +26,10 @@ from gpukit.ops.layernorm import block_per_row
 from gpukit.ops.layernorm.backward import layernorm_backward
 from gpukit.ops.layernorm.forward import BLOCK_SIZES, VARIANTS, layernorm
 from gpukit.ops.reduction.plan import Job, Slices
-from gpukit.peers import Recipe, compiled, eager, library
+from gpukit.peers import Recipe, compiled, eager, in_parallel, library
 
 EPS = 1e-5
+_RUN = 256  # A thread of the reference adds up this many elements.
 Way = Callable[[Callable[..., Any]], Recipe]  # A peer's function runs eagerly, or compiled.
 CAPS: dict[str, int | str] = {f"cap {size}": size for size in (*BLOCK_SIZES, "auto")}
 
@@ -75,7 +76,7 @@ def trial(
     )
 
 
-def compile_caps(rows: Sequence[int], lengths: Sequence[int]) -> int:
+def compile_caps(rows: Sequence[int], lengths: Sequence[int], peers: Sequence[str] = ()) -> int:
     """Compile every cap for these float32 shapes on all cores, and return the number of kernels.
 
     A kernel that keeps a long row is unrolled so far that it takes seconds to compile.
@@ -85,8 +86,7 @@ def compile_caps(rows: Sequence[int], lengths: Sequence[int]) -> int:
         job = Job(Slices(count, length), 4, 16, 1, current().limits, cap)
         affine = {"WEIGHT": fused, "BIAS": fused}
         kernels.add(block_per_row.kernel_for(np.dtype("float32"), affine, job)[0])
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        return len(list(threads.map(lambda kernel: kernel.function, kernels)))
+    return in_parallel(lambda kernel: kernel.function, kernels, peers)
 
 
 def _backward(
@@ -117,7 +117,7 @@ def _backward(
     dx = reference.layernorm_backward(some_dy, some_x, *weight).dx
     check_dx = matches(dx, atol=rounding_of(terms, x.dtype))
     # Each is a sum over the rows of terms of about 1, with either sign.
-    sums = _column_sums(to_host(dy), to_host(x))
+    sums = column_sums(dy, x)
     check_sums = matches(sums, atol=rounding_of(2 * x.shape[0] ** 0.5, x.dtype))
     ours = functools.partial(layernorm_backward, dy, x, *affine[:1])
     return Trial(
@@ -149,15 +149,20 @@ def _recipes(native: Recipe, from_liger: Recipe) -> dict[str, Recipe]:
     }
 
 
-def _column_sums(dy: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """dweight and dbias need every row, so they are added up a few rows at a time."""
-    step = max(2**17 // x.shape[1], 1)
+def column_sums(dy: Any, x: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return dweight and dbias in float64. They need every row, so they are found on the GPU."""
+    rows, length = x.shape
+    of_row, dweight, dbias = (allocate((n,), np.dtype(float)) for n in (2 * rows, length, length))
+    for sums in (of_row, dweight, dbias):
+        current().fill(sums.ptr, 0, sums.nbytes)
 
-    def sums(start: int) -> np.ndarray:
-        gradient = dy[start : start + step].astype(np.float64)
-        normalised = reference.layernorm(x[start : start + step])
-        return np.stack([(gradient * normalised).sum(0), gradient.sum(0)])
+    def launch(name: str, threads: int, *arguments: Any) -> None:
+        kernel = builtin("measure/column_sums.cu", name, T=C_TYPES[x.dtype])
+        kernel.launch(geometry_of(ceil_div(threads, 256), 256), *arguments)
 
-    with ThreadPoolExecutor(8) as threads:
-        dweight, dbias = functools.reduce(np.add, threads.map(sums, range(0, len(x), step)))
-    return dweight, dbias
+    sizes = rows, length, _RUN
+    for centred in (False, True):
+        launch("row_sums", rows * ceil_div(length, _RUN), x.ptr, *sizes, centred, of_row.ptr)
+    results = of_row.ptr, dweight.ptr, dbias.ptr
+    launch("column_sums", length * ceil_div(rows, _RUN), dy.ptr, x.ptr, *sizes, EPS, *results)
+    return to_host(dweight), to_host(dbias)

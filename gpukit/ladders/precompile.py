@@ -2,9 +2,7 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,18 +16,17 @@ from gpukit.ops.layernorm.forward import layernorm
 from gpukit.ops.lstm import lstm, lstm_backward
 from gpukit.ops.maxout import maxout, maxout_backward
 from gpukit.ops.softmax import softmax, softmax_backward
+from gpukit.peers import in_parallel
 
 Case = dict[str, Any]
 
 
-def compile_cases(cases: Sequence[Case], no_clusters: Sequence[Case] = ()) -> int:
+def compile_cases(
+    cases: Sequence[Case], no_clusters: Sequence[Case] = (), peers: Sequence[str] = ()
+) -> int:
     """Call each case's operation once, on whatever its memory holds, and count the calls."""
-
-    def call_all(some: Sequence[Case]) -> int:
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
-            return len(list(threads.map(_call, some)))
-
-    return call_all(cases) + int(without_clusters(lambda: call_all(no_clusters)))
+    count = in_parallel(_call, cases, peers)
+    return count + int(without_clusters(lambda: in_parallel(_call, no_clusters, ())))
 
 
 def _call(case: Case) -> None:
@@ -38,6 +35,8 @@ def _call(case: Case) -> None:
             _lstm(**case)
         elif "tags" in case:
             _crf(**case)
+        elif "variant" in case:
+            softmax(empty(case["shape"], case["dtype"]), case["axis"], variant=case["variant"])
         else:
             _slices(**case)
 

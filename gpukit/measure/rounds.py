@@ -9,7 +9,7 @@ import numpy as np
 
 from gpukit.measure import timer as timing
 from gpukit.measure.check.entry import Entry
-from gpukit.measure.sustained import typical
+from gpukit.measure.sustained import TRYING_SECONDS, typical
 from gpukit.measure.throttling import REPORTING_LAG, THROTTLED, ThrottleMonitor
 from gpukit.results.statistics import FEWEST_AVERAGES, median
 from gpukit.results.timing import Conditions
@@ -54,8 +54,10 @@ def sample_rounds(
 ) -> Conditions | None:
     """Give each runner's entry its samples, and return the conditions that they were taken in.
 
-    Unless the work may be ``heavy``, it is not tried for the power cap, but only watched.
+    Work is tried for the power cap if it may be ``heavy``, and the budget would cover the trial.
+    Otherwise it is only watched.
     """
+    heavy = heavy and budget >= TRYING_SECONDS
     shuffler = np.random.default_rng(seed)
     monitor = ThrottleMonitor()
     doubt = "" if monitor.wait_for_full_speed() else THROTTLED

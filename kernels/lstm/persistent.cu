@@ -3,7 +3,7 @@
 // whole of h, updates those units, and sends their new h to every block of its group.
 //
 // `gates` comes in with the input's products, and goes out with the activations that backward needs.
-#include "team.cuh"
+#include "group.cuh"
 
 // A cluster's blocks meet no barrier between one step and the next, so steps alternate between two buffers.
 constexpr int BUFFERS = CLUSTERED ? 2 : 1;

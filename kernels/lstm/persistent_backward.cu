@@ -4,7 +4,7 @@
 // and adds up the shares that it receives.
 //
 // `dhs` and `dcs` come in as the gradient of the final state, and go out as that of the initial one.
-#include "team.cuh"
+#include "group.cuh"
 
 // In a COOPERATIVE launch, up to this many threads read and add up the shares of one quad.
 constexpr int MOST_ADDERS = 16;

@@ -77,7 +77,7 @@ def test_work_that_holds_the_power_cap_is_timed_in_long_turns(capped, lighter):
 
 
 def test_work_under_the_cap_is_timed_as_any_other(capped):
-    race = gpukit.race({"a": lambda: capped(0.9), "b": lambda: capped(0.5)}, budget=0)
+    race = gpukit.race({"a": lambda: capped(0.9), "b": lambda: capped(0.5)})
     assert not race.conditions.sustained and race["a"].joules is None
 
 

@@ -5,6 +5,7 @@ import gpukit
 from gpukit import reference
 from gpukit.device.interface import Limits
 from gpukit.device.watch import watching
+from gpukit.ladders.layernorm import column_sums
 from gpukit.ops.layernorm.block_per_row import KEEPS, READS_AGAIN, design
 from gpukit.ops.reduction.plan import Job, Slices
 from tests.helpers import DTYPES, ROW_PATHS, assert_close, normal
@@ -44,6 +45,17 @@ def test_every_path(tiny, path, dtype):
     check_backward(x, weight)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((1, 2), "float64"), ((700, 3), "float16"), ((3, 1000), "float32"), ((300, 257), "bfloat16")],
+)
+@pytest.mark.paths
+def test_the_gpus_reference_for_the_column_sums_is_numpys(shape, dtype):
+    dy, x = normal(shape, dtype, 1), normal(shape, dtype) + np.array(30, dtype)
+    found = column_sums(gpukit.to_device(dy), gpukit.to_device(x))
+    np.testing.assert_allclose(found, reference.layernorm_backward(dy, x)[1:], 1e-10, 1e-10)
+
+
 @pytest.mark.paths
 def test_rows_spread_over_the_chip(spreading):
     x, weight = normal((23, 6001)) + np.linspace(-3, 3, 6001, dtype="float32"), normal(6001, seed=1)
@@ -65,7 +77,7 @@ def test_rows_spread_over_the_chip(spreading):
     ],
 )
 @pytest.mark.paths
-def test_backward_when_a_team_takes_many_rows(tiny, shape, dtype):
+def test_backward_when_a_group_takes_many_rows(tiny, shape, dtype):
     check_backward(normal(shape, dtype), normal(shape[1], dtype, seed=1))
 
 
@@ -215,5 +227,6 @@ def launch_every_kernel():
     for dtype, length in lengths:
         x, weight = gpukit.empty((8192, length), dtype), gpukit.empty(length, dtype)
         gpukit.layernorm_backward(gpukit.layernorm(x, weight, weight), x, weight)
+    column_sums(*[gpukit.random((4, 5), "float16")] * 2)
     for length in (10**6, 2096):
         gpukit.layernorm(gpukit.empty((8192, length)), variant="block_per_row")

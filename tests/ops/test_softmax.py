@@ -4,6 +4,7 @@ import scipy.special
 
 import gpukit
 from gpukit import reference
+from gpukit.device.current import limited_to
 from gpukit.device.watch import watching
 from gpukit.ops.reduction import plan
 from tests.helpers import DTYPES, PATHS, assert_close, normal
@@ -68,8 +69,7 @@ def test_blocks_that_prefetch_for_later_ones(tiny, monkeypatch, shape, dtype):
     if not tiny.since_hopper:
         pytest.skip("this GPU cannot prefetch a run")
     monkeypatch.setattr(plan, "TWO_WAVES_BYTES", 0)
-    monkeypatch.setattr(plan, "PREFETCHED_SHARE", 0)
-    with watching() as watch:
+    with limited_to(l2_bytes=1), watching() as watch:  # Each block then prefetches the next tile.
         check_both_ways(normal(shape, dtype, scale=2), 1)
     assert any("#define PREFETCH 1" in source.whole for source, *_ in watch.launches)
 

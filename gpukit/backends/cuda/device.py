@@ -45,6 +45,7 @@ class Gpu(Device):
         self.name: str = device.name()
         self.capability: tuple[int, int] = device.compute_capability()
         self.memory_bytes: int = device.total_memory()
+        self._free_when_tidy = self.memory_bytes
         self._functions = weakref.WeakValueDictionary[str, GpuFunction]()
         self.limits = Limits(
             multiprocessors=device.multiprocessor_count,
@@ -129,12 +130,15 @@ class Gpu(Device):
 
     def make_room(self) -> None:
         attach()
-        _, free, total = driver.cuMemGetInfo()
-        if free < 0.85 * total:
+        free = driver.cuMemGetInfo()[1]
+        # Collecting takes a tenth of a second, and cannot free what other processes hold.
+        if free < self._free_when_tidy * 0.85:
             gc.collect()
             memory.release()
             if torch := running_torch():
                 torch.cuda.empty_cache()
+            self._free_when_tidy = driver.cuMemGetInfo()[1]
+        self._free_when_tidy = max(self._free_when_tidy, free)
 
     def fill(self, pointer: int, byte: int, count: int) -> None:
         attach()

@@ -3,6 +3,7 @@
 Every step of the referee is made of these few moves.
 """
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -56,8 +57,10 @@ class Checker:
     def run(self, entry: Entry, work: Work) -> Any:
         """Call ``work`` with the arrays as they are, under the contender's settings, and wait."""
         self.switch_for(entry)
+        began = time.perf_counter()
         result = work()
         current().synchronize()
+        entry.seconds = min(entry.seconds, time.perf_counter() - began)
         return result
 
     def switch_for(self, entry: Entry) -> None:
@@ -92,6 +95,22 @@ class Checker:
     def is_accepted(self, entry: Entry, result: Any) -> bool:
         """Return whether the result has the same bits as the one that was accepted at first."""
         return entry.accepted is not None and self.signature(entry, result) == entry.accepted
+
+    def judge(self, entry: Entry, result: Any) -> float | None:
+        """Ask the check, unless these same bits have passed it already. It may be slow."""
+        assert self.check
+        signature = self.signature(entry, result)
+        # If the result holds no array, the check may read something that the signature misses.
+        if signature != entry.judged[0] or not outputs.all_returned(result):
+            entry.judged = signature, judge(self.check, result)
+        return entry.judged[1]
+
+    def complaint_in_full(self, entry: Entry, result: Any) -> str:
+        try:
+            self.judge(entry, result)
+        except WrongResult as wrong:
+            return str(wrong)
+        return ""
 
     def complaint(self, entry: Entry, result: Any) -> str:
         """Return what the check has against a later result, or "" if it has nothing."""

@@ -1,6 +1,7 @@
 """What is known about one contender while a race is going on."""
 
 import gc
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -61,16 +62,14 @@ class Entry:
     outputs: list[Buffer] = field(default_factory=list)  # These outlive a call, and get poisoned.
     written: set[Buffer] = field(default_factory=set)  # It has been seen to write these.
     held: list[Buffer] = field(default_factory=list)  # It rewrites these with the values they held.
-    kept: list[Buffer] = field(
-        default_factory=list
-    )  # Its first call made these, and it keeps them.
-    echoes: list[Buffer] = field(
-        default_factory=list
-    )  # These equal its result, and are not written.
+    kept: list[Buffer] = field(default_factory=list)  # It keeps these from its first call.
+    echoes: list[Buffer] = field(default_factory=list)  # These equal its result, but are only read.
     follows: Change | None = None  # This change of its inputs changes its result.
     switched: Settings = field(default_factory=dict)  # It leaves the process with these settings.
     changed: set[Buffer] = field(default_factory=set)  # It leaves these shared arrays different.
     accepted: Signature | None = None  # A result with this signature need not be judged again.
+    judged: tuple[Signature, float | None] = [], None  # This last passed, with this error.
+    seconds: float = math.inf  # Its quickest call in the check took this long.
     dtype: Any = None  # This is the dtype of the first array of floats in its result.
     result_bytes: int = 0  # The device arrays in its result have this many.
     watch: Watch = field(default_factory=Watch)  # This saw what gpukit did during one call.

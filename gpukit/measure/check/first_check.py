@@ -26,7 +26,7 @@ from gpukit.measure.check.buffers import Buffer, fingerprints, is_integer, names
 from gpukit.measure.check.checker import HOW_TO_DECLARE, Checker, complaint_of
 from gpukit.measure.check.entry import Entry
 from gpukit.measure.check.finding import search
-from gpukit.measure.check.judging import WrongResult, can_fail, check_against, judge
+from gpukit.measure.check.judging import WrongResult, can_fail, check_against
 from gpukit.measure.check.matching import Check, parts
 from gpukit.results.timing import Launch
 
@@ -93,7 +93,7 @@ def _check_one(
         entry.add_note(checker.why_no_check)
         entry.accepted = checker.signature(entry, result) if repeats_itself else None
         return
-    complaint = complaint_of(check, result)
+    complaint = checker.complaint_in_full(entry, result)
     outputs.poison_fresh(result, entry.reach)
     del result
     if complaint:
@@ -158,11 +158,11 @@ def _call_without_old_answers(checker: Checker, check: Check, entry: Entry) -> t
     if entry.held:
         result = checker.call(entry, poisoned=[*entry.outputs, *entry.held])
         with suppress(WrongResult):
-            entry.error = judge(check, result)
+            entry.error = checker.judge(entry, result)
             return result, False
     result = checker.call(entry, poisoned=entry.outputs)
     try:
-        entry.error = judge(check, result)
+        entry.error = checker.judge(entry, result)
     except WrongResult as wrong:
         del result
         if entry.outputs and not complaint_of(check, checker.call(entry)):

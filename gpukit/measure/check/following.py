@@ -10,7 +10,7 @@ shows who reads what.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpukit.device.current import current
@@ -21,8 +21,10 @@ from gpukit.measure.check.checker import Checker, complaint_of
 from gpukit.measure.check.entry import Entry
 from gpukit.measure.check.judging import WrongResult
 from gpukit.measure.check.matching import Check, matches
+from gpukit.measure.check.outputs import all_returned
 
 MOST_TRIED_ALONE = 16  # With more inputs than this, a disagreement is not looked into.
+MOST_BYTES_KEPT = 2**24
 ROUGHLY = 0.05  # A rival that nobody named as the reference is agreed with to this rtol.
 
 
@@ -33,7 +35,8 @@ class Reference:
     checker: Checker
     against: Against
     contender: Entry | None
-    _latest: tuple[Change | None, Check] | None = None
+    _checks: list[tuple[Change | None, Check]] = field(default_factory=list)
+    _bytes_kept: int = 0
 
     def ask(self, change: Change | None) -> tuple[Any, Any]:
         """Return the function's answer and the contender's result. Either may be None."""
@@ -46,10 +49,15 @@ class Reference:
         return answer if self.against.function else theirs
 
     def check(self, change: Change | None) -> Check:
-        if not self._latest or self._latest[0] != change:
-            self._latest = None  # Its copy of the answer may be large.
-            self._latest = change, self.against.check_from(*self.ask(change))
-        return self._latest[1]
+        if known := [check for made_for, check in self._checks if made_for == change]:
+            return known[0]
+        if self._bytes_kept > MOST_BYTES_KEPT:  # Each check has a copy of its answer.
+            self._checks.clear()
+            self._bytes_kept = 0
+        answers = self.ask(change)
+        self._bytes_kept += sum(buffer.view.nbytes for buffer in all_returned(answers))
+        self._checks.append((change, self.against.check_from(*answers)))
+        return self._checks[-1][1]
 
 
 def check_on_other_inputs(
@@ -67,6 +75,9 @@ def check_on_other_inputs(
 
     named = against if against and against.follows_the_inputs else None
     reference = named and _reference(checker, entries, named)
+    # If the check knows one answer only, one that keeps arrays is held to one that keeps none.
+    rival = next((r for r in passed if r.checked and r.follows and not r.keeps_state), None)
+    stand_in = rival and _reference(checker, passed, _roughly(rival.name))
     for entry in passed:
         is_the_answer = named and named.contender_is_the_answer and named.contender == entry.name
         if not (entry.checked and entry.follows) or is_the_answer:
@@ -77,8 +88,8 @@ def check_on_other_inputs(
             with entry.dropping_out_on_error():
                 if reference and entry.checked and change.buffers:
                     _require_agreement(checker, entry, reference, change, is_named=True)
-                elif entry.keeps_state and entry.checked and change.buffers:
-                    _compare_with_a_rival(checker, entry, passed, change)
+                elif stand_in and entry.keeps_state and entry.checked and change.buffers:
+                    _compare_with_a_rival(checker, entry, stand_in, change)
 
 
 def _inputs(checker: Checker, entries: Sequence[Entry]) -> list[Buffer]:
@@ -156,12 +167,9 @@ def _reference(checker: Checker, entries: Sequence[Entry], against: Against) -> 
 
 
 def _compare_with_a_rival(
-    checker: Checker, entry: Entry, rivals: Sequence[Entry], change: Change
+    checker: Checker, entry: Entry, reference: Reference, change: Change
 ) -> None:
-    """The check knows one answer only. So one that keeps arrays is held to one that keeps none."""
-    rival = next((r for r in rivals if r.checked and r.follows and not r.keeps_state), None)
-    reference = rival and _reference(checker, rivals, _roughly(rival.name))
-    if reference and not _disagreement(checker, entry, reference, None):
+    if not _disagreement(checker, entry, reference, None):
         _require_agreement(checker, entry, reference, change, is_named=False)
 
 

@@ -9,15 +9,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from gpukit.measure.check.buffers import Buffer
-from gpukit.measure.check.checker import AGAIN, Checker, complaint_of
+from gpukit.measure.check.checker import AGAIN, Checker
 from gpukit.measure.check.entry import Entry, remaining
 from gpukit.measure.check.judging import WrongResult
 
 MOST_RIVALS = 3
+SLOW_SECONDS = 0.02  # A rival that takes longer is called only if there are too few others.
 
 
 def check_after_rivals(checker: Checker, entries: Sequence[Entry]) -> None:
-    followers = [entry for entry in remaining(entries) if entry.follows][: MOST_RIVALS + 1]
+    followers = [entry for entry in remaining(entries) if entry.follows]
+    followers = sorted(followers, key=lambda entry: entry.seconds > SLOW_SECONDS)[: MOST_RIVALS + 1]
     for entry in remaining(entries):
         if rivals := [each for each in followers if each is not entry][:MOST_RIVALS]:
             with entry.dropping_out_on_error():
@@ -30,11 +32,10 @@ def _check_after(checker: Checker, entry: Entry, rivals: list[Entry]) -> None:
         with suppress(Exception):  # It may refuse the altered input.
             checker.call(rival, change=rival.follows, as_left=left)
         left += [*rival.outputs, *rival.held]
-    assert checker.check, "a contender has passed it"
-    if not (complaint := complaint_of(checker.check, checker.call(entry, as_left=left))):
+    if not (complaint := checker.complaint_in_full(entry, checker.call(entry, as_left=left))):
         return
     for rival in rivals:
         checker.call(rival)
-    if complaint_of(checker.check, checker.call(entry, as_left=left)):
+    if checker.complaint_in_full(entry, checker.call(entry, as_left=left)):
         raise WrongResult(f"{AGAIN}, {complaint}")
     raise WrongResult(f"it relies on what a rival leaves in memory: without that, {complaint}")

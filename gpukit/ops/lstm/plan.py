@@ -1,6 +1,6 @@
 """Choosing how the recurrence runs: by which group of blocks, or by a product for each step.
 
-The names are those of kernels/lstm/team.cuh and weights.cuh, which explain them. Every way that
+The names are those of kernels/lstm/group.cuh and weights.cuh, which explain them. Every way that
 fits is given an estimate in microseconds on an H100, fitted to races of benchmarks/recurrence.py.
 The estimates only rank the ways.
 """

@@ -86,7 +86,7 @@ class Segment(NamedTuple):
         return array.rows(self.first, len(self.times))
 
     def steps(self, problem: Problem, take: int = 0) -> bytes:
-        """Pack the struct ``Steps`` of kernels/lstm/team.cuh."""
+        """Pack the struct ``Steps`` of kernels/lstm/group.cuh."""
         sizes = (self.first, len(self.times), self.reverse, problem.batch, problem.hidden)
         return struct.pack("Q6i", address(problem.lengths), *sizes, take)
 

@@ -6,7 +6,7 @@
 // gpukit/ops/lstm/plan.py chooses these sizes.
 #pragma once
 #include "cell.cuh"
-#include "mail.cuh"
+#include "exchange.cuh"
 #include "weights.cuh"
 
 constexpr int BLOCK_QUADS = UNITS / 4;             // A block's units make this many quads.
