@@ -23,8 +23,12 @@ class Watch:
 
     @property
     def machine_code(self) -> list[str]:
-        """Each kernel's digest comes with its launch's sizes, since those can differ alone."""
-        kernels = {f"{source.digest} {geometry}" for source, _, geometry in self.launches}
+        """Each kernel's digest comes with its launch's sizes, since those can differ alone.
+
+        The tuner's cache stores this text, so its form must stay.
+        """
+        sizes = "Geometry(grid={}, block={}, shared={}, cluster={}, cooperative={})".format
+        kernels = {f"{source.digest} {sizes(*geometry)}" for source, _, geometry in self.launches}
         return sorted(kernels | self.modules)
 
     def note(self, change: int) -> None:

@@ -71,6 +71,7 @@ def test_every_kernel_compiles(architecture, monkeypatch):
         ("template/experiment", "after", {}),
         ("measure/timer", "gate", {}),
         ("measure/copy", "copy", {}),
+        ("measure/column_sums", "column_sums", {"T": "Half"}),
         ("measure/empty", "nothing", {}),
         ("measure/spoil_shared", "spoil_shared", {}),
         ("measure/scale", "scale", {"T": "Half"}),

@@ -227,6 +227,5 @@ def launch_every_kernel():
     for dtype, length in lengths:
         x, weight = gpukit.empty((8192, length), dtype), gpukit.empty(length, dtype)
         gpukit.layernorm_backward(gpukit.layernorm(x, weight, weight), x, weight)
-    column_sums(*[gpukit.random((4, 5), "float16")] * 2)
     for length in (10**6, 2096):
         gpukit.layernorm(gpukit.empty((8192, length)), variant="block_per_row")
