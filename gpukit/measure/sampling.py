@@ -95,9 +95,8 @@ class Runner:
             return sustained.typical(self.sample, cold)
         with self.entry.dropping_out_on_error():
             pace = sustained.keep_busy(self._run_untimed, self.wall_us, sustained.SETTLING_SECONDS)
-            calls = sustained.calls_in(sustained.TIMED_SECONDS, pace)
-            us, watts = sustained.with_watts(lambda: self._mean_of(calls, cold))
-            if watts:
+            us, watts = sustained.with_watts(lambda: self._mean_time(pace, cold))
+            if watts and self.entry.in_race:
                 self._joules.append(watts * us / 1e6)
                 self.entry.measured.joules = round(statistics.mean(self._joules), 5)
             return us
@@ -110,9 +109,10 @@ class Runner:
         host_keeps_up = measured.method != "gated" or (measured.host_us or 0) < self.wall_us / 2
         return self.wall_us >= sustained.SHORTEST_US and host_keeps_up and self._every_stream
 
-    def _mean_of(self, calls: int, cold: bool) -> float:
+    def _mean_time(self, pace: float, cold: bool) -> float:
         if self._prepare():  # What must be restored between calls is no part of their time.
-            return statistics.fmean(self.sample(cold) for _ in range(calls))
+            return sustained.mean_of_single_calls(self.sample, cold)
+        calls = sustained.calls_in(sustained.TIMED_SECONDS, pace)
 
         def in_a_row() -> None:
             for _ in range(calls - 1):

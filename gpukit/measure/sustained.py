@@ -40,6 +40,14 @@ def keep_busy(work: Callable[[], object], us: float, seconds: float) -> float:
     return us
 
 
+def mean_of_single_calls(sample: Callable[[bool], float], cold: bool) -> float:
+    deadline = time.perf_counter() + TIMED_SECONDS
+    samples = [sample(cold)]
+    while time.perf_counter() < deadline and not math.isnan(samples[-1]):
+        samples.append(sample(cold))
+    return statistics.fmean(samples)
+
+
 def typical(sample: Callable[[bool], float], cold: bool) -> float:
     """Stand in for a turn. Rounds at the cap are few, so no one of them may rest on an outlier."""
     return statistics.median(sample(cold) for _ in range(_SAMPLES_FOR_A_TURN))

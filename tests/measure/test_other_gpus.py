@@ -76,6 +76,22 @@ def test_work_that_holds_the_power_cap_is_timed_in_long_turns(capped, lighter):
     assert found.outcome == "reproduced" and any("sustained use" in each for each in found.caveats)
 
 
+def test_work_that_is_reset_between_calls_gets_turns_of_the_same_length(capped):
+    works = {"a": lambda: capped(1.3), "b": lambda: capped(0.7)}
+    race = gpukit.race(works, reset=lambda: None)
+    assert race.speedup("b", "a").value == pytest.approx(1.3, rel=0.015) and capped.gpu.now < 13
+
+
+def test_one_that_fails_in_its_turn_leaves_the_other_a_time(capped):
+    def tiring():
+        capped(1.3)
+        assert capped.gpu.now < 4
+
+    race = gpukit.race({"a": tiring, "b": lambda: capped(1.1)}, reset=lambda: None)
+    assert (race["a"].result, race["a"].joules) == ("failed", None)
+    assert race.time("b") == pytest.approx((1650, 1650, 1650), rel=0.01)
+
+
 def test_work_under_the_cap_is_timed_as_any_other(capped):
     race = gpukit.race({"a": lambda: capped(0.9), "b": lambda: capped(0.5)})
     assert not race.conditions.sustained and race["a"].joules is None

@@ -8,6 +8,7 @@ import pytest
 
 import gpukit
 from gpukit.measure.check import start
+from gpukit.measure.check.referee import Referee
 from gpukit.measure.race import verify
 from tests.helpers import normal
 
@@ -350,3 +351,18 @@ def test_as_well_as_allows_twice_a_rivals_error_unless_that_rival_is_nonsense(ra
     assert [name for name in found if found[name] == "right"] == ["before", "better", "worse"]
     found = results(race(contenders, gpukit.matches(HOST, as_well_as="nonsense")))
     assert found["nonsense"] == "wrong" and "right" not in found.values()
+
+
+def test_a_slow_check_is_asked_once_about_the_same_bits():
+    x = np.linspace(1, 2, 50)
+    right = []
+
+    def check(result):
+        right.append(np.array_equal(result, expected))
+        return right[-1]
+
+    expected = 2 * x
+    referee = Referee(gpukit.Trial({"a": lambda: 2 * x, "b": lambda: x + x}, check))
+    referee.check()
+    assert [timing.result for timing in referee.timings().values()] == ["right", "right"]
+    assert sum(right) == 2
