@@ -75,27 +75,24 @@ def configuration(geometry: Geometry, stream: int) -> Any:
     config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
     config.sharedMemBytes = geometry.shared
     config.hStream = driver.CUstream(stream)
+    attribute = driver.CUlaunchAttribute()
+    kinds = driver.CUlaunchAttributeID
     if geometry.cluster > 1:
-        cluster = driver.CUlaunchAttribute()
-        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        size = cluster.value.clusterDim
+        attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
         size.x = geometry.cluster
         size.y = 1
         size.z = 1
-        config.attrs = [cluster]
-        config.numAttrs = 1
     elif geometry.cooperative:
-        together = driver.CUlaunchAttribute()
-        together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-        together.value.cooperative = 1
-        config.attrs = [together]
-        config.numAttrs = 1
+        attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attribute.value.cooperative = 1
     elif geometry.early:
-        early = driver.CUlaunchAttribute()
-        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        config.attrs = [early]
-        config.numAttrs = 1
+        attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+    else:
+        return config
+    config.attrs = [attribute]
+    config.numAttrs = 1
     return config
 
 
