@@ -1,6 +1,7 @@
 """Results must follow their inputs, and a contender that does so by its own route is not blamed."""
 
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -137,6 +138,24 @@ def test_an_answer_in_memory_that_cannot_be_found_is_not_inherited(x):
     found = checked({"all": lambda: run(N), "half": lambda: run(N // 2)})
     assert results(found) == {"all": "right", "half": "wrong"}
     assert "what a rival leaves in memory" in found["half"].note
+
+
+@pytest.mark.parametrize(("place", "other_place"), [(0, 5), (3, 5), (4, 5), (5, 0), (5, 4)])
+def test_nor_is_one_from_a_slow_rival_among_many(x, place, other_place):
+    scratch = gpukit.empty(N)
+    address = scratch.ptr
+
+    def run(n):
+        hidden = gpukit.device.current.current().wrap(address, (N,), np.dtype("float32"))
+        time.sleep(0.025 * (n == N))
+        return axpy(x, hidden, n=n).get()
+
+    run(N)
+    works = [(f"plain {number}", lambda: 2 * x.get()) for number in range(6)]
+    works[place] = "all", lambda: run(N)
+    works[other_place] = "half", lambda: run(N // 2)
+    found = results(checked(dict(works)))
+    assert found.pop("half") == "wrong" and set(found.values()) == {"right"}
 
 
 def test_an_output_that_is_a_class_attribute_is_found(x):

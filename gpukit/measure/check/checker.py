@@ -3,7 +3,6 @@
 Every step of the referee is made of these few moves.
 """
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -57,10 +56,8 @@ class Checker:
     def run(self, entry: Entry, work: Work) -> Any:
         """Call ``work`` with the arrays as they are, under the contender's settings, and wait."""
         self.switch_for(entry)
-        began = time.perf_counter()
         result = work()
         current().synchronize()
-        entry.seconds = min(entry.seconds, time.perf_counter() - began)
         return result
 
     def switch_for(self, entry: Entry) -> None:
@@ -106,6 +103,7 @@ class Checker:
         return entry.judged[1]
 
     def complaint_in_full(self, entry: Entry, result: Any) -> str:
+        """Return what ``judge`` has against the result. Unlike ``complaint``, it needs a check."""
         try:
             self.judge(entry, result)
         except WrongResult as wrong:

@@ -1,7 +1,6 @@
 """What is known about one contender while a race is going on."""
 
 import gc
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -69,7 +68,6 @@ class Entry:
     changed: set[Buffer] = field(default_factory=set)  # It leaves these shared arrays different.
     accepted: Signature | None = None  # A result with this signature need not be judged again.
     judged: tuple[Signature, float | None] = [], None  # This last passed, with this error.
-    seconds: float = math.inf  # Its quickest call in the check took this long.
     dtype: Any = None  # This is the dtype of the first array of floats in its result.
     result_bytes: int = 0  # The device arrays in its result have this many.
     watch: Watch = field(default_factory=Watch)  # This saw what gpukit did during one call.
