@@ -2,11 +2,8 @@
 
 import functools
 import importlib
-import os
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpukit.device.current import current
@@ -16,11 +13,6 @@ from gpukit.measure.timer import on_gpu
 
 # Given the inputs as tensors, prepares the peer outside the timing and returns the work to time.
 Recipe = Callable[..., Work]
-_LIBRARIES = {
-    "torch": "torch",
-    "torch.compile": "torch._inductor.compile_fx",
-    "liger": "liger_kernel.ops",
-}
 
 
 def library(name: str) -> Any:
@@ -28,24 +20,6 @@ def library(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise UnavailableError(f"{name.partition('.')[0]} is not installed") from error
-
-
-def in_parallel(job: Callable[[Any], Any], items: Iterable[Any], peers: Sequence[str]) -> int:
-    """Do the job for each item on up to 16 cores, and return the number of items.
-
-    Meanwhile this thread imports what the peers need, which takes many seconds too.
-    """
-    _import(["torch"] if peers else [])  # An operation must never meet it half imported.
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
-        results = threads.map(job, items)
-        _import(peers)
-        return len(list(results))
-
-
-def _import(peers: Sequence[str]) -> None:
-    for name in peers if on_gpu() else ():
-        with suppress(Exception):  # The peer's own row will say what is amiss.
-            library(_LIBRARIES[name])
 
 
 def eager(function: Callable[..., Any]) -> Recipe:

@@ -5,7 +5,6 @@ block size, and ``"cap auto"`` with the tuner's choice.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,11 +21,10 @@ from gpukit.ladders.contenders import is_forward, liger, named_contenders
 from gpukit.measure.check.matching import matches, rounding_of
 from gpukit.measure.check.trial import Trial
 from gpukit.measure.inputs import Sample, random, shifted
-from gpukit.ops.layernorm import block_per_row
 from gpukit.ops.layernorm.backward import layernorm_backward
 from gpukit.ops.layernorm.forward import BLOCK_SIZES, VARIANTS, layernorm
-from gpukit.ops.reduction.plan import Job, Slices
-from gpukit.peers import Recipe, compiled, eager, in_parallel, library
+from gpukit.ops.reduction.plan import Slices
+from gpukit.peers import Recipe, compiled, eager, library
 
 EPS = 1e-5
 _RUN = 256  # A thread of the reference adds up this many elements.
@@ -74,19 +72,6 @@ def trial(
         check=lambda y: check(sample(y)),
         nbytes=2 * x.nbytes + sum(array.nbytes for array in affine),
     )
-
-
-def compile_caps(rows: Sequence[int], lengths: Sequence[int], peers: Sequence[str] = ()) -> int:
-    """Compile every cap for these float32 shapes on all cores, and return the number of kernels.
-
-    A kernel that keeps a long row is unrolled so far that it takes seconds to compile.
-    """
-    kernels = set()
-    for count, length, cap, fused in itertools.product(rows, lengths, BLOCK_SIZES, (False, True)):
-        job = Job(Slices(count, length), 4, 16, 1, current().limits, cap)
-        affine = {"WEIGHT": fused, "BIAS": fused}
-        kernels.add(block_per_row.kernel_for(np.dtype("float32"), affine, job)[0])
-    return in_parallel(lambda kernel: kernel.function, kernels, peers)
 
 
 def _backward(

@@ -1,32 +1,75 @@
 """Compiling many cases' kernels on all cores at once, where one by one would take minutes."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from gpukit.device.arrays import empty
+from gpukit.device.current import current
 from gpukit.errors import OutOfMemoryError
 from gpukit.ladders.atlas import without_clusters
+from gpukit.measure.timer import on_gpu
 from gpukit.ops.crf import crf_backward, crf_loss
+from gpukit.ops.layernorm import block_per_row
 from gpukit.ops.layernorm.backward import layernorm_backward
-from gpukit.ops.layernorm.forward import layernorm
+from gpukit.ops.layernorm.forward import BLOCK_SIZES, layernorm
 from gpukit.ops.lstm import lstm, lstm_backward
 from gpukit.ops.maxout import maxout, maxout_backward
+from gpukit.ops.reduction.plan import Job, Slices
 from gpukit.ops.softmax import softmax, softmax_backward
-from gpukit.peers import in_parallel
+from gpukit.peers import library
 
 Case = dict[str, Any]
+_LIBRARIES = {
+    "torch": "torch",
+    "torch.compile": "torch._inductor.compile_fx",
+    "liger": "liger_kernel.ops",
+}
 
 
 def compile_cases(
     cases: Sequence[Case], no_clusters: Sequence[Case] = (), peers: Sequence[str] = ()
 ) -> int:
     """Call each case's operation once, on whatever its memory holds, and count the calls."""
-    count = in_parallel(_call, cases, peers)
-    return count + int(without_clusters(lambda: in_parallel(_call, no_clusters, ())))
+    count = _in_parallel(_call, cases, peers)
+    return count + int(without_clusters(lambda: _in_parallel(_call, no_clusters, ())))
+
+
+def compile_caps(rows: Sequence[int], lengths: Sequence[int], peers: Sequence[str] = ()) -> int:
+    """Compile every cap for these float32 shapes on all cores, and return the number of kernels.
+
+    A kernel that keeps a long row is unrolled so far that it takes seconds to compile.
+    """
+    kernels = set()
+    for count, length, cap, fused in itertools.product(rows, lengths, BLOCK_SIZES, (False, True)):
+        job = Job(Slices(count, length), 4, 16, 1, current().limits, cap)
+        affine = {"WEIGHT": fused, "BIAS": fused}
+        kernels.add(block_per_row.kernel_for(np.dtype("float32"), affine, job)[0])
+    return _in_parallel(lambda kernel: kernel.function, kernels, peers)
+
+
+def _in_parallel(job: Callable[[Any], Any], items: Iterable[Any], peers: Sequence[str]) -> int:
+    """Do the job for each item on up to 16 cores, and return the number of items.
+
+    Meanwhile this thread imports what the peers need, which takes many seconds too.
+    """
+    _import(["torch"] if peers else [])  # An operation must never meet it half imported.
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
+        results = threads.map(job, items)
+        _import(peers)
+        return len(list(results))
+
+
+def _import(peers: Sequence[str]) -> None:
+    for name in peers if on_gpu() else ():
+        with contextlib.suppress(Exception):  # The peer's own row will say what is amiss.
+            library(_LIBRARIES[name])
 
 
 def _call(case: Case) -> None:
