@@ -6,6 +6,7 @@ This process holds the rest of the GPU's memory. The run is told that the host h
 of 12 GB, and its resident memory is watched. The exit status is 1 if it fails or takes more.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -41,16 +42,20 @@ def most_resident_bytes(run: subprocess.Popen[bytes]) -> int:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--out")
+    options, others = parser.parse_known_args()
     held = gpukit.empty(max(current().free_bytes() - GPU_BYTES, 0), "uint8")
     print(f"Holding {held.nbytes / 1e9:.1f} GB leaves {current().free_bytes() / 1e9:.1f} GB free.")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "sitecustomize.py").write_text(_SMALL_HOST)
         path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        out = options.out or folder
         command = [sys.executable, "-m", "gpukit", "run", "--strict", "--source", "gpu"]
-        command += ["--out", folder, *sys.argv[1:]]
+        command += ["--out", out, *others]
         run = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path})
         most = most_resident_bytes(run)
-        for record in map(load, sorted(Path(folder).glob("*.json"))):
+        for record in map(load, sorted(Path(out).glob("*.json"))):
             statuses = Counter(t.status for case in record.cases for t in case.timings.values())
             print(f"{record.notebook}: {dict(statuses)}")
     print(f"The host held {most / 1e9:.1f} GB at most, where {HOST_BYTES / 1e9:.0f} may be.")

@@ -1,6 +1,7 @@
 """The timer and the counters on GPUs not at hand: modelled clocks, and the lists of CUPTI."""
 
 import ctypes
+import functools
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import gpukit
 from gpukit.backends.cuda.monitor import Monitor
 from gpukit.errors import UnavailableError
-from gpukit.measure import sustained, timer as timing
+from gpukit.measure import peak, sustained, timer as timing
 from gpukit.results import statistics
 from tests.measure.test_timer import CALM, verdict
 
@@ -158,3 +159,18 @@ def test_every_chip_from_turing_on_has_nearly_all_the_counters(metrics):
 )
 def test_a_refusal_of_the_counters_names_its_reason(metrics, status, word):
     assert word in metrics.reason_for(status, "RangeProfilerEnable")
+
+
+def test_a_peak_from_beside_another_process_is_not_kept(clock, monkeypatch):
+    monkeypatch.setattr(peak, "SIDE", 16)
+    monkeypatch.setattr(peak, "_kept", functools.cache(peak._measured))
+
+    def rate(us, other_processes):
+        clock.sample = lambda *_, **__: us
+        clock.reported = CALM | {"other_processes": other_processes}
+        return peak.peak_for([]).tflop_per_s
+
+    slowed = rate(0.002, other_processes=1)
+    alone = rate(0.001, other_processes=0)
+    assert alone == pytest.approx(2 * slowed, rel=0.01)
+    assert rate(0.004, other_processes=0) == alone
