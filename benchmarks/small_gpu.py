@@ -36,7 +36,10 @@ def most_resident_bytes(run: subprocess.Popen[bytes]) -> int:
     while run.poll() is None:
         with suppress(psutil.NoSuchProcess):
             family = psutil.Process().children(recursive=True)
-            most = max(most, sum(each.memory_info().rss for each in family))
+            held = sum(each.memory_info().rss for each in family)
+            if held // 10**9 > most // 10**9:
+                print(f"The host now holds {held / 1e9:.1f} GB.", flush=True)
+            most = max(most, held)
         time.sleep(0.05)
     return most
 

@@ -91,13 +91,14 @@ def company() -> bool:
     ]
     for ladder, ours, peers, sizes in trials:
         trial = ladder.trial(ours + peers, *sizes)
+        race = functools.partial(gpukit.race, check=trial.check, budget=0.1, counters=False)
         races = [
-            gpukit.race({n: trial.contenders[n] for n in names}, check=trial.check, budget=0.1)
+            race({name: trial.contenders[name] for name in names})
             for names in [ours, ours + peers] * 5
         ]
         met &= all(map(races[1].timed, peers))
         for name in ours:
-            times = np.reshape([race.time(name).value for race in races], (-1, 2))
+            times = np.reshape([each.time(name).value for each in races], (-1, 2))
             one, other = np.median(times, axis=0)
             met &= abs(one - other) <= max(0.02 * one, 0.3)
             apart = np.abs(np.diff(times)).max()
@@ -113,7 +114,7 @@ def races_that_differ(rows: int, other_rows: int) -> list[int]:
         "first": lambda: gpukit.softmax(some_x, out=some_y),
         "second": lambda: gpukit.softmax(x, out=y),
     }
-    races = [gpukit.race(contenders, seed=seed) for seed in range(RACES)]
+    races = [gpukit.race(contenders, seed=seed, counters=False) for seed in range(RACES)]
     ratios = [race.speedup("first", over="second") for race in races]
     took = np.median([race.time("first").value for race in races])
     print(f"  {took:.0f} µs, and the second {np.median([r.value for r in ratios]):.4f} times that")

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ Recipe = Callable[..., Work]
 
 
 def library(name: str) -> Any:
+    # In a notebook, PyTorch's compiler asks for widgets for a progress bar that it never shows.
+    warnings.filterwarnings("ignore", "IProgress not found")
     try:
         return importlib.import_module(name)
     except ImportError as error:

@@ -42,7 +42,8 @@ def race(monkeypatch):
 
 
 def outcomes(summary):
-    return [each.outcome for each in summary.problems]
+    """A GPU may copy one number in less time than any kernel takes, which puts that in doubt."""
+    return [each.outcome for each in summary.problems if each.outcome != "in doubt"]
 
 
 def launcher(folder):

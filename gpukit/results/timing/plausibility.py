@@ -24,8 +24,8 @@ def doubt_impossible_times(
         timing = timings[name]
         if us[name] < LEAST_OF_EMPTY * empty_us and timing.method != "ungated":
             timing.doubt = (
-                f"it takes less than an empty launch ({empty_us:.1f} µs), so its work is not "
-                "on this GPU's primary context, or is not queued when it returns"
+                f"it takes less than an empty launch ({empty_us:.1f} µs), so it launches no "
+                "kernel on this GPU's primary context before it returns"
             )
         elif copy_us > most_of_limit * us[name]:
             timing.doubt = (
