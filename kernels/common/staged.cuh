@@ -74,6 +74,9 @@ __device__ void for_each_slice(Op& op, Shape shape, Cut cut, void* workspace) {
   for (int nth = 0; share.group + Index(nth) * share.groups < cut.windows; ++nth) {
     const Window window(shape, cut, share.group + nth * share.groups, share.part);
     fetch(nth + STAGES - 1);  // This fills the last window's buffers, which all threads are done with.
+    const auto slice_in = [&](int turn) { return window.first + (Window::slice(turn) < window.slices ? Window::slice(turn) : 0); };
+    Stats whole = {};
+    if constexpr (PASS == SECOND) whole = of_part[slice_in(0)];  // This is on its way while the window is.
     await_copies<STAGES - 1>();
     __syncthreads();
 
@@ -84,13 +87,13 @@ __device__ void for_each_slice(Op& op, Shape shape, Cut cut, void* workspace) {
     for (int turn = 0; turn < cut.turns; ++turn) {
       if (turn && THREADS_PER_SLICE * TILE_WIDTH > WARP) __syncthreads();  // The reductions reuse their shared memory.
       const Tile tile = window.tile(turn);
-      const Index slice = window.first + (tile.exists ? Window::slice(turn) : 0);
       auto held = op.load(tile);
       if constexpr (PASS == FIRST) {
         const Stats stats = op.reduce(tile, held);
-        if (tile.exists && Tile::rank() == 0) of_part[share.part * (shape.outer * shape.inner / SLICES) + slice] = stats;
+        if (tile.exists && Tile::rank() == 0) of_part[share.part * (shape.outer * shape.inner / SLICES) + slice_in(turn)] = stats;
       } else if constexpr (PASS == SECOND) {
-        op.rescale(tile, held, of_part[slice]);
+        if (turn) whole = of_part[slice_in(turn)];
+        op.rescale(tile, held, whole);
       } else {
         op.rescale(tile, held, exchange.combine(op.reduce(tile, held), Elementwise<typename Op::Merge>{}, exchanged++));
       }

@@ -78,15 +78,19 @@ struct Window {
   // Starts the copy into `buffer`. It reads whole vectors, also where they jut out of the window.
   __device__ void fetch(const T* array, T* buffer) const {
     const Index size = shape.outer * shape.length * shape.inner;
-    each_vector(array, [&](Index there, int here, int) {
-      if (there >= 0 && there + WIDE <= size) copy_async(buffer + here, array + there);
-      else Vector<WIDE>::load_between(array + there, array, array + size).store_shared(buffer + here);
+    const Index end = start + (runs - 1) * shape.inner + width;
+    if (start >= WIDE && end + WIDE <= size)
+      return each_vector(array, [&](const T* there, int here, int) { copy_async(buffer + here, there); });
+    // Only at the ends of the array can a vector jut out of that too.
+    each_vector<false>(array, [&](const T* there, int here, int) {
+      if (there >= array && there + WIDE <= array + size) copy_async(buffer + here, there);
+      else Vector<WIDE>::load_between(there, array, array + size).store_shared(buffer + here);
     });
   }
 
   __device__ void flush(const T* buffer, T* array) const {
-    each_vector(array, [&](Index there, int here, int along) {
-      if (along >= 0 && along + WIDE <= width) Vector<WIDE>::load(buffer + here).store(array + there);
+    each_vector(array, [&](T* there, int here, int along) {
+      if (along >= 0 && along + WIDE <= width) Vector<WIDE>::load(buffer + here).store(there);
     });
     // The elements at both ends of a run fill no vector, so they are stored one by one.
     const int phase = phase_of(array + start);
@@ -101,19 +105,20 @@ struct Window {
     }
   }
 
-  // Shares out the aligned vectors that touch the window. `visit` gets a vector's place in the
-  // array, in a buffer, and in its run.
-  template <class F>
-  __device__ void each_vector(const T* array, F visit) const {
+  // Shares out the aligned vectors that touch the window. `visit` gets a vector's address in
+  // the array, and its place in a buffer and in its run.
+  template <bool UNROLLED = true, class Element, class F>
+  __device__ void each_vector(Element* array, F visit) const {
     const int phase = phase_of(array + start);
     const unsigned across = FLAT ? THREADS : min((cut.pitch + WIDE - 1) / WIDE, THREADS);
     const unsigned down = THREADS / across;
     if (threadIdx.x >= across * down) return;
-#pragma unroll 2
-    for (int run = FLAT ? 0 : threadIdx.x / across; run < runs; run += down) {
+    int run = FLAT ? 0 : threadIdx.x / across;
+    Element* there = array + start + run * shape.inner;
+#pragma unroll UNROLLED ? 2 : 1
+    for (; run < runs; run += down, there += down * shape.inner) {
       const int here = phase + run * cut.pitch;
-      const Index there = start + run * shape.inner;
-#pragma unroll FLAT ? 4 : 1
+#pragma unroll UNROLLED && FLAT ? 4 : 1
       for (int along = threadIdx.x % across * WIDE - (here & (WIDE - 1)); along < width; along += across * WIDE)
         visit(there + along, here + along, along);
     }

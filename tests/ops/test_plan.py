@@ -110,3 +110,10 @@ def test_a_few_long_rows_are_spread_thin(rows, itemsize):
 def test_the_planners_worked_example():
     chosen = plan(Job(Slices(4096, 131_072), 4, 16, 1, H100))
     assert (chosen.threads, chosen.cluster, chosen.items, chosen.resident_blocks) == (256, 8, 16, 2)
+
+
+@pytest.mark.parametrize("slices", [(7, 2**20, 23), (3, 539_416, 11), (1, 5813, 5623)])
+def test_columns_that_are_read_twice_are_taken_in_a_few_full_turns(slices):
+    job = Job(Slices(*slices), 2, 16, 2, H100)
+    first, _, second = staging.plan(job)
+    assert all(each.turns <= 3 and windows.items_of(job, each) > 8 for each in (first, second))

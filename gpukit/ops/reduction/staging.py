@@ -107,7 +107,11 @@ def arrange(
         threads_per_slice = threads // tile_width
         span = max(min(threads_per_slice * items, vectors_per_window // window_width), 1)
         parts = ceil_div(steps, span)
-        turns = ceil_div(window_width, tile_width)
+        if which_pass != "ONLY":
+            # Parts that meet only in memory may have several tiles to a block. Each thread then
+            # takes all the items that it can hold, for a turn costs as much as a dozen do.
+            threads_per_slice = power_of_two(ceil_div(span, items))
+        turns = ceil_div(window_width, threads // threads_per_slice)
 
     chosen = Staging(
         vector, tile_width, threads_per_slice, threads, parts, turns, stages, which_pass
