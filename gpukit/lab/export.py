@@ -11,7 +11,7 @@ import pandas as pd
 from gpukit import files
 from gpukit.errors import UsageError
 from gpukit.report import comment
-from gpukit.results.record import Record
+from gpukit.results.record import Case, Record
 from gpukit.results.summary import NO_CHANGE, Problem, Summary, problems_in
 from gpukit.results.sweep import beside
 
@@ -110,16 +110,19 @@ def _conditions(record: Record) -> str:
 
 
 def _untimed(record: Record) -> list[str]:
-    """Give one line for each contender and reason. Reasons that differ only in numbers are one."""
-    groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    """Give one line for each reason. Reasons that differ only in numbers are one."""
+    groups: dict[tuple[str, str], list[tuple[Case, str]]] = defaultdict(list)
     for case in record.cases:
         for name, timing in case.timings.items():
-            example = f"{case.label}: {timing.note}"
-            if timing.status == "unavailable":
-                groups[name, timing.status, re.sub(r"[\d.]+", "", timing.note)].append(example)
-            elif timing.status == "skipped":
-                groups[name, timing.status, ""].append(example)
-    return [
-        f"{name} is {status} in {len(found)} of the cases, first with {found[0]}"
-        for (name, status, _), found in groups.items()
-    ]
+            if timing.status in ("unavailable", "skipped"):
+                groups[timing.status, re.sub(r"[\d.,]+", "", timing.note)].append((case, name))
+    lines = []
+    for (status, _), found in groups.items():
+        names = ", ".join(dict.fromkeys(name for _, name in found))
+        count = len({case.key for case, _ in found})
+        first, name = found[0]
+        lines.append(
+            f"{names}: {status} in {count} of the cases. "
+            f"The first has {first.label}: {first[name].note}"
+        )
+    return lines

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field
 
-from gpukit.errors import CompileError, DeviceError, UnavailableError
+from gpukit.errors import CompileError, DeviceError, OutOfMemoryError, UnavailableError
 from gpukit.identity import contents, made
 from gpukit.measure import timer as timing, tuning_cache
 from gpukit.measure.check.entry import Entry
@@ -119,6 +119,8 @@ def tune(
         chosen = _choose(referee, candidates, cold, budget)
     referee.restore(chosen[:1])
     _note_outcomes(candidates)
+    if all(entry.dropout == "skipped" for entry in candidates):
+        raise OutOfMemoryError(referee.entries[0].note)
     if not chosen:
         reasons = "\n".join(f"  {c.config}: {c.note}" for c in list(candidates.values())[:10])
         raise UnavailableError(f"none of the {len(configs)} candidates works:\n{reasons}")

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict
 from gpukit.results import evidence
 from gpukit.results.grounds import Ground, behind, pair_with
 from gpukit.results.statistics import Estimate, Speedup
-from gpukit.results.timing import NotMeasured, Race, Timing
+from gpukit.results.timing import WHOLE_CASE, NotMeasured, Race, Timing
 from gpukit.results.timing.race import SUSTAINED
 
 Outcome = Literal[
@@ -294,6 +294,9 @@ def _caveats(used: evidence.Used, measured: Estimate) -> list[str]:
     for race, name in used:
         if race.conditions and race.conditions.other_processes:
             found.add("another process was using the GPU")
+        asked = race.timings.get(name) or race.timings.get(WHOLE_CASE)
+        if asked and asked.status == "skipped":
+            found.add("cases that do not fit are left out")
         if name not in race.contenders:
             continue
         timing = race.timings[name]

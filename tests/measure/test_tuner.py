@@ -225,3 +225,11 @@ def test_a_function_that_uses_a_module_of_arrays_is_tuned_and_remembered(clock):
 
     tunings = [gpukit.tune(run, {"us": [2, 1]}, check=None, budget=0) for _ in range(2)]
     assert [(each.best, each.cached) for each in tunings] == [({"us": 1}, n) for n in (False, True)]
+
+
+def test_a_tuning_in_which_nothing_fits_is_out_of_memory(clock):
+    def run(block):
+        raise gpukit.OutOfMemoryError("too large for the GPU")
+
+    race = gpukit.race({"auto": lambda: gpukit.tune(run, {"block": [32, 64]}, check=None)})
+    assert str(race["auto"]) == "skipped: too large for the GPU"

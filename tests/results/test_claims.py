@@ -133,6 +133,8 @@ def test_a_claim_that_rests_on_a_wrong_or_missing_case_says_so():
     assert everywhere(sweep("wrong").timed("b")).outcome == "wrong"
     assert everywhere(sweep("wrong").timed("b").where(n=0)).outcome == "reproduced"
     assert everywhere(sweep("failed")).caveats == ["cases are left out (b: failed)"]
+    assert everywhere(sweep("skipped")).caveats == ["cases that do not fit are left out"]
+    assert everywhere(sweep("unavailable")).caveats == []
 
 
 def test_targets_count_losses():
@@ -160,3 +162,10 @@ def test_a_tables_share_of_the_limit_is_the_one_that_titles_and_targets_give():
     timings = {name: Timing(status="timed", samples=each) for name, each in samples.items()}
     sweep = Sweep([Case(sweep="s", parameters={}, nbytes=10**9, timings=timings)])
     assert sweep.table().of_limit[0] == standing.least_of_limit(sweep) == pytest.approx(0.9)
+
+
+def test_a_copy_limit_that_did_not_fit_says_so():
+    copies = dict.fromkeys(["copy kernel", "memcpy"], Timing(status="skipped", note="too large"))
+    race = Case(sweep="s", parameters={}, timings=copies)
+    with pytest.raises(NotMeasured, match="skipped: too large"):
+        race.time("copy limit")

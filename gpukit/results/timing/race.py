@@ -146,7 +146,8 @@ class Race(BaseModel):
         """Return a timing that a verdict may rest on, or raise an error that says why it cannot."""
         evidence.note(self, name)
         if not self.timed(name):
-            why = self.timings.get(name) or self.timings.get(WHOLE_CASE) or "it was not in the race"
+            own = self.timings.get(COPIES[0] if name == LIMIT else name)
+            why = own or self.timings.get(WHOLE_CASE) or "it was not in the race"
             headline = str(why).partition("\n")[0].removesuffix(":")
             raise NotMeasured(f"{name} was not timed ({headline})")
         return self[name]
