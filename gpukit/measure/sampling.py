@@ -10,7 +10,7 @@ from gpukit.device.arrays import view_of
 from gpukit.device.graph import Graph
 from gpukit.device.interface import Work
 from gpukit.device.nearby import arrays_near
-from gpukit.measure import sustained, timer as timing
+from gpukit.measure import host_threads, sustained, timer as timing
 from gpukit.measure.check.buffers import is_jax
 from gpukit.measure.check.entry import Entry
 from gpukit.measure.check.referee import Referee
@@ -48,6 +48,7 @@ class Runner:
         self._prepare = functools.partial(referee.prepare, entry)
         self._every_stream = True  # A sample ends when all streams are idle, not just the timer's.
         self._patience = 0.0  # The gate waits this many seconds for the host. Zero is no gate.
+        self._leaves_threads = False  # Its threads on the host go on spinning after a call.
         with entry.dropping_out_on_error():
             self._choose_method(graph, wall)
 
@@ -85,7 +86,9 @@ class Runner:
     def time_eager_call(self) -> None:
         measured = self.entry.measured
         with self.entry.dropping_out_on_error():
+            threads_were_busy = host_threads.watch()
             host_us, wall_us = timing.eager_times(self.entry.work, self._prepare)
+            self._leaves_threads = threads_were_busy() and host_threads.await_rest()
             if not 0 < self.wall_us < wall_us:
                 measured.host_us = round(host_us, 2)
                 measured.wall_us = round(wall_us, 2)
@@ -171,7 +174,10 @@ class Runner:
         self._prepare(after_itself=not cold)
         if cold:
             self._referee.spoil_outputs(self.entry)
-        return self._checked_sample(self._run_timed, self._patience, cold)
+        us = self._checked_sample(self._run_timed, self._patience, cold)
+        if self._leaves_threads and not self._patience:  # They would slow no gated rival.
+            self._leaves_threads = host_threads.await_rest()
+        return us
 
     def _checked_sample(self, work: Work, patience: float, cold: bool) -> float | None:
         try:
