@@ -31,16 +31,16 @@ psutil.virtual_memory = lambda: real()._replace(available=left())"""
 
 
 def most_resident_bytes(run: subprocess.Popen[bytes]) -> int:
-    """Wait for the run to end. Pages that its processes share are counted for each."""
+    """Wait for the run to end. Pages that its processes share are divided among them."""
     most = 0
     while run.poll() is None:
         with suppress(psutil.NoSuchProcess):
             family = psutil.Process().children(recursive=True)
-            held = sum(each.memory_info().rss for each in family)
+            held = sum(each.memory_full_info().pss for each in family)
             if held // 10**9 > most // 10**9:
                 print(f"The host now holds {held / 1e9:.1f} GB.", flush=True)
             most = max(most, held)
-        time.sleep(0.05)
+        time.sleep(0.1)
     return most
 
 
