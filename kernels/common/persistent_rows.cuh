@@ -21,8 +21,10 @@ __device__ void for_each_row(Op& op, Shape shape, Cut cut) {
     const Tile tile = part_of_row(shape, cut, first + row_in_block);
     auto held = next;
     next = op.load(part_of_row(shape, cut, first + stride + row_in_block));
-    const Tile later = part_of_row(shape, cut, first + 2 * stride + row_in_block);
-    if (PREFETCH) repeat<Op::INPUTS>([&](int i) { prefetch_row(op.inputs[i], later); });
+    if constexpr (PREFETCH) {
+      const Tile later = part_of_row(shape, cut, first + 2 * stride + row_in_block);
+      repeat<Op::INPUTS>([&](int i) { prefetch_row(op.inputs[i], later); });
+    }
     op.rescale(tile, held, exchange.combine(op.reduce(tile, held), Elementwise<typename Op::Merge>{}, turn++));
   }
 }
