@@ -8,9 +8,13 @@ import time
 from collections.abc import Callable
 
 PROBE_SECONDS = 0.015  # A system may count other threads' time only every 10 ms.
-MOST_SECONDS = 0.5  # Threads that stay busy for longer have other work, and are not waited for.
+# Threads that stay busy for this long have other work, and for a while nobody waits for them.
+MOST_SECONDS = 0.5
+IGNORED_SECONDS = 10
 _BUSY_SHARE = 0.25
 _LEAST_SECONDS = 0.001  # Less than this may be only the error of reading two clocks.
+
+_ignored_until = 0.0
 
 
 def watch() -> Callable[[], bool]:
@@ -31,6 +35,9 @@ def _seconds_of_others() -> float:
 
 def await_rest() -> bool:
     """Wait for the other threads to rest. Return False if they were resting, or never do."""
+    global _ignored_until
+    if time.perf_counter() < _ignored_until:
+        return False
     for probes in range(round(MOST_SECONDS / PROBE_SECONDS)):
         were_busy = watch()
         end = time.perf_counter() + PROBE_SECONDS
@@ -38,4 +45,5 @@ def await_rest() -> bool:
             pass
         if not were_busy():
             return probes > 0
+    _ignored_until = time.perf_counter() + IGNORED_SECONDS
     return False
