@@ -42,8 +42,7 @@ def race(monkeypatch):
 
 
 def outcomes(summary):
-    """A GPU may copy one number in less time than any kernel takes, which puts that in doubt."""
-    return [each.outcome for each in summary.problems if each.outcome != "in doubt"]
+    return [each.outcome for each in summary.problems]
 
 
 def launcher(folder):
@@ -73,7 +72,8 @@ def test_a_kernel_that_is_named_from_its_module_is_the_revisions(git, race):
     assert outcomes(race(lambda folder: folder.load("op.py").run)) == ["wrong"]
 
 
-SET = "y.set(numpy.float32([VALUE]))"
+# One copy of a number can be quicker than an empty launch, which would put its time in doubt.
+SET = "[y.set(numpy.float32([VALUE])) for _ in range(8)]"
 IMPORTS = {
     "inside a function": f"def run(y):\n    from settings import VALUE\n    {SET}",
     "relative": f"def run(y):\n    from .settings import VALUE\n    {SET}",
