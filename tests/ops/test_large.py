@@ -64,6 +64,10 @@ def test_layernorm(rows, length, dtype):
         (3000, 4096, "bfloat16"),
         (64, 81_920, "float32"),
         (10**6, 6, "float64"),
+        (30_001, 768, "bfloat16"),
+        (10_001, 2690, "float16"),
+        (9001, 1280, "float32"),
+        (9001, 640, "float64"),
     ],
 )
 def test_layernorm_backward(rows, length, dtype):

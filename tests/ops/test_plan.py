@@ -107,6 +107,13 @@ def test_a_few_long_rows_are_spread_thin(rows, itemsize):
     assert chosen.cluster > 1 and chosen.items <= 6 and not chosen.ragged
 
 
+@pytest.mark.parametrize("itemsize", [2, 4])
+@pytest.mark.parametrize("length", [384, 768, 1536, 3072])
+def test_backward_leaves_no_thread_short_on_the_widths_of_transformers(length, itemsize):
+    chosen = plan(BackwardJob(Slices(100_000, length), itemsize, 16, 2, H100))
+    assert chosen.items * chosen.vector == 24 == length / chosen.threads_per_slice
+
+
 def test_the_planners_worked_example():
     chosen = plan(Job(Slices(4096, 131_072), 4, 16, 1, H100))
     assert (chosen.threads, chosen.cluster, chosen.items, chosen.resident_blocks) == (256, 8, 16, 2)

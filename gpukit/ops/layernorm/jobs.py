@@ -1,7 +1,13 @@
 """Layernorm departs from the rules of reduction/plan.py in these ways."""
 
-from gpukit.device.kernel import power_of_two
-from gpukit.ops.reduction.plan import LATENCY_BOUND_BYTES, Choice, Job, WindowSize
+from gpukit.device.kernel import WARP, ceil_div, power_of_two
+from gpukit.ops.reduction.plan import (
+    LATENCY_BOUND_BYTES,
+    TWO_WAVES_BYTES,
+    Choice,
+    Job,
+    WindowSize,
+)
 
 
 class WeightedJob(Job):
@@ -73,10 +79,19 @@ class BackwardJob(Job):
         return self.slices.length <= longest
 
     def item_counts(self) -> tuple[int, int]:
-        """Each element takes six registers, or twelve in float64."""
+        """Each element takes six registers, or twelve in float64.
+
+        A thread takes half as many again if a small block's threads then hold a row. Fewer blocks
+        are then resident, and so fewer write sums. Narrow loads gain only with a warp to a row.
+        """
         elements = 8 if self.itemsize == 8 else 16
         usual = elements // self.vector
-        return usual, 2 * usual
+        more = 3 * usual // 2
+        threads = power_of_two(ceil_div(self.steps(self.vector), more))
+        long_runs = self.vector_bytes == 16 or threads >= WARP
+        tiny = self.bytes_per_multiprocessor < LATENCY_BOUND_BYTES
+        takes_more = threads <= self.block_sizes[0] and long_runs and not tiny
+        return (more if takes_more else usual), 2 * usual
 
     def data_registers(self, items: int, blocks: int, cluster: int) -> int:
         """A thread holds its share of this row and of the next, and its sums."""
@@ -95,8 +110,12 @@ class BackwardJob(Job):
         ]
 
     def prefetches(self, threads_per_slice: int, cluster: int) -> bool:
-        """Wider elements have enough bytes in flight with the next row alone."""
-        return self.itemsize == 2 and self.vector > 1 and self.slices.length >= 1024
+        """The next row is enough in flight, except for halves in long rows or in few blocks."""
+        if self.inputs * self.bytes_per_multiprocessor < TWO_WAVES_BYTES:
+            return False
+        length = self.slices.length
+        few_blocks = length > 16 * threads_per_slice * cluster  # Only one then has the registers.
+        return self.itemsize == 2 and self.vector > 1 and (few_blocks or length > 2048)
 
     def window_size(self, which_pass: str) -> WindowSize | None:
         """The pass that keeps sums stays resident, so it needs a second stage to fetch ahead."""

@@ -198,6 +198,9 @@ class Job:
             usual, most = 12, 32
         if self.vector == 8 and not self.along_rows:
             usual = most  # Threads that share a vector of columns pay a shuffle for each of the 8.
+        even_halves = self.vector == 8 and self.along_rows and not self.ragged
+        if even_halves and self.inputs == 1 and self.slices.length <= 32 * self.block_sizes[0]:
+            usual = 4  # Halves are twice the arithmetic for their bytes, which more threads share.
         return usual // self.inputs, most // self.inputs
 
     def fewest_items(self) -> int:
