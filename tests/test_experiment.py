@@ -1,5 +1,6 @@
 import csv
 import re
+from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -11,8 +12,10 @@ from gpukit import reference
 from gpukit.backends import doctor
 from gpukit.errors import RecordError, UsageError
 from gpukit.lab import display, record_source, session
+from gpukit.measure import timer
 from gpukit.results import record
 from gpukit.results.record import load
+from gpukit.results.statistics import Estimate
 from gpukit.results.timing import Race, Timing
 from tests.helpers import Outside, normal
 
@@ -82,6 +85,16 @@ def test_a_case_that_would_make_the_record_unreadable_is_refused(sweep, tmp_path
         lab.observe("another", lambda: "x" * 6000)
     lab.finish()
     assert [case.sweep for case in load(tmp_path / "out" / "mine.json").cases] == ["deep", "long"]
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_verdict_on_an_observation_tells_of_another_process(sweep, monkeypatch, capsys, others):
+    watched = SimpleNamespace(conditions=lambda: {"other_processes": others})
+    monkeypatch.setattr(timer, "timer", lambda: watched)
+    lab = gpukit.Experiment("mine", {"source": "gpu", "out": "out"})
+    case = lab.observe("idle", lambda: 2.0)
+    lab.claim("It idles.", lambda: Estimate(*[case.observed] * 3), about=2)
+    assert capsys.readouterr().out.count("another process was using the GPU") == others
 
 
 def test_parameters_too_deep_for_a_record_leave_the_earlier_one_whole(sweep, tmp_path):

@@ -24,7 +24,7 @@ from gpukit.lab.sanitized import Sanitized
 from gpukit.measure.check.trial import Trial
 from gpukit.measure.counters import add_counters
 from gpukit.measure.isolation.side import Call
-from gpukit.measure.race import measure, verify
+from gpukit.measure.race import company, measure, verify
 from gpukit.measure.timer import on_gpu
 from gpukit.results.record import Case, Machine, Record, Revision, bytes_of, case_key, describe
 from gpukit.results.sweep import plain
@@ -92,8 +92,10 @@ class Session:
         def run(look: Callable[[], Any]) -> dict[str, Any]:
             if not self.leaves_record:
                 raise UnavailableError("the emulator measures nothing")
+            before = company()
             seen = to_jsonable_python(look(), fallback=plain, inf_nan_mode="null")
-            return {"timings": {}, "observation": without_paths(seen)}
+            conditions = before or company()
+            return {"timings": {}, "observation": without_paths(seen), "conditions": conditions}
 
         print(f"{request.name}: {describe(request.cases[0][0])}", file=sys.stderr, flush=True)
         return self._each(request, request.cases, run)

@@ -1,11 +1,13 @@
 """A race checks each contender, times them all beside the limit, and checks each again."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.device.watch import Watch
+from gpukit.errors import UnavailableError
 from gpukit.identity.contents import settled
 from gpukit.measure import timer as timing
 from gpukit.measure.check.entry import Entry, remaining
@@ -171,9 +173,23 @@ def _time(
     if not any(runner.entry.in_race for runner in runners):
         return None
     conditions = sample_rounds(runners, cold, budget, seed, heavy)
-    if conditions:  # An isolated side uses the GPU only in its turn.
-        conditions.other_processes = max(conditions.other_processes - len(link.living), 0)
+    if conditions:
+        conditions.other_processes = _strangers(conditions.other_processes)
     return conditions
+
+
+def _strangers(processes: int) -> int:
+    """Leave out the isolated sides, each of which uses the GPU only in its turn."""
+    return max(processes - len(link.living), 0)
+
+
+def company() -> Conditions | None:
+    """Return conditions that say so if another process is on the GPU now."""
+    with suppress(UnavailableError):
+        reading = timing.timer().conditions() or {}
+        if others := _strangers(reading.get("other_processes", 0)):
+            return Conditions(throttled=[], other_processes=others)
+    return None
 
 
 def _check_again(referee: Referee, runners: list[Runner]) -> bool:
