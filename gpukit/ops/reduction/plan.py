@@ -198,9 +198,11 @@ class Job:
             usual, most = 12, 32
         if self.vector == 8 and not self.along_rows:
             usual = most  # Threads that share a vector of columns pay a shuffle for each of the 8.
-        even_halves = self.vector == 8 and self.along_rows and not self.ragged
-        if even_halves and self.inputs == 1 and self.slices.length <= 32 * self.block_sizes[0]:
-            usual = 4  # Halves are twice the arithmetic for their bytes, which more threads share.
+        # Halves are twice the arithmetic for their bytes, so a full 8 items are better shared.
+        length = self.slices.length
+        full_items = length == power_of_two(length) <= 16 * self.block_sizes[0]
+        if self.vector == 8 and self.along_rows and self.inputs == 1 and full_items:
+            usual = 4
         return usual // self.inputs, most // self.inputs
 
     def fewest_items(self) -> int:
