@@ -14,7 +14,7 @@ from gpukit.device.current import current
 from gpukit.device.interface import Raw, Work
 from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of
 from gpukit.device.watch import counting
-from gpukit.errors import UnavailableError
+from gpukit.errors import DeviceError, UnavailableError
 from gpukit.measure import timer as timing
 from gpukit.results.kernels import KernelRun
 
@@ -131,7 +131,11 @@ def count(subject: Subject, kernels: list[KernelRun]) -> None:
     if not order:
         raise UnavailableError("it launches no kernel")
     # Asking for one launch more than was traced shows whether this call makes more.
-    readings = current().count(subject.prepare, subject.run, len(order) + 1)
+    try:
+        readings = current().count(subject.prepare, subject.run, len(order) + 1)
+    except UnavailableError:
+        _require_no_fault()
+        raise
     if len(readings) != min(len(subject.order), len(order) + 1):
         raise UnavailableError("its launches are inside a graph, or change from call to call")
     readings_of = defaultdict(list)
@@ -139,6 +143,15 @@ def count(subject: Subject, kernels: list[KernelRun]) -> None:
         readings_of[key].append(reading)
     for kernel, key in zip(kernels, dict.fromkeys(subject.order), strict=True):
         kernel.counters = _totals(readings_of[key], kernel.calls) or None
+
+
+def _require_no_fault() -> None:
+    """CUPTI reports a fault as an error of its own, and the next call would take the blame."""
+    try:
+        current().synchronize()
+    except DeviceError as fault:
+        when = "It happened while CUPTI read the counters, which counters=False leaves out."
+        raise DeviceError(f"{fault} {when}") from None
 
 
 def _totals(readings: list[dict[str, float]], calls: int) -> dict[str, float]:

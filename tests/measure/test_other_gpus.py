@@ -3,14 +3,15 @@
 import ctypes
 import functools
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import gpukit
 from gpukit.backends.cuda.monitor import Monitor
-from gpukit.errors import UnavailableError
-from gpukit.measure import peak, sustained, timer as timing
+from gpukit.errors import DeviceError, UnavailableError
+from gpukit.measure import kernels, peak, sustained, timer as timing
 from gpukit.results import statistics
 from tests.measure.test_timer import CALM, verdict
 
@@ -174,3 +175,12 @@ def test_a_peak_from_beside_another_process_is_not_kept(clock, monkeypatch):
     alone = rate(0.001, other_processes=0)
     assert alone == pytest.approx(2 * slowed, rel=0.01)
     assert rate(0.004, other_processes=0) == alone
+
+
+def test_a_fault_while_counting_is_said_to_have_come_then(monkeypatch):
+    lost = Mock()
+    lost.count.side_effect = UnavailableError("CUPTI gave an unknown error")
+    lost.synchronize.side_effect = DeviceError("The GPU faulted.")
+    monkeypatch.setattr(kernels, "current", lambda: lost)
+    with pytest.raises(DeviceError, match=r"faulted\. It happened while CUPTI read the counters"):
+        kernels.count(Mock(order=["one kernel"]), [])

@@ -130,14 +130,14 @@ class Gpu(Device):
 
     def make_room(self) -> None:
         attach()
-        free = driver.cuMemGetInfo()[1]
+        free = memory.unclaimed_bytes()
         # Collecting takes a tenth of a second, and cannot free what other processes hold.
         if free < self._free_when_tidy * 0.85:
             gc.collect()
             memory.release()
             if torch := running_torch():
                 torch.cuda.empty_cache()
-            self._free_when_tidy = driver.cuMemGetInfo()[1]
+            self._free_when_tidy = memory.unclaimed_bytes()
         self._free_when_tidy = max(self._free_when_tidy, free)
 
     def fill(self, pointer: int, byte: int, count: int) -> None:

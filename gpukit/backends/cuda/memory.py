@@ -174,7 +174,7 @@ def take(size: int, captured: bool) -> int:
                 return int(ok(result, "allocating"))
             if not captured:
                 release()
-        free = driver.cuMemGetInfo()[1]
+        free = unclaimed_bytes()
     raise OutOfMemoryError(f"too large for the GPU: {size:,} bytes needed, {free:,} free")
 
 
@@ -227,11 +227,17 @@ def nothing_freed() -> Iterator[None]:
         _free()
 
 
+def unclaimed_bytes() -> int:
+    """Return what the driver has free."""
+    status, free, _ = driver.cuMemGetInfo()
+    return int(ok((status, free)))
+
+
 def free_bytes() -> int:
     """Return what the driver has free, with what our pool holds and is not using."""
     attach()
     if not has_pools:
-        return int(driver.cuMemGetInfo()[1])
+        return unclaimed_bytes()
     kinds = driver.CUmemPool_attribute
     reserved, used = (
         int(ok(driver.cuMemPoolGetAttribute(pool()[0], kind)))
@@ -240,7 +246,7 @@ def free_bytes() -> int:
             kinds.CU_MEMPOOL_ATTR_USED_MEM_CURRENT,
         )
     )
-    return int(driver.cuMemGetInfo()[1]) + reserved - used
+    return unclaimed_bytes() + reserved - used
 
 
 def forget_idle() -> None:
