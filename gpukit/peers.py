@@ -32,6 +32,8 @@ def eager(function: Callable[..., Any]) -> Recipe:
 def compiled(function: Callable[..., Any]) -> Recipe:
     def recipe(*tensors: Any) -> Work:
         torch = library("torch")
+        # Inductor tells its own developers how it chose to split a long row.
+        warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
         torch.compiler.reset()  # Without this, it would quietly run eagerly after a few shapes.
         inductor = library("torch._inductor.compile_fx").compile_fx
         graphs = []

@@ -97,7 +97,8 @@ class Session:
             conditions = before or company()
             return {"timings": {}, "observation": without_paths(seen), "conditions": conditions}
 
-        print(f"{request.name}: {describe(request.cases[0][0])}", file=sys.stderr, flush=True)
+        heading = filter(None, [request.name, describe(request.cases[0][0])])
+        print(": ".join(heading), file=sys.stderr, flush=True)
         return self._each(request, request.cases, run)
 
     def _each(self, request: Request, pending: Any, run: Run) -> tuple[list[LiveCase], Provenance]:
