@@ -94,7 +94,7 @@ def _conditions(record: Record) -> str:
     if temperatures := [each.celsius for each in seen if each.celsius]:
         parts.append(f"up to {max(temperatures)} °C")
     if sustained := sum(each.sustained for each in seen):
-        parts.append(f"{sustained} cases timed in sustained use at the power cap")
+        parts.append(f"sustained use at the power cap in {sustained} of {len(seen)} cases")
     seen_passing = [each for each in seen if not each.sustained]
     reasons = sorted({reason for each in seen_passing for reason in each.throttled})
     throttling = "no throttling"
@@ -106,7 +106,7 @@ def _conditions(record: Record) -> str:
             f"({', '.join(reasons)}; {dropped} rounds dropped)"
         )
     others = max(each.other_processes for each in seen)
-    return ", ".join([*parts, throttling, f"{others} other processes on the GPU"])
+    return ", ".join([*parts, throttling, f"other processes on the GPU: {others}"])
 
 
 def _untimed(record: Record) -> list[str]:

@@ -90,7 +90,8 @@ def test_a_stored_run_by_name_path_or_folder():
     assert "grid" in run.sweeps and run._ipython_key_completions_() == run.sweeps
     assert "H100" in repr(run) and "cudnn" in run._repr_html_()
     assert len(run["grid"].where(axis=0).plot("shape").axes) == 1
-    assert list(dict.fromkeys(run.table().sweep)) == run.sweeps
+    timed = [name for name in run.sweeps if any(case.timings for case in run[name])]
+    assert list(dict.fromkeys(run.table().sweep)) == timed
     assert gpukit.load(files.PUBLISHED / "softmax_dims.json").sweeps == run.sweeps
     every = gpukit.load(files.PUBLISHED)
     assert len(every["softmax_dims/grid"]) == len(run["grid"]) and len(every.table()) > len(
