@@ -91,18 +91,18 @@ def most_host_us(sweep: Sweep) -> float:
 
 
 def table(sweep: Sweep, peers: Sequence[str]) -> pd.DataFrame:
-    """Tabulate each contender's microseconds or why it has none, and then our two ratios."""
+    """Tabulate our two ratios, and then each contender's microseconds or why it has none."""
     rows = []
     for case in sweep.some():
         row = {}
-        for each in case.rows():
-            timed = each["status"] == "timed"
-            row[each["contender"]] = f"{each['us']:,.1f}" if timed else each["status"]
         peer = case.fastest(*peers) if peers and case.timed(OURS) else None
         row["tuned over fastest peer"] = f"{case.speedup(OURS, peer).value:.2f}×" if peer else ""
         row["tuned, share of limit"] = ""
         if case.timed(OURS) and case.timed(LIMIT):
             row["tuned, share of limit"] = f"{case.speedup(OURS, LIMIT).value:.1%}"
+        for each in case.rows():
+            timed = each["status"] == "timed"
+            row[f"{each['contender']} (µs)"] = f"{each['us']:,.1f}" if timed else each["status"]
         rows.append(beside(case, row))
     return pd.DataFrame(rows).fillna("")
 
