@@ -1,16 +1,19 @@
 """One page with every claim on each of several GPUs."""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from gpukit import files
-from gpukit.errors import UsageError
+from gpukit.errors import RecordError, UsageError
 from gpukit.report.export import reports_in
 from gpukit.report.templating import render
 from gpukit.results.claims import Verdict
+from gpukit.results.compare import load_run
+from gpukit.results.summary import Summary
 
 UNDECIDED = ("not measured", "inconclusive")
 
@@ -46,22 +49,58 @@ def page(folders: Sequence[Path], home: Path) -> str:
     counts = Counter(gpus.values())
 
     claims: dict[tuple[str, str], Claim] = {}
+    versions: dict[str, list[tuple[Path, Summary]]] = defaultdict(list)
     indexes = {}
     for number, (folder, reports) in enumerate(runs.items(), start=1):
         gpu = gpus[folder] + (f" (run {number})" if counts[gpus[folder]] > 1 else "")
         indexes[gpu] = os.path.relpath(files.index_in(folder), home)
         for file, summary in reports.items():
+            title = summary.title or summary.name
+            versions[title].append((folder, summary))
             for verdict in summary.verdicts:
-                key = summary.title or summary.name, verdict.claim
+                key = title, verdict.claim
                 claim = claims.setdefault(key, Claim(*key))
                 claim.verdicts[gpu] = verdict
                 claim.pages[gpu] = os.path.relpath(folder / file, home)
-    alike = [claim for claim in claims.values() if not claim.differs]
+    reasons = {title: why for title, each in versions.items() if (why := _why_unlike(each))}
+    compared = [claim for claim in claims.values() if claim.report not in reasons]
+    alike = [claim for claim in compared if not claim.differs]
     return render(
         "across.html",
         title="Do the claims hold on other GPUs?",
         indexes=indexes,
-        differing=[claim for claim in claims.values() if claim.differs],
+        left_out=reasons,
+        differing=[claim for claim in compared if claim.differs],
         undecided=[claim for claim in alike if len(claim.outcomes) < 2],
         agreeing=[claim for claim in alike if len(claim.outcomes) >= 2],
     )
+
+
+def _why_unlike(runs: Sequence[tuple[Path, Summary]]) -> str:
+    """Say what else than the GPU could set these runs of a notebook apart, or "" if nothing."""
+    if len(runs) < 2:
+        return ""
+    sources = []
+    for folder, summary in runs:
+        try:
+            (record,) = load_run(folder / f"{summary.name}.json")
+        except RecordError:
+            record = None
+        if record is None or record.created != summary.measured:
+            return f"The record of the run on {summary.machine.gpu} is not beside its report."
+        sources.append(record.sources)
+
+    reasons = []
+    # The referee's own kernels are not what a claim is about, and a claim should hold on any seed.
+    if edited := [each for each in _differing(sources) if not each.startswith("kernels/measure/")]:
+        reasons.append(f"These files differ between the runs: {', '.join(edited)}.")
+    parameters = [summary.parameters for _, summary in runs]
+    if changed := [each for each in _differing(parameters) if each != "seed"]:
+        reasons.append(f"These parameters differ between the runs: {', '.join(changed)}.")
+    return " ".join(reasons)
+
+
+def _differing(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """List the keys with several values. One may be absent, as when a GPU needs fewer kernels."""
+    first = {key: value for mapping in reversed(mappings) for key, value in mapping.items()}
+    return sorted({key for mapping in mappings for key in mapping if mapping[key] != first[key]})

@@ -65,6 +65,7 @@ def test_claims_across_gpus(tmp_path, capsys):
     for name, text in {"one": page, "two": other}.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "maxout_parallelism.html").write_text(text)
+        shutil.copy(files.PUBLISHED / "maxout_parallelism.json", tmp_path / name)
     assert across(capsys, tmp_path, tmp_path / "one", tmp_path / "two")[0] == 0
     text = (tmp_path / "across.html").read_text()
     assert re.search(r"differ for 1 of\s+3 claims", text) and "<b>Other" not in text
@@ -83,3 +84,36 @@ def test_claims_across_gpus(tmp_path, capsys):
     assert re.search(r"1 of\s+2 claims. Another 7 cannot", (tmp_path / "across.html").read_text())
     status, message = across(capsys, tmp_path, tmp_path / "one", tmp_path / "none")
     assert status == 2 and "holds no report" in message
+
+
+def digest_of(label):
+    return rf'("{label}": ")\w', r"\1-"
+
+
+@pytest.mark.parametrize(
+    ("end", "edit", "reason"),
+    [
+        ("json", digest_of("kernels/maxout/per_row.cu"), "runs: kernels/maxout/per_row.cu."),
+        ("json", digest_of("kernels/measure/timer.cu"), ""),
+        ("json", (r'"kernels/maxout/tuned.cu"', '"kernels/maxout/other.cu"'), ""),
+        ("json", (r'("created": ")\d', r"\g<1>1"), "is not beside its report"),
+        ("json", (r"(?s).+", ""), "is not beside its report"),
+        ("html", (r'(\\"cold\\":)true', r"\1false"), "parameters differ between the runs: cold."),
+        ("html", (r'(\\"seed\\":)\d', r"\g<1>7"), ""),
+    ],
+)
+def test_only_runs_of_the_same_work_are_set_side_by_side(tmp_path, capsys, end, edit, reason):
+    folders = [tmp_path / name for name in ("one", "two", "three")]
+    for folder in folders:
+        folder.mkdir()
+        for path in files.PUBLISHED.glob("maxout_parallelism.*"):
+            shutil.copy(path, folder)
+    edited = folders[-1] / f"maxout_parallelism.{end}"
+    text, edits = re.subn(*edit, edited.read_text())
+    assert edits
+    edited.write_text(text)
+
+    assert across(capsys, tmp_path, *folders)[0] == 0
+    page = (tmp_path / "across.html").read_text()
+    assert reason in page and ("had to be" in page) == bool(reason)
+    assert ("1. A thread per output" in page) == ("verdicts differ for 0" in page) == (not reason)
