@@ -1,6 +1,7 @@
 """One page with every claim on each of several GPUs."""
 
 import os
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 
 from gpukit import files
 from gpukit.errors import RecordError, UsageError
-from gpukit.report.export import reports_in
+from gpukit.report.export import REFEREE, reports_in
 from gpukit.report.templating import render
 from gpukit.results.claims import Verdict
 from gpukit.results.compare import load_run
@@ -80,7 +81,7 @@ def _why_unlike(runs: Sequence[tuple[Path, Summary]]) -> str:
     """Say what else than the GPU could set these runs of a notebook apart, or "" if nothing."""
     if len(runs) < 2:
         return ""
-    sources = []
+    sources, setups, parameters = [], [], []
     for folder, summary in runs:
         try:
             (record,) = load_run(folder / f"{summary.name}.json")
@@ -88,16 +89,17 @@ def _why_unlike(runs: Sequence[tuple[Path, Summary]]) -> str:
             record = None
         if record is None or record.created != summary.measured:
             return f"The record of the run on {summary.machine.gpu} is not beside its report."
-        sources.append(record.sources)
+        # No claim is about the referee's own kernels, and each should hold on any seed.
+        sources.append({k: v for k, v in record.sources.items() if not k.startswith(REFEREE)})
+        parameters.append({k: v for k, v in summary.parameters.items() if k != "seed"})
+        setups.append({case.sweep: case.code for case in record.cases if case.code})
 
-    reasons = []
-    # The referee's own kernels are not what a claim is about, and a claim should hold on any seed.
-    if edited := [each for each in _differing(sources) if not each.startswith("kernels/measure/")]:
-        reasons.append(f"These files differ between the runs: {', '.join(edited)}.")
-    parameters = [summary.parameters for _, summary in runs]
-    if changed := [each for each in _differing(parameters) if each != "seed"]:
-        reasons.append(f"These parameters differ between the runs: {', '.join(changed)}.")
-    return " ".join(reasons)
+    kinds = {"files": sources, "parameters": parameters, "sweeps' set-ups": setups}
+    return " ".join(
+        f"These {kind} differ between the runs: {textwrap.shorten(', '.join(names), 200)}."
+        for kind, mappings in kinds.items()
+        if (names := _differing(mappings))
+    )
 
 
 def _differing(mappings: Sequence[Mapping[str, Any]]) -> list[str]:

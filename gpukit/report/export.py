@@ -23,6 +23,7 @@ from gpukit.results.summary import MIME, Summary
 from gpukit.revisions.paths import in_code
 
 MOST_SOURCE_BYTES = 400_000  # A project that carries CUB would make a page of many megabytes.
+REFEREE = "kernels/measure/"  # These kernels time and check the others.
 _EMBEDDED = re.compile(r'<script type="application/json" id="summary">(.*?)</script>')
 _RUN = re.compile(r'<a class="run" href="(.*?)">(.*?)</a>')
 _IMAGES = ("image/svg+xml", "image/png", "image/jpeg")
@@ -90,7 +91,7 @@ def _sources(labels: list[str], folder: Path) -> dict[str, str]:
     The referee's own kernels are left out, as are the common files if only the referee used them.
     A file that git ignores is private, so its text is never published.
     """
-    shown = [each for each in labels if not each.startswith("kernels/measure/")]
+    shown = [each for each in labels if not each.startswith(REFEREE)]
     if all(each.startswith("kernels/common/") for each in shown if each.startswith("kernels/")):
         shown = [each for each in shown if not each.startswith("kernels/")]
     paths = {label: source_path(label, folder) for label in shown}

@@ -96,6 +96,7 @@ def digest_of(label):
         ("json", digest_of("kernels/maxout/per_row.cu"), "runs: kernels/maxout/per_row.cu."),
         ("json", digest_of("kernels/measure/timer.cu"), ""),
         ("json", (r'"kernels/maxout/tuned.cu"', '"kernels/maxout/other.cu"'), ""),
+        ("json", (r'("code":")\w', r"\1-"), "set-ups differ between the runs"),
         ("json", (r'("created": ")\d', r"\g<1>1"), "is not beside its report"),
         ("json", (r"(?s).+", ""), "is not beside its report"),
         ("html", (r'(\\"cold\\":)true', r"\1false"), "parameters differ between the runs: cold."),
