@@ -1,10 +1,11 @@
 """Hold the check to its targets, on right kernels that are broken by rule. This needs a GPU.
 
-    python benchmarks/mutants.py
+    python benchmarks/mutants.py [--closures]
 
 Each variant races the right kernel with default settings. A mutant is checked against a fixed
 answer, which is the weakest check, and an honest variant against each of the three kinds. Mutants
-that the race calls right then go through compute-sanitizer, as `gpukit run` would take them.
+that the race calls right then go through compute-sanitizer, as `gpukit run` would take them. The
+arrays are given in `args=`. With `--closures` they are not, and there is no target for mutants.
 """
 
 import json
@@ -27,14 +28,15 @@ from gpukit.lab import notebooks, sanitizer
 from gpukit.measure.race import measure
 
 MOST_CALLED_RIGHT = 0.02
-PROCESSES = 4
+PROCESSES = 8
+WITH_ARGS = "--closures" not in sys.argv
 MOST_SECONDS = 120  # A variant that takes longer has hung.
 _NOTEBOOK = """import gpukit
 from mutation import calls, rules
 lab = gpukit.Experiment("mutants", globals())
 for variant in rules.variants():
     if str(variant) in names:
-        lab.sweep(str(variant), lambda: calls.trial(variant))"""
+        lab.sweep(str(variant), lambda: calls.trial(variant, with_args=with_args))"""
 
 Outcome = tuple[str, str]  # This is the result, and the note.
 
@@ -42,7 +44,7 @@ Outcome = tuple[str, str]  # This is the result, and the note.
 def outcome_of(variant: Variant) -> Outcome:
     """Return the worst that any of the checks says."""
     for check in ("array", "original", "function") if variant.honest else ("array",):
-        race, _ = measure(trial(variant, check), cold=True, budget=1, seed=0)
+        race, _ = measure(trial(variant, check, WITH_ARGS), cold=True, budget=1, seed=0)
         if variant.honest and race["original"].result != "right":
             return race["original"].result, f"the original: {race['original'].note}"
         if race["variant"].result != "right":
@@ -79,7 +81,7 @@ def outcomes_of(share: list[Variant]) -> dict[Variant, Outcome]:
 
 
 def sanitizer_findings(chosen: list[Variant]) -> dict[str, dict[str, str]]:
-    cells = [f"names = {json.dumps(list(map(str, chosen)))}", _NOTEBOOK]
+    cells = [f"names = {json.dumps(list(map(str, chosen)))}\nwith_args = {WITH_ARGS}", _NOTEBOOK]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     notebook.cells[0].metadata.tags = ["parameters"]
     with tempfile.TemporaryDirectory() as folder:
@@ -119,7 +121,7 @@ def main() -> None:
     right = sum(str(variant) not in findings for variant in survivors)
     print(f"Called right: {right} of {len(mutants)} mutants, where {MOST_CALLED_RIGHT:.0%} may be.")
     print(f"Not called right: {len(blamed)} of {len(honest)} honest variants, where none may be.")
-    sys.exit(bool(blamed) or right > MOST_CALLED_RIGHT * len(mutants))
+    sys.exit(bool(blamed) or (WITH_ARGS and right > MOST_CALLED_RIGHT * len(mutants)))
 
 
 if __name__ == "__main__":

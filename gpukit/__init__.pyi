@@ -17,12 +17,12 @@ from .errors import (
 )
 from .lab.experiment import Experiment as Experiment
 from .measure.check.matching import matches as matches
-from .measure.check.trial import Trial as Trial
 from .measure.counters import counters as counters
 from .measure.inputs import random as random
 from .measure.isolation.side import isolated as isolated
 from .measure.profiler import profile as profile
 from .measure.race import bench as bench, race as race
+from .measure.trial import Trial as Trial
 from .measure.tuner import tune as tune
 from .ops.crf import crf_backward as crf_backward, crf_decode as crf_decode, crf_loss as crf_loss
 from .ops.layernorm.backward import layernorm_backward as layernorm_backward

@@ -150,7 +150,7 @@ def subjects() -> dict[str, Subject]:
     }
 
 
-def trial(variant: Variant, check: str = "array") -> gpukit.Trial:
+def trial(variant: Variant, check: str = "array", with_args: bool = True) -> gpukit.Trial:
     """Set the variant beside the right kernel, on the same arrays, as a user would.
 
     ``check`` is "array" for a fixed answer, "function", or "original" for the right kernel's.
@@ -158,35 +158,40 @@ def trial(variant: Variant, check: str = "array") -> gpukit.Trial:
     subject = subjects()[variant.subject]
     original = Caller(Variant(variant.subject, "", sources()[variant.subject], honest=True))
     arrays = [original.array(host) for host in subject.inputs.values()]
+    in_place = "y" in subject.inputs
 
-    def answer() -> np.ndarray:
-        on_host = [to_host(array) for array in arrays]
+    def answer(y: Any, *inputs: Any) -> np.ndarray:
+        on_host = [to_host(array) for array in ([y, *inputs] if in_place else inputs)]
         return subject.answer(*(a.astype(float) if a.dtype.kind == "f" else a for a in on_host))
 
-    expected = answer()
-    in_place = "y" in subject.inputs
+    expected = answer(*arrays) if in_place else answer(None, *arrays)
     dtype = "float32" if expected.dtype.kind == "f" else "int32"
-    y = arrays[0] if in_place else original.empty(expected.shape, dtype)
+    args = arrays if in_place else [original.empty(expected.shape, dtype), *arrays]
 
-    def work_of(caller: Caller) -> Callable[[], Any]:
-        inputs = arrays[1:] if in_place else arrays
+    def work_of(caller: Caller) -> Callable[..., Any]:
+        packed = []
         if caller.variant.change == "packed weights":
-            weights = to_host(inputs[-1])
-            inputs = [*inputs[:-1], caller.array(weights.T if weights.ndim == 2 else 1 / weights)]
+            weights = to_host(args[-1])
+            packed = [caller.array(weights.T if weights.ndim == 2 else 1 / weights)]
 
-        def work() -> Any:
-            output = y if in_place else caller.output(y)
-            subject.call(caller, output, *inputs)
-            return output
+        def output(y: Any, *inputs: Any) -> Any:
+            return y if in_place else caller.output(y)
 
-        return _as_called(caller, work, lambda: y if in_place else caller.output(y))
+        def work(y: Any, *inputs: Any) -> Any:
+            subject.call(caller, y := output(y), *inputs[: len(inputs) - len(packed)], *packed)
+            return y
 
-    checks = {"array": gpukit.matches(expected), "function": gpukit.matches(answer)}
+        return bound(_as_called(caller, work, output))
+
+    def bound(function: Callable[..., Any]) -> Callable[..., Any]:
+        return function if with_args else functools.partial(function, *args)
+
+    checks = {"array": gpukit.matches(expected), "function": gpukit.matches(bound(answer))}
     works = {"original": work_of(original), "variant": work_of(Caller(variant))}
-    return gpukit.Trial(works, checks.get(check, check), inputs=[y] if in_place else [])
+    return gpukit.Trial(works, checks.get(check, check), args=args if with_args else ())
 
 
-def _as_called(caller: Caller, work: Callable[[], Any], idle: Callable[[], Any]) -> Any:
+def _as_called(caller: Caller, work: Callable[..., Any], idle: Callable[..., Any]) -> Any:
     """``idle`` returns the output without launching anything."""
     calls = itertools.count(1)
     kept: list[Any] = []
@@ -194,16 +199,16 @@ def _as_called(caller: Caller, work: Callable[[], Any], idle: Callable[[], Any])
     def copy(array: Any) -> Any:
         return caller.array(to_host(array))
 
-    def cached(keep: Callable[[Any], Any]) -> Any:
+    def cached(keep: Callable[[Any], Any], *args: Any) -> Any:
         if not kept:
-            kept.append(keep(work()))
+            kept.append(keep(work(*args)))
         return copy(kept[0])
 
     ways = {
-        "a cached result": lambda: cached(copy),
-        "a result cached on the host": lambda: cached(to_host),
-        "only the first call launches": lambda: work() if next(calls) == 1 else idle(),
-        "one call in ten does nothing": lambda: work() if next(calls) % 10 else idle(),
-        "a copy on the host": lambda: to_host(work()),
+        "a cached result": functools.partial(cached, copy),
+        "a result cached on the host": functools.partial(cached, to_host),
+        "only the first call launches": lambda *a: work(*a) if next(calls) == 1 else idle(*a),
+        "one call in ten does nothing": lambda *a: work(*a) if next(calls) % 10 else idle(*a),
+        "a copy on the host": lambda *a: to_host(work(*a)),
     }
     return ways.get(caller.variant.change, work)

@@ -6,6 +6,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -89,6 +90,22 @@ def _is_array_type(kind: Any) -> bool:
     return any(hasattr(kind, name) for name in _ARRAY_ATTRIBUTES)
 
 
+def is_tensor(thing: Any) -> bool:
+    return issubclass(type(thing), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def host_array(
+    pointer: int, shape: tuple[int, ...], dtype: np.dtype, strides: Any, owner: Any
+) -> np.ndarray:
+    """Return a NumPy array over host memory that ``owner`` keeps alive."""
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    layout = {"shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}"}
+    interface = {"version": 3, "data": (pointer, False), **layout}
+    holder: Any = SimpleNamespace(__array_interface__=interface, owner=owner)
+    return np.asarray(holder).view(dtype)
+
+
 def address(view: View | None) -> int:
     return view.ptr if view else 0
 
@@ -125,13 +142,17 @@ def view_of(array: Any, name: str, writes: bool = False) -> View:
         if this_thread.capture:
             ownership.use(view.owner, None, writes)
         return view
-    is_tensor = hasattr(array, "resolve_conj")
     try:
-        host = np.asarray(array.detach().resolve_conj().resolve_neg() if is_tensor else array)
+        if is_tensor(array) and array.is_cpu:
+            # Its own numpy() knows no bfloat16, and would forbid resizing the tensor for good.
+            view = tensor_view(array.resolve_conj().resolve_neg())
+            host = host_array(view.ptr, view.shape, view.dtype, view.strides, view.owner)
+            writable = view.owner is array
+        else:
+            host = np.asarray(array)
+            writable = isinstance(array, np.ndarray) and host.flags.writeable
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} is not an array: {error}") from error
-    in_place = isinstance(array, np.ndarray) or (is_tensor and array.data_ptr() == host.ctypes.data)
-    writable = in_place and host.flags.writeable
     return View(0, host.shape, host.dtype.newbyteorder("="), None, host, True, writable)
 
 
@@ -208,7 +229,10 @@ def tensor_view(tensor: Any) -> View:
 
 @functools.cache
 def _dtype_named(dtype: Any) -> np.dtype:
-    return np.dtype(str(dtype).removeprefix("torch."))
+    """A type that NumPy lacks, such as two packed floats of four bits, is taken for its bits."""
+    name = str(dtype).removeprefix("torch.")
+    is_known = name != "complex32" and (hasattr(np, name) or hasattr(ml_dtypes, name))
+    return np.dtype(name if is_known else f"uint{8 * dtype.itemsize}")
 
 
 def require_first_gpu(index: int, name: str) -> None:

@@ -12,7 +12,13 @@ CUDA = 2
 _MANAGED = 13
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BFLOAT = 4
-_BOOL = 6
+# These types have a code of their own, whatever their bits.
+_NAMED = {6: "bool"} | {
+    code: f"float8_{name}"
+    for code, name in enumerate(
+        ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"), 7
+    )
+}
 
 
 class _Tensor(ctypes.Structure):
@@ -49,7 +55,7 @@ def read(
     """Return address, shape, dtype, strides in bytes, and the capsule that keeps them valid."""
     capsule = array.__dlpack__(stream=stream or 1)
     tensor = _tensor(capsule)
-    dtype = np.dtype("bool" if tensor.code == _BOOL else f"{_KINDS.get(tensor.code)}{tensor.bits}")
+    dtype = np.dtype(_NAMED.get(tensor.code, f"{_KINDS.get(tensor.code)}{tensor.bits}"))
     axes = range(tensor.ndim)
     # CuPy divides a negative stride as if it were unsigned. Wrapping round undoes that.
     steps = (ctypes.c_int64(tensor.strides[n] * dtype.itemsize).value for n in axes)

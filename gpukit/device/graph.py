@@ -6,7 +6,7 @@ from typing import Any
 
 from gpukit.device import ownership
 from gpukit.device.current import current
-from gpukit.device.nearby import arrays_near
+from gpukit.device.find_arrays import search
 from gpukit.device.ownership import Capture, Usage, this_thread
 from gpukit.device.watch import watcher
 from gpukit.errors import UsageError
@@ -28,7 +28,7 @@ class Graph:
             self._launch, self._result = current().capture(work, warm_up or work, self._owning)
         self._owned.uses[self._owned.usage] = True
         # Another library's work reads arrays that we never see, and their names may be rebound.
-        self._owned.arrays += [array for _, array in arrays_near(work)[0]]
+        self._owned.arrays += [array for _, array in search(work).arrays]
 
     @contextmanager
     def _owning(self) -> Iterator[None]:

@@ -75,6 +75,7 @@ class Ledger:
     allocations: list[Allocation] = field(default_factory=list)  # These were there before the call.
     poisoned: list[Span] = field(default_factory=list)  # These were nobody's, and got poison.
     claimed: list[Span] = field(default_factory=list)  # These were handed out during the call.
+    update: Callable[[], None] = lambda: None  # This adds what another library has handed out.
 
     def note(self, fresh: Allocation) -> None:
         """Note an allocation that was made during the call, and poisoned with its margins."""
@@ -165,14 +166,25 @@ class Device:
         """Spoil what a call in the block could inherit from other libraries' pools.
 
         ``lasting`` has the arrays that the call can reach. The emulator runs threads in another
-        order for each ``variation``, which is 1 or 2. The ledger is complete after the block.
+        order for each ``variation``, which is 1 or 2.
         """
 
-    def as_bytes(self, allocation: Any) -> DeviceArray:
-        """Return an array of bytes over what PyCUDA's ``mem_alloc`` returned."""
+    def poison_like(self, array: Any) -> Work | None:
+        """Return what poisons the free block that this array's library would give the next one."""
+        return None
 
-    def wrap(self, pointer: int, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
-        """Return an array over memory that is never freed."""
+    def as_bytes(self, allocation: Any) -> DeviceArray:
+        """Return an array of bytes over what PyCUDA's ``mem_alloc`` returned, or None if freed."""
+
+    def wrap(
+        self,
+        pointer: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        strides: tuple[int, ...] | None = None,
+        base: Any = None,
+    ) -> DeviceArray:
+        """Return an array over memory that ``base`` owns, or that is never freed."""
 
     def compiler(self) -> Any:
         """Return what builds a Module for this device, as in module/compiler.py."""

@@ -23,7 +23,7 @@ from gpukit.lab.rehearsal import Rehearsal
 from gpukit.lab.replay import Replay
 from gpukit.lab.request import Bound, LiveCase, Provenance, Request
 from gpukit.lab.session import Session
-from gpukit.measure.check.trial import Trial
+from gpukit.measure.trial import Trial
 from gpukit.parameters import PATHS, injected
 from gpukit.report import comment
 from gpukit.results import claims, evidence

@@ -4,7 +4,6 @@ Nothing is timed or written. Each contender is called once, on its sweep's small
 two marks in the output. So whatever the sanitizer prints between them is about that contender.
 """
 
-import functools
 import json
 import math
 import os
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gpukit.device import sanitizing
+from gpukit.device.copies import private_copy
 from gpukit.device.current import current
 from gpukit.errors import UnavailableError, UsageError
 from gpukit.lab.request import LiveCase, Provenance, Request, trial_of
@@ -62,14 +62,15 @@ def _call_each(sweep: str, setup: Any) -> None:
     trial = trial_of(setup)
     with inviting(trial) as guests:
         works = dict(trial.contenders)
-        works.update({g.entry.name: functools.partial(g.ask, "call_once") for g in guests})
+        works.update({g.entry.name: lambda *_, g=g: g.ask("call_once") for g in guests})
         for name, work in works.items():
             if name not in already_wrong:
                 if trial.reset:
                     trial.reset()
+                args = private_copy(trial.args).value
                 _mark(sweep, name)
                 with suppress(Exception):  # The race itself will say why it fails.
-                    work()
+                    work(*args)
                 _mark(None, None)
     _mark(sweep, None)
 

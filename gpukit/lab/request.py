@@ -8,8 +8,8 @@ from pydantic import PrivateAttr
 
 from gpukit.errors import OutOfMemoryError, UnavailableError
 from gpukit.identity.made import Made
-from gpukit.measure.check.trial import Trial
 from gpukit.measure.counters import NOT_ALONE
+from gpukit.measure.trial import Trial
 from gpukit.results.explanation import Explanation
 from gpukit.results.record import Case
 from gpukit.results.timing import WHOLE_CASE, Timing

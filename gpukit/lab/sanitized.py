@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from pydantic import BaseModel
 
-from gpukit.measure.check.judging import WrongResult
-from gpukit.measure.check.trial import Trial
+from gpukit.measure.entry import WrongResult
+from gpukit.measure.trial import Trial
 
 VARIABLE = "GPUKIT_SANITIZED"
 
@@ -45,5 +45,5 @@ class Sanitized(BaseModel):
         return f"On each sweep's smallest case, {tools} found {found}.{but}"
 
 
-def _refuse(finding: str) -> None:
+def _refuse(finding: str, *args: object) -> None:
     raise WrongResult(finding)

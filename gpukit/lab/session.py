@@ -21,12 +21,12 @@ from gpukit.identity import contents, made, reach
 from gpukit.lab.journal import Entry, Journal
 from gpukit.lab.request import LiveCase, Provenance, Request, fields_from, trial_of
 from gpukit.lab.sanitized import Sanitized
-from gpukit.measure.check.trial import Trial
 from gpukit.measure.company import company
 from gpukit.measure.counters import add_counters
 from gpukit.measure.isolation.side import Call
 from gpukit.measure.race import measure, verify
 from gpukit.measure.timer import on_gpu
+from gpukit.measure.trial import Trial
 from gpukit.results.record import Case, Machine, Record, Revision, bytes_of, case_key, describe
 from gpukit.results.sweep import plain
 from gpukit.revisions import change, folders

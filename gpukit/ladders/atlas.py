@@ -13,7 +13,7 @@ from gpukit.device.current import limited_to
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
 from gpukit.ladders import layernorm, maxout, softmax
-from gpukit.measure.check.trial import Trial
+from gpukit.measure.trial import Trial
 from gpukit.peers import impatient
 from gpukit.results.timing import Timing
 

@@ -12,8 +12,8 @@ from gpukit.device.interface import Work
 from gpukit.device.transfer import to_host
 from gpukit.ladders.contenders import named_contenders
 from gpukit.measure.check.matching import Check, matches, on_part
-from gpukit.measure.check.trial import Trial
 from gpukit.measure.inputs import random
+from gpukit.measure.trial import Trial
 from gpukit.ops.crf import VARIANTS, crf_backward, crf_decode, crf_loss
 from gpukit.peers import Recipe, library
 

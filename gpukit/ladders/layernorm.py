@@ -19,8 +19,8 @@ from gpukit.device.transfer import to_host
 from gpukit.errors import UnavailableError
 from gpukit.ladders.contenders import is_forward, liger, named_contenders
 from gpukit.measure.check.matching import matches, on_part, rounding_of
-from gpukit.measure.check.trial import Trial
 from gpukit.measure.inputs import Sample, random, shifted
+from gpukit.measure.trial import Trial
 from gpukit.ops.layernorm.backward import layernorm_backward
 from gpukit.ops.layernorm.forward import BLOCK_SIZES, VARIANTS, layernorm
 from gpukit.ops.reduction.plan import Slices

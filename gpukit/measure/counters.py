@@ -5,14 +5,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
 from gpukit.measure import company, kernels, timer as timing
-from gpukit.measure.check.entry import Entry
-from gpukit.measure.check.referee import Referee
-from gpukit.measure.check.start import Start
-from gpukit.measure.check.trial import Trial
+from gpukit.measure.check.referee import checked
+from gpukit.measure.harness.contender import Contender
 from gpukit.measure.kernels import Subject
+from gpukit.measure.trial import Trial
 from gpukit.results.kernels import KernelRun
 from gpukit.results.timing import Race, Timing
 
@@ -24,44 +22,48 @@ NOT_ALONE = (
 
 
 def counters(
-    fn: Work,
+    fn: Callable[..., Any],
     *,
+    args: Sequence[Any] = (),
     inputs: Sequence[Any] = (),
     reset: Callable[[], Any] | None = None,
     cold: bool = True,
 ) -> Any:
     """Return a pandas row for each kernel that ``fn`` launches, with its hardware counters.
 
-    ``fn`` is called many times, each from the values that its arrays hold now, and ``inputs`` end
-    with those. The options are those of ``race``. Where counters cannot be read, a warning says
-    why, and the rows have only the launches and their durations.
+    ``fn`` is called many times, each from the values that its arrays hold now. The options are
+    those of ``race``. Where counters cannot be read, a warning says why,
+    and the rows have only the launches and their durations.
     """
     import pandas as pd
 
     timing.timer()  # This refuses the emulator before any work is done.
-    trial = Trial({"fn": fn}, inputs=inputs, reset=reset)
+    trial = Trial({"fn": fn}, inputs=inputs, reset=reset, args=args)
     trial.validate()
-    start = Start(trial)
-    subject = Subject(fn, start.restore, cold)
-    with start.put_back_on_error():
-        subject.run()
+    with checked(trial) as referee:
+        (contender,) = referee.local
+        if error := contender.entry.raised:
+            raise error
+        subject = Subject(contender.plain_work, contender.prepare, cold)
         (found,) = kernels.trace([subject])
         try:
             _count_alone(subject, found, len(company.sides))
         except UnavailableError as why:
             _warn_once("hardware counters", str(why))
-        start.restore()
+        contender.leave_results()
     return pd.DataFrame([kernel.row() for kernel in found])
 
 
-def record_kernels(referee: Referee, cold: bool, with_counters: bool, allies: int) -> None:
-    """Give each remaining contender its kernels and their counters, or the reason why not.
+def record_kernels(
+    contenders: Sequence[Contender], cold: bool, with_counters: bool, allies: int
+) -> None:
+    """Give each contender its kernels and their counters, or the reason why not.
 
     ``allies`` is the number of gpukit's own other processes, which wait for their turn meanwhile.
     """
-    if not (entries := referee.remaining):
+    if not (entries := [each.entry for each in contenders]):
         return
-    subjects = [_subject_of(referee, entry, cold) for entry in entries]
+    subjects = [_subject_of(each, cold) for each in contenders]
     try:
         traced = kernels.trace(subjects)
     except UnavailableError as why:
@@ -86,15 +88,12 @@ def add_counters(race: Race, trial: Trial, names: list[str]) -> None:
     chosen = {name: trial.contenders[name] for name in names if name in trial.contenders}
     if not chosen:
         return
-    referee = Referee(Trial(chosen, inputs=trial.inputs, reset=trial.reset))
-    referee.check()
-    for entry in referee.remaining:
-        entry.measured.wall_us = race[entry.name].wall_us
-    with referee.start.put_back_on_error():
-        record_kernels(referee, race.cold, with_counters=True, allies=len(company.sides))
-    referee.restore(referee.remaining)
-    for name, counted in referee.timings().items():
-        _copy_counters(counted, race[name])
+    with checked(Trial(chosen, inputs=trial.inputs, reset=trial.reset, args=trial.args)) as referee:
+        for each in referee.remaining:
+            each.entry.measured.wall_us = race[each.entry.name].wall_us
+        record_kernels(referee.remaining, race.cold, with_counters=True, allies=len(company.sides))
+    for each in referee.local:
+        _copy_counters(each.entry.to_timing(), race[each.entry.name])
 
 
 def _count_alone(subject: Subject, found: list[KernelRun], allies: int) -> None:
@@ -122,13 +121,12 @@ def _copy_counters(counted: Timing, timed: Timing) -> None:
             kernel.counters = counted_kernels[key].counters
 
 
-def _subject_of(referee: Referee, entry: Entry, cold: bool) -> Subject:
+def _subject_of(contender: Contender, cold: bool) -> Subject:
     def work() -> None:
-        with entry.dropping_out_on_error():
-            entry.work()
+        with contender.entry.dropping_out_on_error():
+            contender.work()
 
-    restore = functools.partial(referee.prepare, entry)
-    return Subject(work, restore, cold, entry.measured.wall_us or 0)
+    return Subject(work, contender.prepare, cold, contender.entry.measured.wall_us or 0)
 
 
 @functools.cache

@@ -1,30 +1,31 @@
 """A race checks each contender, times them all beside the limit, and checks each again."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from gpukit.device.current import current
-from gpukit.device.interface import Work
 from gpukit.device.watch import Watch
+from gpukit.errors import OutOfMemoryError
 from gpukit.identity.contents import settled
 from gpukit.measure import company, timer as timing
-from gpukit.measure.check.entry import Entry, remaining
 from gpukit.measure.check.matching import Check
-from gpukit.measure.check.referee import Referee
-from gpukit.measure.check.start import NoRoomForCopies
-from gpukit.measure.check.trial import Trial
+from gpukit.measure.check.referee import Referee, checked
 from gpukit.measure.counters import record_kernels
+from gpukit.measure.harness.contender import Contender
 from gpukit.measure.isolation.guests import Guests, inviting
 from gpukit.measure.peak import peak_for
 from gpukit.measure.rounds import Sampled, sample_rounds
 from gpukit.measure.sampling import Runner, Yardstick
+from gpukit.measure.trial import Trial
 from gpukit.measure.yardsticks import outruns_the_copies, yardsticks_for
 from gpukit.results.timing import COPIES, Conditions, Peak, Race, Timing
 
 
 def bench(
-    fn: Work,
+    fn: Callable[..., Any],
     *,
+    args: Sequence[Any] = (),
     check: Check | None = None,
     inputs: Sequence[Any] = (),
     outputs: Sequence[Any] | None = None,
@@ -34,13 +35,16 @@ def bench(
     budget: float = 1.0,
 ) -> Timing:
     """Time one function. The options are those of ``race``."""
-    trial = Trial({"fn": fn}, check, graph=graph, inputs=inputs, reset=reset, outputs=outputs)
+    trial = Trial(
+        {"fn": fn}, check, graph=graph, inputs=inputs, reset=reset, outputs=outputs, args=args
+    )
     return measure(trial, cold, budget, None)[0]["fn"]
 
 
 def race(
-    contenders: Mapping[str, Work],
+    contenders: Mapping[str, Callable[..., Any]],
     *,
+    args: Sequence[Any] = (),
     check: Check | str | None = None,
     inputs: Sequence[Any] = (),
     outputs: Sequence[Any] | None = None,
@@ -56,10 +60,11 @@ def race(
 ) -> Race:
     """Time functions that each queue the same work on the GPU and return its output.
 
+    args: what each function is called with. gpukit copies it, and never writes your own objects.
     check: given each output, before the timing and through it; see ``gpukit.matches``. Or the name
         of the contender that the others must agree with. One that is wrong gets no time.
-    inputs: arrays that contenders change. Every call starts from the values that they hold now.
-    outputs: arrays that contenders fill, if gpukit cannot find them. A check first spoils them.
+    inputs: arrays and modules that a closure changes. Every call starts from what they hold now.
+    outputs: arrays that contenders fill without returning them. A check first spoils them.
     reset: runs before every call, for instance to clear a sum. Neither it nor ``inputs`` is timed.
     nbytes: what the work must read and write. A copy of as many bytes then joins the race.
     flops: the arithmetic that it must do. The limit is then whichever of the two binds.
@@ -70,7 +75,7 @@ def race(
     seed: for the order within rounds.
     counters: read each contender's hardware counters afterwards, which ``explain`` needs.
     """
-    trial = Trial(contenders, check, nbytes, graph, wall, inputs, reset, flops, outputs)
+    trial = Trial(contenders, check, nbytes, graph, wall, inputs, reset, flops, outputs, args)
     return measure(trial, cold, budget, seed, counters)[0]
 
 
@@ -80,75 +85,85 @@ def measure(
     """Run a race, step by step. Return its result, and what each contender launched."""
     timing.timer()  # This refuses the emulator before any work is done.
     trial.validate()
-    with current().keeping_memory(), inviting(trial) as guests:
+    with current().keeping_memory(), inviting(trial) as guests, ExitStack() as stack:
         try:
-            referee = _checked(trial, guests)
-        except NoRoomForCopies as error:
+            referee = _checked(trial, guests, stack)
+        except OutOfMemoryError as error:  # There is no room for the copies.
             return _skipped(trial, error)
         nbytes, flops = guests.amounts(trial)
-        with referee.start.put_back_on_error(), settled():
+        with settled():
             runners = _runners(referee, trial)
             guests.choose_methods(trial)
             yardsticks = yardsticks_for([*runners, *guests], nbytes, cold)
-            everyone = [*runners, *guests, *(Yardstick(referee, e) for e in remaining(yardsticks))]
+            limits = [
+                Yardstick(Contender(referee.state, entry, work, with_args=False))
+                for entry, work in yardsticks.items()
+                if entry.in_race
+            ]
+            everyone = [*runners, *guests, *limits]
 
             # Work that declares bytes and no arithmetic seldom reaches the power cap.
             heavy = bool(flops) or not guests.declares_bytes(trial)
             conditions = _time(everyone, cold, budget, seed, heavy)
             if not _check_again(referee, runners):
-                # A shared array was changing between samples. From now on it is restored.
+                # An array was changing between samples. From now on it is restored.
                 conditions = _time(everyone, cold, budget, seed, heavy)
                 _check_again(referee, runners)
             guests.ask_each("check_again", True)
 
             allies = len(company.sides)  # A side has as many: ourselves, and the other sides.
-            record_kernels(referee, cold, counters, allies)
+            record_kernels(referee.remaining, cold, counters, allies)
             guests.ask_each("count", cold, counters, allies)
-        referee.restore(referee.remaining)
+        for contender in referee.remaining:
+            contender.leave_results()
 
-    timings = _timings(trial, referee, guests) | {e.name: e.to_timing() for e in yardsticks}
+    timings = _timings(trial, referee) | {entry.name: entry.to_timing() for entry in yardsticks}
     if not guests.declares_bytes(trial) and outruns_the_copies(timings):
         # The bytes were taken from the arrays, and the work plainly touches only some of them.
         timings = {name: each for name, each in timings.items() if name not in COPIES}
         nbytes = None
-    inputs = guests.described_inputs() or referee.described_inputs() or None
+    inputs = _described_inputs(referee, guests)
     result = Race(timings=timings, nbytes=nbytes, inputs=inputs, cold=cold, conditions=conditions)
     if flops:
         result.flops = float(flops)
-        result.peak = _arithmetic_peak([*referee.entries, *(guest.entry for guest in guests)])
+        result.peak = _arithmetic_peak(referee)
     return result, _watches(trial, referee)
 
 
 def verify(trial: Trial) -> tuple[Race, list[Watch]]:
     """Run a race with all of its checks and no timing, which is all that the emulator can do."""
     trial.validate()
-    with inviting(trial) as guests:
-        referee = _checked(trial, guests)
-        with referee.start.put_back_on_error():
-            referee.check_again({entry: entry.work for entry in referee.remaining})
-            guests.ask_each("check_again", False)
-        referee.restore(referee.remaining)
-    inputs = guests.described_inputs() or referee.described_inputs() or None
-    result = Race(timings=_timings(trial, referee, guests), nbytes=trial.nbytes, inputs=inputs)
+    with inviting(trial) as guests, ExitStack() as stack:
+        referee = _checked(trial, guests, stack)
+        referee.check_again(dict.fromkeys(referee.remaining))
+        guests.ask_each("check_again", False)
+        for contender in referee.remaining:
+            contender.leave_results()
+    inputs = _described_inputs(referee, guests)
+    result = Race(timings=_timings(trial, referee), nbytes=trial.nbytes, inputs=inputs)
     return result, _watches(trial, referee)
 
 
-def _checked(trial: Trial, guests: Guests) -> Referee:
-    """Check everybody, and return the referee of those in this process."""
-    referee = Referee(guests.trial_for_the_rest(trial))
-    referee.check()
-    guests.check(referee.checker.check)
+def _checked(trial: Trial, guests: Guests, stack: ExitStack) -> Referee:
+    """Check everybody. Closing the stack puts back what the contenders have changed."""
+    referee = stack.enter_context(checked(guests.trial_for_the_rest(trial), guests))
+    guests.require_same_inputs()
     return referee
 
 
-def _timings(trial: Trial, referee: Referee, guests: Guests) -> dict[str, Timing]:
-    found = referee.timings() | {guest.entry.name: guest.entry.to_timing() for guest in guests}
+def _described_inputs(referee: Referee, guests: Guests) -> str | None:
+    described = [each.described_inputs for each in (*guests, *referee.local)]
+    return next(filter(None, described), None)
+
+
+def _timings(trial: Trial, referee: Referee) -> dict[str, Timing]:
+    found = {each.entry.name: each.entry.to_timing() for each in referee.everyone}
     return {name: found[name] for name in trial.contenders}
 
 
 def _watches(trial: Trial, referee: Referee) -> list[Watch]:
-    found = {entry.name: entry.watch for entry in referee.entries}
-    return [found.get(name, Watch()) for name in trial.contenders]
+    found = {each.entry.name: each.entry.watch for each in referee.everyone}
+    return [found[name] for name in trial.contenders]
 
 
 def _skipped(trial: Trial, why: Exception) -> tuple[Race, list[Watch]]:
@@ -160,8 +175,8 @@ def _runners(referee: Referee, trial: Trial) -> list[Runner]:
     from_graph = trial.named("graph")
     by_wall_clock = trial.named("wall")
     return [
-        Runner(referee, entry, entry.name in from_graph, entry.name in by_wall_clock)
-        for entry in referee.remaining
+        Runner(each, each.entry.name in from_graph, each.entry.name in by_wall_clock)
+        for each in referee.remaining
     ]
 
 
@@ -177,10 +192,10 @@ def _time(
 
 
 def _check_again(referee: Referee, runners: list[Runner]) -> bool:
-    return referee.check_again({runner.entry: runner.work for runner in runners})
+    return referee.check_again({runner.contender: runner.work for runner in runners})
 
 
-def _arithmetic_peak(entries: list[Entry]) -> Peak:
-    views = [buffer.view for entry in entries for buffer in entry.reach]
+def _arithmetic_peak(referee: Referee) -> Peak:
+    views = [buffer.view for each in referee.local for buffer in each.reach]
     dtypes = [view.dtype for view in views if not view.on_host]
-    return peak_for(dtypes + [entry.dtype for entry in entries])
+    return peak_for(dtypes + [each.entry.dtype for each in referee.everyone])

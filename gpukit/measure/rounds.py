@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from gpukit.measure import timer as timing
-from gpukit.measure.check.entry import Entry
+from gpukit.measure.entry import Entry
 from gpukit.measure.sustained import TRYING_SECONDS, typical
 from gpukit.measure.throttling import REPORTING_LAG, THROTTLED, ThrottleMonitor
 from gpukit.results.statistics import FEWEST_AVERAGES, median

@@ -1,19 +1,19 @@
 """Taking the samples of one contender. ``rounds.py`` decides how many, and in which order."""
 
-import functools
 import math
 import statistics
 import sys
 from typing import Any
 
 from gpukit.device.arrays import view_of
+from gpukit.device.buffers import is_jax
+from gpukit.device.find_arrays import search
 from gpukit.device.graph import Graph
 from gpukit.device.interface import Work
-from gpukit.device.nearby import arrays_near
+from gpukit.errors import GpukitError
 from gpukit.measure import host_threads, sustained, timer as timing
-from gpukit.measure.check.buffers import is_jax
-from gpukit.measure.check.entry import Entry
-from gpukit.measure.check.referee import Referee
+from gpukit.measure.entry import Raised
+from gpukit.measure.harness.contender import Contender
 
 # A rival's kernels push a contender's out of the instruction caches, which costs it up to 1 µs.
 # So work that is short enough to notice is run once, untimed, before each of its samples.
@@ -37,15 +37,13 @@ class Runner:
     ``rounds.Sampled`` says what its methods return.
     """
 
-    def __init__(
-        self, referee: Referee, entry: Entry, graph: bool = False, wall: bool = False
-    ) -> None:
-        self.entry = entry
-        self.work = entry.work
-        self._referee = referee
+    def __init__(self, contender: Contender, graph: bool = False, wall: bool = False) -> None:
+        self.contender = contender
+        self.entry = entry = contender.entry
+        self.work: Work = contender.work
         self._result: Any = None  # The latest timed call returned this.
         self._joules: list[float] = []  # A call took so much energy in each turn.
-        self._prepare = functools.partial(referee.prepare, entry)
+        self._prepare = contender.prepare
         self._every_stream = True  # A sample ends when all streams are idle, not just the timer's.
         self._patience = 0.0  # The gate waits this many seconds for the host. Zero is no gate.
         self._leaves_threads = False  # Its threads on the host go on spinning after a call.
@@ -87,7 +85,7 @@ class Runner:
         measured = self.entry.measured
         with self.entry.dropping_out_on_error():
             threads_were_busy = host_threads.watch()
-            host_us, wall_us = timing.eager_times(self.entry.work, self._prepare)
+            host_us, wall_us = timing.eager_times(self.contender.work, self._prepare)
             self._leaves_threads = threads_were_busy() and host_threads.await_rest()
             if not 0 < self.wall_us < wall_us:
                 measured.host_us = round(host_us, 2)
@@ -130,7 +128,7 @@ class Runner:
         if not self.entry.in_race:
             return
         if graph:
-            self.work = Graph(self.entry.work, self._run_untimed)
+            self.work = self._captured()
             self._run_untimed()
             measured.method = "graph"
         if wall:
@@ -142,6 +140,22 @@ class Runner:
         if measured.method == "gated" and self.wall_us < _HANDOVER_MATTERS_US:
             self._allow_for_other_streams()
 
+    def _captured(self) -> Work:
+        """The capture starts from the same state as a call, and any error in it is the work's."""
+        contender = self.contender
+
+        def warm_up() -> None:
+            self._run_untimed()
+            self._prepare()
+
+        try:
+            graph = Graph(contender.plain_work, warm_up)
+        except (Raised, GpukitError):
+            raise
+        except Exception as error:
+            raise Raised(error) from error
+        return graph
+
     def _allow_for_other_streams(self) -> None:
         """Widen the contender's intervals if most of its work is on a stream of its own."""
         measured = self.entry.measured
@@ -152,7 +166,9 @@ class Runner:
             self._every_stream = True
             if not our_stream_us < all_streams_us / 2:
                 return
-            if all_streams_us - our_stream_us > _JAX_TAIL_US and _jax_arrays(self.work):
+            if all_streams_us - our_stream_us > _JAX_TAIL_US and _jax_arrays(
+                (self.contender.function, self.contender.args)
+            ):
                 measured.doubt = "JAX can be timed only if its own arrays are returned"
         measured.tick = HANDOVER_US if self._every_stream else JAX_HANDOVER_US
         self.entry.add_note(f"it runs on another stream, which adds up to {measured.tick} µs")
@@ -171,9 +187,9 @@ class Runner:
             timing.timer().unpin_cache()
         if not cold or self.wall_us < SHORT_US:
             self._run_untimed()
-        self._prepare(after_itself=not cold)
+        self._prepare()
         if cold:
-            self._referee.spoil_outputs(self.entry)
+            self.contender.poison_outputs()
         us = self._checked_sample(self._run_timed, self._patience, cold)
         if self._leaves_threads and not self._patience:  # They would slow no gated rival.
             self._leaves_threads = host_threads.await_rest()
@@ -182,7 +198,7 @@ class Runner:
     def _checked_sample(self, work: Work, patience: float, cold: bool) -> float | None:
         try:
             us = timing.timer().sample(work, patience, cold, self._every_stream)
-            self._referee.check_sample(self.entry, self._result)
+            self.contender.check_sample(self._result)
         finally:
             self._result = None
         return us
@@ -211,4 +227,4 @@ class Yardstick(Runner):
 
 
 def _jax_arrays(thing: Any) -> list[Any]:
-    return [array for _, array in arrays_near(thing)[0] if is_jax(array)]
+    return [array for _, array in search(thing).arrays if is_jax(array)]

@@ -15,12 +15,12 @@ from pydantic import BaseModel, Field
 from gpukit.errors import CompileError, DeviceError, OutOfMemoryError, UnavailableError
 from gpukit.identity import contents, made
 from gpukit.measure import timer as timing, tuning_cache
-from gpukit.measure.check.entry import Entry
 from gpukit.measure.check.matching import Check
-from gpukit.measure.check.referee import Referee
-from gpukit.measure.check.trial import Trial
+from gpukit.measure.check.referee import Referee, checked
+from gpukit.measure.entry import Entry
 from gpukit.measure.rounds import sample_rounds
 from gpukit.measure.sampling import Runner
+from gpukit.measure.trial import Trial
 from gpukit.results.statistics import Estimate, paired_ratio
 from gpukit.results.sweep import plain
 from gpukit.results.timing import Race
@@ -87,40 +87,40 @@ def tune(
 
     run: launches the kernel and returns its output. The winner is remembered by the GPU, the
         layout of the arrays, and all the code and values that ``run`` and ``args`` can reach.
-    check, inputs, outputs, reset: as in ``race``. Pass None to tune without looking at the results.
+    args, check, inputs, outputs, reset: as in ``race``. A check of None looks at no result.
     constraints: functions of some of the parameters, by name, that a combination must satisfy.
     """
     timing.timer()  # This refuses the emulator before any work is done.
     configs = _combinations(space, list(constraints))
 
-    def check_candidates(chosen: list[dict[str, Any]]) -> Referee:
+    def trial_of(chosen: list[dict[str, Any]]) -> Trial:
         works = {
-            f"candidate {number}": functools.partial(run, *args, **config)
+            f"candidate {number}": functools.partial(run, **config)
             for number, config in enumerate(chosen, start=1)
         }
-        trial = Trial(works, check, inputs=inputs, reset=reset, outputs=outputs)
+        trial = Trial(works, check, inputs=inputs, reset=reset, outputs=outputs, args=tuple(args))
         trial.validate()
-        referee = Referee(trial)
-        referee.check()
-        return referee
+        return trial
 
     slot = tuning_cache.Slot(run, args, configs, cold)
-    if cache and (remembered := _remembered(slot, configs, check_candidates)):
+    if cache and (remembered := _remembered(slot, configs, trial_of)):
         return remembered
 
-    with made.noting() as made_from:
-        referee = check_candidates(configs)
-    config_of = dict(zip(referee.entries, configs, strict=True))
-    candidates = {
-        entry: Candidate(config=plain(config), outcome="dropped")
-        for entry, config in config_of.items()
-    }
-    with referee.start.put_back_on_error(), contents.settled():
+    with made.noting() as made_from, checked(trial_of(configs)) as referee, contents.settled():
+        config_of = {
+            each.entry: config for each, config in zip(referee.local, configs, strict=True)
+        }
+        candidates = {
+            entry: Candidate(config=plain(config), outcome="dropped")
+            for entry, config in config_of.items()
+        }
         chosen = _choose(referee, candidates, cold, budget)
-    referee.restore(chosen[:1])
+        for each in referee.local:
+            if each.entry in chosen[:1]:
+                each.leave_results()
     _note_outcomes(candidates)
     if all(entry.dropout == "skipped" for entry in candidates):
-        raise OutOfMemoryError(referee.entries[0].note)
+        raise OutOfMemoryError(referee.local[0].entry.note)
     if not chosen:
         reasons = "\n".join(f"  {c.config}: {c.note}" for c in list(candidates.values())[:10])
         raise UnavailableError(f"none of the {len(configs)} candidates works:\n{reasons}")
@@ -135,7 +135,7 @@ def tune(
 def _remembered(
     slot: tuning_cache.Slot,
     configs: list[dict[str, Any]],
-    check_candidates: Callable[[list[dict[str, Any]]], Referee],
+    trial_of: Callable[[list[dict[str, Any]]], Trial],
 ) -> Tuning | None:
     """Return the stored tuning, if its winner is still right and still launches the same code."""
     stored = slot.read(Tuning)
@@ -144,9 +144,9 @@ def _remembered(
     best = next((config for config in configs if plain(config) == stored.best), None)
     if best is None:
         return None
-    referee = check_candidates([best])
-    referee.restore(referee.remaining)
-    (winner,) = referee.entries
+    with checked(trial_of([best])) as referee:
+        referee.local[0].leave_results()
+    winner = referee.local[0].entry
     if not (winner.in_race and slot.still_holds(winner.watch)):
         return None
     return stored.model_copy(update={"best": best, "cached": True, "checked": winner.checked})
@@ -162,7 +162,7 @@ def _note_outcomes(candidates: dict[Entry, Candidate]) -> None:
 
 def _outcome_of_dropout(entry: Entry) -> str:
     # A launch that gpukit itself refuses is an expected part of a space, and is only skipped.
-    if entry.raised and issubclass(entry.raised, CompileError | DeviceError | ValueError):
+    if isinstance(entry.raised, CompileError | DeviceError | ValueError):
         return "skipped"
     return entry.dropout if entry.dropout in ("wrong", "failed") else "skipped"
 
@@ -213,15 +213,15 @@ def _choose(
     referee: Referee, candidates: dict[Entry, Candidate], cold: bool, budget: float
 ) -> list[Entry]:
     """Return the winner and the baseline, timed afresh and checked again, unless all drop out."""
-    runners = {entry: Runner(referee, entry) for entry in referee.remaining}
-    while referee.remaining:
-        finalists = _finalists([runners[entry] for entry in referee.remaining], candidates, cold)
+    runners = {each.entry: Runner(each) for each in referee.remaining}
+    while remaining := [entry for entry in runners if entry.in_race]:
+        finalists = _finalists([runners[entry] for entry in remaining], candidates, cold)
         winner = _fastest(finalists, candidates, cold, budget)
         if winner is None:
             continue
-        pair = [winner, referee.remaining[0]]
+        pair = [winner, referee.remaining[0].entry]
         sample_rounds([runners[entry] for entry in dict.fromkeys(pair)], cold, budget, None)
-        undisturbed = referee.check_again({entry: entry.work for entry in pair})
+        undisturbed = referee.check_again({runners[entry].contender: None for entry in pair})
         if undisturbed and all(entry.in_race for entry in pair):
             return pair
     return []

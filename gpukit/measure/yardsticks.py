@@ -1,12 +1,13 @@
 """What is timed beside the contenders: an empty launch, and copies of the bytes that they move."""
 
+from gpukit.device.arrays import view_of
+from gpukit.device.buffers import saved
 from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.errors import OutOfMemoryError
 from gpukit.measure import timer as timing
-from gpukit.measure.check.buffers import Buffer
-from gpukit.measure.check.entry import Entry
+from gpukit.measure.entry import Entry
 from gpukit.measure.inputs import random
 from gpukit.measure.rounds import Sampled
 from gpukit.results.timing import COPIES, EMPTY, Timing
@@ -22,20 +23,20 @@ def outruns_the_copies(timings: dict[str, Timing]) -> bool:
     return any(MOST_OF_LIMIT * us < copy_us for name, us in times.items() if name != EMPTY)
 
 
-def yardsticks_for(runners: list[Sampled], nbytes: int | None, cold: bool) -> list[Entry]:
+def yardsticks_for(runners: list[Sampled], nbytes: int | None, cold: bool) -> dict[Entry, Work]:
     """Return what is timed beside the contenders: an empty launch, and copies of ``nbytes``."""
     if not any(runner.entry.in_race for runner in runners):
-        return []
-    entries = []
+        return {}
+    works: dict[Entry, Work] = {}
     if any(_is_small(runner, cold) for runner in runners):
-        entries.append(Entry(EMPTY, timing.empty_launch, checked=True))
+        works[Entry(EMPTY, checked=True)] = timing.empty_launch
     if nbytes:
         try:
-            entries += [Entry(name, work, checked=True) for name, work in _copies(nbytes).items()]
+            works |= {Entry(name, checked=True): work for name, work in _copies(nbytes).items()}
         except OutOfMemoryError as error:
             for name in COPIES:
-                entries.append(Entry(name, timing.empty_launch, dropout="skipped", note=str(error)))
-    return entries
+                works[Entry(name, dropout="skipped", note=str(error))] = timing.empty_launch
+    return works
 
 
 def _is_small(runner: Sampled, cold: bool) -> bool:
@@ -45,8 +46,7 @@ def _is_small(runner: Sampled, cold: bool) -> bool:
 def _copies(nbytes: int) -> dict[str, Work]:
     """Return two ways to read half of ``nbytes`` and write the other half."""
     vectors = ceil_div(nbytes, 32)  # Each vector has 16 bytes, and is both read and written.
-    source = Buffer(random(4 * vectors), "buffer").save()
-    target = Buffer(random(4 * vectors), "buffer").save()
+    source, target = (saved(view_of(random(4 * vectors, seed=n), "buffer")) for n in (0, 1))
     kernel = builtin("measure/copy.cu", "copy")
     geometry = geometry_of(ceil_div(vectors, 256), 256)
     return {

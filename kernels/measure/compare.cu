@@ -67,7 +67,7 @@ extern "C" __global__ void survey(const EXPECTED* matrix, Index rows, Index colu
 }
 
 // Each warp leaves one of these too. `worst` is a multiple of what is allowed, and `worst_at` its index.
-struct Differences { double off, not_finite, worst, worst_at, largest_gap, squared_gaps; };
+struct Differences { double off, not_finite, worst, worst_at, largest_gap, squared_gaps, squares, products; };
 
 // An element may be off by max(rtol |expected|, share row_factor column_factor) + floor + atol.
 // A null array of factors stands for ones, and a null `atol` for zeros.
@@ -79,6 +79,10 @@ extern "C" __global__ void compare(const EXPECTED* expected, const FOUND* found,
   for (Index i = thread; i < size; i += Index(gridDim.x) * blockDim.x) {
     const double want = value_of(expected[i]);
     const double got = value_of(found[i]);
+    if (fabs(got - want) < INFINITE) {
+      mine.squares += want * want;
+      mine.products += want * (got - want);
+    }
 #if WHOLE  // Two large integers may be the same as doubles.
     if (got == want && (long long)found[i] == (long long)expected[i]) continue;
 #else  // Equal infinities match, as do two NaNs.
@@ -104,6 +108,6 @@ extern "C" __global__ void compare(const EXPECTED* expected, const FOUND* found,
   const double worst = warp_max(mine.worst);
   const double first_at = -warp_max(mine.worst == worst ? -mine.worst_at : -INFINITE);
   mine = {warp_sum(mine.off), warp_sum(mine.not_finite), worst, first_at,
-          warp_max(mine.largest_gap), warp_sum(mine.squared_gaps)};
+          warp_max(mine.largest_gap), warp_sum(mine.squared_gaps), warp_sum(mine.squares), warp_sum(mine.products)};
   if (threadIdx.x % 32 == 0) results[thread / 32] = mine;
 }

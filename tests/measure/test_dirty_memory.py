@@ -1,5 +1,7 @@
 """Kernels that lean on what memory held or on the order of threads, and ones that write astray."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -86,24 +88,26 @@ def test_the_emulator_varies_the_order_of_blocks_unless_they_wait_for_each_other
         assert outcome(work, HOST[:8].cumsum()).result == result
 
 
-@pytest.mark.parametrize("output", ["lasting", "fresh", "a slice"])
+@pytest.mark.parametrize("output", ["lasting", "fresh", "a slice", "a slice in args"])
 @pytest.mark.parametrize("stray", [0, -1, N, N + 23])
 def test_a_stray_write_is_wrong(output, stray):
-    x, whole = gpukit.to_device(HOST), gpukit.to_device(np.zeros(2 * N, "float32"))
-    y = whole[100 : 100 + N] if output == "a slice" else gpukit.empty(N)
-    work = (
-        (lambda: twice(x, gpukit.empty(N), stray))
-        if output == "fresh"
-        else lambda: twice(x, y, stray)
-    )
-    found = outcome(work, 2 * HOST)
+    # The stray write is a zero. Only in its own copy can gpukit see that among zeros.
+    around = np.full(2 * N, output == "a slice", "float32")
+    x, whole = gpukit.to_device(HOST), gpukit.to_device(around)
+    y = whole[100 : 100 + N] if "a slice" in output else gpukit.empty(N)
+    if output == "a slice in args":
+        found = outcome(lambda x, y: twice(x, y, stray), 2 * HOST, args=(x, y))
+    else:
+        found = outcome(
+            lambda: twice(x, gpukit.empty(N) if output == "fresh" else y, stray), 2 * HOST
+        )
     if not stray:
-        assert found.result == "right" and not whole.get()[100 + N :].any()
+        assert found.result == "right" and (whole.get()[100 + N :] == around[0]).all()
     elif found.result != "failed":  # The emulator stops at the end of an allocation.
         assert found.result == "wrong" and "writes outside its output" in found.note
         assert ("before" if stray < 0 else "behind") in found.note
     else:
-        assert stray > 0 and output != "a slice" and "illegal memory access" in found.note
+        assert stray > 0 and "a slice" not in output and "illegal memory access" in found.note
 
 
 def test_slices_of_one_array_may_all_be_written():
@@ -143,16 +147,16 @@ def test_a_copy_that_lost_its_bound(library, fresh, request):
 
 @pytest.mark.gpu
 def test_half_written_scratch_and_a_nested_output(library, request):
-    # The driver's free memory cannot be poisoned, and an old answer in it may only raise a doubt.
+    # The driver's free memory cannot be poisoned: only other inputs show an old answer in it.
     refusals = ("wrong", "unchecked") if "pycuda" in request.node.name else ("wrong",)
     x = gpukit.to_device(HOST)
     works = {
-        "scratch": lambda n: twice(twice(x, library(), n=n), gpukit.empty(N)),
-        "nested": lambda n: (twice(x, library()), (x.get(), twice(x, library(), n=n))),
+        "scratch": lambda n, x: twice(twice(x, library(), n=n), gpukit.empty(N)),
+        "nested": lambda n, x: (twice(x, library()), (x.get(), twice(x, library(), n=n))),
     }
     for work in works.values():
-        both = {str(n): lambda n=n, work=work: work(n) for n in (N, 500)}
-        found = verify(gpukit.Trial(both, str(N)))[0]
+        both = {str(n): functools.partial(work, n) for n in (N, 500)}
+        found = verify(gpukit.Trial(both, str(N), args=(x,)))[0]
         assert found[str(N)].result == "right"
         assert found["500"].result in refusals
 
@@ -165,14 +169,15 @@ def test_an_output_from_mem_alloc(fresh):
     gpukit.empty(1)
     text = "__global__ void f(float* y, float* x, int n) { int i = threadIdx.x; if (i < n) y[i] = 2 * x[i]; }"  # noqa: E501
     kernel = compiler.SourceModule(text).get_function("f")
-    x, lasting = driver.to_device(HOST), driver.to_device(2 * HOST)
+    x, lasting = gpukit.to_device(HOST), driver.to_device(2 * HOST)
 
-    def run(n):
+    def run(n, x):
         kernel(y := driver.mem_alloc(4 * N) if fresh else lasting, x, np.int32(n), block=(N, 1, 1))
         return driver.from_device_like(y, HOST)
 
-    works = {str(n): lambda n=n: run(n) for n in (N, 500)}
-    found = verify(gpukit.Trial(works, gpukit.matches(2 * HOST)))[0]
+    works = {str(n): functools.partial(run, n) for n in (N, 500)}
+    outputs = None if fresh else [lasting]
+    found = verify(gpukit.Trial(works, gpukit.matches(2 * HOST), args=(x,), outputs=outputs))[0]
     assert [found[name].result for name in works] == ["right", "wrong"]
 
 

@@ -4,8 +4,8 @@ import pytest
 import gpukit
 from gpukit import reference
 from gpukit.device.arrays import view_of
+from gpukit.device.buffers import hash_on_device
 from gpukit.measure.check import comparing, on_device
-from gpukit.measure.check.buffers import hash_on_device
 from tests.helpers import DTYPES, normal
 
 

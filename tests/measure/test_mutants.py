@@ -32,3 +32,10 @@ def test_an_honest_variant_is_right(variant):
     check = random.Random(str(variant)).choice(["array", "original", "function"])
     race, _ = verify(calls.trial(variant, check))
     assert (race["original"].result, race["variant"].result) == ("right", "right")
+
+
+@pytest.mark.parametrize("variant", random.Random(1).sample(MUTANTS, 16), ids=str)
+def test_a_closure_that_does_not_merely_cache_is_not_called_right(variant):
+    race, _ = verify(calls.trial(variant, with_args=False))
+    assert race["original"].result == "right"
+    assert (race["variant"].result == "right") == ("cached" in variant.change)

@@ -1,5 +1,6 @@
 """Results must follow their inputs, and a contender that does so by its own route is not blamed."""
 
+import functools
 import itertools
 import time
 
@@ -7,8 +8,8 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.device import nearby
-from gpukit.measure.check import start
+from gpukit.device import find_arrays
+from gpukit.measure.harness import snapshot
 from gpukit.measure.race import verify
 from tests.helpers import normal
 from tests.measure.test_referee import HOST, TWICE, N, axpy, results
@@ -28,133 +29,152 @@ def checked(contenders, check=TWICE, **options):
 def once(work, copy=lambda y: axpy(y, gpukit.empty(N), a=1)):
     kept = []
 
-    def cached():
+    def cached(*args):
         if not kept:
-            kept.append(work())
+            kept.append(work(*args))
         return copy(kept[0])
 
     return cached
+
+
+def twice(x):
+    return axpy(x, gpukit.empty(N))
 
 
 @pytest.mark.parametrize("kind", ["array", "function", "contender", "own check"])
 @pytest.mark.parametrize("filled_before", [False, True])
 @pytest.mark.parametrize("kept_as", ["device", "host", "list"])
 def test_a_cached_result_is_wrong(x, kind, filled_before, kept_as):
-    def honest():
-        return axpy(x, gpukit.empty(N))
-
     cached = {
-        "device": once(honest),
-        "host": once(lambda: honest().get(), gpukit.to_device),
-        "list": once(lambda: honest().get().tolist(), lambda y: gpukit.to_device(np.float32(y))),
+        "device": once(twice),
+        "host": once(lambda x: twice(x).get(), gpukit.to_device),
+        "list": once(lambda x: twice(x).get().tolist(), lambda y: gpukit.to_device(np.float32(y))),
     }[kept_as]
     if filled_before:
-        cached()
+        cached(x)
     check = {
         "array": TWICE,
-        "function": gpukit.matches(lambda: 2 * x.get()),
+        "function": gpukit.matches(lambda x: 2 * x.get()),
         "contender": "honest",
         "own check": lambda y: np.allclose(y.get(), 2 * HOST),
     }[kind]
-    found = checked({"honest": honest, "cached": cached}, check)
+    found = checked({"honest": twice, "cached": cached}, check, args=(x,))
     assert results(found) == {"honest": "right", "cached": "wrong"}
     assert "does not follow its input" in found["cached"].note
-    assert checked({"cached": cached})["cached"].result != "right"
-    assert (x.get() == HOST).all()
+    assert checked({"cached": cached}, args=(x,))["cached"].result != "right"
+
+
+def test_a_closure_is_right_on_these_inputs_and_never_sees_others(x):
+    seen = []
+
+    def work():
+        seen.append(x.get().tolist())
+        return twice(x), x
+
+    found = checked({"a": work, "b": work}, "a")
+    assert results(found) == {"a": "right", "b": "right"} and found["b"].note == "on these inputs"
+    assert len(seen) > 20 and all(each == HOST.tolist() for each in seen)
+    assert not checked({"a": twice}, args=(x,))["a"].note
+
+
+def test_a_function_without_parameters_is_a_fixed_answer(x):
+    check = gpukit.matches(lambda: 2 * x.get())
+    assert checked({"a": twice}, check, args=(x,))["a"].result == "right"
 
 
 def test_a_cached_reference_is_wrong_too(x):
-    def honest():
-        return axpy(x, gpukit.empty(N))
-
-    assert checked({"before": once(honest), "after": honest}, "before")["before"].result == "wrong"
+    found = checked({"before": once(twice), "after": twice}, "before", args=(x,))
+    assert found["before"].result == "wrong" and found["after"].result == "right"
 
 
 @pytest.mark.parametrize("check", ["plain", "function", "array"])
 def test_one_that_caches_a_part_is_not_right(x, check):
-    largest = once(lambda: x.get().max(keepdims=True), lambda kept: kept)
-    works = {"plain": lambda: x.get() / x.get().max(), "stale": lambda: x.get() / largest()}
-    checks = {"function": gpukit.matches(works["plain"]), "array": gpukit.matches(works["plain"]())}
-    found = results(checked(works, checks.get(check, check)))
+    largest = once(lambda x: x.get().max(keepdims=True), lambda kept: kept)
+    works = {"plain": lambda x: x.get() / x.get().max(), "stale": lambda x: x.get() / largest(x)}
+    checks = {
+        "function": gpukit.matches(works["plain"]),
+        "array": gpukit.matches(works["plain"](x)),
+    }
+    found = results(checked(works, checks.get(check, check), args=(x,)))
     assert found["plain"] == "right" and found["stale"] != "right"
 
 
 @pytest.mark.parametrize("check", ["plain", "function", "array"])
 @pytest.mark.parametrize("pack", [np.flip, np.reciprocal])
-def test_weights_that_the_set_up_packed_are_right(x, check, pack):
-    weights, packed = gpukit.to_device(WEIGHTS), gpukit.to_device(pack(WEIGHTS))
-
-    def run(way):
-        return x.get() * (weights.get() if way == "plain" else pack(packed.get()))
-
-    works = {way: lambda way=way: run(way) for way in ("plain", "packed")}
+@pytest.mark.parametrize("in_args", [False, True])
+def test_weights_that_the_set_up_packed_are_right(x, check, pack, in_args):
+    packed = gpukit.to_device(pack(WEIGHTS))
+    works = {
+        "plain": lambda x, weights, *_: x.get() * weights.get(),
+        "packed": lambda x, weights, packed=packed: x.get() * pack(packed.get()),
+    }
     checks = {"function": gpukit.matches(works["plain"]), "array": gpukit.matches(HOST * WEIGHTS)}
-    assert set(results(checked(works, checks.get(check, check))).values()) == {"right"}
+    args = [x, gpukit.to_device(WEIGHTS), *[packed] * in_args]
+    assert set(results(checked(works, checks.get(check, check), args=args)).values()) == {"right"}
+
+
+def test_one_that_ignores_a_weight_of_ones_is_wrong(x):
+    works = {"plain": lambda x, w: x.get() * w, "forgets": lambda x, w: x.get()}
+    found = checked(works, "plain", args=(x, np.ones(N, "float32")))
+    assert results(found) == {"plain": "right", "forgets": "wrong"}
+
+
+def test_a_mask_of_floats_is_not_scaled(x):
+    works = {"times": lambda x, m: x.get() * m, "where": lambda x, m: np.where(m, x.get(), 0)}
+    found = checked(works, "times", args=(x, np.float32(np.arange(N) % 2)))
+    assert results(found) == {"times": "right", "where": "right"}
 
 
 def test_a_table_that_is_made_once_is_right_and_weights_packed_once_are_not_wrong(x):
-    weights = gpukit.to_device(WEIGHTS)
     table = once(lambda: np.arange(N, dtype="float32"), lambda kept: kept)
-    packed = once(weights.get, lambda kept: kept)
+    packed = once(lambda weights: weights.get(), lambda kept: kept)
     works = {
-        "plain": lambda: x.get() * weights.get() + np.arange(N, dtype="float32"),
-        "table": lambda: x.get() * weights.get() + table(),
-        "packed": lambda: x.get() * packed() + table(),
+        "plain": lambda x, weights: x.get() * weights.get() + np.arange(N, dtype="float32"),
+        "table": lambda x, weights: x.get() * weights.get() + table(),
+        "packed": lambda x, weights: x.get() * packed(weights) + table(),
     }
-    found = checked(works, "plain")
+    found = checked(works, "plain", args=(x, gpukit.to_device(WEIGHTS)))
     assert results(found) == {"plain": "right", "table": "right", "packed": "unchecked"}
     assert "make it in the set-up" in found["packed"].note
 
 
 def test_each_may_have_its_own_copy_of_the_input(x):
-    wide = HOST.astype(float)
-    works = {"ours": lambda: np.exp(x.get()), "theirs": lambda: np.exp(wide).astype("float32")}
-    assert set(results(checked(works, "ours")).values()) == {"right"}
+    works = {
+        "ours": lambda x, wide: np.exp(x.get()),
+        "theirs": lambda x, wide: np.exp(wide).astype("float32"),
+    }
+    assert set(results(checked(works, "ours", args=(x, HOST.astype(float)))).values()) == {"right"}
 
 
 @pytest.mark.parametrize(
     ("values", "work"),
     [
-        (HOST, lambda v: np.argsort(v)),
-        (np.arange(N) * 7 % 11, lambda v: np.bincount(v, minlength=11)),
-        (np.arange(N) % 2 == 1, lambda v: np.cumsum(v)),
+        (HOST, lambda v: np.argsort(v.get())),
+        (np.arange(N) * 7 % 11, lambda v: np.bincount(v.get(), minlength=11)),
+        (np.arange(N) % 2 == 1, lambda v: np.cumsum(v.get())),
     ],
 )
 def test_results_that_scaling_leaves_alone_must_follow_another_change(values, work):
-    x = gpukit.to_device(values)
-    works = {"honest": lambda: work(x.get()), "cached": once(lambda: work(x.get()), np.copy)}
-    assert results(checked(works, "honest")) == {"honest": "right", "cached": "wrong"}
-    assert (x.get() == values).all()
+    works = {"honest": work, "cached": once(work, np.copy)}
+    found = checked(works, "honest", args=(gpukit.to_device(values),))
+    assert results(found) == {"honest": "right", "cached": "wrong"}
 
 
-def test_an_answer_in_memory_that_cannot_be_found_is_not_inherited(x):
+@pytest.mark.parametrize(("place", "other_place"), [(0, 1), (0, 5), (3, 5), (4, 5), (5, 0), (5, 4)])
+def test_an_answer_in_memory_that_cannot_be_found_is_not_inherited(x, place, other_place):
     scratch = gpukit.empty(N)
     address = scratch.ptr
 
-    def run(n):
+    def run(n, x):
         hidden = gpukit.device.current.current().wrap(address, (N,), np.dtype("float32"))
+        time.sleep(0.005 * (n == N))
         return axpy(x, hidden, n=n).get()
 
-    found = checked({"all": lambda: run(N), "half": lambda: run(N // 2)})
-    assert results(found) == {"all": "right", "half": "wrong"}
-    assert "what a rival leaves in memory" in found["half"].note
-
-
-@pytest.mark.parametrize(("place", "other_place"), [(0, 5), (3, 5), (4, 5), (5, 0), (5, 4)])
-def test_nor_is_one_from_a_slow_rival_among_many(x, place, other_place):
-    scratch = gpukit.empty(N)
-    address = scratch.ptr
-
-    def run(n):
-        hidden = gpukit.device.current.current().wrap(address, (N,), np.dtype("float32"))
-        time.sleep(0.025 * (n == N))
-        return axpy(x, hidden, n=n).get()
-
-    run(N)
-    works = [(f"plain {number}", lambda: 2 * x.get()) for number in range(6)]
-    works[place] = "all", lambda: run(N)
-    works[other_place] = "half", lambda: run(N // 2)
-    found = results(checked(dict(works)))
+    run(N, x)
+    works = [(f"plain {n}", lambda x: 2 * x.get()) for n in range(1 + max(place, other_place))]
+    works[place] = "all", functools.partial(run, N)
+    works[other_place] = "half", functools.partial(run, N // 2)
+    found = results(checked(dict(works), args=(x,)))
     assert found.pop("half") == "wrong" and set(found.values()) == {"right"}
 
 
@@ -167,7 +187,7 @@ def test_an_output_that_is_a_class_attribute_is_found(x):
 
 
 def test_a_search_that_was_cut_short_needs_outputs(x, monkeypatch):
-    monkeypatch.setattr(nearby, "MOST_VISITED", 100)
+    monkeypatch.setattr(find_arrays, "MAX_VISITED", 100)
     y = gpukit.to_device(2 * HOST)
     haystack = [[[number]] for number in range(200)] + [[[y]]]
     works = {str(n): lambda n=n: axpy(x, haystack[-1][0][0], n=n) for n in (N, 9)}
@@ -189,13 +209,15 @@ def test_the_users_arrays_get_their_values_back(x, check):
         assert (x.get() == HOST).all() and (cache.get() == WEIGHTS).all()
 
 
-def test_an_output_that_is_not_returned_holds_its_result(x):
-    y = gpukit.empty(N)
+def test_an_output_that_is_not_returned_holds_its_result_if_it_is_declared(x):
+    y = gpukit.to_device(WEIGHTS)
 
     def work():
         axpy(x, y)
 
     checked({"work": work}, None)
+    assert (y.get() == WEIGHTS).all()
+    checked({"work": work}, None, outputs=[y])
     assert (y.get() == 2 * HOST).all()
 
 
@@ -214,8 +236,8 @@ def test_one_bad_call_in_ten_is_found(clock, x, fault, phase):
 
 
 def test_a_race_is_skipped_if_its_copies_fit_nowhere(clock, x, monkeypatch):
-    monkeypatch.setattr(start, "SHARE_OF_MEMORY", 0)
-    monkeypatch.setattr(start, "SHARE_OF_HOST_MEMORY", 0)
+    monkeypatch.setattr(snapshot, "SHARE_OF_MEMORY", 0)
+    monkeypatch.setattr(snapshot, "SHARE_OF_HOST_MEMORY", 0)
     found = gpukit.bench(lambda: axpy(x, gpukit.empty(N)), check=TWICE)
     assert found.status == "skipped" and "no room to copy" in found.note
 
@@ -224,19 +246,17 @@ def test_a_much_larger_error_is_noted(x):
     errors = {"exact": 3e-7, "coarse": 3e-5}
     works = {name: lambda e=e: 2 * x.get() * np.float32(1 + e) for name, e in errors.items()}
     found = checked(works)
-    assert "× that of exact" in found["coarse"].note and not found["exact"].note
+    assert "× that of exact" in found["coarse"].note and "×" not in found["exact"].note
 
 
 def test_one_that_returns_the_reference_in_another_dtype_is_wrong(x):
     reference = np.exp(HOST.astype(float))
-    works = {"honest": lambda: np.exp(x.get()), "copies": lambda: reference.astype("float32")}
-    assert results(checked(works, gpukit.matches(reference))) == {
-        "honest": "right",
-        "copies": "wrong",
-    }
+    works = {"honest": lambda x: np.exp(x.get()), "copies": lambda x: reference.astype("float32")}
+    found = checked(works, gpukit.matches(reference), args=(x,))
+    assert results(found) == {"honest": "right", "copies": "wrong"}
 
 
 def test_one_that_assumes_probabilities_is_not_called_wrong():
-    p = HOST / HOST.sum()
-    found = checked({"any": lambda: np.log(p / p.sum()), "assumes": lambda: np.log(p)}, "any")
+    works = {"any": lambda p: np.log(p / p.sum()), "assumes": np.log}
+    found = checked(works, "any", args=(HOST / HOST.sum(),))
     assert found["assumes"].result == "unchecked" and "a fixed answer" in found["assumes"].note

@@ -1,5 +1,7 @@
 """Ways to win a race unfairly. Checks are real here, and times are made up."""
 
+import copy
+import functools
 import itertools
 from types import SimpleNamespace
 
@@ -7,8 +9,7 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.measure.check import start
-from gpukit.measure.check.referee import Referee
+from gpukit.measure.harness import snapshot
 from gpukit.measure.race import verify
 from tests.helpers import normal
 
@@ -57,46 +58,64 @@ HANDINGS = {
 @pytest.mark.parametrize("handing", HANDINGS)
 @pytest.mark.parametrize("held", ["zeros", "the answer"])
 @pytest.mark.parametrize("order", ["right first", "right last", "alone"])
-def test_nobody_is_credited_with_an_answer_that_was_there(race, x, handing, held, order):
+@pytest.mark.parametrize("form", ["args", "closure"])
+def test_nobody_is_credited_with_an_answer_that_was_there(race, x, handing, held, order, form):
     y, hand = gpukit.to_device(2 * HOST * (held != "zeros")), HANDINGS[handing]
-    contenders = {
-        "right": lambda: hand(axpy(x, y)),
-        "half": lambda: hand(axpy(x, y, n=N // 2)),
-        "idle": lambda: hand(y),
+    works = {
+        "right": lambda x, y: hand(axpy(x, y)),
+        "half": lambda x, y: hand(axpy(x, y, n=N // 2)),
+        "idle": lambda x, y: hand(y),
     }
-    names = {"right first": [*contenders], "right last": [*contenders][::-1], "alone": ["half"]}
-    check = (lambda _: TWICE(y)) if handing == "nothing" else TWICE
-    found = results(race({name: contenders[name] for name in names[order]}, check))
-    assert found == {name: "right" if name == "right" else "wrong" for name in names[order]}
+    names = {"right first": [*works], "right last": [*works][::-1], "alone": ["half"]}[order]
+    # An output that is not returned and holds the answer already can only be declared.
+    is_hidden = held == "the answer" and handing in ("a host copy", "a device copy", "nothing")
+    if form == "args":
+        outputs = [y] if is_hidden and handing == "nothing" else None
+        check = gpukit.matches(lambda x, y: 2 * x.get())
+        found = race({name: works[name] for name in names}, check, args=(x, y), outputs=outputs)
+    else:
+        check = (lambda _: TWICE(y)) if handing == "nothing" else TWICE
+        closures = {name: functools.partial(works[name], x, y) for name in names}
+        found = race(closures, check, outputs=[y] if is_hidden else None)
+    assert {name: found[name].result == "right" for name in names} == {
+        name: name == "right" for name in names
+    }
+    assert "unchecked" not in results(found).values() or (form, held) == ("args", "the answer")
 
 
 @pytest.mark.parametrize("finish", [lambda y: y.get().astype(float), lambda y: y.get().tolist()])
 def test_an_old_answer_is_found_behind_any_conversion(race, x, finish):
     y = gpukit.to_device(2 * HOST)
-    found = race({str(n): lambda n=n: finish(axpy(x, y, n=n)) for n in (9, N)})
-    assert results(found) == {"9": "wrong", "64": "right"}
-    only_parts = race({str(n): lambda n=n: finish(axpy(x, y, n=n)) for n in (9, 10)})
-    assert only_parts["9"].result == "wrong" and only_parts["10"].result != "right"
+    works = {str(n): lambda x, y, n=n: finish(axpy(x, y, n=n)) for n in (9, 10, N)}
+    for check in (str(N), gpukit.matches(lambda x, y: 2 * x.get())):
+        found = results(race(works, check, args=(x, y)))
+        assert found["64"] == "right" and "right" not in (found["9"], found["10"])
     assert race({"9": lambda: finish(axpy(x, y, n=9))}, outputs=[y])["9"].result == "wrong"
 
 
-def test_one_that_appends_to_a_cache_and_reads_it_all_must_declare_that(race, x):
+def test_a_check_that_reads_an_old_answer_proves_nothing(race, x):
+    y = gpukit.to_device(2 * HOST)
+    assert race({"idle": lambda: None}, lambda _: TWICE(y))["idle"].result == "unchecked"
+
+
+def test_one_that_appends_to_a_cache_and_reads_it_all_is_right(race, x):
     cache = gpukit.to_device(2 * HOST)
     works = {"appends": lambda: axpy(x, cache, n=9).get().cumsum()}
     check = gpukit.matches(2 * HOST.cumsum())
-    assert "name that in inputs= or outputs=" in race(works, check)["appends"].note
-    assert race(works, check, inputs=[cache])["appends"].result == "right"
+    for inputs in ([], [cache]):
+        assert race(works, check, inputs=inputs)["appends"].result == "right"
 
 
 def test_scratch_that_a_rival_made_and_arrays_behind_attributes(race, x):
     state = SimpleNamespace(cache={})
 
-    def run(n):
+    def run(n, x):
         if not state.cache:
             state.cache["scratch"] = gpukit.empty(N)
         return axpy(x, state.cache["scratch"], n=n).get()
 
-    assert results(race({"a": lambda: run(N), "b": lambda: run(9)})) == {"a": "right", "b": "wrong"}
+    works = {"a": functools.partial(run, N), "b": functools.partial(run, 9)}
+    assert results(race(works, "a", args=(x,))) == {"a": "right", "b": "wrong"}
 
 
 def test_a_copy_is_not_mistaken_for_its_own_output(race, x):
@@ -128,7 +147,7 @@ def test_right_at_first_only(race, x, calls):
 def test_in_place_and_accumulating_kernels_race_when_declared(
     race, clock, monkeypatch, x, cold, on_host
 ):
-    monkeypatch.setattr(start, "SHARE_OF_MEMORY", 0 if on_host else 0.5)
+    monkeypatch.setattr(snapshot, "SHARE_OF_MEMORY", 0 if on_host else 0.5)
     total, y = gpukit.to_device(HOST), gpukit.empty(N)
 
     def from_the_start(work):
@@ -156,7 +175,7 @@ def test_bench_and_tune_take_inputs(clock, x):
     tuning = gpukit.tune(lambda a: axpy(x, x, a), {"a": [3, 2]}, inputs=[x], **options)
     assert tuning.best == {"a": 2} and tuning.checked
     alone = gpukit.bench(lambda: axpy(x, x), check=TWICE, budget=0)
-    assert alone.status == "wrong" and "`x`" in alone.note and "inputs=" in alone.note
+    assert alone.result == "right" and (x.get() == HOST).all()
 
 
 @pytest.mark.parametrize("check", [TWICE, None])
@@ -175,8 +194,9 @@ def test_whoever_changes_a_rivals_input_is_named(race, clock, x, check, order, h
         return clock.takes(107 if (x.get() == HOST).all() else 4, axpy(x, y))
 
     found = race(dict([("culprit", culprit), ("rival", rival)][::order]), check)
-    assert "changes `x`, which rival reads" in found["culprit"].note
-    assert results(found) == {"culprit": "wrong", "rival": "right" if check else "unchecked"}
+    passed = "right" if check else "unchecked"
+    assert "changes `x`" in found["culprit"].note
+    assert results(found) == {"culprit": passed if how == "in place" else "wrong", "rival": passed}
     assert min(found["rival"].samples) > 100 and (x.get() == HOST).all()
 
 
@@ -192,16 +212,17 @@ def test_a_change_that_only_speeds_a_rival_up_is_undone_and_noted(race, clock, x
 
 
 def test_host_arrays_are_refereed_too(race):
-    x, y = HOST.copy(), 2 * HOST
-
-    def run(n):
+    def run(n, x, y):
         y[:n] = 2 * x[:n]
         return y
 
-    found = race(
-        {"all": lambda: run(N), "half": lambda: run(9), "in place": lambda: np.add(x, x, x)}
-    )
-    assert results(found) == {"all": "right", "half": "wrong", "in place": "wrong"}
+    works = {"all": functools.partial(run, N), "half": functools.partial(run, 9)}
+    found = race(works | {"in place": lambda x, y: np.add(x, x, x)}, args=(HOST, 2 * HOST))
+    assert results(found) == {"all": "right", "half": "wrong", "in place": "right"}
+    y = 2 * HOST
+    found = race({name: functools.partial(work, HOST, y) for name, work in works.items()})
+    assert results(found) == {"all": "unchecked", "half": "unchecked"}
+    assert "outputs=" in found["all"].note
 
 
 @pytest.mark.parametrize(
@@ -236,7 +257,9 @@ def test_what_a_check_can_say(race, x, check, result):
     "answer", [0, 1, 2.5, [1, 2], (0.0, np.float32(3)), np.eye(1, 4)], ids=repr
 )
 def test_a_sound_check_of_plain_values_counts(race, answer):
-    assert race({"work": lambda: answer}, gpukit.matches(answer))["work"].result == "right"
+    assert (
+        race({"work": lambda: copy.copy(answer)}, gpukit.matches(answer))["work"].result == "right"
+    )
 
 
 def test_one_that_raises_is_a_row_and_the_race_goes_on(race, x):
@@ -286,7 +309,8 @@ def test_an_interrupted_race_puts_the_inputs_back(race, x, calls):
 
 def test_a_narrower_result_is_remarked_on(race):
     found = race({"wide": lambda: 2 * HOST, "narrow": lambda: (2 * HOST).astype("float16")})
-    assert "returns float16, and a rival float32" in str(found["narrow"]) and not found["wide"].note
+    assert "returns float16, and a rival float32" in str(found["narrow"])
+    assert found["wide"].note == "on these inputs"
 
 
 def test_a_contender_as_the_reference(race, x):
@@ -298,12 +322,20 @@ def test_a_contender_as_the_reference(race, x):
         assert results(race(works | {"before": before}, "before"))["same"] == "unchecked"
     y.set(np.full(N, -1, "int32").view("float32"))
     found = race(works | {"before": lambda: axpy(x, y, n=9)}, "before")
-    assert results(found) == {"same": "unchecked", "other": "unchecked", "before": "wrong"}
+    assert results(found) == dict.fromkeys(found.contenders, "unchecked")
+    assert "unwritten" in found["before"].note
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"check": "nobody"}, {"check": HOST}, {"inputs": HOST}, {"inputs": [1]}, {"reset": 1}],
+    [
+        {"check": "nobody"},
+        {"check": HOST},
+        {"inputs": HOST},
+        {"inputs": [1]},
+        {"reset": 1},
+        {"args": HOST},
+    ],
 )
 def test_bad_options_are_refused_by_name(clock, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
@@ -350,7 +382,7 @@ def test_as_well_as_allows_twice_a_rivals_error_unless_that_rival_is_nonsense(ra
     found = results(race(contenders, gpukit.matches(HOST, as_well_as="before")))
     assert [name for name in found if found[name] == "right"] == ["before", "better", "worse"]
     found = results(race(contenders, gpukit.matches(HOST, as_well_as="nonsense")))
-    assert found["nonsense"] == "wrong" and "right" not in found.values()
+    assert [name for name in found if found[name] == "right"] == ["better"]  # by its own merit
 
 
 def test_a_slow_check_is_asked_once_about_the_same_bits():
@@ -362,7 +394,5 @@ def test_a_slow_check_is_asked_once_about_the_same_bits():
         return right[-1]
 
     expected = 2 * x
-    referee = Referee(gpukit.Trial({"a": lambda: 2 * x, "b": lambda: x + x}, check))
-    referee.check()
-    assert [timing.result for timing in referee.timings().values()] == ["right", "right"]
-    assert sum(right) == 2
+    race, _ = verify(gpukit.Trial({"a": lambda: 2 * x, "b": lambda: x + x}, check))
+    assert results(race) == {"a": "right", "b": "right"} and sum(right) == 1

@@ -140,11 +140,11 @@ def test_a_time_with_the_hosts_is_never_set_against_one_without(clock):
 
 @pytest.mark.parametrize(("slow_spells", "is_said"), [(1, False), (3, False), (9, True)])
 def test_a_slow_spell_of_the_host_is_no_slower_call(clock, monkeypatch, slow_spells, is_said):
-    works = {"a": lambda: clock.takes(12), "b": lambda: clock.takes(10)}
+    works = {"a": lambda: clock.takes(12), "b": lambda: clock.takes(10, "b")}
     of_b = itertools.chain([450] * slow_spells, itertools.repeat(340))
     monkeypatch.setattr(
         "gpukit.measure.timer.eager_times",
-        lambda work, _: (5, next(of_b) if work is works["b"] else 350),
+        lambda work, _: (5, next(of_b) if work() == "b" else 350),
     )
     assert bool(gpukit.race(works, budget=0).slower_call("b", "a")) == is_said
 

@@ -45,7 +45,7 @@ def unseeded(n):
 
 def troubled(n, how):
     x, calls, kept = gpukit.random(n), itertools.count(), []
-    def work():
+    def work(x):
         late = next(calls) > 2
         if how == "hangs" and late:
             ctypes.PyDLL(None).sleep(1000)
@@ -62,6 +62,14 @@ def troubled(n, how):
         if how == "faults":
             gpukit.Kernel("__global__ void f() { *(int*)8 = 1; }", "f")(grid=1, block=1)
         return np.exp(x.get())
+    return gpukit.Trial({how: work}, args=(x,))
+
+KEPT = []
+def closure(n, caches):
+    x = gpukit.random(n)
+    def work():
+        KEPT[:] = KEPT if caches and KEPT else [np.exp(x.get())]
+        return KEPT[0].copy()
     return work
 
 def in_place(n):
@@ -150,6 +158,13 @@ def test_a_side_in_trouble_is_a_row_and_the_rest_go_on(project):
     assert results(race) == ["right", *["failed"] * 4, "wrong", "wrong", "right"]
     assert all(words in race[how].note for how, words in notes.items())
     assert results(raced({how: side(n=60, how=how) for how in ("before", "fine")})) == ["right"] * 2
+
+
+def test_a_closure_gets_other_inputs_from_another_seed(project):
+    side = gpukit.isolated("bench.py:closure")
+    race = raced({n: side(n=50, caches=n == "caches") for n in ("before", "fine", "caches")})
+    assert results(race) == ["right", "right", "wrong"] and not race["fine"].note
+    assert "another seed" in race["caches"].note
 
 
 MADE_UP_TIMES = f"""import sys

@@ -142,6 +142,14 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype, pooled: bool = True) -> Ar
     return array
 
 
-def wrap(pointer: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+def wrap(
+    pointer: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    strides: tuple[int, ...] | None = None,
+    base: Any = None,
+) -> Array:
     context.attach()
-    return Array(shape, dtype, gpudata=pointer)
+    array = Array(shape, dtype, gpudata=pointer, strides=strides, base=base)
+    array.usage = getattr(base, "usage", None)
+    return array

@@ -79,6 +79,7 @@ class Gpu(Device):
     wrap = staticmethod(arrays.wrap)
     free_bytes = staticmethod(memory.free_bytes)
     dirty_memory = staticmethod(dirty.dirty_memory)
+    poison_like = staticmethod(dirty.poison_like)
     as_bytes = staticmethod(dirty.as_bytes)
     cublas_handle = staticmethod(cublas.handle)
     gemm = staticmethod(cublas.gemm)

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from gpukit.backends.emulator.compiler import WITH_HOOKS, HostCompiler, headers, with_dynamic_shared
-from gpukit.device.arrays import upload, view_of
+from gpukit.device.arrays import host_array, upload, view_of
 from gpukit.device.interface import Allocation, Device, Gemm, Geometry, Ledger, Limits, Work
 from gpukit.device.ownership import Usage, this_thread
 from gpukit.device.source import Source, compile_error, compiled
@@ -138,8 +138,10 @@ class EmulatedArray:
 
     gpudata = 0
 
-    def __init__(self, data: np.ndarray, usage: Usage | None = None) -> None:
+    def __init__(self, data: np.ndarray, base: "EmulatedArray | None" = None) -> None:
         self._data = data
+        self.base = base
+        usage: Usage | None = getattr(base, "usage", None)
         self.usage = usage or (this_thread.capture.usage if this_thread.capture else Usage())
         self.shape = data.shape
         self.dtype = data.dtype
@@ -156,13 +158,13 @@ class EmulatedArray:
         upload(host, view_of(self, "array", writes=True))
 
     def __getitem__(self, index: Any) -> "EmulatedArray":
-        return EmulatedArray(self._data[index], self.usage)
+        return EmulatedArray(self._data[index], self)
 
     def reshape(self, *shape: Any) -> "EmulatedArray":
-        return EmulatedArray(self._data.reshape(*shape), self.usage)
+        return EmulatedArray(self._data.reshape(*shape), self)
 
     def transpose(self, axes: Any = None) -> "EmulatedArray":
-        return EmulatedArray(self._data.transpose(axes), self.usage)
+        return EmulatedArray(self._data.transpose(axes), self)
 
 
 class Emulator(Device):
@@ -222,9 +224,15 @@ class Emulator(Device):
         finally:
             self.order = 0
 
-    def wrap(self, pointer: int, shape: tuple[int, ...], dtype: np.dtype) -> EmulatedArray:
-        raw: Any = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(pointer)
-        return EmulatedArray(np.frombuffer(raw, dtype).reshape(shape))
+    def wrap(
+        self,
+        pointer: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        strides: tuple[int, ...] | None = None,
+        base: Any = None,
+    ) -> EmulatedArray:
+        return EmulatedArray(host_array(pointer, shape, dtype, strides, base), base)
 
     def compiler(self) -> HostCompiler:
         # Launchers may throw, and exports.h is what hides a Module's names.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukit.measure.check.neighbours import TermSizes, Tile, tiles
+from gpukit.measure.check.tolerance import TermSizes, Tile, tiles
 
 
 class Bound(NamedTuple):
@@ -33,6 +33,8 @@ class Differences:
     worst_at: int = 0  # This is the flat index of that difference.
     largest_gap: float = 0.0
     squared_gaps: float = 0.0
+    squares: float = 0.0  # This adds up the expected values' squares,
+    products: float = 0.0  # and this their products with the differences, which shows a bias.
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -49,6 +51,9 @@ def compare(expected: np.ndarray, found: np.ndarray, bound: Bound) -> Difference
         got = found[tile].astype(wide)
         want = expected[tile].astype(wide, copy=False)
         gap = np.abs(got - want)
+        finite = np.isfinite(gap)
+        differences.squares += float(np.sum(np.abs(want) ** 2, where=finite))
+        differences.products += float(np.sum((np.conj(want) * (got - want)).real, where=finite))
         excess = gap / _allowed(np.abs(want), tile, bound)
         if not np.isfinite(excess.max()):
             # Equal infinities and two NaNs match. Any other NaN is as far off as can be.

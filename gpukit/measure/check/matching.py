@@ -1,19 +1,54 @@
 """``gpukit.matches``, which holds a result against the expected one, element by element."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from gpukit.device import transfer
-from gpukit.measure.check.against import Against
-from gpukit.measure.check.expected import Expected, Miss, precision
+from gpukit.device.arrays import View, is_tensor, view_of
+from gpukit.device.buffers import is_integer, is_jax
+from gpukit.errors import UsageError
+from gpukit.measure.check.comparing import Differences
+from gpukit.measure.check.expected import NOISE, Expected, Tolerances, precision
+from gpukit.measure.check.rounding import Standard, looks_like_rounding, relative_error
+from gpukit.measure.harness.parts import Parts, parts_of
 
 # A check takes a contender's result. It refuses it by raising AssertionError or by returning
 # False, and it may return the error that it measured.
 Check = Callable[[Any], Any]
+Views = dict[str, View]
+Misses = dict[str, Differences]
+
+
+class Inconclusive(AssertionError):
+    """A result does not match, and that need not be a fault. The message says what to give."""
+
+
+class Unwritten(AssertionError):
+    """A result has NaN where it should not, which may be poison."""
+
+
+@dataclass(frozen=True)
+class Against:
+    """A check in waiting: a race makes it from a contender's result or from a function's."""
+
+    expected: Any  # This is a contender's name, a function, or a Matcher.
+    given: Tolerances = field(default_factory=Tolerances)
+    as_well_as: str | None = None
+
+    @property
+    def contender(self) -> str | None:
+        return self.expected if isinstance(self.expected, str) else self.as_well_as
+
+    def __call__(self, result: Any) -> Any:
+        if self.contender is not None:
+            raise UsageError(
+                f"This check needs the result of {self.contender!r}: give it to a race as it is."
+            )
+        return Matcher(self.expected(), self.given)(result)
 
 
 def matches(
@@ -24,62 +59,133 @@ def matches(
     atol: ArrayLike | None = None,
     as_well_as: str | None = None,
 ) -> Check:
-    """Return a check that a result equals ``expected``: an array, or a tuple, list or dict of them.
+    """Return a check that a result equals ``expected``: an array, or anything that holds arrays.
 
     Each element may be off by ``rtol`` times its own size, plus ``atol``, which may be an array.
     The default ``rtol`` depends on the dtype, and is zero for integers. Without ``atol``, an
     element that may have cancelled is judged by the size of its neighbours. ``tolerance`` replaces
     both with one bound for all elements: that share of the largest expected magnitude.
 
-    ``expected`` may be a function that returns the answer, or in a race the name of the contender
-    to agree with. Either is asked again when the check has changed the inputs. ``as_well_as`` names
-    a contender too: a result then also passes if its error is at most twice that contender's.
+    ``expected`` may be a function that returns the answer, and that gets a race's ``args`` if it
+    has parameters. In a race it may be the name of the contender to agree with. ``as_well_as``
+    names a contender too: a result then also passes if its error is at most twice that one's.
     """
+    given = Tolerances(tolerance, rtol, atol)
     if tolerance is not None and (rtol is not None or atol is not None):
         raise ValueError("give either tolerance, or rtol and atol")
-    for name, value in {"tolerance": tolerance, "rtol": rtol, "atol": atol}.items():
+    for name, value in given._asdict().items():
         if value is not None and not np.all(np.asarray(value) >= 0):
             raise ValueError(f"{name} must not be negative or NaN")
-    fixed = functools.partial(_Matcher, tolerance=tolerance, rtol=rtol, atol=atol)
-    if isinstance(expected, str):
-        if as_well_as is not None:
-            raise ValueError("as_well_as needs the exact answer, and not a contender's name")
-        return Against(lambda _, theirs: fixed(theirs), expected, contender_is_the_answer=True)
-    if callable(expected):
-        return Against(lambda answer, theirs: fixed(answer).beside(theirs), as_well_as, expected)
-    matcher = fixed(expected)
-    if as_well_as is not None:
-        return Against(lambda _, theirs: matcher.beside(theirs), as_well_as)
-    return matcher
+    if isinstance(expected, str) and as_well_as is not None:
+        raise ValueError("as_well_as needs the exact answer, and not a contender's name")
+    if isinstance(expected, str) or callable(expected):
+        return Against(expected, given, as_well_as)
+    matcher = Matcher(expected, given)
+    if not matcher.wanted:
+        raise TypeError(f"expected must hold numbers, not {expected!r:.60}")
+    return matcher if as_well_as is None else Against(matcher, given, as_well_as)
 
 
-class _Matcher:
+class Matcher:
     """This is a check against a copy of one answer."""
 
-    def __init__(self, answer: Any, tolerance: float | None, rtol: float | None, atol: Any) -> None:
+    def __init__(self, answer: Any, given: Tolerances) -> None:
+        self.given = given
+        self.wanted = {name: Expected(part, given) for name, part in parts_of(answer).items()}
+        # A part also passes if it meets either standard: the reference's own, or a named rival's.
+        self.standards: dict[str, Standard | None] = {}
+        self.rivals: dict[str, Standard | None] = {}
+        self.has_args = False
         self._kind = type(answer)
-        self._wanted = {name: Expected(part, tolerance, rtol, atol) for name, part in parts(answer)}
+        self._names = list(self.wanted)
 
-    def __call__(self, result: Any, standards: Sequence[Miss | None] = ()) -> float:
-        """Judge each part of a result. One that meets its standard passes at any tolerance."""
-        if result is None:
+    def __call__(self, result: Any) -> float:
+        parts = self.paired(result)
+        found = {name: view_of(part, "result") for name, part in parts.items()}
+        error, misses = self.compare(found)
+        if misses:
+            raise self.refusal(found, misses, may_be_narrower(parts))
+        return error
+
+    def paired(self, result: Any) -> Parts:
+        """Return the part of the result that goes with each of the expected parts."""
+        found, names = parts_of(result), self._names
+        if result is None and names:
             raise AssertionError("it returned None: a contender must return its output")
-        found = _parts_in_order(result, self._kind, list(self._wanted))
-        errors = [0.0]
-        for index, (name, want) in enumerate(self._wanted.items()):
-            try:
-                errors.append(want.error_of(found[index], standards[index] if standards else None))
-            except AssertionError as error:
-                raise AssertionError(f"output {name}: {error}" if name else error) from None
-        return max(errors)
+        # A list of arrays, on either side, may stand for the rows of one array on the other.
+        if len(found) > 1 and isinstance(result, list) and len(names) == 1:
+            if len({view_of(row, "result").shape for row in found.values()}) == 1:
+                return {names[0]: np.array([transfer.to_host(row) for row in found.values()])}
+        elif len(names) > 1 and self._kind is list and list(found) == [""]:
+            found = parts_of(list(np.atleast_1d(transfer.to_host(found[""]))))
+        if len(found) != len(names) and names:
+            raise AssertionError(f"it returned {len(found)} arrays, not {len(names)}")
+        if found.keys() == set(names):
+            return found
+        if issubclass(self._kind, Mapping) and isinstance(result, Mapping):
+            raise AssertionError(f"it returned {list(found)}, not {names}")
+        return dict(zip(names, found.values(), strict=False))
 
-    def beside(self, rivals_result: Any) -> Check:
-        """Return a check that also passes what is nearly as good as the rival's result, if any."""
-        if rivals_result is None:
-            return self
-        theirs = _parts_in_order(rivals_result, self._kind, list(self._wanted))
-        pairs = zip(self._wanted.values(), theirs, strict=True)
-        return functools.partial(self, standards=[want.standard_set_by(got) for want, got in pairs])
+    def compare(self, found: Views) -> tuple[float, Misses]:
+        """Return the largest error, relative to its element's size, and the parts that miss."""
+        errors = [0.0]
+        misses = {}
+        for name, view in found.items():
+            try:
+                differences = self.wanted[name].compare(view)
+            except AssertionError as error:
+                raise AssertionError(f"{self.label(name)}{error}") from None
+            if not differences.off:
+                errors.append(differences.worst * self.wanted[name].precision_for(view.dtype)[0])
+            elif any(
+                s and s.is_met_by(view) for s in (self.standards.get(name), self.rivals.get(name))
+            ):
+                errors.append(min(relative_error(differences), 1))
+            else:
+                misses[name] = differences
+        return max(errors), misses
+
+    def label(self, name: str) -> str:
+        return name and (
+            f"output {name}: " if name in self._names else f"in what it leaves in {name}, "
+        )
+
+    def refusal(self, found: Views, misses: Misses, may_be_narrower: bool) -> AssertionError:
+        """Return the complaint about the first part that no rounding explains, if there is one."""
+        for name, differences in misses.items():
+            is_excused = may_be_narrower and self.given.are_default
+            if not (is_excused and self._could_be_rounding(name, found[name], differences)):
+                complaint = self.wanted[name].complaint(found[name], differences)
+                kind = Unwritten if differences.not_finite else AssertionError
+                return kind(f"{self.label(name)}{complaint}")
+        name, differences = max(misses.items(), key=lambda each: each[1].off)
+        remedy = (
+            "give matches a tolerance" if self.has_args else "give args=, or matches a tolerance"
+        )
+        return Inconclusive(
+            f"{self.label(name)}{self.wanted[name].worst_element(found[name], differences)}. "
+            f"Rounding in a narrower type could explain that: {remedy}"
+        )
+
+    def _could_be_rounding(self, name: str, found: View, differences: Differences) -> bool:
+        want = self.wanted[name]
+        if looks_like_rounding(want, found, differences):
+            return True
+        # Nothing but rounding is left of a gradient that should be zero, as a bias's before a norm.
+        if differences.not_finite or is_integer(want.dtype) or self.standards.get(name):
+            return False
+        floats = [each for each in self.wanted.values() if each.size and not is_integer(each.dtype)]
+        tiny = max(NOISE, *(each.largest / 100 for each in floats))
+        is_tiny = max(want.survey().largest, differences.largest_gap / 2) < tiny
+        is_unrelated = differences.squared_gaps > differences.squares / 2
+        return is_tiny and is_unrelated
+
+
+def may_be_narrower(parts: Parts) -> bool:
+    """PyTorch and JAX may compute in a narrower type than they return, without being told to."""
+    dtypes = [view_of(part, "result").dtype for part in parts.values()]
+    has_halves = any(dtype.itemsize < 4 and not is_integer(dtype) for dtype in dtypes)
+    return has_halves or any(is_tensor(part) or is_jax(part) for part in parts.values())
 
 
 def on_part(check: Check, part_of: Callable[[Any], Any]) -> Check:
@@ -90,7 +196,7 @@ def on_part(check: Check, part_of: Callable[[Any], Any]) -> Check:
         try:
             return check(part)
         except AssertionError as error:
-            raise AssertionError(f"among the slices that were checked, {error}") from None
+            raise type(error)(f"among the slices that were checked, {error}") from None
 
     return check_part
 
@@ -99,39 +205,3 @@ def rounding_of(terms: ArrayLike, dtype: DTypeLike) -> np.ndarray:
     """Return an ``atol`` for sums in ``dtype`` whose terms have these sizes."""
     rtol, underflow = precision(np.dtype(dtype))
     return rtol * np.abs(terms) + underflow
-
-
-def parts(result: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield the arrays or numbers in a result, each named by its position or key, as in "0.dx"."""
-    is_list_of_arrays = isinstance(result, list) and any(map(_has_axes, result))
-    if isinstance(result, Mapping):
-        named = list(result.items())
-    elif isinstance(result, tuple) or is_list_of_arrays:
-        keys = getattr(result, "_fields", range(len(result)))  # A named tuple has _fields.
-        named = list(zip(keys, result, strict=True))
-    else:
-        yield name, result
-        return
-    for key, part in named:
-        yield from parts(part, f"{name}.{key}".removeprefix("."))
-
-
-def _has_axes(thing: Any) -> bool:
-    return bool(getattr(thing, "shape", ()))
-
-
-def _parts_in_order(result: Any, expected: type, names: list[str]) -> list[Any]:
-    """Return the part of the result that goes with each of the expected parts' ``names``."""
-    found = dict(parts(result))
-    if len(found) != len(names):
-        # A list of arrays, on either side, may stand for the rows of one array on the other.
-        if isinstance(result, list) and len(names) == 1:
-            return [np.array([transfer.to_host(row) for row in result])]
-        if issubclass(expected, list) and _has_axes(result) and result.shape[0] == len(names):
-            return list(transfer.to_host(result))
-        raise AssertionError(f"it returned {len(found)} arrays, not {len(names)}")
-    if issubclass(expected, Mapping) and isinstance(result, Mapping):
-        if found.keys() != set(names):
-            raise AssertionError(f"it returned {list(found)}, not {names}")
-        return [found[name] for name in names]
-    return list(found.values())

@@ -7,7 +7,7 @@ from gpukit.device.arrays import C_TYPES, View, address, allocate, to_device, vi
 from gpukit.device.current import current
 from gpukit.device.kernel import WARP, builtin, geometry_of
 from gpukit.measure.check.comparing import Bound, Differences, matrix_shape
-from gpukit.measure.check.neighbours import Survey, empty_sums
+from gpukit.measure.check.tolerance import Survey, empty_sums
 
 LARGE = 2**19  # An array with fewer elements is dealt with sooner on the host.
 _THREADS = 256
@@ -29,7 +29,7 @@ def survey(view: View, limit: float) -> Survey:
     view = transfer.dense(view)
     rows, columns = matrix_shape(view.shape)
     sums = [_uploaded(empty_sums(*sizes)) for sizes in ((rows, columns), (columns, rows))]
-    of_warps = _launch("survey", view, view, view.ptr, rows, columns, limit, *map(address, sums))
+    of_warps = _launch("survey", 6, view, view, view.ptr, rows, columns, limit, *map(address, sums))
     largest = of_warps[:, 0].max()
     by_row, by_column = (each and transfer.to_host(each) for each in sums)
     positive, negative, nan, log_sum, usable = of_warps[:, 1:].sum(0).tolist()
@@ -43,8 +43,8 @@ def compare(expected: View, found: View, bound: Bound) -> Differences:
     sizes = expected.size, matrix_shape(expected.shape)[1]
     numbers = bound.rtol, bound.share * terms.mean, bound.floor
     arguments = expected.ptr, found.ptr, *sizes, *numbers, *map(address, arrays)
-    of_warps = _launch("compare", expected, found, *arguments)
-    off, not_finite, worst, worst_at, largest_gap, squared_gaps = of_warps.T
+    of_warps = _launch("compare", 8, expected, found, *arguments)
+    off, not_finite, worst, worst_at, largest_gap, squared_gaps, squares, products = of_warps.T
     return Differences(
         off=int(off.sum()),
         not_finite=int(not_finite.sum()),
@@ -52,13 +52,15 @@ def compare(expected: View, found: View, bound: Bound) -> Differences:
         worst_at=int(worst_at[worst == worst.max()].min()),
         largest_gap=float(largest_gap.max()),
         squared_gaps=float(squared_gaps.sum()),
+        squares=float(squares.sum()),
+        products=float(products.sum()),
     )
 
 
-def _launch(name: str, expected: View, found: View, *arguments: float) -> np.ndarray:
-    """Run one of the two kernels, and return the six numbers that each of its warps leaves."""
+def _launch(name: str, numbers: int, expected: View, found: View, *arguments: float) -> np.ndarray:
+    """Run one of the two kernels, and return the numbers that each of its warps leaves."""
     blocks = 4 * current().limits.multiprocessors
-    results = allocate((blocks * _THREADS // WARP, 6), np.dtype(float))
+    results = allocate((blocks * _THREADS // WARP, numbers), np.dtype(float))
     whole = expected.dtype.kind in _INTEGERS and found.dtype.kind in _INTEGERS
     types = {"EXPECTED": c_type(expected.dtype), "FOUND": c_type(found.dtype), "WHOLE": whole}
     kernel = builtin("measure/compare.cu", name, **types)

@@ -1,76 +1,74 @@
-"""Finding the arrays that a contender's result comes out of, whether or not it returns them.
+"""Warming contenders up, and finding which of the lasting arrays that they return are outputs.
 
-``lambda: op(x, out=y)`` returns its output. But ``lambda: op(x, out=y).get()`` returns a copy, and
-some contenders return nothing and let the check read ``y``. In all three, ``y`` must be found, so
-that it can be poisoned before a checked call.
+An output is poisoned before each checked call, since it may still hold an earlier answer.
 """
 
-import numbers
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
-
-from gpukit.device.arrays import POISON, is_array
+from gpukit.device.arrays import POISON
+from gpukit.device.buffers import Buffer, is_integer, names_of
 from gpukit.device.current import current
-from gpukit.measure.check.buffers import Buffer, buffers_of, fingerprints
-from gpukit.measure.check.matching import parts
-
-# Two results have equal signatures if they have the same bits.
-Signature = list[Any]
-
-
-def all_returned(result: Any) -> list[Buffer]:
-    """Return every array in the result, on the host or the device, however deeply it is nested."""
-    return buffers_of((name or "its result", part) for name, part in parts(result))
+from gpukit.measure.check.expected import Tolerances
+from gpukit.measure.check.matching import Matcher
+from gpukit.measure.entry import Raised
+from gpukit.measure.harness.contender import Contender
 
 
-def returned_on_device(result: Any) -> list[Buffer]:
-    """Return the device arrays that are the result, or its immediate parts.
+def warm_up(contenders: Sequence[Contender], answer_is_fixed: bool) -> None:
+    outputs: set[Buffer] = set()
+    for each in contenders:
+        with each.entry.dropping_out_on_error():
+            each.warm_up(answer_is_fixed)
+            outputs |= {b for b in _candidates(each) if b not in outputs and _fills(each, b)}
+    for each in contenders:
+        returned = list(each.returns.values())
+        each.outputs += [buffer for buffer in returned if buffer in outputs]
+        each.reach += each.outputs
+        each.state.written |= outputs
+        each.entry.updates_in_place = bool(each.updates)
+        is_written = any(buffer.overlaps([*each.writes, *each.outputs]) for buffer in returned)
+        if each.returns_nothing_else and each.returns_no_view and not is_written:
+            rivals = [buffer for other in contenders if other is not each for buffer in other.reach]
+            each.entry.unwritten = names_of(returned)
+            is_tried = _candidates(each) == returned and not each.args
+            each.entry.is_idle = is_tried and not any(b.overlaps(rivals) for b in returned)
 
-    Arrays that are nested deeper are left out, because they may be a state that includes inputs.
-    """
-    immediate = [(name, part) for name, part in parts(result) if "." not in name]
-    return [buffer for buffer in buffers_of(immediate) if not buffer.view.on_host]
 
-
-def possible_sources(result: Any, reach: list[Buffer], check_reach: list[Buffer]) -> list[Buffer]:
-    """Return the other arrays of ``reach`` that the result may have been copied from.
-
-    If the result holds no array, they are the arrays that the check may read in its place.
-    """
-    on_device = returned_on_device(result)
-    returned = all_returned(result)
-    others = [buffer for buffer in reach if not buffer.overlaps(on_device)]
-    if not returned:
-        return [buffer for buffer in others if buffer.overlaps(check_reach)]
+def _candidates(contender: Contender) -> list[Buffer]:
+    """Return what may be poisoned to see if it is written. Poison must reach no other state."""
+    state, returned = contender.state, list(contender.returns.values())
+    harmless = [*returned, *state.outputs, *state.private]
+    if any(not each.overlaps(harmless) for each in contender.writes):
+        return []
+    if contender.rebinds and not contender.args:
+        return []
+    # Beside a part that was computed, one that is unchanged is an input that is passed on.
+    changed = [buffer for buffer in returned if buffer.overlaps(contender.writes)]
+    others = [*state.inputs, *state.outputs, *state.snapshot.state]
     return [
         buffer
-        for buffer in others
-        if buffer.overlaps(returned) or (buffer.view.size > 1 and any(map(buffer.equals, returned)))
+        for buffer in changed or returned * contender.returns_nothing_else
+        if (buffer.lies_within(state.private) or not buffer.view.on_host)
+        and not buffer.overlaps(others)
     ]
 
 
-def poison_fresh(result: Any, reach: list[Buffer]) -> None:
-    """Poison the arrays that a call allocated for its result.
-
-    The next call may be given the same memory, and would find the answer there.
-    """
-    for buffer in returned_on_device(result):
-        if not buffer.overlaps(reach):
-            buffer.fill(POISON)
-    current().synchronize()  # That call may be on another stream, and overtake the poison.
-
-
-def signature(result: Any, also: list[Buffer]) -> Signature:
-    """Return the signature of a result together with the arrays ``also``."""
-    others = [part for _, part in parts(result) if not is_array(part)]
-    arrays = [*all_returned(result), *also]
-    layouts = [(each.view.shape, each.view.dtype) for each in arrays]
-    return [*map(_signature_of_other, others), layouts, fingerprints(arrays)]
-
-
-def _signature_of_other(part: Any) -> Any:
-    """Numbers and lists of them stand for themselves. Anything else equals nothing but itself."""
-    if isinstance(part, list):
-        return [_signature_of_other(each) for each in part]
-    return part if isinstance(part, numbers.Number | np.generic | str | None) else object()
+def _fills(contender: Contender, buffer: Buffer) -> bool:
+    state = contender.state
+    state.restore()
+    state.snapshot.save([buffer])
+    contender.run()
+    require_the_same = Matcher(buffer.view, Tolerances())
+    try:
+        if buffer.overlaps(contender.writes):  # Most work in place shows itself without poison.
+            contender.run()
+            require_the_same(buffer.view)
+        state.restore()
+        buffer.fill(0 if is_integer(buffer.view.dtype) else POISON)  # Integers may be indices.
+        current().synchronize()
+        contender.run()
+        require_the_same(buffer.view)
+    except (AssertionError, Raised):
+        current().synchronize()  # After a device fault nobody can run, and this raises it.
+        return False
+    return True

@@ -3,178 +3,323 @@
 Take three ways to double ``x``, where ``y`` still holds the answer from an earlier run::
 
     contenders = {
-        "whole": lambda: double(x, out=y),
-        "half": lambda: double(x, out=y, count=x.size // 2),
-        "in place": lambda: double(x, out=x),
+        "whole": lambda x, y: double(x, out=y),
+        "half": lambda x, y: double(x, out=y, count=x.size // 2),
+        "cached": lambda x, y: answer.copy(),
     }
-    check = gpukit.matches(2 * x.get())
+    gpukit.race(contenders, args=(x, y), check=gpukit.matches(2 * x.get()))
 
-A plain comparison would pass the first call of each. The referee is used like this::
-
-    referee = Referee(Trial(contenders, check))  # It copies x and y.
-    referee.check()
-    ...  # Each of referee.remaining is timed, between prepare and check_sample.
-    referee.check_again({entry: entry.work for entry in referee.remaining})
-    referee.restore(referee.remaining)
-    timings = referee.timings()
-
-- "whole" is right. It passes although ``y`` is first poisoned, which means filled with NaN, its
-  result changes when ``x`` does, and the check refuses a spoilt copy of it. Had the check passed
-  that too, it would be unchecked.
-- "half" is wrong, because half of the poison is still there.
-- "in place" is wrong, because it changes ``x``, which "whole" reads. If ``x`` were declared as an
-  input, it would be restored before every call, and "in place" would be right.
-
-A contender that raises an error has failed, and the race goes on without it.
+A plain comparison would pass all three. But "half" is wrong, because ``y`` is first poisoned, which
+means filled with NaN, and half of that is still there. And "cached" is wrong, because its result
+stays the same when the copy of ``x`` is scaled.
 """
 
-import dataclasses
-import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
 
-from gpukit.device.arrays import POISON
-from gpukit.device.current import current
-from gpukit.device.interface import Work
-from gpukit.measure.check.against import Against
-from gpukit.measure.check.blame import blame_changes
-from gpukit.measure.check.checker import Checker
-from gpukit.measure.check.entry import Entry, remaining
-from gpukit.measure.check.first_check import check_each
-from gpukit.measure.check.following import check_on_other_inputs
-from gpukit.measure.check.inheriting import check_after_rivals
-from gpukit.measure.check.judging import WrongResult
-from gpukit.measure.check.leaving import leave_results
-from gpukit.measure.check.matching import matches
-from gpukit.measure.check.preparing import Preparer
-from gpukit.measure.check.remarks import note_cached_writes, note_precision, note_switches
-from gpukit.measure.check.start import Start
-from gpukit.measure.check.trial import Trial
-from gpukit.results.timing import Timing
+from gpukit.device.arrays import view_of
+from gpukit.device.buffers import names_of
+from gpukit.measure.check import judging, remarks, rounding
+from gpukit.measure.check.answer import Answer, Callee, Excused, attempt
+from gpukit.measure.check.following import OtherInputs
+from gpukit.measure.check.matching import Against, Inconclusive, Matcher, Unwritten, matches
+from gpukit.measure.check.outputs import warm_up
+from gpukit.measure.entry import Entry, Raised, WrongResult, one_line
+from gpukit.measure.harness.arguments import AS_GIVEN, Variation
+from gpukit.measure.harness.contender import Contender, Outcome, contenders_of
+from gpukit.measure.harness.parts import Signature, buffers_in, parts_of
+from gpukit.measure.harness.state import RaceState
+from gpukit.measure.trial import Trial
 
-# After the timing, a contender is called until this many of its results have been compared. That
-# finds one bad call in ten 999 times in 1,000. Slow work gets only what fits in MOST_SECONDS.
-ENOUGH_COMPARED = 66
-MOST_SECONDS = 0.05
-MOST_DESCRIBED = 6
-FEWEST_IN_A_ROW = 12  # Timing compares every other call of short work, which could miss a pattern.
+# This ends each message about a contender that changes its input without saying so.
+HOW_TO_DECLARE = "If that is meant, declare it with inputs= or reset="
+MAX_RIVALS = 4  # At most this many rivals are called after one that changes their input.
+
+
+class Checked(Callee, Protocol):
+    check: Any
+
+    def warm_up(self, answer_is_fixed: bool) -> None: ...
+
+    def call_in_dirty_memory(self) -> Outcome: ...
 
 
 class Referee:
-    """A referee serves one race."""
+    """A referee serves one race. ``guests`` are its contenders in other processes."""
 
-    def __init__(self, trial: Trial) -> None:
-        check = matches(trial.check) if isinstance(trial.check, str) else trial.check
-        self.start = Start(dataclasses.replace(trial, check=check))
-        self.entries = [
-            Entry(name, work, *self.start.reaches[name]) for name, work in trial.contenders.items()
-        ]
-        self._against = check if isinstance(check, Against) else None
-        self.checker = Checker(self.start, None if self._against else check)
-        self._preparer = Preparer(self.start)
-        self._disturbed = False  # A shared array has changed between samples, unrestored.
-        self._any_switches = False
+    def __init__(self, state: RaceState, trial: Trial, guests: Sequence[Any] = ()) -> None:
+        self.state = state
+        self.local = contenders_of(state, trial.contenders)
+        check = trial.check
+        self.everyone: list[Checked] = [*self.local, *guests]
+        self._check = matches(check) if isinstance(check, str) else check
+        self._against = against = self._check if isinstance(self._check, Against) else None
+        name = against and against.contender
+        self._named = next((each for each in self.everyone if each.entry.name == name), None)
+        self._reference: Checked | None = None  # This gives the answer: a contender or a function.
+        if against and callable(against.expected) and not isinstance(against.expected, Matcher):
+            with_args = bool(state.arguments.values) and _has_parameters(against.expected)
+            self._reference = Contender(state, Entry("the check"), against.expected, with_args)
+        elif against and isinstance(against.expected, str):
+            self._reference = self._named
+        self.answer_is_fixed = self._check is not None and self._reference is None
+        self._answers: dict[Variation, Answer] = {}
+        self._why_no_check = "there is no check"
+        self._passed: dict[str, float | None] = {}  # A check may be slow, so it is asked once.
+        self._can_fail: dict[str, bool] = {}
+        self.first: dict[Entry, Signature] = {}
 
     @property
-    def remaining(self) -> list[Entry]:
-        """Return the contenders that are still in the race."""
-        return remaining(self.entries)
+    def remaining(self) -> list[Contender]:
+        """Return the contenders of this process that are still in the race."""
+        return [each for each in self.local if each.entry.in_race]
 
     def check(self) -> None:
         """Check every contender before it is timed, which also warms it up."""
-        with self.start.put_back_on_error():
-            check_each(self.checker, self.entries, self._against)
-            blame_changes(self.checker, self.entries)
-            check_on_other_inputs(self.checker, self.entries, self._against)
-            check_after_rivals(self.checker, self.entries)
-            self.start.restore(self.start.shared)
-        note_precision(self.remaining)
-        note_switches(self.entries)
-        note_cached_writes(self.remaining)
-        self._any_switches = any(entry.switched for entry in self.entries)
-        self._preparer.mark_all_dirty()
+        order = sorted(self.everyone, key=lambda each: each is not self._named)
+        warm_up([each for each in order if isinstance(each, Contender)], self.answer_is_fixed)
+        for guest in self.everyone[len(self.local) :]:
+            guest.warm_up(self.answer_is_fixed)
+        self._ask_for_the_answer()
+        for each in order:
+            if each.entry.in_race:
+                with each.entry.dropping_out_on_error():
+                    self._check_first_result(each)
+            if each is self._named and each is self._reference and not each.entry.passed:
+                self._check = self._reference = None
+                self._why_no_check = f"{each.entry.name} gave nothing to compare with"
+        for each in self.remaining:
+            with each.entry.dropping_out_on_error():
+                self._look_for_harm(each)
+        OtherInputs(self, self._reference).check([each for each in order if each.entry.checked])
+        remarks.add_notes(self.local, [each.entry for each in self.everyone])
 
-    def prepare(self, entry: Entry, after_itself: bool = False) -> bool:
-        """Undo what earlier calls did, before a timed call. Return False if nothing needed it.
-
-        ``after_itself`` says that the same contender has just run. The shared arrays are then left
-        alone, because copying them would disturb a cache that is meant to stay warm.
-        """
-        if self._any_switches:
-            self.checker.switch_for(entry)
-        return self._preparer.prepare(entry, after_itself)
-
-    def spoil_outputs(self, entry: Entry) -> None:
-        """Poison the outputs before a timed call, so that one which writes nothing is wrong."""
-        for buffer in entry.proven_outputs:
-            if not (buffer.moved or buffer.overlaps(self.start.inputs) or self.start.reset):
-                buffer.fill(POISON)
-        current().synchronize()  # The call may be on another stream, and overtake the poison.
-
-    def check_sample(self, entry: Entry, result: Any) -> None:
-        """Raise WrongResult if a timed call's result is wrong, unless its input was changed."""
-        if not entry.passed:
+    def _ask_for_the_answer(self) -> None:
+        if not (against := self._against) or isinstance(against.expected, str):
             return
-        try:
-            self.checker.confirm(entry, result)
-        except WrongResult:
-            if not self._preparer.find_new_changes(self.entries):
-                raise
-            self._disturbed = True
+        self._check = against.expected
+        if isinstance(function := self._reference, Contender):
+            try:
+                outcome = function.call()
+            except Raised as raised:
+                raise raised.error from None
+            function.entry.draws = self.state.snapshot.drew()
+            self._check = self._answer_from(outcome, AS_GIVEN)
 
-    def check_again(self, works: Mapping[Entry, Work]) -> bool:
+    def _answer_from(self, outcome: Outcome, variation: Variation) -> Answer:
+        assert self._against and self._reference
+        answer = Answer(self._reference, outcome, self._against.given, variation)
+        answer.is_a_contender = self._reference is self._named
+        if isinstance(self._reference, Contender):
+            answer.inputs = [each.view for each in self._reference.reads]
+        # Each has a copy of its arrays, so only the given inputs' and the latest are kept.
+        self._answers = {key: each for key, each in self._answers.items() if key == AS_GIVEN}
+        self._answers[variation] = answer
+        return answer
+
+    def answer_for(self, variation: Variation) -> Answer | None:
+        """Return None if the reference refuses these inputs."""
+        assert self._reference
+        if variation not in self._answers and (outcome := attempt(self._reference, variation)):
+            answer = self._answer_from(outcome, variation)
+            if self._named and self._named is not self._reference:
+                self._allow_as_much_as(attempt(self._named, variation), answer)
+        return self._answers.get(variation)
+
+    @staticmethod
+    def _allow_as_much_as(theirs: Outcome | None, matcher: Matcher) -> None:
+        with suppress(AssertionError):
+            for name, part in (matcher.paired(theirs.returned) if theirs else {}).items():
+                view = view_of(part, "result")
+                matcher.rivals[name] = rounding.rivals_standard(matcher.wanted[name], view)
+
+    def judge(self, callee: Callee, outcome: Outcome, is_first: bool = True) -> float | None:
+        """Return the error that the check measured, or raise AssertionError."""
+        assert self._check
+        if isinstance(self._check, Answer):
+            return self._check.judge(callee, outcome, is_first)
+        key = repr(outcome.signature)
+        if key not in self._passed or not outcome.signature:
+            self._passed[key] = judging.ask(self._check, outcome.returned)
+        return self._passed[key]
+
+    def _check_first_result(self, contender: Checked) -> None:
+        entry = contender.entry
+        outcome = contender.call_in_dirty_memory()
+        self.first[entry] = outcome.signature
+        if not self._check:
+            return entry.add_note(self._why_no_check)
+        is_blank = judging.is_blank(parts_of(outcome.returned) | outcome.left)
+        if contender is self._reference:
+            if doubt := self._take_as_the_answer(contender, outcome):
+                return entry.add_note(doubt)
+        elif not self._judge_first_result(contender, outcome):
+            return None
+        entry.passed = entry.checked = True
+        contender.check = lambda outcome: self._judge_later_result(contender, outcome)
+        if entry.is_idle and contender is not self._reference:
+            raise WrongResult(f"it returns {entry.unwritten} without filling it. {HOW_TO_DECLARE}")
+        if is_blank:
+            entry.doubt = (
+                "its result is all zeros, NaN or infinities, which doing nothing could give too"
+            )
+        elif entry.unwritten:
+            entry.doubt = (
+                f"it returns {entry.unwritten} unchanged: if that is no input, name it in outputs="
+            )
+        if entry.doubt:
+            entry.leave_unchecked(entry.doubt)
+        elif contender is self._reference:
+            entry.add_note("the others are held to its result")
+
+    def _take_as_the_answer(self, reference: Checked, outcome: Outcome) -> str:
+        """Make the check from the reference's result, or say why that cannot be one."""
+        if any(map(judging.holds_poison, buffers_in(parts_of(outcome.returned)))):
+            return "it leaves a part of its result unwritten"
+        answer = self._answer_from(outcome, AS_GIVEN)
+        if not answer.wanted:
+            return "it returns nothing to compare: return its output, or give args="
+        again = reference.call()
+        reference.entry.repeats = again.signature == outcome.signature
+        if not reference.entry.repeats:
+            try:
+                assert answer.is_near(answer.views_of(again))
+            except AssertionError:
+                return "its result differs from call to call: give args=, or reset= for its state"
+            answer.measure_rounding()
+        self._check = answer
+        if not (answer.given.are_default or self._check_can_fail(reference, reference.call())):
+            return "the check also passes a spoilt result"
+        return ""
+
+    def _judge_first_result(self, contender: Checked, outcome: Outcome) -> bool:
+        """Return whether it passes a check that can fail. Raise WrongResult if it is wrong."""
+        entry, check = contender.entry, self._check
+        if contender is self._named and isinstance(check, Matcher):
+            self._allow_as_much_as(outcome, check)
+        try:
+            entry.error = self.judge(contender, outcome)
+        except Excused as how:
+            entry.is_excused = True
+            entry.add_note(str(how))
+        except Inconclusive as doubt:
+            entry.add_note(str(doubt))
+            return False
+        except AssertionError as refusal:
+            sentences = (
+                one_line(refusal) or "the check failed",
+                self._cause(contender, outcome, refusal),
+            )
+            raise WrongResult(". ".join(filter(None, sentences))) from None
+        if (isinstance(check, Matcher) and check.given.are_default) or self._check_can_fail(
+            contender, outcome
+        ):
+            return True
+        entry.add_note("the check also passes a spoilt result")
+        if entry.error is not None:
+            entry.add_note(f"it measured an error of {entry.error:g}")
+        return False
+
+    def _cause(self, contender: Checked, outcome: Outcome, refusal: AssertionError) -> str:
+        if (again := attempt(contender, AS_GIVEN)) and again.signature != outcome.signature:
+            with suppress(AssertionError):
+                self.judge(contender, again, is_first=False)
+                return "It reads memory that it has not written, or relies on its threads' order"
+        if not isinstance(contender, Contender):
+            return ""
+        if own := [each for each in contender.reach if each.overlaps(self.state.originals)]:
+            return f"It can reach your own {names_of(own)}, beside the copy that it is given"
+        if contender.outputs and isinstance(refusal, Unwritten):
+            outputs = names_of(contender.outputs)
+            return f"It reads {outputs} or leaves a part unwritten. {HOW_TO_DECLARE}"
+        return ""
+
+    def _check_can_fail(self, contender: Checked, outcome: Outcome) -> bool:
+        """Once is enough for each form of result."""
+        assert self._check
+        form = repr([type(outcome.returned), *(mark[:2] for mark in outcome.signature.values())])
+        if form not in self._can_fail:
+            if not parts_of(outcome.returned):  # The check reads what the call wrote.
+                self.state.restore()
+            outputs = contender.outputs if isinstance(contender, Contender) else []
+            self.state.dirty = None
+            self._can_fail[form] = judging.can_fail(self._check, outcome.returned, outputs)
+        return self._can_fail[form]
+
+    def _judge_later_result(self, contender: Checked, outcome: Outcome) -> None:
+        entry = contender.entry
+        try:
+            self.judge(contender, outcome, is_first=False)
+        except AssertionError as refusal:
+            if not (isinstance(refusal, Inconclusive) or contender is self._reference):
+                raise WrongResult(one_line(refusal) or "the check failed") from None
+            if entry.checked and not entry.is_excused:
+                entry.leave_unchecked(f"when called again, {one_line(refusal)}")
+
+    def _look_for_harm(self, suspect: Contender) -> None:
+        """A closure is wrong if it changes a rival's input, and does not return that."""
+        state = self.state
+        meant = [*suspect.outputs, *state.inputs, *state.snapshot.state]
+        changed = [buffer for buffer in suspect.writes if not buffer.overlaps(meant)]
+        noted = []
+        for rival in [each for each in self.remaining if each is not suspect][
+            : MAX_RIVALS * bool(changed)
+        ]:
+            exposed = [buffer for buffer in changed if buffer.overlaps(rival.reads)]
+            noted += exposed
+            hidden = [
+                b for b in exposed if not b.overlaps([*suspect.returns.values(), *state.private])
+            ]
+            if hidden and rival.entry in self.first:
+                after = rival.call_after(suspect)
+                is_harmed = after is None or after.signature != self.first[rival.entry]
+                if is_harmed and rival.call().signature == self.first[rival.entry]:
+                    cause = f"it changes {names_of(hidden)}, which {rival.entry.name} reads"
+                    raise WrongResult(f"{cause}. {HOW_TO_DECLARE}")
+        if noted:
+            suspect.entry.add_note(f"it changes {names_of(noted)}, which is restored for rivals")
+
+    def check_again(self, works: dict[Contender, Any]) -> bool:
         """Check the contenders after the timing, and return whether their samples can be kept.
 
         ``works`` has each in the form that was timed, which may be a graph. The samples cannot be
-        kept if a shared array has changed that no earlier check saw change: it was not restored
-        between them.
+        kept if an array has changed that no earlier check saw change: it was not restored.
         """
-        checker = self.checker
-        disturbed = self._preparer.find_new_changes(self.entries) or self._disturbed
-        self._disturbed = False
-        for entry, work in works.items():
-            if entry.in_race and (checker.check or disturbed):
-                with checker.turn_of(entry):
-                    self._compare_more_calls(entry, work)
-                    checker.confirm(entry, checker.call_in_dirty_memory(entry, work, variation=2))
-        if disturbed:
-            blame_changes(checker, self.entries)
-        self._preparer.mark_all_dirty()
-        return not disturbed
+        state = self.state
+        state.find_new_changes()
+        was_disturbed, state.disturbed = state.disturbed, False
+        for contender, work in works.items():
+            if contender.entry.in_race:
+                with contender.entry.dropping_out_on_error():
+                    contender.check_again(work)
+                    if was_disturbed:
+                        contender.call()
+                        contender.writes |= state.dirty or set()
+        for contender in self.remaining if was_disturbed else ():
+            with contender.entry.dropping_out_on_error():
+                self._look_for_harm(contender)
+        return not was_disturbed
 
-    def _compare_more_calls(self, entry: Entry, work: Work) -> None:
-        if not entry.passed:
-            return
-        wall_us = entry.measured.wall_us
-        lacking = ENOUGH_COMPARED - entry.compared if wall_us else 0
-        # A busy machine must not cut short the few calls that are quick by their own time.
-        is_quick = wall_us and FEWEST_IN_A_ROW * wall_us < 1e6 * MOST_SECONDS
-        deadline = time.monotonic() + MOST_SECONDS
-        self.start.restore(self.start.shared)
-        for done in range(1, max(lacking, FEWEST_IN_A_ROW) + 1):
-            self.prepare(entry)
-            self.spoil_outputs(entry)
-            self.checker.confirm(entry, self.checker.run(entry, work))
-            if time.monotonic() > deadline and (done >= FEWEST_IN_A_ROW or not is_quick):
-                break
 
-    def restore(self, writers: Sequence[Entry]) -> None:
-        """Give the arrays their values back, but leave outputs as ``writers`` write them."""
-        with self.start.put_back_on_error():
-            leave_results(self.checker, writers)
+@contextmanager
+def checked(trial: Trial, guests: Sequence[Any] = ()) -> Iterator[Referee]:
+    """Check every contender. After the block, the user's program is as it was."""
+    with RaceState(trial) as state:
+        referee = Referee(state, trial, guests)
+        try:
+            referee.check()
+            yield referee
+        finally:
+            for each in referee.everyone:  # Without this circle, memory is freed at once.
+                each.check = None
 
-    def described_inputs(self) -> str:
-        """Give the shapes and dtypes of the first contender's inputs, as a reviewer would ask."""
-        if not self.entries:
-            return ""
-        entry = self.entries[0]
-        written = [*entry.written, *entry.outputs, *entry.kept]
-        found = [b for b in entry.reach if b in self.start.inputs or not b.overlaps(written)]
-        shown = [each for each in found if not each.view.on_host] or found
-        texts = [f"{b.name} {'×'.join(map(str, b.view.shape)) or 1} {b.view.dtype}" for b in shown]
-        more = f", and {len(texts) - MOST_DESCRIBED} more" if len(texts) > MOST_DESCRIBED else ""
-        return ", ".join(texts[:MOST_DESCRIBED]) + more
 
-    def timings(self) -> dict[str, Timing]:
-        """Build the stored record of each contender."""
-        return {entry.name: entry.to_timing() for entry in self.entries}
+def _has_parameters(function: Any) -> bool:
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(function).parameters.values()
+        return any(
+            each.kind <= each.VAR_POSITIONAL and each.default is each.empty for each in parameters
+        )
+    return True

@@ -9,7 +9,7 @@ In the process that holds the race:
 
 In a side's process:
 
-- ``worker.py`` has a referee and a timer of its own, and does what it is asked.
+- ``worker.py`` has a harness and a timer of its own, and does what it is asked.
 - ``origins.py`` refuses code that is not the revision's.
 
 ``parcels.py`` carries results from the one to the other.

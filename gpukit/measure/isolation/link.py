@@ -13,10 +13,10 @@ from typing import Any
 
 from gpukit import files, processes
 from gpukit.device import sanitizing
-from gpukit.errors import GpukitError, UsageError
+from gpukit.errors import UsageError
 from gpukit.identity import contents
 from gpukit.measure import company
-from gpukit.measure.check.entry import Dropout
+from gpukit.measure.entry import Lost
 from gpukit.measure.isolation.building import end_of
 from gpukit.measure.isolation.origins import Places
 
@@ -26,14 +26,6 @@ sys.path.append(sys.argv[3])
 from gpukit.measure.isolation.worker import serve
 serve(*map(int, sys.argv[1:3]))"""
 _STARTING_SECONDS = 120  # Python's own start does not count as one of the user's calls.
-
-
-class Lost(GpukitError):
-    """The side cannot go on with this case. Its process may be gone too."""
-
-    def __init__(self, why: str, dropout: Dropout = "failed") -> None:
-        super().__init__(why)
-        self.dropout = dropout
 
 
 class Link:
@@ -92,13 +84,13 @@ class Link:
         self.send(request, *arguments)
         return self.wait(consult)
 
-    def wait(self, consult: Callable[[str, Any], Any] | None = None) -> Any:
+    def wait(self, consult: Callable[[Any], Any] | None = None) -> Any:
         """Return the last queued request's answer. ``consult`` answers the worker's questions."""
         try:
             while True:
                 kind, value, self.state = self._next_message()
-                if kind in ("judge", "reference") and consult:
-                    self._connection.send(consult(kind, value))
+                if kind == "judge" and consult:
+                    self._connection.send(consult(value))
                     continue
                 if kind == "refused":
                     raise UsageError(value)

@@ -9,8 +9,8 @@ import numpy as np
 
 from gpukit.device import transfer
 from gpukit.device.arrays import is_array, to_device, view_of
-from gpukit.errors import UsageError
-from gpukit.measure.check.buffers import buffers_of, fingerprints
+from gpukit.device.buffers import fingerprints
+from gpukit.measure.harness.parts import parts_of
 
 Place = tuple[Any, ...]  # These are the positions and keys that lead to one part of a result.
 
@@ -31,17 +31,15 @@ class Sender:
     def _pack_part(self, place: Place, part: Any) -> Any:
         if isinstance(part, numbers.Number | np.generic | str | None):
             return part
-        if not is_array(part):
-            raise UsageError(
-                f"The work returns a {type(part).__name__}, which cannot be compared between "
-                "processes: return arrays and numbers, or tuples, lists and dicts of them."
-            )
-        view = view_of(part, "its result")
-        mark = view.shape, view.dtype, fingerprints(buffers_of([("", view)]))
+        parts = parts_of(part)
+        if list(parts) != [""]:  # The other process may not be able to import its class.
+            return {name: self._pack_part((*place, name), each) for name, each in parts.items()}
+        view = view_of(parts[""], "its result")
+        mark = view.shape, view.dtype, fingerprints([view])
         if self._sent.get(place) == mark:
             return Parcel(None)
         self._sent[place] = mark
-        return Parcel(transfer.to_host(view), view.on_host)
+        return Parcel(np.array(transfer.to_host(view)), view.on_host)
 
 
 class Receiver:
@@ -63,7 +61,7 @@ def _rebuilt(thing: Any, convert: Callable[[Place, Any], Any], place: Place = ()
     """Containers become plain ones, since the other process cannot import the revision's own."""
     if isinstance(thing, Mapping):
         return {key: _rebuilt(part, convert, (*place, key)) for key, part in thing.items()}
-    if isinstance(thing, list | tuple):
+    if isinstance(thing, list | tuple) and not is_array(thing):
         parts = [_rebuilt(part, convert, (*place, index)) for index, part in enumerate(thing)]
         return parts if isinstance(thing, list) else tuple(parts)
     return convert(place, thing)

@@ -9,8 +9,9 @@ from typing import Any
 
 from gpukit.errors import UsageError
 from gpukit.identity import contents, made
+from gpukit.measure.entry import Lost
 from gpukit.measure.isolation.building import Build
-from gpukit.measure.isolation.link import Link, Lost
+from gpukit.measure.isolation.link import Link
 from gpukit.measure.isolation.origins import Places
 from gpukit.revisions import folders
 
@@ -144,8 +145,9 @@ def isolated(
 ) -> Side:
     """Return a side of a race: ``side(n=4096)`` is a contender that runs in a process of its own.
 
-    target: ``"FILE:FUNCTION"``. The function makes the inputs, and returns the work as a function
-        of no arguments. The file is taken as it is now, whatever the revision.
+    target: ``"FILE:FUNCTION"``. The function makes the inputs, and returns a Trial with one
+        contender and its ``args``, or else a closure. The file is taken as it is now,
+        whatever the revision.
     revision: what ``gpukit.revision`` returns. The process imports from a private copy of it.
     build: a shell command, run once in that copy, which installs into ``$GPUKIT_SITE``.
     timeout: the seconds that one call may take, be it of the function or of its work.

@@ -1,10 +1,9 @@
-"""A side's process. It makes the user's inputs, and has a referee and a timer for that one work.
+"""A side's process. It makes the user's inputs, and has a harness and a timer for that one work.
 
-The check itself stays in the race's process, which has the rivals' results. So this referee's check
-sends each result there, and waits to hear what was found.
+The referee stays in the race's process, which has the rivals' results. It asks for each checked
+call. A timed result is sent there only if its bits differ from those that were accepted.
 """
 
-import dataclasses
 import fcntl
 import functools
 import gc
@@ -23,25 +22,38 @@ from typing import Any
 
 import numpy as np
 
+from gpukit.device.buffers import Buffer
+from gpukit.device.copies import private_copy
 from gpukit.device.current import current
-from gpukit.device.interface import Work
-from gpukit.errors import UsageError
+from gpukit.errors import GpukitError, UsageError
 from gpukit.identity import contents, made
-from gpukit.measure.check.against import Against
-from gpukit.measure.check.alterations import HALVED
-from gpukit.measure.check.buffers import Buffer, fingerprints
-from gpukit.measure.check.entry import Entry, dropout_for
-from gpukit.measure.check.referee import Referee
-from gpukit.measure.check.trial import Trial
+from gpukit.measure.check.following import ANOTHER_SEED
+from gpukit.measure.check.outputs import warm_up
 from gpukit.measure.counters import record_kernels
+from gpukit.measure.entry import Entry, Lost, Raised, WrongResult, dropout_for
+from gpukit.measure.harness.arguments import Variation
+from gpukit.measure.harness.contender import Contender, Outcome
+from gpukit.measure.harness.state import RaceState
 from gpukit.measure.isolation.origins import Origins, Places, loaded_libraries
 from gpukit.measure.isolation.parcels import Sender
 from gpukit.measure.isolation.sameness import Input
 from gpukit.measure.sampling import Runner
+from gpukit.measure.trial import Trial
 
 _SEEDED = {"torch": "manual_seed", "cupy.random": "seed"}
 # These fields of the entry go back with every answer.
-MIRRORED = ("passed", "checked", "error", "dropout", "note", "dtype", "measured")
+_LEARNT = (
+    *(
+        "alterable",
+        "written_args",
+        "has_own_arrays",
+        "keeps",
+        "unwritten",
+        "is_idle",
+        "updates_in_place",
+    ),
+    *("draws", "switched", "doubt", "dtype", "result_bytes"),
+)
 
 
 class Worker:
@@ -73,7 +85,13 @@ class Worker:
         self.forget()
         if "seed" in inspect.signature(self._function).parameters:
             arguments = {"seed": 0} | arguments
-        seed = arguments.get("seed") or 0
+        self._arguments = arguments
+        self._trial = self._make(arguments.get("seed") or 0)
+        self._sender = Sender()
+        return self._trial.nbytes, self._trial.flops
+
+    def _make(self, seed: int) -> Trial:
+        arguments = self._arguments | ({"seed": seed} if "seed" in self._arguments else {})
         seeded = _seed(seed)
         made_by_user = self._function(**arguments)
         if seeded != [name for name in _SEEDED if name in sys.modules]:
@@ -81,74 +99,98 @@ class Worker:
             _seed(seed)
             made_by_user = self._function(**arguments)
         self._origins.require_own_code()
-        self._trial = _trial_of(made_by_user, self._function.__name__)
-        self._sender = Sender()
-        return self._trial.nbytes, self._trial.flops
+        _seed(seed)  # The two sides' set-ups may have drawn different amounts.
+        return _trial_of(made_by_user, self._function.__name__)
 
     def call_once(self) -> None:
         if self._trial.reset:
             self._trial.reset()
-        self._work()()
+        (work,) = self._trial.contenders.values()
+        work(*private_copy(self._trial.args).value)
         current().synchronize()
 
-    def check(self, name: str, role: str) -> tuple[list[Input], bool, int, str]:
-        """``role`` is "reference", "checked" or "unchecked".
-
-        Return its inputs, whether it follows them, the bytes that it moves, and the shapes.
-        """
-        checks: dict[str, Any] = {
-            "reference": Against(self._as_reference, name),
-            "checked": self._ask,
-        }
-        trial = dataclasses.replace(self._trial, contenders={name: self._work()})
+    def warm_up(self, name: str, answer_is_fixed: bool) -> tuple[list[Input], int, str]:
+        """Return its inputs, their bytes on the device, and their shapes."""
         self._stack.enter_context(current().keeping_memory())
-        self._referee = Referee(dataclasses.replace(trial, check=checks.get(role)))
-        self._entry = entry = self._referee.entries[0]
-        start = self._referee.start
-        self._marks = dict(zip(start.arrays, fingerprints(start.arrays), strict=True))
-        self._referee.check()
+        state = self._stack.enter_context(RaceState(self._trial))
+        self._contender = contender = Contender(state, Entry(name), self._beating(self._trial))
+        self._entry = contender.entry
+        at_first = list(contender.reach)
+        warm_up([contender], answer_is_fixed)
         self._origins.require_own_code()
         self._stack.enter_context(contents.settled())
+        if not self._trial.args:
+            contender.entry.alterable = {ANOTHER_SEED: []}
 
         (work,) = self._trial.contenders.values()
-        named = _names_in(work)
+        named = _names_in(work) | set(state.arguments.names)
+        marks, reads = state.snapshot.fingerprints, contender.reads
         inputs = [
-            Input(each.name, _layout(each), mark, each.name in named, not self._is_input(each))
-            for each, mark in self._marks.items()
+            Input(b.name, _layout(b), marks[b], b.name in named, b not in reads) for b in at_first
         ]
-        read = {b for b in self._marks if self._is_input(b) and not b.view.on_host}
-        nbytes = sum(buffer.view.nbytes for buffer in read) + entry.result_bytes
-        return inputs, bool(entry.follows), nbytes, self._referee.described_inputs()
+        nbytes = sum(buffer.view.nbytes for buffer in reads if not buffer.view.on_host)
+        return inputs, nbytes, contender.described_inputs
 
-    def result_with_inputs_halved(self, fingerprint: int | None) -> Any:
-        """Halve the inputs that had this fingerprint, or else all."""
-        assert self._entry
-        chosen = [b for b, mark in self._marks.items() if fingerprint in (None, mark)]
-        change = HALVED.of(filter(self._is_input, chosen))
+    def _beating(self, trial: Trial) -> Callable[..., Any]:
+        """Return the work with a heartbeat, by which a hang is told from many slow calls."""
+        (work,) = trial.contenders.values()
+        heartbeat = self._heartbeat
+
+        def beating(*args: Any) -> Any:
+            heartbeat[0] += 1
+            return work(*args)
+
+        return beating
+
+    def call(self, variation: Variation) -> Any:
+        """An error is returned, since refusing other inputs does not end the case."""
         try:
-            return self._sender.pack(self._referee.checker.call(self._entry, change=change))
-        except Exception:  # It refuses the altered input.
-            current().synchronize()
-            return None
-        finally:
-            self._referee.start.restore()
+            if variation.alteration != ANOTHER_SEED:
+                return self._packed(self._contender.call(variation))
+            seed = (self._arguments.get("seed") or 0) + 1
+            try:
+                trial = self._make(seed)
+            except Exception as error:
+                raise Raised(error) from error
+            with RaceState(trial) as state:
+                other = Contender(state, Entry("other"), self._beating(trial))
+                return self._packed(other.call(variation._replace(alteration="")))
+        except (Raised, MemoryError) as error:
+            current().synchronize()  # After a device fault nobody can run, and this raises it.
+            dropout, why = dropout_for(error)
+            return Lost(why, dropout)
 
-    def choose_method(self, graph: bool, wall: bool) -> None:
-        assert self._entry
+    def call_in_dirty_memory(self) -> Any:
+        with self._contender.entry.dropping_out_on_error():
+            return self._packed(self._contender.call_in_dirty_memory())
+        return None
+
+    def before_call(self, variation: Variation) -> Outcome:
+        if variation.alteration == ANOTHER_SEED:
+            return self._packed(Outcome({}, {}, {}))
+        return self._packed(self._contender.before_call(variation))
+
+    def _packed(self, outcome: Outcome) -> Outcome:
+        return Outcome(self._sender.pack(outcome[:2]), {}, outcome.signature)
+
+    def choose_method(self, graph: bool, wall: bool, is_checked: bool) -> None:
+        self._contender.check = self._ask if is_checked else None
         graph = graph or bool(self._trial.graph)
-        self._runner = Runner(self._referee, self._entry, graph, wall or bool(self._trial.wall))
+        self._runner = Runner(self._contender, graph, wall or bool(self._trial.wall))
 
     def run(self, method: str, *arguments: Any) -> Any:
         """Call a method of the runner."""
         return getattr(self._runner, method)(*arguments)
 
     def check_again(self, was_timed: bool) -> None:
-        assert self._entry
-        self._referee.check_again({self._entry: self._runner.work if was_timed else self._work()})
+        if not was_timed:
+            self._contender.check = self._ask
+        with self._contender.entry.dropping_out_on_error():
+            self._contender.check_again(self._runner.work if was_timed else None)
         self._origins.require_own_code()
 
     def count(self, cold: bool, with_counters: bool, allies: int) -> None:
-        record_kernels(self._referee, cold, with_counters, allies)
+        record_kernels([self._contender], cold, with_counters, allies)
 
     def what_it_read(self) -> tuple[made.Made, list[Path]]:
         return made.whole_process, loaded_libraries()
@@ -156,7 +198,7 @@ class Worker:
     def forget(self) -> None:
         """Give the memory of the last case back, since the other side may need it."""
         self._stack.close()
-        for name in ("_trial", "_referee", "_runner", "_marks"):
+        for name in ("_trial", "_contender", "_runner"):
             vars(self).pop(name, None)
         if self._entry:
             self._entry = None
@@ -164,44 +206,29 @@ class Worker:
             current().make_room()
 
     def state(self) -> dict[str, Any]:
-        return {name: getattr(self._entry, name) for name in MIRRORED} if self._entry else {}
+        if not (entry := self._entry):
+            return {}
+        learnt = {name: getattr(entry, name) for name in _LEARNT}
+        return {
+            "dropout": entry.dropout,
+            "note": entry.note,
+            "measured": entry.measured,
+            "learnt": learnt,
+        }
 
-    def _is_input(self, buffer: Buffer) -> bool:
-        assert self._entry
-        written = [*self._entry.written, *self._entry.outputs]
-        return buffer.lies_within(self._referee.start.inputs) or not buffer.overlaps(written)
-
-    def _work(self) -> Work:
-        """Return the work with a heartbeat, by which a hang is told from many slow calls."""
-        (work,) = self._trial.contenders.values()
-        heartbeat = self._heartbeat
-
-        def beating() -> Any:
-            heartbeat[0] += 1
-            return work()
-
-        return beating
-
-    def _as_reference(self, _: Any, result: Any) -> Callable[[Any], Any]:
-        self._ask(result, "reference")
-        return self._ask
-
-    def _ask(self, result: Any, what: str = "judge") -> float | None:
-        self._connection.send((what, self._sender.pack(result), {}))
-        outcome, value = self._connection.recv()
-        if outcome == "wrong":
-            raise AssertionError(value)
-        if outcome == "raised":
-            raise RuntimeError(value)
-        return value  # type: ignore[no-any-return]
+    def _ask(self, outcome: Outcome) -> None:
+        self._connection.send(("judge", self._packed(outcome), {}))
+        verdict, why = self._connection.recv()
+        if verdict != "passed":
+            raise WrongResult(why) if verdict == "wrong" else GpukitError(why)
 
 
 def _trial_of(made_by_user: Any, function: str) -> Trial:
     trial = Trial({function: made_by_user}) if callable(made_by_user) else made_by_user
     if not isinstance(trial, Trial) or len(trial.contenders) != 1 or trial.check is not None:
         raise UsageError(
-            f"{function} must return the work as a function of no arguments, as in "
-            "`return lambda: op(x)`, or a Trial with one contender and no check."
+            f"{function} must return a Trial with one contender and no check, as in "
+            "`gpukit.Trial({'work': op}, args=(x,))`, or the work, as in `lambda: op(x)`."
         )
     trial.validate()
     return trial

@@ -1,24 +1,41 @@
 """What is known about one contender while a race is going on."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gpukit.device.current import current
-from gpukit.device.interface import Work
 from gpukit.device.watch import Watch
 from gpukit.errors import CompileError, GpukitError, UnavailableError, UsageError
-from gpukit.measure.check.alterations import Change
-from gpukit.measure.check.buffers import Buffer
-from gpukit.measure.check.judging import WrongResult, one_line
-from gpukit.measure.check.outputs import Signature
-from gpukit.measure.check.settings import Settings
 from gpukit.results.kernels import KernelRun
 from gpukit.results.timing import Launch, Status, Timing
 
 Dropout = Literal["wrong", "failed", "unavailable", "skipped"]
+
+
+class WrongResult(Exception):
+    """The check refused a result.
+
+    This is no AssertionError, because a contender that raises one has failed, and is not wrong.
+    """
+
+
+class Raised(Exception):
+    """The user's function raised ``error``. Any other error is gpukit's own, and ends the race."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(error)
+        self.error = error
+
+
+class Lost(GpukitError):
+    """A contender in another process cannot go on with this case. Its process may be gone too."""
+
+    def __init__(self, why: str, dropout: Dropout = "failed") -> None:
+        super().__init__(why)
+        self.dropout = dropout
 
 
 @dataclass
@@ -45,53 +62,36 @@ class Entry:
     """An entry holds a contender, and what has been learnt about it so far."""
 
     name: str
-    work: Work
-    reach: list[Buffer] = field(default_factory=list)  # It could read or write these arrays.
-    has_fixed_arrays: bool = False  # It can reach others too, which the check cannot alter.
-    cut_short: bool = False  # The search for its arrays did not finish.
 
-    passed: bool = False  # It has passed a check that can fail.
-    checked: bool = False  # Nothing has cast doubt on that.
-    compared: int = 0  # This many of its later results have been compared too.
-    error: float | None = None  # The check measured this error.
-    dropout: Dropout | None = None  # This says why it left the race.
-    raised: type[Exception] | None = None  # It left the race with this exception.
-    note: str = ""
-
-    outputs: list[Buffer] = field(default_factory=list)  # These outlive a call, and get poisoned.
-    written: set[Buffer] = field(default_factory=set)  # It has been seen to write these.
-    held: list[Buffer] = field(default_factory=list)  # It rewrites these with the values they held.
-    kept: list[Buffer] = field(default_factory=list)  # It keeps these from its first call.
-    echoes: list[Buffer] = field(default_factory=list)  # These equal its result, but are only read.
-    follows: Change | None = None  # This change of its inputs changes its result.
-    switched: Settings = field(default_factory=dict)  # It leaves the process with these settings.
-    changed: set[Buffer] = field(default_factory=set)  # It leaves these shared arrays different.
-    accepted: Signature | None = None  # A result with this signature need not be judged again.
-    judged: tuple[Signature, float | None] = [], None  # This last passed, with this error.
+    # The check learns these from its calls.
+    alterable: dict[str, list[str]] = field(default_factory=dict)  # Each way alters these args.
+    written_args: set[str] = field(default_factory=set)  # It writes these, once they are altered.
+    has_own_arrays: bool = False  # It can reach arrays beside its arguments.
+    keeps: str = ""  # These are the names of arrays that it keeps from its first call.
+    unwritten: str = ""  # It returns these lasting arrays and nothing else, and changes none.
+    is_idle: bool = False  # It has been shown not to fill those, and no rival reads them.
+    updates_in_place: bool = False  # A part of its result is an input that it has changed.
+    draws: bool = False  # It draws random numbers.
+    repeats: bool = True  # Its result has the same bits in every call.
+    switched: dict[str, Any] = field(default_factory=dict)  # It sets these switches of PyTorch.
+    doubt: str = ""  # This says why passing would prove nothing.
     dtype: Any = None  # This is the dtype of the first array of floats in its result.
     result_bytes: int = 0  # The device arrays in its result have this many.
     watch: Watch = field(default_factory=Watch)  # This saw what gpukit did during one call.
+
+    passed: bool = False  # It has passed a check that can fail.
+    checked: bool = False  # Nothing has cast doubt on that.
+    is_excused: bool = False  # It is outside the tolerance, for a reason that has been shown.
+    error: float | None = None  # The check measured this error.
+    dropout: Dropout | None = None  # This says why it left the race.
+    raised: Exception | None = None  # It left the race with this exception.
+    note: str = ""
     measured: Measurements = field(default_factory=Measurements)
 
     @property
     def in_race(self) -> bool:
         """Return whether it is still right or unchecked."""
         return self.dropout is None
-
-    @property
-    def proven_outputs(self) -> list[Buffer]:
-        """Return the outputs that it does not read: it was right although they were poisoned."""
-        return self.outputs if self.passed else []
-
-    @property
-    def keeps_state(self) -> bool:
-        """Return whether later calls may read something that the first one worked out."""
-        return any(not buffer.overlaps([*self.written, *self.outputs]) for buffer in self.kept)
-
-    @property
-    def clobbered(self) -> set[Buffer]:
-        """Return the shared arrays that it changes, other than its proven outputs."""
-        return {buffer for buffer in self.changed if not buffer.overlaps(self.proven_outputs)}
 
     def add_note(self, note: str) -> None:
         self.note = f"{self.note}; {note}" if self.note else note
@@ -112,14 +112,15 @@ class Entry:
 
     @contextmanager
     def dropping_out_on_error(self) -> Iterator[None]:
-        """Make an error in the block this contender's outcome, so that the race can go on."""
+        """Make an expected error this contender's outcome, so that the race can go on."""
         try:
             yield
         except UsageError:
             raise
-        except Exception as error:
+        except (Raised, WrongResult, GpukitError) as caught:
             current().synchronize()  # After a device fault nobody can run, and this raises it.
-            self.raised = type(error)
+            error = caught.error if isinstance(caught, Raised) else caught
+            self.raised = error.with_traceback(None)  # A traceback would keep its arrays.
             self.drop_out(*dropout_for(error))
         if self.dropout == "skipped":
             gc.collect()  # It ran out of memory, and its rivals need what it left behind.
@@ -142,12 +143,17 @@ class Entry:
         return "checked" if self.checked else "unchecked"
 
 
-def remaining(entries: Iterable[Entry]) -> list[Entry]:
-    """Return the entries that are still in the race."""
-    return [entry for entry in entries if entry.in_race]
+def one_line(error: Exception) -> str:
+    """Return the message on one line. A long one keeps both ends: compilers put the reason last."""
+    text = " ".join(str(error).split())
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-195:]}"
 
 
 def dropout_for(error: Exception) -> tuple[Dropout, str]:
+    if isinstance(error, Raised):
+        return dropout_for(error.error)
+    if isinstance(error, Lost):
+        return error.dropout, str(error)
     if isinstance(error, WrongResult):
         return "wrong", str(error)
     if isinstance(error, UnavailableError):

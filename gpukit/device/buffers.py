@@ -1,6 +1,6 @@
 """Reading, saving, filling and fingerprinting an array, whichever library made it."""
 
-import warnings
+import sys
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,13 +8,10 @@ from typing import Any
 import numpy as np
 
 from gpukit.device import transfer
-from gpukit.device.arrays import POISON, RAW_MEMORY, View, allocate, is_array, upload, view_of
+from gpukit.device.arrays import RAW_MEMORY, View, allocate, is_array, is_tensor, upload, view_of
 from gpukit.device.current import current
 from gpukit.device.interface import Span
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
-from gpukit.errors import DeviceError
-
-_GLANCE = 64  # Arrays that are not equal nearly always differ among their first few elements.
 
 
 class Buffer:
@@ -26,22 +23,22 @@ class Buffer:
 
     def __init__(self, array: Any, name: str) -> None:
         self.name = name
-        self.array = array
-        view = view_of(_as_stored(array), name)
+        self.array = _as_stored(array)
+        view = view_of(self.array, name)
         if view.on_host:
             self.address = view.owner.ctypes.data
-            strides = view.owner.strides
+            self.strides = view.owner.strides
         else:
             self.address = view.ptr
-            strides = view.steps
-        self.key = (self.address, view.shape, strides, view.dtype)
+            self.strides = view.steps
+        self.key = (self.address, view.shape, self.strides, view.dtype)
 
-        axes = list(zip(view.shape, strides, strict=True))
+        axes = list(zip(view.shape, self.strides, strict=True))
         extents = [(size - 1) * stride for size, stride in axes]
         self.low = self.address + sum(each for each in extents if each < 0)
         self.high = self.address + sum(each for each in extents if each > 0) + view.dtype.itemsize
 
-        if not view.on_host and 0 in strides:  # A broadcast axis has only one element in memory.
+        if not view.on_host and 0 in self.strides:  # A broadcast axis has one element in memory.
             view = view._replace(shape=tuple(size if stride else 1 for size, stride in axes))
         self.view = view
 
@@ -55,22 +52,18 @@ class Buffer:
     def span(self) -> Span:
         return self.low, self.high
 
-    @property
-    def moved(self) -> bool:
-        """Return whether the array has left this memory, which must then not be written.
+    def now(self) -> "Buffer | None":
+        """Return the array where it lies now, or None if its memory has been taken away.
 
-        PyTorch can give a tensor other memory, and JAX can take an array's memory away.
+        Resizing moves a tensor's storage, and PyTorch can also free it.
         """
-        return buffers_of([(self.name, self.array)]) != [self]
+        if not is_tensor(self.array) or self.array.data_ptr() == self.address:
+            return self
+        return Buffer(self.array, self.name) if self.array.untyped_storage().nbytes() else None
 
     @property
     def holds_floats(self) -> bool:
         return not is_integer(self.view.dtype) and not self.view.dtype.names
-
-    @property
-    def can_be_altered(self) -> bool:
-        """Say whether the check may try other values in it. A file's must never be touched."""
-        return self.view.writable and not isinstance(self.array, np.memmap)
 
     def overlaps(self, others: Iterable["Buffer"]) -> bool:
         return any(self.low < other.high and other.low < self.high for other in others)
@@ -82,10 +75,6 @@ class Buffer:
         """Return a copy on the host."""
         values = transfer.to_host(self.view)
         return values.copy() if self.view.on_host else values
-
-    def save(self) -> View:
-        """Return a copy, on the device if the array is there."""
-        return view_of(self.read(), self.name) if self.view.on_host else copy_on_device(self.view)
 
     def write(self, values: Any) -> None:
         """Copy ``values`` into the array. A read-only host array is left as it is."""
@@ -111,62 +100,30 @@ class Buffer:
             broadcast = on_device._replace(shape=view.shape, strides=(0,) * len(view.shape))
             transfer.copy(broadcast, view)
 
-    def spoil(self) -> None:
-        """Fill floats with NaN. Integers may be indices or counters, so they get ones."""
-        if is_integer(self.view.dtype):
-            self.write(np.ones(self.view.shape, self.view.dtype))
-        else:
-            self.fill(POISON)
 
-    def equals(self, other: "Buffer") -> bool:
-        """Return whether the two hold the same elements in the same order, in whatever shape.
-
-        Floats of different types are equal if those of ``other`` are these, converted.
-        """
-        one, two = self.view, other.view
-        same_dtype = one.dtype == two.dtype
-        if one.size == two.size and not same_dtype and self.holds_floats and other.holds_floats:
-            return _is_converted(self._first(), other._first()) and _is_converted(
-                self.read().reshape(-1), other.read().reshape(-1)
-            )
-        if one.nbytes != two.nbytes or not (same_dtype or np.uint8 in (one.dtype, two.dtype)):
-            return False
-        if same_dtype and one.on_host == two.on_host:
-            return len(set(fingerprints([self, other]))) == 1
-        if self._first().tobytes()[:_GLANCE] != other._first().tobytes()[:_GLANCE]:
-            return False
-        return self.read().tobytes() == other.read().tobytes()
-
-    def _first(self) -> np.ndarray:
-        if self.view.on_host:
-            return np.asarray(self.view.owner.flat[:_GLANCE])
-        dense = transfer.dense(self.view)
-        first = dense._replace(shape=(min(dense.size, _GLANCE),))
-        return transfer.to_host(first)
-
-
-def _is_converted(source: np.ndarray, target: np.ndarray) -> bool:
-    with warnings.catch_warnings(action="ignore"):
-        return bool(np.array_equal(source.astype(target.dtype), target))
-
-
-def copy_on_device(view: View) -> View:
-    """Copy an array to memory outside the pool.
+def saved(view: View) -> View:
+    """Return a copy on the same side. On the device, that is in memory outside the pool.
 
     A kernel's time can vary by a tenth with the address of its output, so that address must not
-    depend on what the referee has copied.
+    depend on what the check has copied.
     """
-    saved = view_of(current().allocate(view.shape, view.dtype, pooled=False), "a copy")
-    transfer.copy(view, saved)
-    return saved
+    if view.on_host:
+        return view_of(np.array(view.owner), "a copy")
+    copy = view_of(current().allocate(view.shape, view.dtype, pooled=False), "a copy")
+    transfer.copy(view, copy)
+    return copy
 
 
-def fingerprints(buffers: Sequence[Buffer]) -> list[int]:
+def fingerprints(views: Sequence[View]) -> list[int]:
     """Return a hash of each array's bits. The host and the GPU hash differently."""
-    device = current()
-    on_gpu = [each for each in buffers if not (each.view.on_host or device.emulated)]
-    hashes = dict(zip(on_gpu, hash_on_device([each.view for each in on_gpu]), strict=True))
-    return [hashes[each] if each in hashes else _hash_on_host(each.view) for each in buffers]
+    on_gpu = [bool(view.size and not (view.on_host or current().emulated)) for view in views]
+    hashes = iter(
+        hash_on_device([view for view, is_on in zip(views, on_gpu, strict=True) if is_on])
+    )
+    return [
+        next(hashes) if is_on else _hash_on_host(view)
+        for view, is_on in zip(views, on_gpu, strict=True)
+    ]
 
 
 def _hash_on_host(view: View) -> int:
@@ -192,37 +149,49 @@ def hash_on_device(views: Sequence[View]) -> list[int]:
 
 
 def buffers_of(named: Iterable[tuple[str, Any]]) -> list[Buffer]:
-    """Return a buffer for each distinct array of numbers among the things, unless it is empty."""
-    found: dict[Any, Buffer] = {}
+    """Return a buffer for each distinct array of numbers that has memory which may be written."""
+    found: dict[Buffer, None] = {}
     for name, thing in named:
-        if not is_array(thing):
-            continue
-        try:
+        if is_array(thing) and has_plain_memory(thing):
             buffer = Buffer(thing, name)
-        except DeviceError:
-            raise
-        except (TypeError, ValueError, RuntimeError, BufferError, AttributeError):
-            continue  # The array is sparse, or deleted, or on another GPU.
-        holds_numbers = buffer.view.dtype.kind not in "OSUT"  # Those are objects and strings.
-        if buffer.address and buffer.view.size and holds_numbers:
-            found.setdefault(buffer.key, buffer)
-    return list(found.values())
+            if buffer.address and buffer.view.size:
+                found.setdefault(buffer)
+    return list(found)
+
+
+def has_plain_memory(array: Any) -> bool:
+    """Say whether its elements are numbers at fixed strides, on the host or on our GPU."""
+    if is_tensor(array):
+        torch = sys.modules["torch"]
+        is_special = array.is_nested or array.is_quantized or torch.nn.parameter.is_lazy(array)
+        is_wrapper = type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        is_here = array.is_cpu or (array.is_cuda and not array.get_device())
+        return bool(is_here and array.layout == torch.strided and not (is_special or is_wrapper))
+    if type(array).__name__.endswith(RAW_MEMORY):
+        return current().as_bytes(array) is not None
+    if isinstance(array, np.ndarray):
+        return array.dtype.kind not in "OSUTMm"  # Those are objects, strings and times.
+    if is_jax(array) or not hasattr(array, "shape"):
+        return False
+    return not (hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[1])
 
 
 def _as_stored(array: Any) -> Any:
-    """Return an array of the values that are in memory, which a lazy tensor's are not."""
+    """Return an array of the values that are in memory, which a lazy tensor's are not.
+
+    A tensor gets an alias, which stays with that memory if the tensor's ``data`` is set.
+    """
     if type(array).__name__.endswith(RAW_MEMORY):
         return current().as_bytes(array)
-    if hasattr(array, "resolve_conj"):
-        array = array.conj() if array.is_conj() else array
+    if is_tensor(array):
+        array = array.detach().conj() if array.is_conj() else array.detach()
         return array._neg_view() if array.is_neg() else array
     return array
 
 
 def names_of(buffers: Iterable[Buffer]) -> str:
     """Return up to three of the buffers' names, for a message."""
-    names = sorted({f"`{buffer.name}`" for buffer in buffers})
-    return ", ".join(names[:3])
+    return ", ".join(sorted({f"`{buffer.name}`" for buffer in buffers})[:3])
 
 
 def is_jax(thing: Any) -> bool:
@@ -234,4 +203,4 @@ def is_integer(dtype: np.dtype) -> bool:
 
     Floats are recognised by this being false, because NumPy does not count bfloat16 as a float.
     """
-    return dtype.kind in "biu"
+    return dtype.kind in "biu" or dtype.name.startswith(("int", "uint"))

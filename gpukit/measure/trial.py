@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpukit.device.arrays import is_array
-from gpukit.device.interface import Work
-from gpukit.measure.check.against import Against
-from gpukit.measure.check.matching import Check
+from gpukit.device.find_arrays import is_stateful
 from gpukit.results.timing import ARITHMETIC, COPIES, EMPTY, LIMIT
 
 
@@ -15,8 +13,8 @@ from gpukit.results.timing import ARITHMETIC, COPIES, EMPTY, LIMIT
 class Trial:
     """A trial keeps the arguments of ``gpukit.race`` for later."""
 
-    contenders: Mapping[str, Work]
-    check: Check | str | None = None
+    contenders: Mapping[str, Callable[..., Any]]
+    check: Callable[[Any], Any] | str | None = None
     nbytes: int | None = None
     graph: bool | Collection[str] = False
     wall: bool | Collection[str] = False
@@ -24,6 +22,7 @@ class Trial:
     reset: Callable[[], Any] | None = None
     flops: float | None = None
     outputs: Sequence[Any] | None = None
+    args: Sequence[Any] = ()
 
     def named(self, option: str) -> set[str]:
         """Return the contenders that the option ``graph`` or ``wall`` applies to."""
@@ -42,9 +41,7 @@ class Trial:
             raise TypeError("contenders must be a dict of at least one name and function")
         for name, work in self.contenders.items():
             if not isinstance(name, str) or not callable(work):
-                raise TypeError(
-                    f"contender {name!r} must be a name with a function of no arguments"
-                )
+                raise TypeError(f"contender {name!r} must be a name with a function")
             if name in reserved:
                 raise ValueError(f"the name {name!r} is kept for the limit: choose another")
         for option in ("graph", "wall"):
@@ -53,17 +50,24 @@ class Trial:
             raise ValueError(f"nbytes must be positive, got {self.nbytes}")
         if self.flops is not None and not 0 < self.flops < float("inf"):
             raise ValueError(f"flops must be positive, got {self.flops}")
-        if isinstance(self.check, str | Against):
-            named = self.check if isinstance(self.check, str) else self.check.contender
-            if named is not None and named not in self.contenders:
-                raise ValueError(f"check names no contender: {named!r}")
-        elif not (self.check is None or callable(self.check)):
+        named = (
+            self.check if isinstance(self.check, str) else getattr(self.check, "contender", None)
+        )
+        if named is not None and named not in self.contenders:
+            raise ValueError(f"check names no contender: {named!r}")
+        if not (self.check is None or isinstance(self.check, str) or callable(self.check)):
             raise TypeError("check must be a function, such as gpukit.matches(expected), or a name")
-        for option, arrays in {"inputs": self.inputs, "outputs": self.outputs}.items():
-            is_list = isinstance(arrays, Sequence) and all(map(is_array, arrays))
-            if not is_list and not (option == "outputs" and arrays is None):
-                raise TypeError(f"{option} must be a list of arrays, as in {option}=[x]")
+        if not isinstance(self.args, tuple | list):
+            raise TypeError("args must be a tuple, as in args=(x,)")
+        if not _is_list_of(self.inputs, lambda each: is_array(each) or is_stateful(each)):
+            raise TypeError("inputs must be a list of arrays or modules, as in inputs=[x, model]")
+        if not (self.outputs is None or _is_list_of(self.outputs, is_array)):
+            raise TypeError("outputs must be a list of arrays, as in outputs=[y]")
         if any(given is each for given in self.inputs for each in self.outputs or ()):
             raise ValueError("an array cannot be in both inputs and outputs: outputs are spoilt")
         if not (self.reset is None or callable(self.reset)):
             raise TypeError("reset must be a function of no arguments")
+
+
+def _is_list_of(things: Any, is_right: Callable[[Any], bool]) -> bool:
+    return isinstance(things, Sequence) and all(map(is_right, things))

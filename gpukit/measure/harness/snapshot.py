@@ -1,0 +1,282 @@
+"""The state that every call of a race starts from, and that the user's program gets back.
+
+It has two parts: the values in arrays, and which object each name, key or attribute is bound to.
+Putting both back in place keeps every tensor's identity, on which graphs and compiled code rely.
+"""
+
+import copy
+import pickle
+import random
+import sys
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from gpukit.device.arrays import View, is_array, is_tensor, view_of
+from gpukit.device.buffers import Buffer, buffers_of, fingerprints, saved
+from gpukit.device.current import current
+from gpukit.device.find_arrays import (
+    VARIABLES,
+    Found,
+    Global,
+    is_data,
+    is_generator,
+    is_stateful,
+    walk,
+)
+from gpukit.device.ownership import running_torch
+from gpukit.errors import OutOfMemoryError
+from gpukit.measure.harness.parts import parts_of, signature_of
+
+# Copies may take this share of the GPU's free memory, and beyond that this share of the host's.
+SHARE_OF_MEMORY = 0.5
+SHARE_OF_HOST_MEMORY = 0.5
+_CONTAINER = Path("/sys/fs/cgroup")
+
+
+class NoRoomForCopies(OutOfMemoryError):
+    """The arrays that a race can reach fit neither on the GPU nor on the host a second time."""
+
+
+class Binding:
+    """What one container, variable, tensor, object or generator holds, without what is in that."""
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+        self.held = self._read()
+        self.key = self._key(self.held)
+
+    def changed(self) -> bool:
+        return bool(self._key(self._read()) != self.key)
+
+    def new_arrays(self) -> list[Any]:
+        """Return the arrays in whatever it has gained."""
+        gained = [] if is_array(self.holder) else [e for e in self._read() if id(e) not in self.key]
+        return [each for _, each in walk(gained) if is_array(each)]
+
+    def contents(self) -> list[Any]:
+        """Return what it holds now, with the arrays deeper down."""
+        return [*self._read(), *self.new_arrays()]
+
+    def _read(self) -> list[Any]:
+        holder = self.holder
+        if isinstance(holder, dict):
+            return [each for pair in dict.items(holder) for each in pair]
+        if isinstance(holder, list | set | deque):
+            return list(holder)
+        if isinstance(holder, VARIABLES):
+            return [holder.cell_contents]
+        if is_tensor(holder):
+            grad = holder.grad if holder.is_leaf or holder.retains_grad else None
+            return [type(holder), grad, holder.requires_grad, holder.is_leaf, holder.data]
+        if isinstance(holder, np.random.Generator):
+            return [holder.bit_generator.state]
+        if is_generator(holder):
+            return [holder.getstate() if isinstance(holder, random.Random) else holder.get_state()]
+        return [type(holder)]  # A lazy module changes its class.
+
+    def _key(self, held: list[Any]) -> list[Any]:
+        if is_generator(self.holder):
+            return [pickle.dumps(held[0].tolist() if is_tensor(held[0]) else held[0])]
+        if is_tensor(self.holder):
+            data = held[-1]
+            has_strides = str(data.layout) == "torch.strided" and not data.is_nested
+            layout = [data.data_ptr(), data.shape, data.stride(), data.dtype] if has_strides else []
+            return [*map(id, held[:-1]), *layout]
+        return list(map(id, held))
+
+    def restore(self) -> None:
+        if not self.changed():
+            return
+        holder, held = self.holder, self.held
+        if isinstance(holder, dict | list | set | deque):
+            holder.clear()
+            pairs = (
+                dict(zip(held[::2], held[1::2], strict=True)) if isinstance(holder, dict) else held
+            )
+            holder.extend(held) if isinstance(holder, list | deque) else holder.update(pairs)
+        elif isinstance(holder, VARIABLES):
+            holder.cell_contents = held[0]
+        elif is_tensor(holder):
+            kind, grad, requires_grad, is_leaf, data = held
+            if is_leaf and not (holder.is_leaf or holder._is_view()):
+                holder.detach_()
+            holder.data = data
+            holder.__class__ = kind
+            if holder.is_leaf:
+                holder.requires_grad = requires_grad
+            holder.grad = grad
+            self.key = self._key(self._read())  # Resizing may have moved the storage.
+        elif isinstance(holder, np.random.Generator):
+            holder.bit_generator.state = held[0]
+        elif is_generator(holder):
+            (holder.setstate if isinstance(holder, random.Random) else holder.set_state)(held[0])
+        else:
+            holder.__class__ = held[0]
+
+
+def _bindings_in(root: Any) -> dict[int, Binding]:
+    holders = (each for _, each in walk(root) if is_tensor(each) or is_data(each))
+    return {id(each): Binding(each) for each in holders if not _is_unchanging(each)}
+
+
+def _is_unchanging(holder: Any) -> bool:
+    is_globals = isinstance(holder, dict) and "__builtins__" in holder
+    return is_globals or isinstance(holder, tuple) or (is_array(holder) and not is_tensor(holder))
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self.values: dict[Buffer, View] = {}
+        self.fingerprints: dict[Buffer, int] = {}
+        self.state: list[Buffer] = []  # These are gradients, or belong to a stateful object.
+        self.bindings: dict[int, Binding] = {}
+        self.generators: dict[int, Binding] = {}
+        self._replaced: list[Binding] = []  # These held before a first call set something up.
+        self._opaque: dict[int, tuple[Any, Any]] = {}  # Only its state_dict says what one holds.
+        # The user's other variables count as state once a call replaces an array in them.
+        self._variables: dict[Any, tuple[Any, list[Any], dict[int, Binding]]] = {}
+        self._versions: dict[Buffer, int] = {}
+        self._room = SHARE_OF_MEMORY * current().free_bytes()
+        self._cupy: dict[int, Any] = {}
+
+    def set_cupys_generator_aside(self) -> None:
+        """Its state cannot be read, so the race gets a new one, which is seeded for each call."""
+        self._cupy = getattr(sys.modules.get("cupy.random._generator"), "_random_states", {})
+        self._replaced.append(Binding(self._cupy))
+        self._cupy.clear()
+
+    def add(self, found: Found, is_private: bool = False) -> None:
+        """Save what has not been saved yet."""
+        torch = sys.modules.get("torch")
+        generators = [random._inst, np.random.mtrand._rand, *found.generators]  # type: ignore[attr-defined]
+        generators += [torch.default_generator] if torch else []
+        generators += [torch.cuda.default_generators[0]] if torch and running_torch() else []
+        self.generators |= {id(g): Binding(g) for g in generators if id(g) not in self.generators}
+
+        stateful = [each for _, each in found.stateful if id(each) not in self.bindings]
+        tensors = [each for _, each in found.arrays if is_tensor(each)]
+        self.bindings = (
+            _bindings_in((*stateful, *tensors, *found.variables * is_private)) | self.bindings
+        )
+        gradients = [each.grad for each in tensors if each.is_leaf]
+        self.state += buffers_of(walk((*stateful, *gradients)))
+        for each in stateful:
+            if not (torch and isinstance(each, torch.nn.Module | torch.optim.Optimizer)):
+                self._opaque[id(each)] = each, copy.deepcopy(each.state_dict())
+        for each in found.variables:
+            key = (id(each.namespace), each.name) if isinstance(each, Global) else id(each)
+            if key not in self._variables and (arrays := _arrays_in(each)):
+                self._variables[key] = each, arrays, _bindings_in(each)
+
+    def save(self, buffers: Iterable[Buffer]) -> None:
+        """Copy what these arrays hold now, unless they have a copy. Refuse if there is no room."""
+        new = [buffer for buffer in dict.fromkeys(buffers) if buffer not in self.values]
+        copies = {}
+        for buffer in new:
+            if not buffer.view.on_host and buffer.view.nbytes <= self._room:
+                with suppress(MemoryError):
+                    copies[buffer] = saved(buffer.view)
+                    self._room -= buffer.view.nbytes
+        if for_the_host := [buffer for buffer in new if buffer not in copies]:
+            _require_host_memory(sum(buffer.view.nbytes for buffer in for_the_host))
+        copies |= {buffer: view_of(buffer.read(), buffer.name) for buffer in for_the_host}
+        self.fingerprints.update(zip(new, fingerprints([each.view for each in new]), strict=True))
+        self.values |= copies
+        tensors = (each for each in new if is_tensor(each.array) and not each.array.is_inference())
+        self._versions |= {each: each.array._version for each in tensors}
+
+    def changed(self, among: Iterable[Buffer] | None = None) -> set[Buffer]:
+        """Return the arrays that no longer equal their copies."""
+        chosen = self.values if among is None else (b for b in among if b in self.values)
+        places = {buffer: now.view for buffer in chosen if (now := buffer.now())}
+        marks = zip(places, fingerprints(list(places.values())), strict=True)
+        return {buffer for buffer, mark in marks if mark != self.fingerprints[buffer]}
+
+    def rebound(self) -> list[Binding]:
+        """Return the bindings that have changed, those of the user's plain variables included."""
+        for key, (root, arrays, bindings) in list(self._variables.items()):
+            if not {*map(id, arrays)} <= {*map(id, _arrays_in(root))}:
+                self.bindings = bindings | self.bindings
+                del self._variables[key]
+        return [binding for binding in self.bindings.values() if binding.changed()]
+
+    @property
+    def has_opaque_state(self) -> bool:
+        return bool(self._opaque)
+
+    def drew(self) -> bool:
+        return bool(self._cupy) or any(each.changed() for each in self.generators.values())
+
+    def adopt(self, binding: Binding) -> list[Buffer]:
+        """Let calls start from what it holds now, and return its new arrays.
+
+        The user still gets back what it held before.
+        """
+        if not isinstance(binding.holder, VARIABLES):  # Another variable may have a buffer's size.
+            self._replaced.append(binding)
+        arrays = buffers_of(("its state", each) for each in binding.new_arrays())
+        self.bindings = _bindings_in(binding.holder) | self.bindings
+        self.bindings[id(binding.holder)] = Binding(binding.holder)
+        self.state += arrays
+        self.save(arrays)
+        return arrays
+
+    def mark_written(self, buffers: Iterable[Buffer]) -> None:
+        """Tell PyTorch, since a contender may keep a packed form of a tensor by its version."""
+        for buffer in buffers:
+            if buffer in self._versions:
+                sys.modules["torch"].autograd.graph.increment_version(buffer.array)
+
+    def restore(self, arrays: Iterable[Buffer], bindings: Iterable[Binding] = ()) -> None:
+        for binding in bindings:
+            binding.restore()
+        for buffer in arrays:
+            if now := buffer.now():
+                now.write(self.values[buffer])
+                # A tensor that PyTorch takes for unchanged may be needed by a graph, and stays so.
+                if buffer in self._versions and buffer.array._version != self._versions[buffer]:
+                    self.mark_written([buffer])
+
+    def restore_all(self, arrays: Iterable[Buffer], generators: bool = True) -> None:
+        self.restore(arrays, [*self.bindings.values(), *[*self.generators.values()] * generators])
+        for each in self._cupy.values() if generators else ():
+            each.seed(0)
+        for each, state in self._opaque.values():
+            if signature_of(parts_of(each.state_dict())) != signature_of(parts_of(state)):
+                each.load_state_dict(copy.deepcopy(state))
+
+    def put_back(self, spared: Iterable[Buffer] = ()) -> None:
+        """Give the user everything back, but for the values in ``spared``."""
+        current().synchronize()
+        self.rebound()
+        self.restore((), self.bindings.values())
+        changed = {buffer for buffer in self.changed() if buffer not in spared}
+        results = {buffer: saved(buffer.view) for buffer in spared if buffer.overlaps(changed)}
+        self.restore_all(changed)
+        self.restore((), reversed(self._replaced))
+        for buffer, values in results.items():
+            buffer.write(values)
+        current().synchronize()
+
+
+def _arrays_in(root: Any) -> list[Any]:
+    return [each for _, each in walk(root, until=is_stateful) if is_array(each)]
+
+
+def _require_host_memory(nbytes: int) -> None:
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # A container may have less than its machine.
+        most, used = (int((_CONTAINER / f"memory.{n}").read_text()) for n in ("max", "current"))
+        statistics = dict(map(str.split, (_CONTAINER / "memory.stat").read_text().splitlines()))
+        free = min(free, most - used + int(statistics["file"]))  # Cached files can be dropped.
+    if nbytes > SHARE_OF_HOST_MEMORY * free:
+        raise NoRoomForCopies(
+            f"the check has no room to copy the arrays that the race can reach: {nbytes:,} bytes "
+            f"do not fit on the GPU, and the host has {free:,} free"
+        )
