@@ -32,7 +32,9 @@ PROCESSES = min(os.cpu_count() or 1, 12)
 MAX_WRONG_TWINS = 0.01
 FORMS = ("args", "closure", "twin")
 # In these, float32 computes something else than bfloat16 does, and not the same with less rounding.
-TRULY_DIFFERENT: dict[str, str] = {}
+TRULY_DIFFERENT = {
+    **dict.fromkeys(("rand_like", "randn_like", "normal"), "it seeds itself, and draws by dtype"),
+}
 
 Outcome = tuple[str, str]  # This is the result, and the note.
 
@@ -41,11 +43,11 @@ def device() -> str:
     return "cuda" if on_gpu() else "cpu"
 
 
-def race(works: dict[str, Callable[..., Any]], args: tuple[Any, ...], with_args: bool) -> Race:
+def race(works: dict[str, Any], args: tuple[Any, ...], with_args: bool, timed: bool = True) -> Race:
     """The first of the works is the reference."""
     if not with_args:
         works, args = {name: functools.partial(f, *args) for name, f in works.items()}, ()
-    if on_gpu():
+    if timed and on_gpu():
         return gpukit.race(works, args=args, check=next(iter(works)))
     return verify(gpukit.Trial(works, next(iter(works)), args=args))[0]
 
@@ -57,7 +59,9 @@ def everyday(name: str, with_args: bool = True) -> Race:
     return race(dict(zip(("reference", "rival", "faulty"), works, strict=True)), args, with_args)
 
 
-def table_entry(make: Callable[..., Any], backward: bool, form: str) -> Outcome | None:
+def table_entry(
+    make: Callable[..., Any], backward: bool, form: str, timed: bool = True
+) -> Outcome | None:
     """Return the worse of the two contenders' outcomes, or None if PyTorch cannot run the pair."""
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
@@ -69,7 +73,7 @@ def table_entry(make: Callable[..., Any], backward: bool, form: str) -> Outcome 
             reference, rival, args = make(device(), backward, form == "twin")
         except Exception:
             return None
-        found = race({"a": reference, "b": rival}, args, with_args=form != "closure")
+        found = race({"a": reference, "b": rival}, args, form != "closure", timed)
     order = ["failed", "wrong", "", "unchecked", "right"]
     worse = min(found["a"], found["b"], key=lambda timing: order.index(timing.result))
     return worse.result, worse.note

@@ -37,6 +37,7 @@ def _gradients(result: Any, inputs: list[Any]) -> Any:
         torch.arange(y.numel(), device=y.device).cos().view(y.shape).to(y.dtype) for y in outputs
     ]
     leaves = [each for each in inputs if each.requires_grad]
+    assert outputs and leaves, "it has no gradient"
     return torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
 
 
@@ -87,6 +88,8 @@ def module(info: Any, device: str, backward: bool, twin: bool) -> Pair:
     """A twin works on a copy of the module, so it is raced where a call leaves no state."""
     dtype = torch.bfloat16 if twin else torch.float32
     model, args, kwargs = _module_and_inputs(info, device, dtype, training=not twin)
+    if twin:
+        model(*args, **kwargs)  # A lazy module gets its weights.
     for each in _tensors(args):
         if each.is_leaf:
             each.requires_grad_(backward and each.is_floating_point())

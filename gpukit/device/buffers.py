@@ -164,6 +164,7 @@ def has_plain_memory(array: Any) -> bool:
     if is_tensor(array):
         torch = sys.modules["torch"]
         is_special = array.is_nested or array.is_quantized or torch.nn.parameter.is_lazy(array)
+        is_special = is_special or array._is_zerotensor()
         is_wrapper = type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         is_here = array.is_cpu or (array.is_cuda and not array.get_device())
         return bool(is_here and array.layout == torch.strided and not (is_special or is_wrapper))

@@ -42,12 +42,8 @@ def private_copy(original: Any, widen: bool = False) -> Copy:
     memo = {id(thing): thing for thing in things if not (is_array(thing) or _is_copied(thing))}
     allocations: list[Allocation] = []
     try:
-        for script in filter(is_script, things):  # It copies its own tensors.
-            if id(script) not in memo:
-                twin = copy.deepcopy(script, memo)
-                mine, theirs = (each.state_dict(keep_vars=True).values() for each in (script, twin))
-                memo.update(zip(map(id, mine), theirs, strict=True))
-                memo.update(zip(map(id, script.modules()), twin.modules(), strict=True))
+        for script in filter(is_script, things):
+            memo |= {} if id(script) in memo else _twins_of_script(script)
         arrays = [array for array in arrays if id(array) not in memo]
         memo |= {id(array): _widened(array) for array in arrays if widen and _has_floats(array)}
         plain = [array for array in arrays if id(array) not in memo and _is_plain(array)]
@@ -64,6 +60,17 @@ def private_copy(original: Any, widen: bool = False) -> Copy:
             _complete(thing, memo[id(thing)], memo)
     current().synchronize()
     return Copy(value, allocations, memo)
+
+
+def _twins_of_script(script: Any) -> dict[int, Any]:
+    """A scripted module copies its own tensors, as results of an operation and not as leaves."""
+    twin = copy.deepcopy(script)
+    mine, theirs = (
+        [*each.modules(), *each.buffers(), *each.parameters()] for each in (script, twin)
+    )
+    for original, parameter in zip(script.parameters(), twin.parameters(), strict=True):
+        parameter.detach_().requires_grad_(original.requires_grad)
+    return dict(zip(map(id, mine), theirs, strict=True))
 
 
 def _is_copied(thing: Any) -> bool:
@@ -109,7 +116,9 @@ def _widened(array: Any) -> Any:
 
 def _copy_alone(array: Any) -> Any:
     if is_tensor(array):
-        return copy.deepcopy(array) if array.is_leaf else _like(array, array.detach().clone())
+        if array.is_leaf and str(array.layout) == "torch.strided" and not array.is_nested:
+            return copy.deepcopy(array)
+        return _like(array, array.detach().clone())
     return array.copy() if isinstance(array, np.ndarray) or is_jax(array) else array
 
 

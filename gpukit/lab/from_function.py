@@ -36,7 +36,7 @@ _INTEGERS = {
 # The notebook's own code uses these names.
 _TAKEN = re.compile(
     r"np|gpukit|functools|sum|seed|run|function|version|before|after|revision|contenders|nbytes"
-    r"|functions|written|returned"
+    r"|functions|returned"
 )
 _NEEDS_ITS_OWN_BUILD = re.compile(r'(?m)^\s*#\s*include\s*[<"]((?:torch|ATen|c10|pybind11)/[^>"]+)')
 _NVIDIAS_LIBRARY = re.compile(r"cu(blas|dnn|fft|rand|solver|sparse)|nccl|nvtx")
@@ -44,9 +44,9 @@ _OBJECT = re.compile(r"\b(Tensor|TensorView|vector|string|optional)\b")
 _THE_OTHER_WAY = """Call it from Python instead. Write a bench.py such as
 
     def case(n, seed):
-        import torch, your_package
+        import gpukit, torch, your_package
         x = torch.randn(n, 1024, device="cuda")
-        return lambda: your_package.your_function(x)
+        return gpukit.Trial({"work": your_package.your_function}, args=(x,))
 
 and give the command that builds the project, if it needs one:
 

@@ -1,8 +1,12 @@
 """gpukit's operations as PyTorch functions, and layers that replace PyTorch's and pytorch-crf's."""
 
+from gpukit.torch.bridge import refuse_torchscript
 from gpukit.torch.crf import CRF
 from gpukit.torch.functions import log_softmax, maxout, softmax
 from gpukit.torch.normalization import LayerNorm, layer_norm
 from gpukit.torch.rnn import LSTM, lstm
 
 __all__ = ["CRF", "LSTM", "LayerNorm", "layer_norm", "log_softmax", "lstm", "maxout", "softmax"]
+
+for _name in __all__:  # torch.jit.script calls this before it reads any source.
+    globals()[_name].__prepare_scriptable__ = refuse_torchscript

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -107,6 +107,8 @@ def operator(
     def dispatch(*inputs: Any) -> Any:
         if torch.compiler.is_compiling():
             return registered(*inputs)
+        if torch._C._get_tracing_state():
+            refuse_torchscript()
         if torch._C._are_functorch_transforms_active():
             return transformed.apply(*inputs)
         if _needs_the_dispatcher(inputs):
@@ -114,6 +116,12 @@ def operator(
         return apply(*inputs) if backward or torch.is_grad_enabled() else run(*inputs)
 
     return dispatch
+
+
+def refuse_torchscript(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "gpukit's layers cannot be traced or scripted by torch.jit: use torch.export"
+    )
 
 
 def _needs_the_dispatcher(inputs: tuple[Any, ...]) -> bool:

@@ -113,10 +113,10 @@ def test_weights_that_the_set_up_packed_are_right(x, check, pack, in_args):
     assert set(results(checked(works, checks.get(check, check), args=args)).values()) == {"right"}
 
 
-def test_one_that_ignores_a_weight_of_ones_is_wrong(x):
+def test_one_that_ignores_a_weight_of_ones_is_not_right(x):
     works = {"plain": lambda x, w: x.get() * w, "forgets": lambda x, w: x.get()}
     found = checked(works, "plain", args=(x, np.ones(N, "float32")))
-    assert results(found) == {"plain": "right", "forgets": "wrong"}
+    assert results(found) == {"plain": "right", "forgets": "unchecked"}
 
 
 def test_a_mask_of_floats_is_not_scaled(x):

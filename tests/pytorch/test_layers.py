@@ -253,3 +253,18 @@ def test_the_lstm_and_the_crf_under_torch_func(layer, transform):
     else:
         (expected,) = torch.autograd.grad(loss(x[0]), x)
         torch.testing.assert_close(torch.func.grad(loss)(x[0].detach()), expected[0])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layer", ["LayerNorm", "LSTM", "softmax"])
+def test_torchscript_is_refused_in_favour_of_export(layer):
+    class Softmax(torch.nn.Module):
+        def forward(self, x):
+            return ours.softmax(x)
+
+    made = {"LayerNorm": lambda: ours.LayerNorm(8), "LSTM": lambda: ours.LSTM(8, 8)}
+    model, x = made.get(layer, Softmax)().to(DEVICE), torch.randn(3, 2, 8, device=DEVICE)
+    for convert in (lambda: torch.jit.trace(model, x), lambda: torch.jit.script(model)):
+        with pytest.raises(RuntimeError, match=r"use torch\.export"):
+            convert()
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))

@@ -4,6 +4,7 @@ Most results are within the default tolerance. Only when one is not is the refer
 to measure that room: as it is, in float64, and on inputs that are rounded once more.
 """
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
@@ -63,6 +64,7 @@ class Answer(Matcher):
         self.has_args = bool(reference.entry.alterable)
         self.inputs: list[View] = []  # The reference reads these, if it is in this process.
         self._exact: dict[str, Expected] = {}
+        self._is_exact_near = False
         self._has_measured = not given.are_default
         self._state = {name: list(parts) for name, parts in outcome.state.items()}
         returned = [outcome.signature[name] for name in self.wanted]
@@ -142,16 +144,18 @@ class Answer(Matcher):
         for views in self._samples():
             for name, view in views.items():
                 samples[name].append(saved(view))
-        self._exact = self._in_float64()
+        wide = self._in_float64()
+        self._exact = {name: Expected(view, self.given) for name, view in wide.items()}
+        # A raw kernel reads doubles as floats, and gives nonsense.
+        self._is_exact_near = bool(wide) and self.is_near(wide)
         for name, want in self.wanted.items():
-            self.standards[name] = rounding.measured_standard(
-                self._exact.get(name, want), samples[name]
-            )
+            exact = self._exact[name] if self._is_exact_near and name in wide else want
+            self.standards[name] = rounding.measured_standard(exact, samples[name])
         return True
 
     def _samples(self) -> Iterator[Views]:
         entry = self.reference.entry
-        again = [self.variation] * (0 if entry.repeats else REPEATS)
+        again = [self.variation] * (1 if entry.repeats else REPEATS)
         again += [self.variation._replace(nudge=seed) for seed in NUDGES if entry.alterable]
         for variation in again:
             with suppress(AssertionError):
@@ -159,8 +163,8 @@ class Answer(Matcher):
                 if outcome and self.is_near(views := self.views_of(outcome)):
                     yield views
 
-    def _in_float64(self) -> dict[str, Expected]:
-        """Dropout draws another mask in float64, and a raw kernel may read doubles as floats."""
+    def _in_float64(self) -> Views:
+        """Dropout would draw another mask in float64."""
         entry = self.reference.entry
         if not entry.alterable or entry.draws:
             return {}
@@ -168,8 +172,9 @@ class Answer(Matcher):
         with torch.compiler.set_stance("force_eager") if torch else nullcontext():
             outcome = attempt(self.reference, self.variation._replace(in_float64=True))
         with suppress(AssertionError):
-            if outcome and self.is_near(views := self.views_of(outcome)):
-                return {name: Expected(view, self.given) for name, view in views.items()}
+            views = self.views_of(outcome) if outcome else {}
+            if all(view.shape == self.wanted[name].shape for name, view in views.items()):
+                return views
         return {}
 
     def is_near(self, found: Views) -> bool:
@@ -189,6 +194,8 @@ class Answer(Matcher):
     def _excuse(
         self, callee: Callee, outcome: Outcome, found: Views, misses: Misses
     ) -> Inconclusive | None:
+        if self._exact and all(self._is_exact(name, view) for name, view in found.items()):
+            return Excused("it gives what the reference does in float64")
         if any(each.not_finite for each in misses.values()):
             return None
         if self._agrees_in_float64(callee, found, misses):
@@ -209,8 +216,14 @@ class Answer(Matcher):
             )
         return None
 
+    def _is_exact(self, name: str, found: View) -> bool:
+        exact = self._exact[name]
+        noise = rounding.error_of(self.wanted[name].view, exact).typical / 100
+        error = rounding.error_of(found, exact, noise if math.isfinite(noise) else 0)
+        return not error.typical if is_integer(found.dtype) else error.local <= 1
+
     def _agrees_in_float64(self, callee: Callee, found: Views, misses: Misses) -> bool:
-        if not (self._exact and callee.entry.alterable):
+        if not (self._is_exact_near and callee.entry.alterable):
             return False
         with suppress(AssertionError):
             if outcome := attempt(callee, self.variation._replace(in_float64=True)):

@@ -100,7 +100,7 @@ class OtherInputs:
             if self._complaint(witness, variation):
                 how = f"{_with(entry, variation)}, its result stays the same"
                 raise WrongResult(f"it does not follow its input: {how}")
-        if ANOTHER_SEED in entry.alterable:
+        if reference or ANOTHER_SEED in entry.alterable:  # As the gradient of a sum, it need not.
             return entry.add_note("on these inputs")
         return entry.leave_unchecked("its result stays the same when its arguments change")
 

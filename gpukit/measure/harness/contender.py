@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from gpukit.device.arrays import POISON, is_array
+from gpukit.device.arrays import POISON
 from gpukit.device.buffers import Buffer, buffers_of, fingerprints, names_of
 from gpukit.device.current import current
 from gpukit.device.find_arrays import MAX_VISITED, search
@@ -184,9 +184,9 @@ class Contender:
         if not (grown := {each: each.contents() for each in rebound if each.new_arrays()}):
             return
         first = signature_of(parts_of(result))
-        tensors = [each for each in rebound if is_array(each.holder)]
+        others = [each for each in rebound if each not in grown]
         self.state.dirty = None
-        snapshot.restore(self.writes, [*tensors, *snapshot.generators.values()])
+        snapshot.restore(self.writes, [*others, *snapshot.generators.values()])
         second = signature_of(parts_of(self.run()))
         for binding, contents in grown.items():
             is_same = list(map(id, contents)) == list(map(id, binding.contents()))

@@ -36,7 +36,7 @@ def _as_array(thing: Any) -> Any:
             return thing.cfloat()
         if thing.is_quantized or has_plain_memory(thing):
             return thing.dequantize() if thing.is_quantized else thing
-        return dense if has_plain_memory(dense := thing.detach().to_dense()) else None
+        return dense if has_plain_memory(dense := thing.detach().to_dense().clone()) else None
     if is_jax(thing) and "4" in thing.dtype.name.replace("64", "").replace("e4", ""):
         return np.asarray(thing)  # DLPack has no types of four bits.
     if isinstance(thing, str | bytes):

@@ -56,8 +56,10 @@ class Binding:
 
     def new_arrays(self) -> list[Any]:
         """Return the arrays in whatever it has gained."""
-        gained = [] if is_array(self.holder) else [e for e in self._read() if id(e) not in self.key]
-        return [each for _, each in walk(gained) if is_array(each)]
+        held = [] if is_array(self.holder) else self._read()
+        values = held[1::2] if isinstance(self.holder, dict) else held
+        gained = [each for each in values if id(each) not in self.key]
+        return [each for _, each in walk(gained, until=is_array) if is_array(each)]
 
     def contents(self) -> list[Any]:
         """Return what it holds now, with the arrays deeper down."""
