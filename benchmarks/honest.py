@@ -12,13 +12,15 @@ they are checked on the CPU, and not timed. tests/pytorch/test_honest.py runs a 
 import functools
 import multiprocessing
 import os
+import queue
 import sys
+import threading
 import time
+import traceback
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -28,7 +30,8 @@ from gpukit.measure.race import verify
 from gpukit.measure.timer import on_gpu
 from gpukit.results.timing import Race
 
-PROCESSES = min(os.cpu_count() or 1, 12)
+PROCESSES = min(os.cpu_count() or 1, 6)
+TIMED_EVERY = 40  # The other entries of the tables get every check, and no timing.
 MAX_WRONG_TWINS = 0.01
 FORMS = ("args", "closure", "twin")
 # In these, float32 computes something else than bfloat16 does, and not the same with less rounding.
@@ -87,7 +90,7 @@ def _table_outcomes(number: int) -> dict[tuple[bool, str], Outcome | None]:
     for backward in (False, True):
         for form in FORMS:
             try:
-                found[backward, form] = table_entry(make, backward, form)
+                found[backward, form] = table_entry(make, backward, form, number % TIMED_EVERY == 0)
             except gpukit.DeviceError:
                 os._exit(1)
             except Exception as error:
@@ -102,24 +105,25 @@ def _everyday_outcomes(name: str) -> tuple[list[dict[str, Outcome]], float]:
     return outcomes, time.monotonic() - began
 
 
-def _in_processes(function: Callable[[Any], Any], items: list[Any]) -> dict[Any, Any]:
-    """An item that ends its process, as a fault on the GPU does, gets None."""
+def _in_processes(function: Callable[[Any], Any], items: list[Any]) -> Iterator[tuple[Any, Any]]:
+    """Yield each item with its outcome. One that ends its process, as a fault does, has None."""
+    found: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+    pending = deque(items)
 
-    def serve(share: list[Any]) -> dict[Any, Any]:
-        found: dict[Any, Any] = {}
-        while pending := share[len(found) :]:
+    def serve() -> None:
+        while pending:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                for item in pending:
-                    try:
-                        found[item] = process.submit(function, item).result()
-                    except BrokenProcessPool:
-                        found[item] = None
-                        break
-        return found
+                try:
+                    while pending:
+                        item = pending.popleft()
+                        found.put((item, process.submit(function, item).result()))
+                except Exception:
+                    traceback.print_exc()
+                    found.put((item, None))
 
-    with ThreadPoolExecutor(PROCESSES) as threads:
-        shares = threads.map(serve, [items[n::PROCESSES] for n in range(PROCESSES)])
-        return {item: outcome for share in shares for item, outcome in share.items()}
+    for _ in range(PROCESSES):
+        threading.Thread(target=serve).start()
+    return (found.get() for _ in items)
 
 
 def run_everyday(*names: str) -> bool:
@@ -127,7 +131,7 @@ def run_everyday(*names: str) -> bool:
 
     chosen = list(names or (RACES if on_gpu() else ON_THE_CPU))
     tally: dict[str, Counter[str]] = defaultdict(Counter)
-    for name, found in _in_processes(_everyday_outcomes, chosen).items():
+    for name, found in _in_processes(_everyday_outcomes, chosen):
         outcomes, seconds = found or ([{"rival": ("failed", "its process ended")}] * 2, 0)
         print(f"{name}, {seconds:.1f} s")
         for form, race in zip(FORMS, outcomes, strict=False):
@@ -145,9 +149,8 @@ def run_tables(every: str = "1") -> bool:
 
     names = [name for name, _ in entries()]
     tally: dict[str, Counter[str]] = defaultdict(Counter)
-    for number, found in _in_processes(
-        _table_outcomes, list(range(len(names)))[:: int(every)]
-    ).items():
+    numbers = list(range(len(names)))[:: int(every)]
+    for number, found in _in_processes(_table_outcomes, numbers):
         for (backward, form), outcome in (
             found or {(False, "args"): ("failed", "it ended")}
         ).items():

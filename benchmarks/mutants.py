@@ -28,7 +28,7 @@ from gpukit.lab import notebooks, sanitizer
 from gpukit.measure.race import measure
 
 MOST_CALLED_RIGHT = 0.02
-PROCESSES = 8
+PROCESSES = 6
 WITH_ARGS = "--closures" not in sys.argv
 MOST_SECONDS = 120  # A variant that takes longer has hung.
 _NOTEBOOK = """import gpukit

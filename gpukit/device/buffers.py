@@ -1,5 +1,6 @@
 """Reading, saving, filling and fingerprinting an array, whichever library made it."""
 
+import re
 import sys
 import zlib
 from collections.abc import Iterable, Sequence
@@ -197,6 +198,11 @@ def names_of(buffers: Iterable[Buffer]) -> str:
 
 def is_jax(thing: Any) -> bool:
     return type(thing).__module__.startswith("jax") and is_array(thing)
+
+
+def is_packed(thing: Any) -> bool:
+    """Say whether it is one of JAX's arrays of under eight bits, which DLPack cannot describe."""
+    return is_jax(thing) and bool(re.fullmatch(r"u?int[124]|float[46]_.*", thing.dtype.name))
 
 
 def is_integer(dtype: np.dtype) -> bool:

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from gpukit.device.arrays import view_of
-from gpukit.device.buffers import is_jax
+from gpukit.device.buffers import is_jax, is_packed
 from gpukit.device.find_arrays import search
 from gpukit.device.graph import Graph
 from gpukit.device.interface import Work
@@ -211,7 +211,8 @@ class Runner:
         self._result = self.work()
         if not self._every_stream:
             for array in _jax_arrays(self._result):
-                view_of(array, "result")  # Taking a view makes the current stream wait for it.
+                # Taking a view makes the current stream wait for it.
+                array.block_until_ready() if is_packed(array) else view_of(array, "result")
 
 
 class Yardstick(Runner):

@@ -107,19 +107,20 @@ def test_other_libraries_arrays_are_refereed(library):
     x = module.from_dlpack(gpukit.random(1000))
     y, expected = 2 * x, 2 * x
 
-    def double(n, out):
+    def double(n, x, out):
         module.multiply(x[:n], 2, out=out[:n])
         return out + 0
 
-    works = {"all": lambda: double(1000, y), "half": lambda: double(500, y)}
-    works["in place"] = lambda: double(1000, x)
+    works = {"all": lambda x, y: double(1000, x, y), "half": lambda x, y: double(500, x, y)}
+    works["in place"] = lambda x, y: double(1000, x, x)
+    for graph in (False, True):
+        race = gpukit.race(works, args=(x, y), check="all", graph=graph, budget=0)
+        assert [race[name].result for name in works] == ["right", "wrong", "right"], race
+    closures = {name: lambda work=work: work(x, y) for name, work in works.items()}
     for inputs, last in [([], "wrong"), ([x], "right")]:
-        race = gpukit.race(
-            works, check=lambda got: (got == expected).all(), inputs=inputs, budget=0
-        )
+        options = {"inputs": inputs, "outputs": [y], "budget": 0}
+        race = gpukit.race(closures, check=lambda got: (got == expected).all(), **options)
         assert [race[name].result for name in works] == ["right", "wrong", last], race
-    race = gpukit.race(works, check="all", inputs=[x], graph=True, budget=0)
-    assert [race[name].result for name in works] == ["right", "wrong", "right"], race
 
 
 def test_a_time_with_the_hosts_is_never_set_against_one_without(clock):

@@ -221,3 +221,35 @@ def test_a_rival_may_have_its_own_module_among_the_arguments():
     models[1].load_state_dict(models[0].state_dict())
     works = {name: lambda ms, x, n=n: run(ms[n], x) for n, name in enumerate("abc")}
     assert results(True, (models, randn(16, 8)), **works) == ["right", "right", "wrong"]
+
+
+def test_a_rival_that_changes_the_module_is_wrong_if_the_reference_does_not():
+    def meddles(model, x):
+        y = model(x)
+        model.bias.data += 1
+        return y
+
+    args = nn.Linear(8, 8).to(DEVICE), randn(4, 8)
+    assert results(True, args, a=lambda model, x: model(x), b=meddles) == ["right", "wrong"]
+
+
+def test_a_bias_before_a_norm_has_a_gradient_of_noise_alone():
+    def gradients(layout, narrow, net, optimizer, x):
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=narrow):
+            loss = net(x.contiguous(memory_format=layout)).square().mean()
+        loss.backward()
+        found = [each.grad.clone() for each in net.parameters()]
+        optimizer.step()
+        return found
+
+    layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3)
+    net = nn.Sequential(*layers).to(DEVICE)
+    args = net, torch.optim.Adam(net.parameters()), randn(8, 3, 16, 16)
+    for narrow in (True, False):
+        works = {
+            "a": functools.partial(gradients, torch.contiguous_format, narrow),
+            "b": functools.partial(gradients, torch.channels_last, True),
+        }
+        assert results(True, args, **works) == ["right", "right"]
+        assert results(False, args, **works)[1] in ("right", "unchecked")

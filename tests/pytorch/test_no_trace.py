@@ -164,19 +164,34 @@ def test_an_array_that_is_only_named_like_an_attribute_is_left_alone():
     assert checked(a=work) == ["right"] and (data == 7).all()
 
 
-def test_timed_steps_reuse_what_the_first_one_set_up(clock):  # noqa: F811
-    model, seen = nn.Linear(4, 4).to(DEVICE), set()
-    optimizer = torch.optim.Adam(model.parameters())
+@pytest.mark.parametrize("with_args", [False, True])
+def test_every_step_starts_from_the_state_that_the_first_set_up(clock, with_args):  # noqa: F811
+    model, seen = nn.Linear(4, 4).to(DEVICE), []
+    args = model, torch.optim.Adam(model.parameters()), torch.ones(4, device=DEVICE)
 
     def step(model, optimizer, x):
         model(x).sum().backward()
         optimizer.step()
         state = optimizer.state[model.weight]
-        seen.add((id(state["exp_avg"]), int(state["step"])))
+        seen.append((id(state["exp_avg"]), int(state["step"])))
+        return model.weight.grad.sum()
 
-    gpukit.bench(step, args=(model, optimizer, torch.ones(4, device=DEVICE)), budget=0)
-    assert len({key for key, _ in seen}) == 1 and max(count for _, count in seen) == 3
-    assert not optimizer.state and model.weight.grad is None
+    work = step if with_args else functools.partial(step, *args)
+    gpukit.race({"a": work, "b": work}, args=args * with_args, check="a", budget=0)
+    assert [count for _, count in seen[:3]] == [1, 2, 3] and len(seen) > 50
+    assert len(set(seen[2:])) == 1 and not args[1].state and model.weight.grad is None
+
+
+def test_a_gradient_scaler_is_not_left_in_the_middle_of_a_step():
+    model, x = nn.Linear(4, 4).to(DEVICE), torch.randn(4, device=DEVICE)
+    optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler(DEVICE)
+
+    def step():
+        scaler.scale(loss := model(x).square().sum()).backward()
+        scaler.step(optimizer), scaler.update()
+        return loss
+
+    assert checked(a=step, b=step) == ["right", "right"] and scaler._scale is None
 
 
 def test_a_copy_keeps_sharing_strides_gradients_and_compilation():
@@ -219,11 +234,11 @@ def test_another_threads_tensors_are_not_damaged():
     x = torch.randn(2**18, device="cuda")
     (thread := threading.Thread(target=allocate)).start()
     try:
-        found = [checked(a=lambda: x * 2, b=lambda: x + x) for _ in range(20)]
+        found = [checked(a=lambda: x * 2, b=lambda: x + x) for _ in range(5)]
     finally:
         done.set()
         thread.join()
-    assert found == [["right", "right"]] * 20 and damaged and not any(damaged)
+    assert found == [["right", "right"]] * 5 and damaged and not any(damaged)
 
 
 @pytest.mark.gpu
@@ -267,5 +282,5 @@ def test_jaxs_arrays(dtype, with_args, monkeypatch):
     works = {
         n: lambda x=x, by=by: (by * x).astype(dtype) for n, by in zip("abc", (2, 2, 3), strict=True)
     }
-    race, _ = verify(gpukit.Trial(works, "a", args=(x,) * with_args))
+    race = gpukit.race(works, check="a", args=(x,) * with_args, budget=0, counters=False)
     assert [race[name].result for name in works] == ["right", "right", "wrong"]

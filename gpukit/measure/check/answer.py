@@ -6,6 +6,7 @@ to measure that room: as it is, in float64, and on inputs that are rounded once 
 
 import math
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Protocol
@@ -14,8 +15,16 @@ from gpukit.device.arrays import View, view_of
 from gpukit.device.buffers import is_integer, saved
 from gpukit.device.current import current
 from gpukit.measure.check import rounding
+from gpukit.measure.check.comparing import Differences
 from gpukit.measure.check.expected import Expected, Tolerances, is_small
-from gpukit.measure.check.matching import Inconclusive, Matcher, Misses, Views, may_be_narrower
+from gpukit.measure.check.matching import (
+    NARROWER,
+    Inconclusive,
+    Matcher,
+    Misses,
+    Views,
+    may_be_narrower,
+)
 from gpukit.measure.entry import Entry, Raised
 from gpukit.measure.harness.arguments import AS_GIVEN, Variation
 from gpukit.measure.harness.contender import Outcome
@@ -42,7 +51,7 @@ class Excused(Inconclusive):
 
 def attempt(callee: Callee, variation: Variation) -> Outcome | None:
     """Return None if the contender refuses these inputs, or they do not fit."""
-    with suppress(Raised, MemoryError):
+    with suppress(Raised, MemoryError), warnings.catch_warnings(action="ignore"):
         return callee.call(variation)
     current().synchronize()  # After a device fault nobody can run, and this raises it.
     return None
@@ -61,7 +70,6 @@ class Answer(Matcher):
         self.variation = variation
         self.signature = outcome.signature
         self.is_a_contender = False
-        self.has_args = bool(reference.entry.alterable)
         self.inputs: list[View] = []  # The reference reads these, if it is in this process.
         self._exact: dict[str, Expected] = {}
         self._is_exact_near = False
@@ -118,22 +126,30 @@ class Answer(Matcher):
 
     def judge(self, callee: Callee, outcome: Outcome, is_first: bool = True) -> float:
         """Return the error, or raise AssertionError. Of a later call only the result is judged."""
+        changed = callee.entry.changes_the_module
+        if changed and self.is_a_contender and not self.reference.entry.changes_the_module:
+            raise AssertionError(f"it changes `{changed}`, which the reference leaves as it is")
         found = self.views_of(outcome, with_state=is_first)
         is_narrower = self.is_a_contender or may_be_narrower(self.paired(outcome.returned))
         error, misses = self.compare(found)
         if not misses:
             return error
         if not self.given.are_default:
-            raise self.refusal(found, misses, False)
+            raise self.refusal(found, misses, "")
         found = {name: saved(view) for name, view in found.items()}  # Calls would overwrite them.
         if callee is not self.reference and self.measure_rounding():
             error, misses = self.compare(found)
             if not misses:
                 return error
-        refusal = self.refusal(found, misses, is_narrower or bool(outcome.state))
+        doubt = NARROWER.replace("args=, or ", "") if callee.entry.alterable else NARROWER
         if is_first and callee is not self.reference:
-            refusal = self._excuse(callee, outcome, found, misses) or refusal
-        raise self._ties(found, misses) or refusal
+            if self._exact and all(self._is_exact(name, view) for name, view in found.items()):
+                raise Excused("it gives what the reference does in float64")
+            if not any(each.not_finite for each in misses.values()):
+                doubt = self._try_in_float64(callee, found, misses) or doubt
+                self._allow_for_other_draws(outcome, misses)
+        may_doubt = is_narrower or bool(outcome.state)
+        raise self._ties(found, misses) or self.refusal(found, misses, doubt * may_doubt)
 
     def measure_rounding(self) -> bool:
         """Give each part a standard. Return False if that had been done already."""
@@ -191,61 +207,57 @@ class Answer(Matcher):
             far += view.size * (not error <= rounding.MAX_ERROR)
         return near >= far
 
-    def _excuse(
-        self, callee: Callee, outcome: Outcome, found: Views, misses: Misses
-    ) -> Inconclusive | None:
-        if self._exact and all(self._is_exact(name, view) for name, view in found.items()):
-            return Excused("it gives what the reference does in float64")
-        if any(each.not_finite for each in misses.values()):
-            return None
-        if self._agrees_in_float64(callee, found, misses):
-            returned = {n: each for n, each in misses.items() if not self.wanted[n].update}
-            error = max(map(rounding.relative_error, misses.values()))
-            if not returned or isinstance(self.refusal(found, returned, True), Inconclusive):
-                return Excused(
-                    f"it agrees in float64, and its own rounding differs by {min(error, 1):.2g}"
-                )
-            return Inconclusive(
-                f"it agrees in float64, but its rounding makes it differ by {error:.2g} of the "
-                "expected values' size: give matches a tolerance, if that will do"
-            )
-        if self.reference.entry.draws and self._draws_other_numbers(outcome, misses):
-            return Inconclusive(
-                "the result is random, and it may draw other numbers than the reference: "
-                "check it with dropout and its like switched off"
-            )
-        return None
-
     def _is_exact(self, name: str, found: View) -> bool:
         exact = self._exact[name]
         noise = rounding.error_of(self.wanted[name].view, exact).typical / 100
         error = rounding.error_of(found, exact, noise if math.isfinite(noise) else 0)
         return not error.typical if is_integer(found.dtype) else error.local <= 1
 
-    def _agrees_in_float64(self, callee: Callee, found: Views, misses: Misses) -> bool:
+    def _try_in_float64(self, callee: Callee, found: Views, misses: Misses) -> str:
+        """Raise Inconclusive if the difference vanishes in float64. If it stays, say so."""
         if not (self._is_exact_near and callee.entry.alterable):
-            return False
-        with suppress(AssertionError):
-            if outcome := attempt(callee, self.variation._replace(in_float64=True)):
-                wide = self.views_of(outcome)
-                errors = (
-                    [
-                        rounding.error_of(each[name], self._exact[name]).typical
-                        for each in (wide, found)
-                    ]
-                    for name in misses
-                )
-                return all(in_float64 <= SHRINKS_TO * as_given for in_float64, as_given in errors)
-        return False
+            return ""
+        try:
+            outcome = attempt(callee, self.variation._replace(in_float64=True))
+            wide = self.views_of(outcome) if outcome else {}
+            errors = [
+                [rounding.error_of(each[name], self._exact[name]).typical for each in (wide, found)]
+                for name in misses
+                if wide
+            ]
+        except AssertionError:
+            return ""
+        if not all(in_float64 <= SHRINKS_TO * as_given for in_float64, as_given in errors):
+            return (
+                "It differs in float64 too, so it is wrong unless it casts to a narrower type "
+                "itself. If it does, give matches a tolerance"
+            )
+        if not errors:
+            return ""
+        gaps, squares = (
+            sum(getattr(each, n) for each in misses.values()) for n in ("squared_gaps", "squares")
+        )
+        error = rounding.relative_error(Differences(squared_gaps=gaps, squares=squares))
+        how = f"it has a relative error of {error:.2g}, and agrees in float64"
+        returned = {name: each for name, each in misses.items() if not self.wanted[name].update}
+        if not returned or isinstance(self.refusal(found, returned, NARROWER), Inconclusive):
+            raise Excused(how)
+        raise Inconclusive(f"{how}: give matches a tolerance, if that will do")
 
-    def _draws_other_numbers(self, outcome: Outcome, misses: Misses) -> bool:
-        """It does not if a part that depends on the numbers drawn is the same in both."""
-        other = attempt(self.reference, self.variation._replace(other_draws=True))
+    def _allow_for_other_draws(self, outcome: Outcome, misses: Misses) -> None:
+        """It draws the same numbers if a part that depends on them is the same in both."""
+        other = self.reference.entry.draws and attempt(
+            self.reference, self.variation._replace(other_draws=True)
+        )
         random = {
             n for n, mark in self.signature.items() if other and other.signature.get(n) != mark
         }
         is_shared = any(self.signature[name] in outcome.signature.values() for name in random)
-        return random >= set(misses) and not is_shared
+        if random >= set(misses) and not is_shared:
+            raise Inconclusive(
+                "the result is random, and it may draw other numbers than the reference: "
+                "check it with dropout and its like switched off"
+            )
 
     def _ties(self, found: Views, misses: Misses) -> Inconclusive | None:
         """Indices may differ where values tie. That is certain if they pick equal inputs."""

@@ -13,7 +13,7 @@ from gpukit.device.buffers import is_integer, is_jax
 from gpukit.errors import UsageError
 from gpukit.measure.check.comparing import Differences
 from gpukit.measure.check.expected import NOISE, Expected, Tolerances, precision
-from gpukit.measure.check.rounding import Standard, looks_like_rounding, relative_error
+from gpukit.measure.check.rounding import Standard, bias_of, looks_like_rounding, relative_error
 from gpukit.measure.harness.parts import Parts, parts_of
 
 # A check takes a contender's result. It refuses it by raising AssertionError or by returning
@@ -21,6 +21,7 @@ from gpukit.measure.harness.parts import Parts, parts_of
 Check = Callable[[Any], Any]
 Views = dict[str, View]
 Misses = dict[str, Differences]
+NARROWER = "Rounding in a narrower type could explain that: give args=, or matches a tolerance"
 
 
 class Inconclusive(AssertionError):
@@ -95,7 +96,6 @@ class Matcher:
         # A part also passes if it meets either standard: the reference's own, or a named rival's.
         self.standards: dict[str, Standard | None] = {}
         self.rivals: dict[str, Standard | None] = {}
-        self.has_args = False
         self._kind = type(answer)
         self._names = list(self.wanted)
 
@@ -104,7 +104,7 @@ class Matcher:
         found = {name: view_of(part, "result") for name, part in parts.items()}
         error, misses = self.compare(found)
         if misses:
-            raise self.refusal(found, misses, may_be_narrower(parts))
+            raise self.refusal(found, misses, NARROWER * may_be_narrower(parts))
         return error
 
     def paired(self, result: Any) -> Parts:
@@ -150,35 +150,35 @@ class Matcher:
             f"output {name}: " if name in self._names else f"in what it leaves in {name}, "
         )
 
-    def refusal(self, found: Views, misses: Misses, may_be_narrower: bool) -> AssertionError:
-        """Return the complaint about the first part that no rounding explains, if there is one."""
+    def refusal(self, found: Views, misses: Misses, doubt: str) -> AssertionError:
+        """Complain of the first part that no rounding explains, or else say the ``doubt``.
+
+        Without a doubt to say, rounding explains nothing.
+        """
         for name, differences in misses.items():
-            is_excused = may_be_narrower and self.given.are_default
+            is_excused = doubt and self.given.are_default
             if not (is_excused and self._could_be_rounding(name, found[name], differences)):
                 complaint = self.wanted[name].complaint(found[name], differences)
                 kind = Unwritten if differences.not_finite else AssertionError
                 return kind(f"{self.label(name)}{complaint}")
         name, differences = max(misses.items(), key=lambda each: each[1].off)
-        remedy = (
-            "give matches a tolerance" if self.has_args else "give args=, or matches a tolerance"
-        )
-        return Inconclusive(
-            f"{self.label(name)}{self.wanted[name].worst_element(found[name], differences)}. "
-            f"Rounding in a narrower type could explain that: {remedy}"
-        )
+        worst = self.wanted[name].worst_element(found[name], differences)
+        return Inconclusive(f"{self.label(name)}{worst}. {doubt}")
 
     def _could_be_rounding(self, name: str, found: View, differences: Differences) -> bool:
         want = self.wanted[name]
         if looks_like_rounding(want, found, differences):
             return True
         # Nothing but rounding is left of a gradient that should be zero, as a bias's before a norm.
-        if differences.not_finite or is_integer(want.dtype) or self.standards.get(name):
+        if differences.not_finite or is_integer(want.dtype):
             return False
         floats = [each for each in self.wanted.values() if each.size and not is_integer(each.dtype)]
-        tiny = max(NOISE, *(each.largest / 100 for each in floats))
-        is_tiny = max(want.survey().largest, differences.largest_gap / 2) < tiny
-        is_unrelated = differences.squared_gaps > differences.squares / 2
-        return is_tiny and is_unrelated
+        size = max(want.survey().largest, differences.largest_gap / 2)
+        error = relative_error(differences)
+        if size < NOISE and error > 0.7:
+            return True
+        is_a_scale = bias_of(differences) > 0.9 * error
+        return size < max(each.largest for each in floats) / 100 and not is_a_scale
 
 
 def may_be_narrower(parts: Parts) -> bool:

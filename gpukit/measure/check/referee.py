@@ -225,7 +225,7 @@ class Referee:
     def _cause(self, contender: Checked, outcome: Outcome, refusal: AssertionError) -> str:
         if (again := attempt(contender, AS_GIVEN)) and again.signature != outcome.signature:
             with suppress(AssertionError):
-                self.judge(contender, again, is_first=False)
+                self.judge(contender, again)
                 return "It reads memory that it has not written, or relies on its threads' order"
         if not isinstance(contender, Contender):
             return ""
@@ -259,19 +259,19 @@ class Referee:
                 entry.leave_unchecked(f"when called again, {one_line(refusal)}")
 
     def _look_for_harm(self, suspect: Contender) -> None:
-        """A closure is wrong if it changes a rival's input, and does not return that."""
+        """A closure is wrong if it changes a rival's input, which the reference leaves alone."""
         state = self.state
         meant = [*suspect.outputs, *state.inputs, *state.snapshot.state]
         changed = [buffer for buffer in suspect.writes if not buffer.overlaps(meant)]
+        harmless = [*suspect.returns.values(), *state.private]
+        harmless += self._named.writes if isinstance(self._named, Contender) else []
         noted = []
         for rival in [each for each in self.remaining if each is not suspect][
             : MAX_RIVALS * bool(changed)
         ]:
             exposed = [buffer for buffer in changed if buffer.overlaps(rival.reads)]
             noted += exposed
-            hidden = [
-                b for b in exposed if not b.overlaps([*suspect.returns.values(), *state.private])
-            ]
+            hidden = [buffer for buffer in exposed if not buffer.overlaps(harmless)]
             if hidden and rival.entry in self.first:
                 after = rival.call_after(suspect)
                 is_harmed = after is None or after.signature != self.first[rival.entry]

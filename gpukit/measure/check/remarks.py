@@ -34,7 +34,9 @@ def _note_cached_writes(contender: Contender) -> None:
         for buffers in (contender.writes, contender.reads)
     )
     written = max(contender.entry.result_bytes, changed)
-    if max(2 * read, l2_bytes / 16) < written <= 2 * l2_bytes and not contender.stateful:
+    if max(2 * read, l2_bytes / 16) < written <= 2 * l2_bytes and not (
+        contender.stateful or contender.rebinds
+    ):
         most = f"{min(written, l2_bytes) / 1e6:.0f} MB"
         contender.entry.add_note(
             f"up to {most} of its writes can stay in L2, and reach DRAM untimed"

@@ -52,6 +52,11 @@ def relative_error(differences: Differences) -> float:
     return math.sqrt(differences.squared_gaps / (differences.squares or math.ulp(0)))
 
 
+def bias_of(differences: Differences) -> float:
+    """Return how much of the relative error a common factor accounts for."""
+    return abs(differences.products) / (differences.squares or math.ulp(0))
+
+
 def measured_standard(exact: Expected, samples: Sequence[View]) -> Standard | None:
     """Allow a few times the largest error among the reference's own results."""
     typical = max(error_of(sample, exact).typical for sample in samples)
@@ -83,7 +88,7 @@ def looks_like_rounding(want: Expected, found: View, differences: Differences) -
     if want.update:  # Adam's step flips its sign wherever a gradient is near zero.
         return differences.squared_gaps <= want.update.squared_gaps / 4
     error = relative_error(differences)
-    bias = abs(differences.products) / (differences.squares or math.ulp(0))
+    bias = bias_of(differences)
     if error > MAX_ERROR or bias > max(0.005 if want.size >= FEW else 0.02, error / 2):
         return False
     large = min(max(8 * error, 0.08), MAX_ERROR)  # The least of these is ten places in bfloat16.

@@ -142,13 +142,19 @@ class Contender:
     def warm_up(self, answer_is_fixed: bool) -> None:
         """Make a first call, which is not judged, and learn what it changes and returns."""
         state = self.state
-        with self._turn():
-            neighbours = guards.beside_views([b for b in self.reach if b not in state.private])
-            before = {name: signature_of(each) for name, each in self._state(every=True).items()}
-            result = self.run()
+        state.restore()
+        neighbours = guards.beside_views([b for b in self.reach if b not in state.private])
+        before = {name: signature_of(each) for name, each in self._state(every=True).items()}
+        result = self.run()
+        state.dirty = state.snapshot.changed()  # A rival's first call may have made more arrays.
         after = {name: signature_of(each) for name, each in self._state(every=True).items()}
         self.stateful = [name for name in after if after[name] != before[name]]
-        self.writes = set(state.dirty or ())
+        if len(holders := list(state.arguments.stateful)) == 1 and holders[0] in self.stateful:
+            was, now = before[holders[0]], after[holders[0]]
+            if any(now[part] != was.get(part) for part in now if not part.endswith(".grad")):
+                self.entry.changes_the_module = holders[0]
+        self.writes = set(state.dirty)
+        self.reach += self.writes.difference(self.reach)
         self.entry.switched = settings.switched_since(state.settings)
         state.any_switches |= bool(self.entry.switched)
         if result is None and self.args and not state.results:
@@ -188,9 +194,13 @@ class Contender:
         self.state.dirty = None
         snapshot.restore(self.writes, [*others, *snapshot.generators.values()])
         second = signature_of(parts_of(self.run()))
-        for binding, contents in grown.items():
-            is_same = list(map(id, contents)) == list(map(id, binding.contents()))
-            if is_same and (first == second or not is_fixed):
+        unsettled = {
+            binding.owner
+            for binding, contents in grown.items()
+            if list(map(id, contents)) != list(map(id, binding.contents()))
+        }
+        for binding in grown if first == second or not is_fixed else ():
+            if binding.owner not in unsettled:
                 arrays = snapshot.adopt(binding)
                 self.writes.update(arrays)
                 self.reach += arrays

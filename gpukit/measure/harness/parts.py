@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpukit.device.arrays import is_array, is_tensor, view_of
-from gpukit.device.buffers import Buffer, buffers_of, fingerprints, has_plain_memory, is_jax
+from gpukit.device.buffers import Buffer, buffers_of, fingerprints, has_plain_memory, is_packed
 from gpukit.device.find_arrays import walk
 
 Parts = dict[str, Any]
@@ -37,8 +37,8 @@ def _as_array(thing: Any) -> Any:
         if thing.is_quantized or has_plain_memory(thing):
             return thing.dequantize() if thing.is_quantized else thing
         return dense if has_plain_memory(dense := thing.detach().to_dense().clone()) else None
-    if is_jax(thing) and "4" in thing.dtype.name.replace("64", "").replace("e4", ""):
-        return np.asarray(thing)  # DLPack has no types of four bits.
+    if is_packed(thing):
+        return np.asarray(thing)
     if isinstance(thing, str | bytes):
         return np.frombuffer(thing.encode() if isinstance(thing, str) else thing, np.uint8)
     if is_array(thing) or isinstance(thing, np.generic):

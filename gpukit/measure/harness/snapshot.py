@@ -46,8 +46,9 @@ class NoRoomForCopies(OutOfMemoryError):
 class Binding:
     """What one container, variable, tensor, object or generator holds, without what is in that."""
 
-    def __init__(self, holder: Any) -> None:
+    def __init__(self, holder: Any, owner: Any = None) -> None:
         self.holder = holder
+        self.owner = id(owner)  # This is the module, optimizer or variable that it is a part of.
         self.held = self._read()
         self.key = self._key(self.held)
 
@@ -122,9 +123,13 @@ class Binding:
             holder.__class__ = held[0]
 
 
-def _bindings_in(root: Any) -> dict[int, Binding]:
-    holders = (each for _, each in walk(root) if is_tensor(each) or is_data(each))
-    return {id(each): Binding(each) for each in holders if not _is_unchanging(each)}
+def _bindings_in(*owners: Any) -> dict[int, Binding]:
+    return {
+        id(each): Binding(each, owner)
+        for owner in owners
+        for _, each in walk(owner, until=lambda e, owner=owner: e is not owner and is_stateful(e))  # type: ignore[misc]
+        if (is_tensor(each) or is_data(each)) and not _is_unchanging(each)
+    }
 
 
 def _is_unchanging(holder: Any) -> bool:
@@ -164,7 +169,7 @@ class Snapshot:
         stateful = [each for _, each in found.stateful if id(each) not in self.bindings]
         tensors = [each for _, each in found.arrays if is_tensor(each)]
         self.bindings = (
-            _bindings_in((*stateful, *tensors, *found.variables * is_private)) | self.bindings
+            _bindings_in(*tensors, *found.variables * is_private, *stateful) | self.bindings
         )
         gradients = [each.grad for each in tensors if each.is_leaf]
         self.state += buffers_of(walk((*stateful, *gradients)))
@@ -224,7 +229,7 @@ class Snapshot:
             self._replaced.append(binding)
         arrays = buffers_of(("its state", each) for each in binding.new_arrays())
         self.bindings = _bindings_in(binding.holder) | self.bindings
-        self.bindings[id(binding.holder)] = Binding(binding.holder)
+        self.bindings[id(binding.holder)] = Binding(binding.holder, binding.holder)
         self.state += arrays
         self.save(arrays)
         return arrays

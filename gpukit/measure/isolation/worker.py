@@ -51,6 +51,7 @@ _LEARNT = (
         "unwritten",
         "is_idle",
         "updates_in_place",
+        "changes_the_module",
     ),
     *("draws", "switched", "doubt", "dtype", "result_bytes"),
 )
