@@ -37,6 +37,7 @@ FORMS = ("args", "closure", "twin")
 # In these, float32 computes something else than bfloat16 does, and not the same with less rounding.
 TRULY_DIFFERENT = {
     **dict.fromkeys(("rand_like", "randn_like", "normal"), "it seeds itself, and draws by dtype"),
+    "nn.functional.multi_head_attention_forward": "it seeds itself, and draws dropout by dtype",
 }
 
 Outcome = tuple[str, str]  # This is the result, and the note.

@@ -142,12 +142,12 @@ class Answer(Matcher):
             if not misses:
                 return error
         doubt = NARROWER.replace("args=, or ", "") if callee.entry.alterable else NARROWER
-        if is_first and callee is not self.reference:
-            if self._exact and all(self._is_exact(name, view) for name, view in found.items()):
-                raise Excused("it gives what the reference does in float64")
-            if not any(each.not_finite for each in misses.values()):
-                doubt = self._try_in_float64(callee, found, misses) or doubt
-                self._allow_for_other_draws(outcome, misses)
+        if self._exact and all(self._is_exact(name, view) for name, view in found.items()):
+            raise Excused("it gives what the reference does in float64")
+        is_finite = not any(each.not_finite for each in misses.values())
+        if is_first and is_finite and callee is not self.reference:
+            doubt = self._try_in_float64(callee, found, misses) or doubt
+            self._allow_for_other_draws(outcome, misses)
         may_doubt = is_narrower or bool(outcome.state)
         raise self._ties(found, misses) or self.refusal(found, misses, doubt * may_doubt)
 
@@ -157,9 +157,12 @@ class Answer(Matcher):
             return False
         self._has_measured = True
         samples = {name: [want.view] for name, want in self.wanted.items()}
-        for views in self._samples():
+        undefined = set()  # An operator may return a part that it never writes, such as a seed.
+        for variation, views in self._samples():
             for name, view in views.items():
                 samples[name].append(saved(view))
+                if variation == self.variation and not self.is_near({name: view}):
+                    undefined.add(name)
         wide = self._in_float64()
         self._exact = {name: Expected(view, self.given) for name, view in wide.items()}
         # A raw kernel reads doubles as floats, and gives nonsense.
@@ -167,17 +170,19 @@ class Answer(Matcher):
         for name, want in self.wanted.items():
             exact = self._exact[name] if self._is_exact_near and name in wide else want
             self.standards[name] = rounding.measured_standard(exact, samples[name])
+            if name in undefined and is_integer(want.dtype):
+                self.standards[name] = rounding.Standard(want, rounding.Error(1))
         return True
 
-    def _samples(self) -> Iterator[Views]:
+    def _samples(self) -> Iterator[tuple[Variation, Views]]:
         entry = self.reference.entry
-        again = [self.variation] * (1 if entry.repeats else REPEATS)
+        again = [self.variation] * REPEATS
         again += [self.variation._replace(nudge=seed) for seed in NUDGES if entry.alterable]
         for variation in again:
             with suppress(AssertionError):
                 outcome = attempt(self.reference, variation)
                 if outcome and self.is_near(views := self.views_of(outcome)):
-                    yield views
+                    yield variation, views
 
     def _in_float64(self) -> Views:
         """Dropout would draw another mask in float64."""

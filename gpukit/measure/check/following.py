@@ -131,7 +131,9 @@ class OtherInputs:
         # What is written is an output, and what it held is an old answer and no prepared form.
         written = set().union(*(each.entry.written_args for each in self._follows))
         has_another_form = bool(mine - theirs) or entry.has_own_arrays
-        if mine and theirs - mine and has_another_form and not (mine - theirs) & written:
+        if old := ", ".join(f"`{name}`" for name in sorted((mine - theirs) & written)):
+            raise WrongResult(f"it relies on what its output {old} held: {complaint}")
+        if mine and theirs - mine and has_another_form:
             ignored = ", ".join(f"`{name}`" for name in sorted(theirs - mine))
             return entry.add_note(f"it does not read {ignored}, as the reference does")
         if isinstance(refusal, Inconclusive):

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 from gpukit.device.arrays import View, is_array, is_tensor, view_of
-from gpukit.device.buffers import Buffer, buffers_of, fingerprints, saved
+from gpukit.device.buffers import Buffer, buffers_of, fingerprints, has_plain_memory, saved
 from gpukit.device.current import current
 from gpukit.device.find_arrays import (
     VARIABLES,
@@ -88,7 +88,7 @@ class Binding:
             return [pickle.dumps(held[0].tolist() if is_tensor(held[0]) else held[0])]
         if is_tensor(self.holder):
             data = held[-1]
-            has_strides = str(data.layout) == "torch.strided" and not data.is_nested
+            has_strides = has_plain_memory(data)
             layout = [data.data_ptr(), data.shape, data.stride(), data.dtype] if has_strides else []
             return [*map(id, held[:-1]), *layout]
         return list(map(id, held))
