@@ -18,6 +18,7 @@ import gpukit
 from gpukit import files
 from gpukit.backends import doctor
 from gpukit.errors import GpukitError, RecordError, UsageError
+from gpukit.revisions.paths import without_passwords
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -62,7 +63,9 @@ def run(
             summary = execution.run(notebook, values, folder, sanitize=not no_sanitize)
         except execution.RunError as error:
             failures += 1
-            print(f"{notebook.name} failed. {error}", file=sys.stderr, flush=True)
+            print(
+                without_passwords(f"{notebook.name} failed. {error}"), file=sys.stderr, flush=True
+            )
             continue
         if summary or strict:
             print(summary or "UNCHECKED: it never calls lab.finish(), so nothing is known of it.")
@@ -233,5 +236,5 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="gpukit")
     except (GpukitError, OSError) as error:
-        print(error, file=sys.stderr)
+        print(without_passwords(str(error)), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError | RecordError) else 1)

@@ -58,7 +58,14 @@ def branch_point(repo: Path, tip: str) -> str:
         lines += [f"refs/heads/{name}" for name in _MAIN_LINES]
     others = _answer(repo, "for-each-ref", "--format=%(objectname)", *lines).split()
     commit = commit_of(repo, tip)
-    return _answer(repo, "merge-base", commit, *others) or commit
+    base = _answer(repo, "merge-base", commit, *others) or commit
+    if commit and base == commit and run(repo, "rev-parse", "--is-shallow-repository") == "true":
+        raise UsageError(
+            f"{repo.name} is a shallow clone, which does not show where {tip} left the main line. "
+            "Fetch the base with `git fetch --unshallow origin "
+            "'+refs/heads/*:refs/remotes/origin/*'`, or name it, as in `-p before HEAD`."
+        )
+    return base
 
 
 def check_out(repo: Path, commit: str, folder: Path) -> None:
@@ -90,6 +97,12 @@ def files_in(repo: Path) -> tuple[list[Path], list[Path]]:
     tracked = run(repo, "ls-files", "-z", "--recurse-submodules").split("\0")
     others = run(repo, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
     return [repo / name for name in tracked if name], [repo / name for name in others if name]
+
+
+def is_untracked(path: Path) -> bool:
+    """Say whether a file lies in a repository that does not track it, or that git cannot read."""
+    in_repository = any((folder / ".git").exists() for folder in path.parents)
+    return in_repository and not _answer(path.parent, "ls-files", "--", f":(literal){path.name}")
 
 
 def ignored(paths: Iterable[Path]) -> set[Path]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpukit import files
 from gpukit.parameters import PATHS
-from gpukit.revisions.paths import without_paths
+from gpukit.revisions.paths import without_passwords, without_paths
 
 if TYPE_CHECKING:  # It brings nbformat, which would delay every notebook's first cell by seconds.
     from gpukit.lab.notebooks import Notebook
@@ -51,4 +51,4 @@ def _run_into(notebook: str, folder: Path) -> list[str]:
 
 
 def _setting(key: str, value: Any) -> list[str]:
-    return ["-p", key, value if isinstance(value, str) else json.dumps(value)]
+    return ["-p", key, without_passwords(value if isinstance(value, str) else json.dumps(value))]

@@ -25,6 +25,7 @@ from gpukit.lab import commands, sanitized, sanitizer
 from gpukit.lab.notebooks import Notebook
 from gpukit.report import export
 from gpukit.results.summary import Summary
+from gpukit.revisions.paths import without_passwords
 
 # As it shuts down, ipykernel sometimes writes to a socket that it has closed, and logs a traceback.
 _QUIET = "__import__('logging').getLogger('tornado.general').setLevel(50)"
@@ -76,7 +77,8 @@ def run(
         values = {k: v for k, v in summary.parameters.items() if k in notebook.parameters} | values
     command = commands.to_repeat(notebook, values)
     page = export.page(executed, notebook.path, command, files.index_in(folder))
-    files.write_atomically(folder / f"{notebook.name}.ipynb", nbformat.writes(executed))
+    copy = without_passwords(nbformat.writes(executed))
+    files.write_atomically(folder / f"{notebook.name}.ipynb", copy)
     files.write_atomically(folder / f"{notebook.name}.html", page)
     (folder / f"{notebook.name}.failed.ipynb").unlink(missing_ok=True)
     export.write_index(folder)
@@ -121,7 +123,7 @@ def _execute(notebook: Notebook, values: dict[str, Any], folder: Path) -> Any:
             if len(error.traceback) == 1:
                 raise RunError(error.traceback[0]) from None
             failed = folder / f"{notebook.name}.failed.ipynb"
-            files.write_atomically(failed, draft.read_bytes())
+            files.write_atomically(failed, without_passwords(draft.read_text("utf-8")))
             raise RunError(f"{error.ename}: {error.evalue}\nThe traceback is in {failed}") from None
         except RuntimeError as error:
             raise RunError(

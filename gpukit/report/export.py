@@ -53,11 +53,13 @@ def page(notebook: Any, path: Path, command: str, index: Path) -> str:
     title = _text_of("h1", question) or path.stem
     summary = summary_of(notebook)
     sources: dict[str, str] = {}
+    untracked: list[str] = []
     times = b""
     if summary:
         summary.title = title
         summary.question = _text_of("p", question)
-        sources = _sources(summary.sources, path.parent)
+        sources, untracked = _sources(summary.sources, path.parent)
+        untracked += summary.private
         table = index.parent / f"{summary.name}.csv"
         if table.is_file():
             times = table.read_bytes()
@@ -71,6 +73,7 @@ def page(notebook: Any, path: Path, command: str, index: Path) -> str:
         blocks=blocks,
         code=_code,
         sources=sources,
+        untracked=sorted(untracked),
         times=base64.b64encode(times).decode(),
         command=command,
         index=index.name,
@@ -85,25 +88,25 @@ def _text_of(tag: str, markup: Markup) -> str:
     return Markup(found[1]).striptags() if found else ""
 
 
-def _sources(labels: list[str], folder: Path) -> dict[str, str]:
-    """Return the text of the kernel files that the report shows.
+def _sources(labels: list[str], folder: Path) -> tuple[dict[str, str], list[str]]:
+    """Return the text of the kernel files that the report shows, and the names of untracked ones.
 
     The referee's own kernels are left out, as are the common files if only the referee used them.
-    A file that git ignores is private, so its text is never published.
     """
     shown = [each for each in labels if not each.startswith(REFEREE)]
     if all(each.startswith("kernels/common/") for each in shown if each.startswith("kernels/")):
         shown = [each for each in shown if not each.startswith("kernels/")]
     paths = {label: source_path(label, folder) for label in shown}
     found = {label: path for label, path in paths.items() if path}
-    private = git.ignored(path for path in found.values() if not path.is_relative_to(files.KERNELS))
+    users = {label: path for label, path in found.items() if not path.is_relative_to(files.KERNELS)}
+    untracked = [label for label, path in users.items() if git.is_untracked(path)]
     texts = {}
     room = MOST_SOURCE_BYTES
     for label, path in sorted(found.items(), key=lambda each: each[1].suffix != ".cu"):
         room -= path.stat().st_size
-        if path not in private and room >= 0:
+        if label not in untracked and room >= 0:
             texts[label] = in_code(path.read_text("utf-8", "replace"))
-    return dict(sorted(texts.items()))
+    return dict(sorted(texts.items())), untracked
 
 
 def _code(text: str, language: str) -> Markup:

@@ -82,15 +82,17 @@ def _what_ran(made: Made, side: Known) -> set[str]:
 
 
 def _diff(names: list[Path], old: Known, new: Known) -> list[str]:
-    differing = _differing(names, old, new)
-    private = git.ignored(new.work_tree / name for name in differing)
+    """A file that git does not track may hold keys, so it is only named."""
+    trees = [side.folder for side in (old, new) if side.is_work_tree]
+    tracked = {path for tree in trees for path in git.files_in(tree)[0]}
     lines: list[str] = []
-    for name in differing:
+    for name in _differing(names, old, new):
+        if private := [p for tree in trees if (p := tree / name).exists() and p not in tracked]:
+            lines.append(f"{label_of(private[0])} is untracked, so its contents are left out.")
+            continue
         paths = old.folder / name, new.folder / name
-        was, now = (path.read_bytes() if path.is_file() else b"" for path in paths)
-        if new.work_tree / name in private:
-            lines.append(f"{label_of(paths[1])} is ignored by git, so its contents are left out.")
-        elif b"\0" in was + now:
+        was, now = map(_as_git_stores_it, paths)
+        if b"\0" in was + now:
             lines.append(f"{label_of(paths[1])} differs, and is not text.")
         else:
             before, after = (
@@ -99,3 +101,9 @@ def _diff(names: list[Path], old: Known, new: Known) -> list[str]:
             labels = label_of(paths[0]), label_of(paths[1])
             lines += difflib.unified_diff(before, after, *labels, lineterm="")
     return lines
+
+
+def _as_git_stores_it(path: Path) -> bytes:
+    if path.is_symlink():  # The file that it leads to may be untracked.
+        return bytes(path.readlink())
+    return path.read_bytes() if path.is_file() else b""

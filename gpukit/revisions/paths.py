@@ -1,4 +1,4 @@
-"""Taking this machine's folders out of whatever goes into a record or a page."""
+"""Taking this machine's folders, and the passwords in URLs, out of whatever goes into a record or a page."""
 
 import re
 from pathlib import Path
@@ -11,6 +11,12 @@ from gpukit.revisions import folders
 _WHOLE = re.compile(r"/[^/\n]+(/[^/\n]*)+")
 # A slash in a URL, in markup or in a division follows another character, and starts no path.
 _INSIDE = re.compile(r"""(?<![\w./)\]}<*~…-])(?<!:(?=//))(/[\w.@+~-]+){2,}/?""")
+# A token often stands in the user's place, so both go. A password may hold an unescaped / or @.
+_CREDENTIALS = re.compile(r"""(?<=://)(?!git@)([^\s/:@"]*+:(?!\d+/)[^\s@"]*+)?[^\s/"]*@""")
+
+
+def without_passwords(text: str) -> str:
+    return _CREDENTIALS.sub("***@", text)
 
 
 def without_paths(value: Any) -> Any:
@@ -24,7 +30,7 @@ def without_paths(value: Any) -> Any:
         return {without_paths(key): without_paths(each) for key, each in value.items()}
     if not isinstance(value, str) or "/" not in value:
         return value
-    text = _from_known_folders(value)
+    text = _from_known_folders(without_passwords(value))
     if _WHOLE.fullmatch(text):
         return f"{_name_of(text)} ({contents.of_text(text)[:4]})"
     return _INSIDE.sub(lambda path: _name_of(path[0]), text)
@@ -36,7 +42,7 @@ def in_code(text: str) -> str:
     def shortened(path: re.Match[str]) -> str:
         return _name_of(path[0]) if Path(*Path(path[0]).parts[:2]).is_dir() else path[0]
 
-    return _INSIDE.sub(shortened, _from_known_folders(str(text)))
+    return _INSIDE.sub(shortened, _from_known_folders(without_passwords(str(text))))
 
 
 def _from_known_folders(text: str) -> str:
