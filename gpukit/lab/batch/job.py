@@ -15,6 +15,7 @@ from gpukit.lab import sealing
 from gpukit.report import export
 from gpukit.results.summary import Problem, Summary
 from gpukit.revisions.folders import Known
+from gpukit.revisions.paths import without_passwords
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Job:
     @property
     def label(self) -> str:
         shown = {k: Path(v).name if k in parameters.PATHS else v for k, v in self.values.items()}
-        return ", ".join(f"{key} {shown[key]}" for key in self.varied) or "as given"
+        return without_passwords(", ".join(f"{k} {shown[k]}" for k in self.varied)) or "as given"
 
     @functools.cached_property
     def summary(self) -> Summary | None:

@@ -17,6 +17,7 @@ from gpukit import files, git, processes
 from gpukit.device import sanitizing
 from gpukit.identity import contents
 from gpukit.revisions.folders import Known
+from gpukit.revisions.paths import without_passwords
 
 MOST_KEPT = 16  # The cache keeps this many builds, and forgets those that were used longest ago.
 _PROGRESS_SECONDS = 10
@@ -130,7 +131,8 @@ class Build:
     def _end(self, status: int) -> None:
         if status:
             end = end_of(self._log).replace(f"{self.copy}/", "")
-            self.failure = f"`{self.command}` failed for {self} with status {status}:\n{end}"
+            command = without_passwords(self.command or "")
+            self.failure = f"`{command}` failed for {self} with status {status}:\n{end}"
             self._failed.write_text(self.failure)
             print(self.failure, file=sys.stderr, flush=True)
         elif not self.failure:
@@ -166,7 +168,7 @@ def finish(builds: Sequence[Build]) -> None:
 
 def end_of(log: Path) -> str:
     """Return the last lines. A tool's last words often bury the compiler's, so those are kept."""
-    text = click.unstyle(log.read_text(errors="replace"))
+    text = without_passwords(click.unstyle(log.read_text(errors="replace")))
     lines = [line[:300] for line in text.splitlines() if line.strip()]
     errors = [line for line in lines[:-_LAST_LINES] if _ERROR.search(line)]
     return "\n".join([*errors[:3], *(["..."] if errors else []), *lines[-_LAST_LINES:]])
