@@ -23,6 +23,9 @@ WITHOUT_A_GPU = (
 _INSTALL = "Run `python tools/install.py {}` in the gpukit checkout."
 _NO_DEVICE = 100  # This is CUDA_ERROR_NO_DEVICE.
 _MEMORY_POOLS = 115  # This is CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED.
+_COMPUTE_MODE = 20  # This is CU_DEVICE_ATTRIBUTE_COMPUTE_MODE.
+_EXCLUSIVE_PROCESS = 3  # This is CU_COMPUTEMODE_EXCLUSIVE_PROCESS.
+_MPS = 133  # This is CU_DEVICE_ATTRIBUTE_MPS_ENABLED.
 _TIMED_WITH = re.compile(
     r"gpukit|numpy|pycuda|cuda-bindings|nvidia-(cuda-nvrtc|cudnn|cublas)(-cu\d+)?"
     r"|torch|triton|liger-kernel|pytorch-crf"
@@ -59,6 +62,18 @@ def visible_gpus() -> list[str]:
         return []
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return named.split(",")[: count.value] if named else [*map(str, range(count.value))]
+
+
+def is_exclusive() -> bool:
+    """Say whether the GPU admits only one process. Under MPS, that one serves all the others."""
+    driver = _driver()
+    if driver is None or driver.cuInit(0):
+        return False
+    mode = ctypes.c_int()
+    shared = ctypes.c_int()
+    driver.cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, 0)
+    driver.cuDeviceGetAttribute(ctypes.byref(shared), _MPS, 0)
+    return mode.value == _EXCLUSIVE_PROCESS and not shared.value
 
 
 def _hardware() -> Iterator[Finding]:
