@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from gpukit.errors import GpukitError
+from gpukit.backends import doctor
+from gpukit.errors import GpukitError, UsageError
 from gpukit.measure.entry import Entry, Lost, Raised, WrongResult
 from gpukit.measure.harness.arguments import AS_GIVEN, Variation
 from gpukit.measure.harness.contender import Outcome
@@ -15,6 +16,7 @@ from gpukit.measure.isolation.link import Link
 from gpukit.measure.isolation.parcels import Receiver
 from gpukit.measure.isolation.sameness import Input, require_same
 from gpukit.measure.isolation.side import Call
+from gpukit.measure.timer import on_gpu
 from gpukit.measure.trial import Trial
 
 # Two processes can differ by 0.5 µs in the time of the same work, however long they are sampled.
@@ -167,6 +169,11 @@ def inviting(trial: Trial) -> Iterator[Guests]:
     if calls and len(calls) == len(trial.contenders) and declared:
         raise ValueError(
             "an isolated function declares args, inputs, outputs and reset by returning a Trial"
+        )
+    if calls and doctor.is_exclusive() and on_gpu():
+        raise UsageError(
+            "The GPU is in exclusive-process mode, and an isolated function needs a second process "
+            "on it. Use a GPU in the default compute mode: `nvidia-smi -c DEFAULT` sets that."
         )
     guests = Guests(Guest(name, call) for name, call in calls.items())
     sides = dict.fromkeys(call.side for call in calls.values())

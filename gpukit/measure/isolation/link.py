@@ -3,11 +3,13 @@
 import mmap
 import multiprocessing
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +73,13 @@ class Link:
     def stop(self) -> None:
         company.sides.discard(self)
         self._stop()
+
+    def hang_up(self) -> None:
+        """Let the process end by itself."""
+        self._connection.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(self.timeout)
+        self.stop()
 
     def send(self, request: str, *arguments: Any) -> None:
         """Queue a request, so that several sides can work at once."""
