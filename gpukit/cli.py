@@ -35,7 +35,11 @@ def app() -> None:
 @click.option("--source", metavar="auto|gpu|recorded", help="auto: a GPU if any, else the record.")
 @click.option("--out", type=Path, help="Default: reports/runs.")
 @click.option("--strict", is_flag=True, help="Exit 1 unless all that ran is checked and right.")
-@click.option("--no-sanitize", is_flag=True, help="Do not take it through compute-sanitizer first.")
+@click.option(
+    "--sanitize/--no-sanitize",
+    default=None,
+    help="Run compute-sanitizer first. Default: only for CUDA source of your own.",
+)
 def run(
     names: list[str],
     parameter: Any,
@@ -43,7 +47,7 @@ def run(
     source: str,
     out: Path,
     strict: bool,
-    no_sanitize: bool,
+    sanitize: bool | None,
 ) -> None:
     """Run notebooks, by default all that `gpukit list` shows, and write their reports."""
     from gpukit import parameters
@@ -60,7 +64,7 @@ def run(
         print(f"Running {notebook.name}{progress}", flush=True)
         began = time.monotonic()
         try:
-            summary = execution.run(notebook, values, folder, sanitize=not no_sanitize)
+            summary = execution.run(notebook, values, folder, sanitize)
         except execution.RunError as error:
             failures += 1
             print(

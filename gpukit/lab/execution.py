@@ -65,7 +65,7 @@ def _interruptibly(execute: Callable[[], Any], manager: AsyncKernelManager) -> A
 
 
 def run(
-    notebook: Notebook, values: dict[str, Any], folder: Path, sanitize: bool = True
+    notebook: Notebook, values: dict[str, Any], folder: Path, sanitize: bool | None = None
 ) -> Summary | None:
     """Execute the notebook, and only then replace its page and executed copy in ``folder``."""
     findings = sanitizer.check(notebook, values, sanitize).model_dump_json()

@@ -72,17 +72,24 @@ def _call_each(sweep: str, setup: Any) -> None:
                 with suppress(Exception):  # The race itself will say why it fails.
                     work(*args)
                 _mark(None, None)
+    for guest in guests:
+        if guest.link:
+            guest.link.hang_up()  # The tool prints no summary for a process that is killed.
     _mark(sweep, None)
 
 
 def _mark(sweep: str | None, contender: str | None) -> None:
     current().synchronize()
+    _print_mark(sweep, contender)
+
+
+def _print_mark(sweep: str | None, text: str | None) -> None:
     time.sleep(_PRINTING_SECONDS)
-    os.write(1, f"\n{MARK}{json.dumps([sweep, contender])}\n".encode())
+    os.write(1, f"\n{MARK}{json.dumps([sweep, text])}\n".encode())
 
 
 def run_cells(file: str) -> None:
-    """A cell that needs times fails here, and the others go on."""
+    """Stop at a cell that fails, since a later one may do harm without it."""
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
@@ -91,5 +98,9 @@ def run_cells(file: str) -> None:
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
     magic.load_ipython_extension(shell)
     for cell in json.loads(Path(file).read_text()):
-        shell.run_cell(cell, store_history=True)
+        result = shell.run_cell(cell, store_history=True)
+        if error := result.error_before_exec or result.error_in_exec:
+            start = cell.strip().partition("\n")[0]
+            why = f"{type(error).__name__}: {error}".partition("\n")[0]
+            return _print_mark(None, f"the cell that starts `{start}` stopped it with {why}")
     _mark(*THE_END)

@@ -19,6 +19,8 @@ class Sanitized(BaseModel):
     )
     sweeps: list[str] = []  # All three tools got through these.
     findings: dict[str, dict[str, str]] = {}  # These are listed by sweep, and then by contender.
+    stopped: str = ""  # This names the cell at which the pass stopped, if one failed.
+    doubt: str = ""  # This is what a tool that blamed nobody gave in place of a clean summary.
 
     @classmethod
     def handed_over(cls) -> "Sanitized":
@@ -38,11 +40,18 @@ class Sanitized(BaseModel):
         missed = [sweep for sweep in sweeps if sweep not in self.sweeps]
         count = sum(map(len, self.findings.values()))
         if len(missed) == len(sweeps) and not count:
+            if why := self.stopped or self.doubt:
+                return f"compute-sanitizer got through no sweep: {why}."
             return f"compute-sanitizer did not run: {self.why_not}."
-        found = f"a fault in {count} of the contenders" if count else "nothing"
-        but = f" It did not get through {', '.join(missed)}." if missed else ""
+        if count:
+            found = f"found a fault in {count} of the contenders"
+        else:
+            found = "were inconclusive" if self.doubt else "found nothing"
         tools = "compute-sanitizer's memcheck, racecheck and initcheck"
-        return f"On each sweep's smallest case, {tools} found {found}.{but}"
+        parts = [f"On each sweep's smallest case, {tools} {found}", self.doubt]
+        if missed:
+            parts += [f"it did not get through {', '.join(missed)}", self.stopped]
+        return f"{'; '.join(filter(None, parts))}."
 
 
 def _refuse(finding: str, *args: object) -> None:

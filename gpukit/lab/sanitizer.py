@@ -1,7 +1,7 @@
 """Taking a user's notebook through compute-sanitizer, before it is run and timed.
 
-The three tools run side by side, each on the notebook's cells up to its last sweep. What they find
-goes to the real run by a variable of the environment, and makes those contenders wrong there.
+Each of the three tools runs the notebook's cells up to its last sweep. What they find goes to the
+real run by a variable of the environment, and makes those contenders wrong there.
 """
 
 import itertools
@@ -23,13 +23,16 @@ from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 
 from gpukit import files, processes
+from gpukit.backends import doctor
 from gpukit.device import sanitizing
+from gpukit.errors import UsageError
 from gpukit.lab.notebooks import Notebook
 from gpukit.lab.record_source import without_gpu
 from gpukit.lab.rehearsal import MARK, THE_END
 from gpukit.lab.sanitized import Sanitized
 from gpukit.measure.isolation.building import end_of
 from gpukit.revisions.folders import label_of
+from gpukit.revisions.paths import without_paths
 
 TOOLS = {
     "memcheck": ["--padding", "256", "--destroy-on-device-error", "kernel"],
@@ -50,44 +53,91 @@ _FINDING = re.compile(
     r"(?: in (?P<file>[^\n]+):(?P<line>\d+))?",
     re.MULTILINE,
 )
+# Older toolkits write "at 0x70 in FILE:LINE:KERNEL", or without the file and line.
+_OLDER_PLACE = re.compile(r"\bat (0x[0-9a-f]+) in (?:([^\n:]+:\d+):)?([^\n]+)")
 _REPORT = re.compile(r"^=+ (Error: |Warning: |Invalid|Uninitialized|Out-of-range|Misaligned)", re.M)
-# NVIDIA's own kernels use tricks that the tools take for faults, and are not the user's to mend.
-_LIBRARY_KERNEL = re.compile(r"nvjet|cublas|cudnn|xmma|^(void )?(sm\d+|ampere|turing|volta)_")
+_BANNER = "COMPUTE-SANITIZER"
+_NO_ERRORS = re.compile(r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards.*")
+_TROUBLE = re.compile(r"SUMMARY|error|warning|not supported", re.IGNORECASE)
+# Libraries copy padding that nobody wrote, and use tricks that the tools take for races. Most of
+# their kernels have no line numbers. These are known by name too.
+_LIBRARY_KERNEL = re.compile(
+    r"nvjet|cublas|cudnn|xmma|^(void )?(at::|(sm\d+|ampere|turing|volta|triton_(poi|red|per|tem))_)"
+)
+_OWN_CUDA = re.compile(r"^%%kernel\b|^[^#\n]*(?<![\w.])(gpukit\.)?(Kernel|Module)\(", re.MULTILINE)
+_IMPORT = re.compile(r"^\s*(?:from|import) (\w[\w.]*)", re.MULTILINE)
 
 
-def check(notebook: Notebook, values: dict[str, Any], wanted: bool) -> Sanitized:
-    """Return what the sanitizer finds in the notebook, or why it was not asked."""
+def check(notebook: Notebook, values: dict[str, Any], wanted: bool | None) -> Sanitized:
+    """Return what the sanitizer finds in the notebook, or why it was not asked.
+
+    If ``wanted`` is None, it is asked only about CUDA source of the user's own.
+    """
     source = values.get("source") or getattr(notebook.parameters.get("source"), "default", "")
     if without_gpu() or source == "recorded" or values.get("record"):
         return Sanitized(why_not="it needs a GPU")
-    if notebook.path.parent == files.NOTEBOOKS:
-        return Sanitized(why_not="gpukit's own kernels go through it in its tests")
-    if not wanted:
+    if wanted is False:
         return Sanitized(why_not="--no-sanitize was given")
-    if not shutil.which("compute-sanitizer"):
-        return Sanitized(why_not="it is not installed")
+    if not wanted and notebook.path.parent == files.NOTEBOOKS:
+        return Sanitized(why_not="gpukit's own kernels go through it in its tests")
     if not (cells := _cells_up_to_last_sweep(notebook, values)):
         return Sanitized(why_not="the notebook has no sweep")
+    if not wanted and not _has_own_cuda(cells, notebook.path.parent):
+        return Sanitized(why_not="a notebook with no Kernel or Module of its own needs --sanitize")
+    if not shutil.which("compute-sanitizer"):
+        if wanted:
+            raise UsageError("--sanitize needs the CUDA toolkit's compute-sanitizer on PATH.")
+        return Sanitized(why_not="it is not installed")
     print("Checking it with compute-sanitizer first", file=sys.stderr, flush=True)
+    found = _sanitize(cells, notebook.path.parent)
+    if trouble := found.doubt or (not found.sweeps and found.stopped):
+        print(f"  {trouble}", file=sys.stderr, flush=True)
+    return found
 
-    found = Sanitized(why_not="it did not get through the notebook")
+
+def _has_own_cuda(cells: list[str], folder: Path) -> bool:
+    """Look in the cells, and in the modules that they import from the notebook's folder."""
+    code = "\n".join(cells)
+    stems = [folder / name.replace(".", "/") for name in _IMPORT.findall(code)]
+    paths = [path for stem in stems for path in (stem.with_suffix(".py"), stem / "__init__.py")]
+    modules = [path.read_text(errors="replace") for path in paths if path.is_file()]
+    return any(map(_OWN_CUDA.search, [code, *modules]))
+
+
+def _sanitize(cells: list[str], cwd: Path) -> Sanitized:
+    found = Sanitized(why_not="it reached no sweep")
     finished: dict[str, set[str]] = {}
-    tools = list(TOOLS)
-    while tools:
-        outputs = _run(tools, cells, notebook.path.parent, found)
-        tools = []
-        for tool, output in outputs.items():
-            stretches = list(_stretches(_while_reporting(output)))
-            finished[tool] = {sweep for sweep, name, _ in stretches if sweep and not name}
+    pending = list(TOOLS)
+    at_once = 1 if doctor.is_exclusive() else len(TOOLS)
+    while pending:
+        tools, pending = pending[:at_once], pending[at_once:]
+        for tool, output in _run(tools, cells, cwd, found).items():
+            marks = [stretch[:2] for stretch in _stretches(_while_reporting(output))]
+            finished[tool] = {sweep for sweep, name in marks if sweep and not name}
             new = list(findings_in(tool, output))
-            # A faulty contender can use up a tool's output, or end its process. The others are
-            # then taken again without it.
-            if new and not any(mark[:2] == THE_END for mark in stretches):
-                tools.append(tool)
             for sweep, name, finding in new:
                 found.findings.setdefault(sweep, {}).setdefault(name, finding)
+            if not new:
+                found.doubt = found.doubt or _doubt(tool, output)
+                reasons = (why for sweep, why in marks if why and not sweep and why != THE_END[1])
+                found.stopped = found.stopped or without_paths(next(reasons, ""))
+            elif THE_END not in marks:
+                # A faulty contender can use up a tool's output, or end its process. The others are
+                # then taken again without it.
+                pending.append(tool)
     found.sweeps = sorted(set.intersection(*finished.values()))
     return found
+
+
+def _doubt(tool: str, output: str) -> str:
+    """Quote the tool, unless it ended with a summary of no errors in each of its processes."""
+    lines = re.findall(r"(?m)^={9} +(\S.*)", output)
+    others = [line for line in lines if line != _BANNER and not _NO_ERRORS.fullmatch(line)]
+    if any(map(_TROUBLE.search, others)):
+        return f"{tool} printed “{without_paths(others[0])[:200]}”"
+    if sum(bool(_NO_ERRORS.fullmatch(line)) for line in lines) < max(lines.count(_BANNER), 1):
+        return f"{tool} gave no summary: it failed, or took over {MOST_SECONDS} s"
+    return ""
 
 
 def _cells_up_to_last_sweep(notebook: Notebook, values: dict[str, Any]) -> list[str]:
@@ -101,7 +151,7 @@ def _cells_up_to_last_sweep(notebook: Notebook, values: dict[str, Any]) -> list[
         return []
     # A sweep may also be called by a function from elsewhere, and then every cell is needed.
     last = max((n for n, cell in enumerate(cells) if ".sweep(" in cell), default=len(cells))
-    is_in_a_function = last < len(cells) and re.search(r"(?m)^\s+.*\.sweep\(", cells[last])
+    is_in_a_function = last < len(cells) and re.search(r"(?m)^[ \t].*\.sweep\(", cells[last])
     return cells if is_in_a_function else cells[: last + 1]
 
 
@@ -160,11 +210,16 @@ def _stretches(output: str) -> Iterator[tuple[str | None, str | None, str]]:
 def findings_in(tool: str, output: str) -> Iterator[tuple[str, str, str]]:
     """Yield the sweep, the name and the first finding of each contender that has one."""
     for sweep, contender, text in _stretches(output):
-        found = (each for each in _FINDING.finditer(text))
+        found = _FINDING.finditer(_OLDER_PLACE.sub(_in_todays_form, text))
         if tool != "memcheck":
-            found = (each for each in found if not _LIBRARY_KERNEL.search(each["kernel"]))
+            found = (e for e in found if e["file"] and not _LIBRARY_KERNEL.search(e["kernel"]))
         if sweep and contender and (first := next(found, None)):
             yield sweep, contender, f"compute-sanitizer's {tool} found {_described(first)}"
+
+
+def _in_todays_form(place: re.Match[str]) -> str:
+    offset, line, kernel = place.groups()
+    return f"at {kernel}+{offset}" + (f" in {line}" if line else "")
 
 
 def _described(finding: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""Taking this machine's folders, and the passwords in URLs, out of whatever goes into a record or a page."""
+"""Taking this machine's folders and URLs' passwords out of what goes into a record or a page."""
 
 import re
 from pathlib import Path
