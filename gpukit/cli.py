@@ -18,6 +18,7 @@ import gpukit
 from gpukit import files
 from gpukit.backends import doctor
 from gpukit.errors import GpukitError, RecordError, UsageError
+from gpukit.revisions.paths import without_passwords
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -34,7 +35,11 @@ def app() -> None:
 @click.option("--source", metavar="auto|gpu|recorded", help="auto: a GPU if any, else the record.")
 @click.option("--out", type=Path, help="Default: reports/runs.")
 @click.option("--strict", is_flag=True, help="Exit 1 unless all that ran is checked and right.")
-@click.option("--no-sanitize", is_flag=True, help="Do not take it through compute-sanitizer first.")
+@click.option(
+    "--sanitize/--no-sanitize",
+    default=None,
+    help="Run compute-sanitizer first. Default: only for CUDA source of your own.",
+)
 def run(
     names: list[str],
     parameter: Any,
@@ -42,7 +47,7 @@ def run(
     source: str,
     out: Path,
     strict: bool,
-    no_sanitize: bool,
+    sanitize: bool | None,
 ) -> None:
     """Run notebooks, by default all that `gpukit list` shows, and write their reports."""
     from gpukit import parameters
@@ -59,10 +64,12 @@ def run(
         print(f"Running {notebook.name}{progress}", flush=True)
         began = time.monotonic()
         try:
-            summary = execution.run(notebook, values, folder, sanitize=not no_sanitize)
+            summary = execution.run(notebook, values, folder, sanitize)
         except execution.RunError as error:
             failures += 1
-            print(f"{notebook.name} failed. {error}", file=sys.stderr, flush=True)
+            print(
+                without_passwords(f"{notebook.name} failed. {error}"), file=sys.stderr, flush=True
+            )
             continue
         if summary or strict:
             print(summary or "UNCHECKED: it never calls lab.finish(), so nothing is known of it.")
@@ -233,5 +240,5 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="gpukit")
     except (GpukitError, OSError) as error:
-        print(error, file=sys.stderr)
+        print(without_passwords(str(error)), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError | RecordError) else 1)
