@@ -50,13 +50,15 @@ def run(
     sanitize: bool | None,
 ) -> None:
     """Run notebooks, by default all that `gpukit list` shows, and write their reports."""
-    from gpukit import parameters
+    from gpukit import fingerprint, parameters
     from gpukit.lab import execution, notebooks
 
     given = (parameters.read_file(file) if file else {}) | dict(parameter)
     if source:
         given["source"] = source
     plans, folder = notebooks.prepare(names, given, out)
+    if strict:
+        click.get_current_context().with_resource(fingerprint.no_reuse())
     failures = 0
     all_sound = True
     for number, (notebook, values) in enumerate(plans, 1):
@@ -139,8 +141,9 @@ def new(
     written = new_experiment(name, function, call, against, build)
     notebook = written[0]
     steps = shlex.join(["gpukit", "run", str(notebook)])
-    if BLANK.encode() in notebook.read_bytes():
-        steps = f"replace each {BLANK} in it, and then {steps}"
+    if unfinished := next((each for each in written if BLANK.encode() in each.read_bytes()), None):
+        place = "it" if unfinished == notebook else unfinished
+        steps = f"replace each {BLANK} in {place}, and then {steps}"
     print(f"Wrote {' and '.join(map(str, written))}. Next: {steps}")
 
 
@@ -149,10 +152,13 @@ def new(
 @click.option("--strict", is_flag=True, help="Exit 1 unless every job passes `run --strict`.")
 def sweep(file: Path, strict: bool) -> None:
     """Run a YAML file's grid of notebooks and parameters, here or on Slurm: see docs/batch.md."""
+    from gpukit import fingerprint
     from gpukit.lab import batch
     from gpukit.lab.batch import sweep_file
 
     settings, jobs = sweep_file.read(file)
+    if strict:
+        click.get_current_context().with_resource(fingerprint.no_reuse())
     with closing(batch.run(settings, jobs)) as ended:
         for number, job in enumerate(ended, start=1):
             for problem in job.problems:

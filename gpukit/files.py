@@ -1,10 +1,14 @@
 """Where gpukit's files are, and how it writes them without ever leaving half of one."""
 
+import fcntl
 import os
 import re
+import shutil
 import tempfile
 import uuid
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import platformdirs
 
@@ -18,6 +22,7 @@ IMPORTED_FROM = _PACKAGE.parent
 KERNELS = ROOT / "kernels"
 NOTEBOOKS = ROOT / "notebooks"
 PUBLISHED = ROOT / "reports" / "h100"
+MOST_KEPT = 16  # The cache keeps this many checkouts and this many builds, beside those in use.
 # A file that holds the mark for its suffix was written by gpukit, and may be replaced.
 _OUR_MARKS = {
     ".html": rb'<body class="gpukit">',
@@ -48,6 +53,25 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
+def hold_in_cache(folder: Path) -> IO[str]:
+    """Keep this folder of the cache until the returned file is closed, and make room beside it.
+
+    Of the folders that no process holds, those that were used longest ago go.
+    """
+    held = folder.with_suffix(".held").open("w")
+    fcntl.flock(held, fcntl.LOCK_SH)
+    with suppress(FileNotFoundError):  # Another process may be making room too.
+        marks = [each.with_suffix(".held") for each in folder.parent.iterdir() if each.is_dir()]
+        marks.sort(key=lambda mark: mark.stat().st_mtime if mark.exists() else 0)
+        for mark in marks[:-MOST_KEPT]:
+            with mark.open("a") as lock, suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(mark.with_suffix(""), ignore_errors=True)
+                for index in folder.parent.glob(f"{mark.stem}.index*"):
+                    index.unlink()
+    return held
+
+
 def write_to_cache(path: Path, content: str | bytes) -> None:
     try:
         write_atomically(path, content)
@@ -63,7 +87,12 @@ def _no_cache(folder: Path, error: OSError) -> UsageError:
 
 def is_foreign(path: Path) -> bool:
     """Say whether a file that gpukit did not write stands where a result would go."""
-    return path.exists() and not re.search(_OUR_MARKS[path.suffix], path.read_bytes())
+    if not path.exists():
+        return False
+    with path.open("rb") as file:  # A user's CSV may be huge, and ours starts with its mark.
+        return not re.search(
+            _OUR_MARKS[path.suffix], file.read(64 if path.suffix == ".csv" else -1)
+        )
 
 
 def require_free(folder: Path, name: str, *suffixes: str) -> None:

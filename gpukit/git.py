@@ -99,6 +99,19 @@ def files_in(repo: Path) -> tuple[list[Path], list[Path]]:
     return [repo / name for name in tracked if name], [repo / name for name in others if name]
 
 
+def status(folder: Path) -> tuple[str, list[Path]] | None:
+    """Return what a repository's names stand for, and each path that is not as HEAD has it.
+
+    That takes in untracked and ignored paths. Outside a repository there is no answer.
+    """
+    if not (top := _answer(folder, "rev-parse", "--show-toplevel")):
+        return None
+    words = "status", "-z", "--no-renames", "--untracked-files=all", "--ignored=matching"
+    listed = run(Path(top), "--no-optional-locks", *words).split("\0")
+    commits = _answer(folder, "show-ref", "--head")
+    return commits, [Path(top, entry[3:]) for entry in listed if entry]
+
+
 def is_untracked(path: Path) -> bool:
     """Say whether a file lies in a repository that does not track it, or that git cannot read."""
     in_repository = any((folder / ".git").exists() for folder in path.parents)

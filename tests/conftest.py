@@ -8,7 +8,7 @@ import pytest
 from gpukit.backends import doctor, emulator_requested
 from gpukit.backends.emulator import EmulatedFunction, Emulator
 from gpukit.device import current
-from gpukit.identity import made
+from gpukit.identity import contents
 from gpukit.ops.reduction import launches as reduction, plan
 from gpukit.revisions import folders
 from tests import older_gpu
@@ -32,10 +32,9 @@ def _device(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _as_in_a_new_process():
-    """What one test read or checked out must not count among another's inputs."""
-    for each in (folders.asked, folders.loaded, folders._latest, made.whole_process.opened):
+    """What one test imported or checked out must not count among another's inputs."""
+    for each in (folders.asked, folders._latest, contents.imported):
         each.clear()
-    made.whole_process.doubt = ""
 
 
 def pytest_addoption(parser):

@@ -11,10 +11,10 @@ WORK = """
 import json, os, time, gpukit
 from gpukit.results.statistics import Estimate
 began = time.time()
-if fate == "crash" and not os.path.exists("mended"):
+if fate == "crash" and not os.path.exists(".aside/mended"):
     os._exit(1)
 time.sleep(600 if fate == "hang" else 1)
-with open("ran.txt", "a") as file:
+with open(".aside/ran.txt", "a") as file:
     print(json.dumps([fate, os.environ.get("CUDA_VISIBLE_DEVICES"), began, time.time()]), file=file)
 lab = gpukit.Experiment("mine", globals())
 lab.claim("It is <i>faster</i>.", lambda: Estimate(*[len(fate)] * 3), above=1)
@@ -38,6 +38,7 @@ def sweep(tmp_path, capsys):
 @pytest.mark.emulator
 @pytest.mark.slow
 def test_a_crash_costs_only_itself_and_a_rerun_skips_what_finished(sweep, tmp_path, monkeypatch):
+    (tmp_path / ".aside").mkdir()  # A hidden folder is no part of the fingerprint.
     monkeypatch.setattr(doctor, "visible_gpus", lambda: ["5", "7"])
     text = "notebooks: mine.ipynb\nout: runs\ngrid:\n  fate: [<b>, crash, longer]\n"
     status, output = sweep(text)
@@ -50,10 +51,10 @@ def test_a_crash_costs_only_itself_and_a_rerun_skips_what_finished(sweep, tmp_pa
         and "<i>" not in page
     )
 
-    (tmp_path / "mended").touch()
+    (tmp_path / ".aside/mended").touch()
     status, output = sweep(text)
     assert status == 0 and output.count("finished earlier") == 2
-    ran = [json.loads(line) for line in (tmp_path / "ran.txt").read_text().splitlines()]
+    ran = [json.loads(line) for line in (tmp_path / ".aside/ran.txt").read_text().splitlines()]
     assert sorted(fate for fate, *_ in ran) == ["<b>", "crash", "longer"]
     for gpu in ("5", "7"):
         times = [moment for _, used, *ends in ran if used == gpu for moment in ends]
@@ -82,9 +83,11 @@ def test_a_job_is_run_again_after_an_edit_and_strict_fails_a_wrong_one(sweep, tm
 
     notebook(tmp_path / "mine.ipynb", "", KERNEL)
     assert outcome(1, "--strict") == (0, False, False)
-    assert outcome(1, "--strict") == (0, True, False)
+    assert outcome(1) == (0, True, False)
+    (tmp_path / "read by exec.txt").write_text("1")
+    assert outcome(1) == (0, False, False)
     assert outcome(2) == (0, False, True)
-    assert outcome(2, "--strict") == (1, True, True)
+    assert outcome(2, "--strict") == (1, False, True)
 
 
 @pytest.mark.emulator

@@ -74,15 +74,15 @@ def nested(depth):
 
 
 def test_a_case_that_would_make_the_record_unreadable_is_refused(sweep, tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "MOST_BYTES", 10_000)
+    monkeypatch.setattr(record, "MOST_BYTES", 100_000)
     lab = gpukit.Experiment("mine", {"source": "gpu", "out": "out"})
     lab.observe("deep", lambda: nested(29))
     with pytest.raises(RecordError, match=r"'deeper' .* nested more than the 32"):
         lab.observe("deeper", lambda: nested(30))
     for _ in range(3):  # a case that is measured again counts once
-        lab.observe("long", lambda: "x" * 6000)
+        lab.observe("long", lambda: "x" * 60_000)
     with pytest.raises(RecordError, match=r"'another' .* larger than"):
-        lab.observe("another", lambda: "x" * 6000)
+        lab.observe("another", lambda: "x" * 60_000)
     lab.finish()
     assert [case.sweep for case in load(tmp_path / "out" / "mine.json").cases] == ["deep", "long"]
 

@@ -24,7 +24,7 @@ class Graph:
     def __init__(self, work: Callable[[], Any], warm_up: Callable[[], Any] | None = None) -> None:
         self._work = work  # Its closure may hold the only references to the inputs.
         self._owned = Capture(Usage())
-        with made.noting_builds() as self._made:
+        with made.noting() as self._made:
             self._launch, self._result = current().capture(work, warm_up or work, self._owning)
         self._owned.uses[self._owned.usage] = True
         # Another library's work reads arrays that we never see, and their names may be rebound.

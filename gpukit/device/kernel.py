@@ -57,7 +57,6 @@ class Kernel:
         self._loaded: tuple[Device, Source, Function, Signature] | None = None
         self._checked = 0.0
         self._noted_in: made.Made | None = None
-        self._maker = folders.running()
         self._machine_code: tuple[Path | None, str] | None = None
 
     def _made_of(self) -> tuple[Any, ...]:
@@ -106,7 +105,7 @@ class Kernel:
             return loaded
         if not loaded or loaded[0] is not device or contents.changed(loaded[1].read):
             source = assemble(self._origin, self.name, self.defines)
-            side = folders.side_of(source.read, self._maker)
+            side = folders.side_of(source.read)
             made.note_built(source.read)  # Even a failure to compile was made from these.
             function = device.load(source)
             self._machine_code = side, contents.of_text(function.binary)

@@ -1,50 +1,43 @@
-"""Taking the digest of a file as it is now, and of the installed software."""
+"""Taking the digest of a file as it is now, and telling the user's code from a library's."""
 
 import functools
 import hashlib
 import os
-import site
+import stat
+import sys
 import sysconfig
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 MOST_HASHED_BYTES = 64 * 2**20  # A larger file goes by its size and its times.
 # A file that is written twice within one step of the clock can keep its size and its times.
 _CLOCK_STEP_NS = 50_000_000
-_PACKAGE = Path(__file__).parents[1]
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
-_LIBRARIES = tuple(f"{each}/" for each in (*_INSTALLED, sysconfig.get_path("stdlib"), _PACKAGE))
-_SETTINGS = ("CUDA_", "CUBLAS", "CUDNN", "NVCC_", "NVIDIA_TF32", "TRITON_", "TORCH", "PYTORCH_")
-_SEARCH_PATHS = ("CPATH", "LIBRARY_PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "GPUKIT_DEVICE")
-
-
-def is_setting(name: str) -> bool:
-    """Say whether a variable of the environment can change what is built or run."""
-    return (name.startswith(_SETTINGS) or name in _SEARCH_PATHS) and name != "CUDA_VISIBLE_DEVICES"
-
-
-# Libraries set variables of their own as they load, so these are the ones that we started with.
-_ENVIRONMENT = sorted((name, value) for name, value in os.environ.items() if is_setting(name))
+_NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parents[1]}/", "<frozen")
 
 _digests: dict[Path, tuple[tuple[int, ...], str]] = {}
 _settled: list[None] = []
+# Each of the user's modules has its spec here, which a reload replaces, and its file's digest.
+imported: dict[str, tuple[object, Path, str]] = {}
 
 
 def of_text(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
 
 
-def of_file(path: Path) -> str:
+def of_file(path: Path, most_bytes: int = MOST_HASHED_BYTES) -> str:
     """Return the file's SHA-256 with Unix's line ends, or nothing if it cannot be read."""
     try:
         status = path.stat()
         stamp = status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
+        if status.st_size > most_bytes:
+            return of_text(stamp)
         if (known := _digests.get(path)) and known[0] == stamp:
             return known[1]
-        if status.st_size > MOST_HASHED_BYTES:
-            return of_text(stamp)
+        if not stat.S_ISREG(status.st_mode):  # Reading a pipe would wait for ever.
+            return ""
         digest = hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     except OSError:
         return ""
@@ -70,19 +63,52 @@ def settled() -> Iterator[None]:
         _settled.pop()
 
 
+def package_folders() -> tuple[str, ...]:
+    """Return the folders on Python's path that packages were installed into."""
+    return _package_folders(*sys.path)
+
+
+@functools.lru_cache(maxsize=4)
+def _package_folders(*path: str) -> tuple[str, ...]:
+    folders = [Path(each) for each in path if each and Path(each) != Path.cwd()]
+    return tuple(f"{each}/" for each in folders if any(each.glob("*.dist-info")))
+
+
 def is_library(file: str | os.PathLike[str]) -> bool:
     """Say whether a file is part of Python, of an installed package or of gpukit itself."""
     text = os.fspath(file)
-    return text.startswith((*_LIBRARIES, "<frozen")) or "-packages/" in text
+    is_installed = "/site-packages/" in text or "/dist-packages/" in text
+    return is_installed or text.startswith(_NOT_THE_USERS + package_folders())
 
 
-def of_installed() -> list[int]:
-    """These times stand for every library. Installing a package changes the time of its folder."""
-    return [Path(each).stat().st_mtime_ns for each in _INSTALLED if Path(each).is_dir()]
+def module_files() -> dict[str, str]:
+    """Return the file of each loaded module, by the module's name."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        # Asking a lazy module for an attribute in the ordinary way would import it.
+        if issubclass(type(module), ModuleType):
+            file = object.__getattribute__(module, "__dict__").get("__file__")
+            if isinstance(file, str):
+                found[name] = file
+    return found
 
 
-@functools.cache
-def of_software() -> str:
-    """This digest stands for every library, gpukit itself and the environment."""
-    ours = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".h", ".cpp"))
-    return of_text(of_installed(), [of_file(path) for path in ours], _ENVIRONMENT)
+def users_modules() -> dict[Path, str]:
+    """Return the user's loaded modules, each with its digest from when it was first seen here.
+
+    What a library generates is no module of the user's, wherever its file lies.
+    """
+    loaded = module_files()
+    own = {name: file for name, file in loaded.items() if not is_library(file)}
+    found = {}
+    for name, file in own.items():
+        package = name.partition(".")[0]
+        if (package in loaded and package not in own) or not file.endswith(".py"):
+            continue
+        spec = vars(sys.modules[name]).get("__spec__")
+        if name not in imported or imported[name][0] is not spec:
+            imported[name] = spec, Path(file).resolve(), of_file(Path(file).resolve())
+        _, path, digest = imported[name]
+        if digest and not name.startswith("_remote_module"):  # torch.distributed writes this one.
+            found[path] = digest
+    return found

@@ -1,8 +1,8 @@
 """Telling which cell of a notebook is running, and whether it has run before.
 
-JupyterLab sends the id of each cell that it runs, and of those that were deleted. papermill sends
-none, but runs each cell once and in order. A terminal sends none either, and there any line may
-repeat an earlier one.
+JupyterLab and Colab send the id of each cell that they run, and JupyterLab those that were deleted.
+papermill sends none, but runs each cell once and in order. A terminal sends none either, and there
+any line may repeat an earlier one.
 """
 
 import difflib
@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
-from gpukit.identity import made
+from gpukit.identity import contents
 
 
 class Cell(NamedTuple):
@@ -37,6 +37,8 @@ class Listener(Protocol):
 
     def cell_ends(self, succeeded: bool) -> None: ...
 
+    def kernel_defined(self, name: str, old: str, new: str) -> None: ...
+
 
 listeners = weakref.WeakSet[Listener]()
 _trackers = weakref.WeakKeyDictionary[Any, "_Tracker"]()
@@ -49,7 +51,6 @@ def running(shell: Any) -> Cell:
 def follow(shell: Any) -> "_Tracker":
     """Start to follow the shell's cells, from the one that is running now."""
     if shell not in _trackers:
-        made.watch()
         _trackers[shell] = _Tracker(shell)
     return _trackers[shell]
 
@@ -57,11 +58,12 @@ def follow(shell: Any) -> "_Tracker":
 class _Tracker:
     def __init__(self, shell: Any) -> None:
         self._kernel = getattr(shell, "kernel", None)
+        self._magics = shell.magics_manager.registry
         # These are the cells that ran with no id, or before we listened.
         self._nameless: list[str] = shell.user_ns.get("In", [])[1:-1]
         self._named: dict[str, Cell] = {}
         self.cell = Cell()
-        self._move_to(self._request().get("metadata", {}).get("cellId"), "")
+        self._move_to(None, "")
         shell.events.register("pre_run_cell", self._begins)
         shell.events.register("post_run_cell", self._ends)
 
@@ -69,6 +71,8 @@ class _Tracker:
         return dict(self._kernel.get_parent()) if self._kernel else {}
 
     def _move_to(self, name: str | None, text: str) -> None:
+        metadata = self._request().get("metadata", {})
+        name = name or metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
         unattended = self._request().get("content", {}).get("allow_stdin") is False
         run = self.cell.run + 1
         self.cell = Cell(name or "", run, in_order=unattended and not name, first_run=run)
@@ -83,10 +87,15 @@ class _Tracker:
 
     def _begins(self, info: Any) -> None:
         self._move_to(info.cell_id, info.raw_cell)
+        autoreload = getattr(self._magics.get("AutoreloadMagics"), "_reloader", None)
+        if autoreload and autoreload.enabled:  # It may patch a module in place, with no new import.
+            for name in list(contents.imported) if autoreload.check_all else autoreload.modules:
+                contents.imported.pop(name, None)
         deleted = self._request().get("metadata", {}).get("deletedCells", [])
         for listener in list(listeners):
             listener.cell_begins(self.cell, deleted)
 
     def _ends(self, result: Any) -> None:
+        contents.users_modules()  # This takes the digests of those that the cell imported.
         for listener in list(listeners):
             listener.cell_ends(result is None or result.success)

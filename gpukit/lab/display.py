@@ -150,7 +150,7 @@ def _thinned_table(numbers: pd.DataFrame) -> str:
     return f"<p>{len(thinned):,} of {len(numbers):,} rows, evenly spaced.</p>{_table(thinned)}"
 
 
-def end(summary: Summary, folder: Path, command: str) -> None:
+def end(summary: Summary, sweeps: Iterable[str], folder: Path, command: str) -> None:
     """Display the summary, say which files were written, and say how to get the report."""
     data = {
         "text/html": _in_notebook(macro("findings")(summary)),
@@ -160,7 +160,9 @@ def end(summary: Summary, folder: Path, command: str) -> None:
     _display(data, metadata=NOTEBOOK_ONLY)
     stem = Path(os.path.relpath(folder / summary.name))
     written = [f"{stem}{end}" for end in (".json", ".csv", ".md") if Path(f"{stem}{end}").exists()]
-    where = f"Wrote {', '.join(written)}."
+    # A front end may not say that a cell was deleted, so the reader must see what is still here.
+    held = ", ".join(f"“{name}”" for name in sweeps)
+    where = f"Wrote {', '.join(written)}." + (f" They hold {held}." if held else "")
     how = " For the HTML report of this run, save the notebook, and in its folder run:"
     html = f"<p>{escape(where + how)}</p><pre>{escape(command)}</pre>"
     if Path(f"{stem}.html").is_file():

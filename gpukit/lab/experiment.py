@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from IPython.core.getipython import get_ipython
 
-from gpukit import files
+from gpukit import files, fingerprint
 from gpukit.device import sanitizing
 from gpukit.errors import UsageError
 from gpukit.identity import contents, reach
-from gpukit.lab import cells, commands, display, export, findings, sealing, swept
+from gpukit.lab import cells, commands, display, export, findings, journal, swept
 from gpukit.lab.findings import Finding, Findings
 from gpukit.lab.mistakes import in_one_line
 from gpukit.lab.record_source import parameters_and_record
@@ -70,12 +70,18 @@ class Experiment:
         else:
             history = self._shell.user_ns["In"] if self._shell else ()
             kind = Rehearsal if sanitizing.active() else Session
-            self._run = kind(name, self._parameters, self._folder, namespace.get("In", history))
+            history = namespace.get("In", history)
+            inputs = fingerprint.paths_among(self._given[key] for key in self._parameters)
+            self._run = kind(name, self._parameters, self._folder, history, inputs)
         self.machine = self._run.record.machine
         self.measured_with = dict(self._run.record.parameters)
 
-        self._code = reach.Portable(left_out=places, cleaned=without_paths)
-        self._findings = Findings(name, self._cell)
+        self._replayed = {replayed.resolve(): contents.of_file(replayed)} if replayed else {}
+        self._findings = Findings(name, self._cell, reach.Portable(places, without_paths))
+        if self._shell:
+            settings = contents.of_text(self._parameters, self._replayed)
+            self._findings = self._findings.or_continued(self._shell, settings)
+        self._code = self._findings.digests
         cells.listeners.add(self._findings)
         digest = findings.digest_of_parameters(namespace, list(given))
         self._findings.add(Finding("experiment", name, self._cell, code=digest))
@@ -153,7 +159,7 @@ class Experiment:
         digest = findings.digest_of_function(request.function)
         finding = Finding(kind, request.name, self._cell, code=digest)
         try:
-            with self._findings.measuring(finding.cell):
+            with self._findings.measuring(finding.cell), self._code.measuring(request.function):
                 finding.cases, finding.provenance = serve(request)
         except BaseException:
             if not finding.cell.in_order:  # A script that goes on has dealt with the error.
@@ -281,7 +287,8 @@ class Experiment:
         if outdated := self._findings.out_of_date():
             raise UsageError(
                 "Out of date, so nothing was written. Run the cells of these again, and those "
-                "that follow them:" + "".join(f"\n- {each}." for each in outdated)
+                "that follow them, or restart the kernel and run all:"
+                + "".join(f"\n- {each}." for each in outdated)
             )
         if not self._findings.cases:
             export.require_nothing_to_lose(self._folder, self.name)
@@ -305,8 +312,9 @@ class Experiment:
             standings=[each.value for each in self._findings.of("ranking")],
         )
         export.write(summary, record, self._folder, self._command_to_measure(record))
-        sealing.leave(self._findings.provenance.made, summary)
-        display.end(summary, self._folder, self._command() if self._shell else "")
+        journal.leave_for_the_sweep(self._findings.provenance.made, self._replayed)
+        sweeps = dict.fromkeys(case.sweep for case in record.cases)
+        display.end(summary, sweeps, self._folder, self._command() if self._shell else "")
 
     @property
     def _notebook(self) -> str:

@@ -1,11 +1,12 @@
 """Keeping an experiment's findings, and telling whether each is still about the code it names.
 
 A finding belongs to the cell that made it, and goes when that cell is run again or deleted. It is
-out of date once a file that it was made from changes, or a cell that is run again changes its code.
+out of date once its set-up, a kernel that it launched or a module of the user's has changed.
 """
 
 import inspect
 import uuid
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import Any
 from gpukit.identity import contents, reach, source_code
 from gpukit.lab.cells import Cell
 from gpukit.lab.request import LiveCase, Provenance
+from gpukit.results import evidence
 from gpukit.results.evidence import Used
 from gpukit.results.timing import NotMeasured
 from gpukit.revisions.folders import label_of
@@ -34,7 +36,10 @@ class Finding:
     code: Digest = str
     first_code: str = ""  # This is what ``code`` gave when the finding was made.
     stale: str = ""  # This says why it is out of date, where that does not show in its files.
+    newer_kernel: tuple[str, str] | None = None  # This name now stands for this machine code.
     owner: "Findings | None" = None
+    since: int = 0  # The experiment's own cell had last run at this count.
+    _said: tuple[int, str] | None = None
 
     def __str__(self) -> str:
         return f"the {self.kind} “{self.name}”"
@@ -44,11 +49,15 @@ class Finding:
         """Say why the finding is out of date, or return nothing if it is current."""
         if self.stale:
             return self.stale
-        work = self.provenance.made
-        # A set-up may write a file of its own for each case.
-        if edited := [path for path in work.changed() if path not in work.written]:
-            since = "it was imported" if edited[0] in work.python else "it was read"
-            return f"{label_of(edited[0])} has changed since {since}"
+        if edited := contents.changed(self.provenance.modules):
+            return (
+                f"{label_of(edited[0])} has changed since it was imported (restart the kernel to "
+                "import it again, unless %autoreload does)"
+            )
+        if edited := self.provenance.made.changed():
+            return f"{label_of(edited[0])} has changed since it was read"
+        if self.newer_kernel:
+            return f"another cell has defined the kernel {self.newer_kernel[0]} since"
         for each in self.rests_on:
             if why := each.out_of_date:
                 return f"it rests on {each}, and {why}"
@@ -58,17 +67,57 @@ class Finding:
         if why := self.out_of_date:
             raise NotMeasured(f"{self} is out of date: {why}. Run its cell again")
 
-    def state(self) -> tuple[str, list[str]]:
-        return self.code(), [contents.of_file(path) for path in self.provenance.made.files]
+    def say_if_out_of_date(self) -> str:
+        """Old times may still be looked at, so say it once in a cell, and return the reason.
+
+        Claims and ``lab.show`` collect what they read, and refuse it themselves.
+        """
+        why = "" if evidence.is_collecting() else self.out_of_date
+        if why and self.owner and self._said != (now := (self.owner.run, why)):
+            self._said = now
+            print(f"Out of date: {self}: {why}.")
+        return why
+
+    def launched(self, machine_code: str) -> bool:
+        return (None, machine_code) in self.provenance.made.machine_code
+
+
+_latest = weakref.WeakKeyDictionary[Any, dict[str, "Findings"]]()  # Each shell has its own.
 
 
 class Findings:
-    def __init__(self, experiment: str, began: Cell) -> None:
+    def __init__(self, experiment: str, began: Cell, digests: reach.Portable) -> None:
         self._experiment = experiment
         self._began = began
+        self.digests = digests
+        self.run = began.run  # This counts the cells that have been run so far.
+        self._settings = ""
         self._live: list[Finding] = []
         self._of_this_cell: list[Finding] = []  # The running cell made these in its last run.
         self._states: dict[Finding, Any] = {}  # These were taken when the running cell began.
+
+    def or_continued(self, shell: Any, settings: str) -> "Findings":
+        """Return the earlier findings instead, if the experiment's own cell is being run again.
+
+        That cell often holds the imports too. With other parameters, they are out of date.
+        """
+        latest = _latest.setdefault(shell, {})
+        cell, earlier = self._began, latest.get(self._experiment)
+        same_cell = earlier and earlier._began.id == cell.id and earlier._began.run != cell.run
+        if (
+            earlier
+            and same_cell
+            and not cell.in_order
+            and (cell.id or earlier._settings == settings)
+        ):
+            if earlier._settings != settings:
+                for each in earlier.of("sweep", "observation"):
+                    each.stale = "a parameter has changed since"
+            earlier._began, earlier._settings = cell, settings
+            return earlier
+        self._settings = settings
+        latest[self._experiment] = self
+        return self
 
     def of(self, *kinds: str) -> list[Finding]:
         return [each for each in self._live if each.kind in kinds]
@@ -88,11 +137,21 @@ class Findings:
 
     def add(self, new: Finding) -> None:
         new.owner = self
+        new.since = self._began.run
         new.first_code = new.code()
         for case in new.cases:
             case._finding = new
         self._retire([old for old in self._live if _gives_way(old, new)], "it was run again")
+        for each in self._live:  # A notebook may sweep one version of a kernel after another.
+            if each.newer_kernel and new.launched(each.newer_kernel[1]):
+                each.newer_kernel = None
         self._live.append(new)
+
+    def kernel_defined(self, name: str, old: str, new: str) -> None:
+        """A ``%%kernel`` cell has given a name other machine code."""
+        for each in self._live:
+            if each.launched(old) or each.newer_kernel == (name, old):
+                each.newer_kernel = None if each.launched(new) else (name, new)
 
     def sources_of(self, used: Used) -> list[Finding]:
         """Return the findings that these cases come from."""
@@ -115,17 +174,18 @@ class Findings:
             self._live.remove(each)
 
     def cell_begins(self, cell: Cell, deleted: Collection[str]) -> None:
+        self.run = cell.run
         self._retire([each for each in self._live if each.cell.id in deleted], "its cell is gone")
         self._of_this_cell = [each for each in self._live if cell.id and each.cell.id == cell.id]
         self._retire(self._of_this_cell, "its cell was run again")
         watched = self.of("experiment", "sweep", "observation")
-        below = (each for each in watched if cell.leads_to(each.cell, self._began.run))
-        self._states = {each: each.state() for each in below}
+        below = (each for each in watched if cell.leads_to(each.cell, each.since))
+        self._states = {each: each.code() for each in below}
 
     def notice_changes(self) -> None:
         """Mark the findings whose code this cell has changed so far."""
         for each, before in self._states.items():
-            if not each.stale and each.state() != before:
+            if not each.stale and each.code() != before:
                 what = "a parameter" if each.kind == "experiment" else "its code or its input"
                 each.stale = f"{what} has changed since"
 
@@ -140,7 +200,7 @@ class Findings:
         try:
             yield
         finally:
-            self._states = {each: each.state() for each in self._states}
+            self._states = {each: each.code() for each in self._states}
 
     def cell_ends(self, succeeded: bool) -> None:
         self.notice_changes()

@@ -1,6 +1,7 @@
 """Reading a function's parameters, for the notebook that ``gpukit new --from`` writes."""
 
 import ast
+import itertools
 import keyword
 import os
 import re
@@ -36,7 +37,7 @@ _INTEGERS = {
 # The notebook's own code uses these names.
 _TAKEN = re.compile(
     r"np|gpukit|functools|sum|seed|run|function|version|before|after|revision|contenders|nbytes"
-    r"|functions|returned"
+    r"|functions|returned|sys|importlib"
 )
 _NEEDS_ITS_OWN_BUILD = re.compile(r'(?m)^\s*#\s*include\s*[<"]((?:torch|ATen|c10|pybind11)/[^>"]+)')
 _NVIDIAS_LIBRARY = re.compile(r"cu(blas|dnn|fft|rand|solver|sparse)|nccl|nvtx")
@@ -84,6 +85,9 @@ def laid_out(target: str, against: Sequence[str], notebook: Path) -> dict[str, A
         names = contenders_names([f"{f}:{each.name}" for f, each in zip(files, every, strict=True)])
         sides = {n: (f, e.name, "revision") for n, f, e in zip(names, files, every, strict=True)}
 
+    if function.kind == "python":
+        return _through_isolated(every, sides, top, notebook)
+
     arguments = function.arguments
     sizes = [each for each in arguments if not each.pointer and each.dtype_among(_INTEGERS)]
     size = "n" if len(sizes) == 1 else BLANK  # A lone integer is most likely the arrays' length.
@@ -103,6 +107,35 @@ def laid_out(target: str, against: Sequence[str], notebook: Path) -> dict[str, A
         "values": {each.name: _value(each, n, size) for n, each in enumerate(arguments)},
         "arrays": [each.name for each in arrays],
         "written": [a.name for a in arrays if not re.search(r"\bconst\b.*[*\[]", a.written)],
+    }
+
+
+def _through_isolated(
+    functions: list[Function], sides: dict[str, tuple[str, str, str]], top: Path, notebook: Path
+) -> dict[str, Any]:
+    """A revision's Python needs a process of its own, so it is called from a file of cases."""
+    cases = []
+    for number, function in enumerate(functions, start=1):
+        folder = next(each for each in function.path.parents if not (each / "__init__.py").exists())
+        root = top if folder == function.path.parent else folder
+        module = ".".join(function.path.relative_to(root).with_suffix("").parts)
+        name = f"case_{number}" if len(functions) > 1 else "case"
+        place = os.path.relpath(folder, top)
+        cases.append({"name": name, "folder": place, "module": module, "function": function.name})
+    file = f"{notebook.stem}_case.py"
+    targets = itertools.cycle(f"{file}:{case['name']}" for case in cases)
+    return {
+        "case_file": file,
+        "cases": cases,
+        "arguments": [each.name for each in functions[-1].arguments],
+        "target": functions[-1].name,
+        "against": len(functions) > 1,
+        "sides": {name: (next(targets), side[2]) for name, side in sides.items()},
+        "repo": os.path.relpath(top, notebook.resolve().parent),
+        "build": None,
+        "size": "n",
+        "takes_seed": True,
+        "blanks": [],
     }
 
 

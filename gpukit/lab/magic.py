@@ -5,10 +5,13 @@ from typing import Any
 
 from gpukit.device.kernel import Kernel
 from gpukit.errors import UsageError
+from gpukit.identity.made import noting
 from gpukit.lab import cells
 
 
 def load_ipython_extension(shell: Any) -> None:
+    machine_code: dict[str, str] = {}
+
     def kernel(line: str, cell: str) -> Kernel:
         """``%%kernel NAME [DEFINE=VALUE ...]``: compile this cell's CUDA, and call it NAME."""
         name, *settings = shlex.split(line) or [""]
@@ -18,7 +21,13 @@ def load_ipython_extension(shell: Any) -> None:
         # The blank line stands for the magic's own, so that errors count lines as the cell does.
         made = Kernel(f"\n{cell}", name, **dict(each.split("=", 1) for each in settings))
         shell.user_ns[name] = made
-        made.resources()  # This compiles it now, so that an error belongs to this cell.
+        with noting() as compiled:
+            made.resources()  # This compiles it now, so that an error belongs to this cell.
+        ((_, new),) = compiled.machine_code
+        if name in machine_code and not cells.running(shell).in_order:
+            for listener in list(cells.listeners):
+                listener.kernel_defined(name, machine_code[name], new)
+        machine_code[name] = new
         return made
 
     cells.follow(shell)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from gpukit.errors import RecordError
-from gpukit.identity import made
 from gpukit.lab import emulation
 from gpukit.lab.request import LiveCase, Provenance, Request
 from gpukit.results.record import Case, Record, case_key, describe, listing, load, replace_record
@@ -21,7 +20,6 @@ class Replay:
     def __init__(
         self, name: str, path: Path, parameters: dict[str, Any], folder: Path, in_notebook: bool
     ) -> None:
-        made.note_opened(path.resolve())
         self.record = load(path)
         if self.record.notebook != name:
             raise RecordError(f"{path}: a record of {self.record.notebook}, not of {name}")
@@ -41,7 +39,9 @@ class Replay:
             f"{self.record.machine.gpu}, {self.record.created:%Y-%m-%d}."
         )
         if changed := self.record.changed_sources():
-            text += f" These kernel sources have changed since: {', '.join(changed)}."
+            text += f" These sources have changed since: {', '.join(changed)}."
+        if not self.record.names_its_operations:
+            text += " It does not name gpukit's Python files, so an edit to those would not show."
         if self.record.cases and not all(case.code for case in self.record.cases):
             text += (
                 " It does not hold the code of its trials, so an edited cell would not be noticed."

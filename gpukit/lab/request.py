@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pydantic import PrivateAttr
@@ -36,6 +37,7 @@ class Provenance:
     """This says what the cases of one request were made from."""
 
     made: Made = field(default_factory=Made)
+    modules: dict[Path, str] = field(default_factory=dict)  # The user had these loaded.
     twins: tuple[str, str] | None = None  # These two contenders made the very same call.
     notice: str = ""  # This says why a record could not serve the cases, if it could not.
 
@@ -53,6 +55,16 @@ class LiveCase(Case):
     @property
     def can_count(self) -> bool:
         return self._count is not None
+
+    def rows(self) -> list[dict[str, Any]]:
+        why = self._finding and self._finding.say_if_out_of_date()
+        mark = {"result": "out of date", "note": why} if why else {}
+        return [row | mark for row in super().rows()]
+
+    def _trusted(self, name: str) -> Timing:
+        if self._finding:
+            self._finding.say_if_out_of_date()
+        return super()._trusted(name)
 
     def explain(self, name: str, over: str) -> Explanation:
         self.speedup(name, over)  # If there is no speed-up, this raises before any GPU work.

@@ -23,7 +23,7 @@ def new_experiment(
     against: Sequence[str] = (),
     build: str | None = None,
 ) -> list[Path]:
-    """Write NAME.ipynb and NAME.cu, or neither. A ``FILE:FUNCTION`` needs only the notebook."""
+    """Write NAME.ipynb and NAME.cu, or the files that race a ``FILE:FUNCTION``, or nothing."""
     if function is not None and call is not None:
         raise UsageError("Give either --from or --call.")
     if build and call is None:
@@ -44,7 +44,11 @@ def new_experiment(
     notebook = path.with_name(f"{name}.ipynb")
     if function is not None:
         layout = from_function.laid_out(function, against, notebook)
-        contents = {notebook: _racing("from_function.txt", name, layout)}
+        template = "from_call.txt" if "case_file" in layout else "from_function.txt"
+        contents = {notebook: _racing(template, name, layout)}
+        if "case_file" in layout:
+            text = render("python_case.txt", name=name, literal=json.dumps, **layout)
+            contents[path.with_name(layout["case_file"])] = f"{text.strip()}\n".encode()
     if call is not None:
         layout = from_call.laid_out(call, against, build, notebook)
         contents = {notebook: _racing("from_call.txt", name, layout)}

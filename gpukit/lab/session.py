@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -31,19 +32,23 @@ from gpukit.results.record import Case, Machine, Record, Revision, bytes_of, cas
 from gpukit.results.sweep import plain
 from gpukit.revisions import change, folders
 from gpukit.revisions.paths import in_code, without_paths
-from gpukit.seal import Seal
 
 # Given a case's bound function, this returns the case's fields, and for a race also its twins.
 Run = Callable[[Callable[[], Any]], dict[str, Any]]
+_TRIALS_AND_OPERATIONS = re.compile(r"gpukit\.(ladders|ops|tagger|torch|reference|peers)\b")
 
 
 class Session:
     """Under the emulator a session checks the contenders, times nothing and writes no record."""
 
     def __init__(
-        self, name: str, parameters: dict[str, Any], folder: Path, cells: Sequence[str] = ()
+        self,
+        name: str,
+        parameters: dict[str, Any],
+        folder: Path,
+        cells: Sequence[str] = (),
+        inputs: Sequence[Path] = (),
     ) -> None:
-        made.watch()
         device = current()
         self.leaves_record = on_gpu()
         self.record = Record(
@@ -56,7 +61,7 @@ class Session:
         self._folder = folder
         self._began = time.monotonic()
         self._cells = cells  # This is IPython's own list, which grows as the notebook runs.
-        self._journal = Journal(folder, self.record)
+        self._journal = Journal(folder, self.record, list(inputs))
         self._asked_before = len(folders.asked)
         self._sanitized = Sanitized.handed_over()
         self._bytes: dict[str, int] = {}  # Each case takes this many bytes of the record.
@@ -71,7 +76,6 @@ class Session:
         def run(setup: Callable[[], Any]) -> dict[str, Any]:
             trial = trial_of(setup)
             seed = self.record.seed + len(self._bytes)
-            _note_python(trial)
             trial = self._sanitized.applied_to(request.name, trial)
             if self.leaves_record:
                 # Other contenders' counters are read later, if they are asked for.
@@ -108,29 +112,27 @@ class Session:
         findings = self._sanitized.findings.get(request.name)
         code = contents.of_text(sorted(set(self._cells)), reached.digest, findings)
         cases = []
-        provenance = Provenance()
-        self._journal.begin_sweep()
+        provenance = Provenance(modules=contents.users_modules())
+        self._journal.begin_sweep(code)
         for parameters, bound in pending:
-            entry = self._journal.find(case_key(request.name, parameters), code)
+            entry = self._journal.find(case_key(request.name, parameters))
             resumed = entry is not None
             if entry is None:
                 current().make_room()
                 with made.noting() as work:
                     fields = fields_from(functools.partial(run, bound))
-                work.python |= _with_their_revisions(reached.files | set(work.python))
-                work.doubt = work.doubt or reached.doubt
                 twins = fields.pop("twins", None)
-                case = _case_of(request, parameters, fields)
-                seal = Seal.with_the_process(work)
-                entry = Entry(case=case, made=work, twins=twins, code=code, seal=seal)
+                entry = Entry(case=_case_of(request, parameters, fields), made=work, twins=twins)
             self._require_room(entry.case)
             if not resumed and _may_be_reused(entry.case):
                 self._journal.add(entry)
-            made.whole_process.add(entry.made)
             provenance.made.add(entry.made)
             provenance.twins = provenance.twins or entry.twins
             cases.append(LiveCase.of(entry.case))
         self._journal.end_sweep(cases)
+        provenance.modules |= contents.users_modules()
+        for path in reached.files:
+            provenance.made.python[path] = provenance.modules.get(path) or contents.of_file(path)
         return cases, provenance
 
     def _require_room(self, case: Case) -> None:
@@ -173,25 +175,14 @@ def _count(case: Case, setup: Callable[[], Trial], names: list[str]) -> None:
     case.take_out_paths()
 
 
-def _note_python(trial: Trial) -> None:
-    """A contender may hold a function that was imported before its case began."""
-    made.note_python(reach.of(tuple(trial.contenders.values())).files)
-
-
-def _with_their_revisions(reached: set[Path]) -> dict[Path, str]:
-    """A revision's other modules count too, since they may have given these their constants."""
-    revisions = {folders.folder_of(path) for path in reached} - {None}
-    loaded = [path for path in folders.loaded if folders.folder_of(path) in revisions]
-    return made.as_loaded([*reached, *loaded])
-
-
 def _twins(trial: Trial, watches: list[Watch]) -> tuple[str, str] | None:
     """Find two contenders that launch the same code in the same way, or are the same Python."""
     if not folders.asked:
         return None
+    reached = map(reach.of, trial.contenders.values())
     calls = {
-        name: (reach.of(work).digest, watch.machine_code)
-        for (name, work), watch in zip(trial.contenders.items(), watches, strict=True)
+        name: (code.is_complete and code.digest, watch.machine_code)
+        for name, code, watch in zip(trial.contenders, reached, watches, strict=True)
     }
     for one, other in itertools.combinations(calls, 2):
         pairs = zip(calls[one], calls[other], strict=True)
@@ -201,9 +192,12 @@ def _twins(trial: Trial, watches: list[Watch]) -> tuple[str, str] | None:
 
 
 def _sources(work: made.Made) -> dict[str, str]:
-    """A short file's digest can give its contents away, so one that git ignores gets none."""
-    opened = {path: digest for path, digest in work.opened.items() if folders.home_of(path)}
-    used = {path: digest for path, digest in (opened | work.built | work.python).items() if digest}
-    private = git.ignored(path for path in used if not path.is_relative_to(files.KERNELS))
+    """A short file's digest can give its contents away, so an untracked one gets none."""
+    used = {path: each for path, each in (work.opened | work.built | work.python).items() if each}
+    private = {p for p in used if not p.is_relative_to(files.KERNELS) and git.is_untracked(p)}
     labelled = {folders.label_of(path): "" if path in private else used[path] for path in used}
+    for name, file in contents.module_files().items():
+        if _TRIALS_AND_OPERATIONS.match(name):
+            label = Path(file).resolve().relative_to(files.IMPORTED_FROM).as_posix()
+            labelled[label] = contents.of_file(Path(file))
     return dict(sorted(labelled.items()))

@@ -85,8 +85,8 @@ def tune(
 ) -> Tuning:
     """Find the fastest right ``run(*args, **config)`` among the combinations of ``space``.
 
-    run: launches the kernel and returns its output. The winner is remembered by the GPU, the
-        layout of the arrays, and all the code and values that ``run`` and ``args`` can reach.
+    run: launches the kernel and returns its output. The winner is remembered for this GPU, this
+        function and these layouts, until a file of the project or the software changes.
     args, check, inputs, outputs, reset: as in ``race``. A check of None looks at no result.
     constraints: functions of some of the parameters, by name, that a combination must satisfy.
     """
@@ -102,8 +102,8 @@ def tune(
         trial.validate()
         return trial
 
-    slot = tuning_cache.Slot(run, args, configs, cold)
-    if cache and (remembered := _remembered(slot, configs, trial_of)):
+    slot = tuning_cache.Slot(run, args, configs, cold) if cache else None
+    if slot and (remembered := _remembered(slot, configs, trial_of)):
         return remembered
 
     with made.noting() as made_from, checked(trial_of(configs)) as referee, contents.settled():
@@ -127,7 +127,7 @@ def tune(
 
     winner, baseline = chosen
     result = _tuning_of(winner, baseline, candidates)
-    if cache and not result.doubt:
+    if slot and not result.doubt:
         slot.write(result, winner.watch, made_from)
     return result.model_copy(update={"best": config_of[winner]})
 

@@ -18,12 +18,11 @@ from pygments.lexers import get_lexer_by_name
 from gpukit import files, git
 from gpukit.report.prose import as_html
 from gpukit.report.templating import render
-from gpukit.results.record import source_path
+from gpukit.results.record import REFEREE, source_path
 from gpukit.results.summary import MIME, Summary
 from gpukit.revisions.paths import in_code
 
 MOST_SOURCE_BYTES = 400_000  # A project that carries CUB would make a page of many megabytes.
-REFEREE = "kernels/measure/"  # These kernels time and check the others.
 _EMBEDDED = re.compile(r'<script type="application/json" id="summary">(.*?)</script>')
 _RUN = re.compile(r'<a class="run" href="(.*?)">(.*?)</a>')
 _IMAGES = ("image/svg+xml", "image/png", "image/jpeg")

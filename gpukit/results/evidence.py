@@ -27,6 +27,10 @@ def note(result: Any, contender: str | None) -> None:
         used.append((result, contender))
 
 
+def is_collecting() -> bool:
+    return _used.get() is not None
+
+
 @contextmanager
 def collecting() -> Iterator[Used]:
     """Collect what is read inside the block. An enclosing block gets those entries too."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
@@ -27,6 +28,7 @@ FIRST_TIMER = "one stream, with pinned cache lines left in place"  # Version 1 w
 MOST_BYTES = 64 * 2**20
 MOST_DEPTH = 32
 
+REFEREE = "kernels/measure/"  # These kernels time and check the others.
 _SOURCE_SUFFIXES = (".cu", ".cuh", ".h", ".hpp")
 
 
@@ -115,6 +117,13 @@ class Record(BaseModel):
         _parse_within_limits(text, f"{path} was not written: it would be")
         replace_record(path, text)
 
+    @property
+    def names_its_operations(self) -> bool:
+        """Say whether each of gpukit's kernels here comes with the Python that launched it."""
+        helpers = REFEREE, "kernels/common/"
+        folders = {label.split("/")[0] for label in self.sources if not label.startswith(helpers)}
+        return "gpukit" in folders or "kernels" not in folders
+
     def changed_sources(self) -> list[str]:
         """List the source files that are no longer as they were when the record was made.
 
@@ -124,10 +133,10 @@ class Record(BaseModel):
         for label, recorded in self.sources.items():
             if not recorded:  # A file that git ignores has no digest.
                 continue
-            if label.startswith("kernels/measure/"):  # The timer's and the check's are not timed.
+            if label.startswith(REFEREE):
                 continue
             now = hash_of(label)
-            if now != recorded and (now or label.startswith("kernels/")):
+            if now != recorded and (now or label.startswith(("kernels/", "gpukit/"))):
                 changed.append(label)
         return changed
 
@@ -167,7 +176,8 @@ def source_path(label: str, beside: Path | None = None) -> Path | None:
 
 
 def hash_of(label: str) -> str | None:
-    path = source_path(label)
+    is_ours = re.fullmatch(r"gpukit(/\w+)+\.py", label)
+    path = files.IMPORTED_FROM / label if is_ours else source_path(label)
     return contents.of_file(path) if path else None
 
 

@@ -1,15 +1,12 @@
 """Remembering the folders that ``gpukit.revision`` gave out, and keeping each to its own files."""
 
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
-from types import FrameType, ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpukit import files
 from gpukit.errors import UsageError
-from gpukit.identity import contents, made
+from gpukit.identity import contents
 
 WORK_TREE = "work tree"
 
@@ -29,15 +26,12 @@ class Known(NamedTuple):
 
 
 asked: list[Known] = []  # They are in the order of asking.
-loaded: set[Path] = set()  # Folder.load has imported these Python files.
 _latest: dict[Path, Known] = {}
 
 
 def give_out(known: Known) -> None:
     asked.append(known)
     _latest[known.folder] = known
-    if _guard not in made.guards:
-        made.guards.append(_guard)
 
 
 def home_of(path: Path) -> Known | None:
@@ -64,26 +58,11 @@ def label_of(path: Path) -> str:
     return path.name
 
 
-def running() -> Known | None:
-    """Return the commit whose Python is calling, if any is."""
-    commits = [each for each in _latest.values() if not each.is_work_tree]
-    frame: FrameType | None = sys._getframe(1)
-    while frame and commits:
-        for each in commits:
-            if frame.f_code.co_filename.startswith(f"{each.folder}/"):
-                return each
-        frame = frame.f_back
-    return None
-
-
-def side_of(read: Iterable[Path], maker: Known | None) -> Path | None:
-    """Return the folder of the revision that a build belongs to. One that mixes two is refused.
-
-    ``maker`` is the commit whose Python asked for the build, if any.
-    """
+def side_of(read: Iterable[Path]) -> Path | None:
+    """Return the folder of the revision that a build belongs to. One that mixes two is refused."""
     paths = list(read)
     homes = [home for path in paths if (home := home_of(path))]
-    side = maker or next((each for each in homes if not each.is_work_tree), None)
+    side = next((each for each in homes if not each.is_work_tree), None)
     if side is None:
         return homes[0].folder if homes else None
     for path in paths:
@@ -104,32 +83,5 @@ def require_own(side: Known, path: Path) -> None:
         raise UsageError(
             f"{side.name} ({side.commit[:10]}) reads the work tree's {name.as_posix()} in place of "
             "its own, so it would not be that revision. Name the file through the revision's "
-            "folder, as in include=[folder / ...], or from the __file__ of the code that needs it."
+            "folder, as in include=[folder / ...]."
         )
-
-
-def _guard(path: Path) -> None:
-    if side := running():
-        require_own(side, path)
-
-
-@contextmanager
-def guarding() -> Iterator[None]:
-    """Also refuse a module of the work tree that was imported earlier, and is not read again."""
-    trees = tuple({f"{each.work_tree}/" for each in _latest.values() if not each.is_work_tree})
-    if not trees or sys.getprofile():
-        yield
-        return
-
-    def on_call(frame: FrameType, event: str, result: Any) -> None:
-        file = frame.f_code.co_filename if event == "call" else ""
-        if event == "return" and type(result) is ModuleType:
-            file = vars(result).get("__file__") or ""
-        if file.startswith(trees) and not contents.is_library(file):
-            _guard(Path(file))
-
-    sys.setprofile(on_call)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)

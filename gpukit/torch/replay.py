@@ -20,7 +20,7 @@ from gpukit.device.current import current
 from gpukit.device.kernel import Builtin
 from gpukit.device.ownership import run_as_guest, this_thread
 from gpukit.identity import contents
-from gpukit.identity.made import noting_builds
+from gpukit.identity.made import noting
 from gpukit.torch.bridge import allocating, stream_for
 
 _ALIGNMENT = 512
@@ -106,7 +106,7 @@ def call(operation: Callable[..., Any], *arguments: Any) -> Any:
         results = []
         workspace: list[View] = []
         made: list[View] = []
-        with noting_builds() as sources:
+        with noting() as sources:
             run_as_guest(stream, _noting(workspace, new), device.replay, object(), launches)
         known.append(_Needs(workspace, made, results, sources.built))
     return tuple(results)

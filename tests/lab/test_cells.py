@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from gpukit.identity import reach
 from gpukit.lab import emulation
 from gpukit.results.record import load
 
@@ -48,12 +49,16 @@ def ran(cell, timed):
         ("s", SETUP.replace("[1.0]", "[2.0]"), "its code or its input has changed"),
         ("w", f"1 / 0\n{SWEEP}", "its cell failed"),
         ("w", SWEEP.replace("n=sizes", "m=sizes"), "it did not finish"),
-        ("b", BEGIN, "begun again"),
+        ("other", BEGIN, "begun again"),
+        ("second", f"%%kernel fill VALUE=2\n{FILL}", "has defined the kernel fill"),
     ],
 )
 def test_a_result_that_is_out_of_date_is_said_first_and_replaces_nothing(
     cell, ran, name, text, why
 ):
+    if name == "second":
+        cell("k", f"%%kernel fill VALUE=1\n{FILL}")
+        cell("w", SWEEP)
     cell(name, text) if name else write_kernel(2)
     shown = cell("l", LAST)
     assert "out of date" in shown.splitlines()[0] and "right" not in shown
@@ -109,8 +114,58 @@ def test_a_later_cell_may_define_the_same_names_for_another_sweep(cell, timed, n
         assert len(load(Path("out/mine.json")).cases) == 4
 
 
-def test_an_empty_run_replaces_no_results(cell, ran):
+@pytest.mark.parametrize("named", [True, False])
+def test_running_the_imports_again_costs_nothing(cell, timed, named):
+    write_kernel(1)
+    cells = CELLS | {"l": CLAIM, "b2": f"import math\n{BEGIN}", "h": "def helper(): pass"}
+    for name, text in cells.items():
+        cell(name[0] if named else None, text)
+    shown = cell("f" if named else None, "lab.finish()")
+    assert "They hold “sizes”" in shown and "It is level" in Path("out/mine.md").read_text()
+
+
+def test_other_parameters_lose_no_claim_without_a_word(cell, ran):
+    cell("p", PARAMETERS.replace("[2, 3]", "[3]"))
     cell("b", BEGIN)
+    assert "the sweep “sizes”: a parameter has changed" in cell("f", "lab.finish()")
+    cell("w", SWEEP)
+    assert "the claim “It is level.”" in cell("f", "lab.finish()")
+    assert "reproduced" in cell("l", LAST)
+
+
+def test_one_version_of_a_kernel_may_be_swept_after_another(cell, timed):
+    cells = {name: CELLS[name] for name in "pb"}
+    for name, body in (("one", FILL), ("two", FILL.replace("{", "{ __syncthreads();"))):
+        cells[f"kernel {name}"] = f"%%kernel fill VALUE=1\n{body}"
+        cells[name] = SETUP + SWEEP.replace('"sizes"', repr(name))
+    for _ in range(2):
+        for name, text in cells.items():
+            cell(name, text)
+        assert "They hold “one”, “two”" in cell("f", "lab.finish()")
+
+
+def test_old_times_can_be_read_and_say_that_they_are_old(cell, ran):
+    Path("fill.cu").write_text("a syntax error")
+    shown = cell("t", "table = results.table(); results.speedups('before', 'before')")
+    assert shown.count("Out of date: the sweep “sizes”: fill.cu has changed") == 1
+    assert set(cell.names["table"].result) == {"out of date"}
+
+
+def test_under_autoreload_running_the_cell_clears_an_edit(cell, timed, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    write_kernel(1)
+    Path("reloaded.py").write_text("def one():\n    return 1\n")
+    cell("a", "%load_ext autoreload\n%autoreload 2\nimport reloaded")
+    for name, text in CELLS.items():
+        cell(name, text)
+    Path("reloaded.py").write_text("def one():\n    return 1  # A comment.\n")
+    assert "reloaded.py has changed" in cell("l", LAST)
+    cell("w", SWEEP)
+    assert "reproduced" in cell("l", LAST)
+
+
+def test_an_empty_run_replaces_no_results(cell, ran):
+    cell("other", BEGIN)
     assert "this run has no case" in cell("f", "lab.finish()") and written() == ran
 
 
@@ -142,6 +197,21 @@ def test_an_edited_trial_gets_no_times_from_the_record_and_is_checked(cell, ran,
     statuses = cell.names["results"].table().set_index("n").status
     assert "timed" not in set(statuses[[7] if "w" in edit else [2, 3]])
     assert "**EDITED**" in Path("again/mine.md").read_text().splitlines()[2]
+
+
+def test_a_list_counts_as_the_user_left_it_and_not_as_measuring_did():
+    variants, visited = ["a", "b"], []
+
+    def setup():
+        visited.append(list(variants))
+
+    digests = reach.Portable((), str)
+    first = digests.of(setup)
+    with digests.measuring(setup):
+        setup()
+    assert digests.of(setup) == first
+    variants.remove("b")
+    assert digests.of(setup) != first
 
 
 def test_comments_and_layout_are_no_edit(cell, ran):

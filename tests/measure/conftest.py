@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gpukit.measure import race, timer
+from gpukit.measure import race, timer, yardsticks
 
 
 class FakeTimer:
@@ -34,8 +34,6 @@ class FakeTimer:
 
 @pytest.fixture
 def clock(monkeypatch):
-    from gpukit.measure import yardsticks  # An earlier release, which lacks it, uses FakeTimer too.
-
     fake = FakeTimer()
     monkeypatch.setattr(timer, "timer", lambda: fake)
     monkeypatch.setattr(timer, "eager_times", lambda work, prepare: (1.0, 2.0))

@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -131,46 +128,6 @@ def test_a_winner_is_for_one_layout_and_none_is_kept_for_what_cannot_be_looked_i
     x, lock = gpukit.empty((4, 4)), threading.Lock()
     assert [tuned(x), tuned(x), tuned(x.transpose())] == [False, True, False]
     assert [tuned(lock), tuned(lock)] == [False, False]
-
-
-VERSION_1 = """
-import sys, gpukit
-from gpukit.measure import timer
-from tests.measure.conftest import FakeTimer
-clock = FakeTimer()
-timer.timer, timer.eager_times = lambda: clock, lambda *_: (1.0, 2.0)
-kernel, y = gpukit.Kernel("__global__ void fill(float* y) { y[threadIdx.x] = 1; }", "fill"), gpukit.empty(64)
-def run(y, block):
-    return clock.takes(100 + block, kernel(y, grid=1, block=block))
-print(gpukit.tune(run, {"block": [64, 32]}, args=[y], check=None, budget=0).cached)
-"""  # noqa: E501
-
-
-@pytest.mark.slow
-@pytest.mark.emulator
-def test_a_winner_of_version_1_is_taken_over_until_its_python_is_edited(tmp_path):
-    archive = subprocess.run(
-        ["git", "archive", "6b77070", "gpukit", "kernels"], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip("needs the repository's history")
-    subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
-    (script := tmp_path / "mine" / "tune.py").parent.mkdir()
-    script.write_text(VERSION_1)
-
-    def cached(*paths):
-        settings = {
-            "PYTHONPATH": ":".join(map(str, paths)),
-            "GPUKIT_CACHE": str(tmp_path / "cache"),
-        }
-        run = subprocess.run(
-            [sys.executable, script], env=os.environ | settings, capture_output=True
-        )
-        return run.stdout.strip() or run.stderr
-
-    assert [cached(tmp_path, files.ROOT), cached(files.ROOT)] == [b"False", b"True"]
-    script.write_text(VERSION_1 + "\n")
-    assert cached(files.ROOT) == b"False"
 
 
 @pytest.mark.parametrize("damage", [b"", b'{"version": 1', b"\xff\x00", b'{"version": 99}', b"[]"])

@@ -163,7 +163,7 @@ def test_a_side_in_trouble_is_a_row_and_the_rest_go_on(project):
 def test_a_closure_gets_other_inputs_from_another_seed(project):
     side = gpukit.isolated("bench.py:closure")
     race = raced({n: side(n=50, caches=n == "caches") for n in ("before", "fine", "caches")})
-    assert results(race) == ["right", "right", "wrong"] 
+    assert results(race) == ["right", "right", "wrong"]
     assert "on these inputs" not in race["fine"].note
     assert "another seed" in race["caches"].note
 

@@ -1,5 +1,4 @@
 import shutil
-import sys
 from pathlib import Path
 
 import nbformat
@@ -7,11 +6,9 @@ import pytest
 
 import gpukit as package
 from gpukit.errors import UsageError
-from gpukit.identity import made
 from gpukit.lab import scaffold
 from gpukit.measure import timer
 from gpukit.results.record import load
-from gpukit.revisions import change
 from tests.measure.conftest import FakeTimer
 from tests.test_cli import gpukit
 
@@ -57,19 +54,20 @@ def test_a_submodule_comes_at_its_own_commit(git):
     assert (package.revision("HEAD~") / "lib" / "a.h").read_text() == "one"
 
 
-def test_python_is_loaded_with_its_own_revisions_imports(git, monkeypatch):
-    top = "from .sizes import A\nfrom loose.more import B\nimport helper\nVALUE = A + B + helper.C"
-    values = {"pkg/sizes.py": "A = {}00", "loose/more.py": "B = {}0", "helper.py": "C = {}"}
+@pytest.mark.slow
+@pytest.mark.parametrize("package_file", ["pkg/__init__.py", "pkg/no package.txt"])
+def test_a_python_function_is_judged_with_its_own_revisions_imports(git, package_file):
+    top = "from .sizes import A\nimport helper\ndef add(x): return x.get() + A + helper.C"
     git.commit(
-        {"pkg/__init__.py": "", "pkg/top.py": top} | {n: t.format(1) for n, t in values.items()}
+        {package_file: "", "pkg/top.py": top, "pkg/sizes.py": "A = 10", "helper.py": "C = 1"}
     )
-    git.commit({name: text.format(2) for name, text in values.items()})
-    monkeypatch.setitem(sys.modules, "helper", mine := object())
-    with made.noting() as work:
-        found = [package.revision(n).load("pkg/top.py").VALUE for n in ("HEAD~", None, "HEAD~")]
-    assert found == [111, 222, 111] and sys.modules["helper"] is mine and "pkg" not in sys.modules
-    assert git("status", "--porcelain") == ""
-    assert "-C = 1\n+C = 2" in change.of(work, [], None).diff
+    Path("helper.py").write_text("C = 2")
+    assert "FILL_IN in change_case.py" in gpukit("new", "change", "--from", "pkg/top.py:add").stdout
+    case = Path("change_case.py")
+    case.write_text(case.read_text().replace("FILL_IN", "gpukit.random(n, seed=seed)"))
+    run = gpukit("run", "change.ipynb", "-p", "sizes", "64", "--out", "../out", "--strict")
+    assert run.returncode == 1 and "WRONG: after" in run.stdout, run.stdout + run.stderr
+    assert "+C = 2" in Path("../out/change.html").read_text()
 
 
 def code_of(path):
@@ -139,11 +137,13 @@ def test_what_cannot_be_guessed_is_left_to_fill_in(git):
     for target, lines in {
         "src/square.cu:rows": ["rows = FILL_IN  # int rows", 'np.asarray(FILL_IN, "int32")'],
         "src/square.cu:kernel": ["function(y, x, n, grid=-(-n // 256), block=256)"],
-        "add.py:add": ['version(after, "add.py").add', "return function(x, y)"],
     }.items():
         (notebook,) = scaffold.new_experiment(f"out/{target.partition(':')[2]}", target)
         text = code_of(notebook)[1]
         assert compile(text, "", "exec") and all(line in text for line in [*lines, 'repo=".."'])
+    notebook, case = scaffold.new_experiment("out/add", "add.py:add")
+    assert 'side("add_case.py:case", after)' in code_of(notebook)[1]
+    assert compile(case.read_text(), "", "exec") and "args=[x, y]" in case.read_text()
     for target, words in {
         "src/square.cu": "FILE:FUNCTION",
         "src/cube.cu:cube": "no file",

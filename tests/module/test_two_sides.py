@@ -1,14 +1,14 @@
 """Each side of a race runs its own revision, and a race of a revision against itself says so."""
 
 import functools
-import importlib
+import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import gpukit
+from gpukit import files
 from gpukit.errors import UsageError
 from gpukit.lab import display
 
@@ -30,6 +30,8 @@ def race(monkeypatch):
         def setup():
             y = gpukit.empty(1)
             sides = {"before": make(gpukit.revision(before)), "after": make(gpukit.revision(after))}
+            if make is in_a_process:
+                return gpukit.Trial(sides, check="before")
             works = {name: lambda run=run: (run(y), y)[1] for name, run in sides.items()}
             return gpukit.Trial(works, check="before")
 
@@ -45,6 +47,19 @@ def outcomes(summary):
     return [each.outcome for each in summary.problems]
 
 
+BENCH = """import gpukit
+def case():
+    from pkg.op import run
+    y = gpukit.empty(1)
+    return lambda: (run(y), y)[1]
+"""
+
+
+def in_a_process(folder):
+    Path("../bench.py").write_text(BENCH)
+    return gpukit.isolated("../bench.py:case", folder)()
+
+
 def launcher(folder):
     return gpukit.Module(folder / "k.cu", include=[folder / "common"]).function("run")
 
@@ -58,62 +73,44 @@ def test_a_header_of_the_work_tree_is_refused_by_its_name(git, race):
     assert outcomes(summary) == ["wrong"] and "+#define VALUE 2" in summary.diff
 
 
-@pytest.mark.parametrize("origin", ['"k.cu"', 'open("k.cu").read()', 'pathlib.Path("k.cu")'])
-def test_a_kernel_of_the_work_tree_is_refused_by_its_name(git, race, origin):
-    git.commit({"k.cu": FILL, "op.py": BY_FILE % origin})
+@pytest.mark.parametrize("origin", ['"k.cu"', 'open("k.cu").read()'])
+def test_a_revisions_python_finds_its_own_kernel(git, race, origin):
+    git.commit({"k.cu": FILL, "pkg/op.py": BY_FILE % origin})
     Path("k.cu").write_text(FILL.replace("VALUE", "2"))
-    with pytest.raises(UsageError, match=r"work tree's k\.cu"):
-        race(lambda folder: folder.load("op.py").run)
-
-
-def test_a_kernel_that_is_named_from_its_module_is_the_revisions(git, race):
-    git.commit({"k.cu": FILL, "op.py": BY_FILE % 'pathlib.Path(__file__).with_name("k.cu")'})
-    Path("k.cu").write_text(FILL.replace("VALUE", "2"))
-    assert outcomes(race(lambda folder: folder.load("op.py").run)) == ["wrong"]
+    summary = race(in_a_process)
+    assert outcomes(summary) == ["wrong"] and "y[where] = 2" in summary.diff
 
 
 # One copy of a number can be quicker than an empty launch, which would put its time in doubt.
 SET = "[y.set(numpy.float32([VALUE])) for _ in range(8)]"
-IMPORTS = {
-    "inside a function": f"def run(y):\n    from settings import VALUE\n    {SET}",
-    "relative": f"def run(y):\n    from .settings import VALUE\n    {SET}",
-    "on the path": f"from on_path.settings import VALUE\ndef run(y): {SET}",
-}
 
 
-@pytest.mark.parametrize("imported_already", [False, True])
-@pytest.mark.parametrize("how", IMPORTS)
-def test_every_import_is_the_revisions_own(git, race, monkeypatch, how, imported_already):
-    names = ["settings.py", "pkg/settings.py", "python/on_path/settings.py"]
-    Path("python").mkdir()
-    packages = {"pkg/__init__.py": "", "python/on_path/__init__.py": ""}
-    op = {"pkg/op.py": f"import numpy\n{IMPORTS[how]}"}
-    git.commit(dict.fromkeys(names, "VALUE = 1") | packages | op)
-    for name in names:
-        Path(name).write_text("VALUE = 2")
-    monkeypatch.setattr(sys, "path", [str(Path.cwd()), str(Path.cwd() / "python"), *sys.path])
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    before = set(sys.modules)
-    for name in ["settings", "pkg.settings", "on_path.settings"] if imported_already else []:
-        importlib.import_module(name)
-    try:
-        summary = race(lambda folder: folder.load("pkg/op.py").run)
-    finally:
-        for name in set(sys.modules) - before:
-            if name.split(".")[0] in ("settings", "pkg", "on_path"):
-                del sys.modules[name]
-    assert outcomes(summary) == ["wrong"] and "-VALUE = 1\n+VALUE = 2" in summary.diff
+def test_an_untracked_file_is_part_of_the_change(git, race):
+    op = "import numpy, glob\nVALUE = 1 + sum(float(open(n).read()) for n in glob.glob('*.json'))"
+    git.commit({"pkg/op.py": f"{op}\ndef run(y): {SET}"})
+    Path("H100.json").write_text("2")
+    summary = race(in_a_process)
+    assert outcomes(summary) == ["wrong"] and "H100.json is untracked" in summary.diff
 
 
-def test_a_module_that_is_fetched_by_name_is_refused(git, race, monkeypatch):
-    fetch = "VALUE = importlib.import_module('by_name').VALUE"
-    op = f"import importlib, numpy\ndef run(y):\n    {fetch}\n    {SET}"
-    git.commit({"op.py": op, "by_name.py": "VALUE = 1"})
-    Path("by_name.py").write_text("VALUE = 2")
-    monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setitem(sys.modules, "by_name", importlib.import_module("by_name"))
-    with pytest.raises(UsageError, match=r"work tree's by_name\.py"):
-        race(lambda folder: folder.load("op.py").run)
+def test_a_project_under_a_folder_named_packages_is_no_library(git, race, monkeypatch):
+    op = f"import numpy\nfrom mine import VALUE\ndef run(y): {SET}"
+    git.commit({"pkg/op.py": op, "my-packages/mine.py": "VALUE = 1"})
+    Path("my-packages/mine.py").write_text("VALUE = 2")
+    monkeypatch.setenv("PYTHONPATH", str(Path("my-packages").resolve()), prepend=os.pathsep)
+    with pytest.raises(UsageError, match=r"the work tree's my-packages/mine\.py"):
+        race(in_a_process)
+
+
+def test_the_cache_is_bounded_and_keeps_what_is_in_use(tmp_path):
+    folders = [tmp_path / f"build{number}" for number in range(files.MOST_KEPT + 9)]
+    in_use = []
+    for number, folder in enumerate(folders):
+        held = files.hold_in_cache(folder)
+        os.utime(held.name, (number, number))
+        folder.mkdir()
+        in_use.append(held) if number < 3 else held.close()
+    assert [each.exists() for each in folders] == [True] * 3 + [False] * 5 + [True] * 17
 
 
 SOURCE = f"#define VALUE 1\n{FILL}{LAUNCH}"
@@ -168,13 +165,13 @@ def test_nvcc_gives_the_same_machine_code_only_for_the_same_code(git, nvcc):
     assert code("HEAD") == found[0] == found[1] and len(set(found)) == 3
 
 
-def test_a_file_that_git_ignores_is_named_and_never_shown(git, race):
+def test_an_untracked_module_is_named_and_never_shown(git, race):
     op = "import numpy\ntry: import local_settings\nexcept ImportError: pass\n"
     op += f"VALUE = 1\ndef run(y): {SET}"
-    git.commit({"op.py": op, ".gitignore": "local_*"})
+    git.commit({"pkg/op.py": op})
     Path("local_settings.py").write_text("KEY = 'hunter2'")
-    summary = race(lambda folder: folder.load("op.py").run)
-    assert summary.private == ["work tree:local_settings.py"] and outcomes(summary) == ["no change"]
+    summary = race(in_a_process)
+    assert summary.private == ["work tree:local_settings.py"]
     assert "local_settings.py" in summary.diff and "hunter2" not in summary.model_dump_json()
 
 

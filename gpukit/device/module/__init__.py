@@ -35,7 +35,6 @@ from gpukit.device.ownership import DEFAULT, borrowing, this_thread
 from gpukit.device.watch import watcher
 from gpukit.errors import CompileError, DeviceError, UsageError
 from gpukit.identity import contents, made
-from gpukit.revisions import folders
 from gpukit.revisions.folders import label_of
 
 PathLike = str | os.PathLike[str]
@@ -86,7 +85,6 @@ class Module:
         self._found: dict[tuple[str, str], _Found] = {}
         self._unit: Unit | None = None
         self._library: Library | None = None
-        self._maker = folders.running()
 
     def _made_of(self) -> tuple[Any, ...]:
         """Tell identity/reach.py what this is. The files' contents are noted when it is used."""
@@ -184,7 +182,7 @@ class Module:
         if self._unit is None or contents.changed(self._unit.read):
             compiler = Nvcc(self._arch) if self._arch else current().compiler()
             made.note_built({path: contents.of_file(path) for path in self._paths})
-            self._unit = Unit(compiler, self._paths, self._flags, self._defines, self._maker)
+            self._unit = Unit(compiler, self._paths, self._flags, self._defines)
             self._library = None
             self._found = {}
         made.note_built(self._unit.read)

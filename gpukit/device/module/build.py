@@ -16,7 +16,7 @@ from gpukit.device.source import Source, compiled, defined
 from gpukit.errors import CompileError
 from gpukit.identity import contents
 from gpukit.revisions import folders
-from gpukit.revisions.folders import Known, label_of
+from gpukit.revisions.folders import label_of
 
 _HEADER = Path(__file__).with_name("exports.h")
 _OURS = [_HEADER, *sorted(_HEADER.parents[1].glob("*.h"))]
@@ -43,11 +43,9 @@ class Unit:
         paths: Sequence[Path],
         flags: list[str],
         defines: Mapping[str, Any],
-        maker: Known | None = None,
     ) -> None:
         self.compiler = compiler
         self.label = label_of(paths[0])
-        self._maker = maker
         self._archives = [each for each in flags if each.endswith(_ARCHIVES) and each[0] != "-"]
         self._options = compiler.options([each for each in flags if each not in self._archives])
         self._text = "\n".join([*defined(defines), *(f'#include "{path}"' for path in paths), ""])
@@ -63,7 +61,7 @@ class Unit:
         # Only the project's own files are watched for edits. All of them identify a cached build.
         self.read = {path: each for path, each in every.items() if not self._is_system(path)}
         self._contents = [*every.items(), *map(contents.of_file, _OURS), _libraries_on_offer(flags)]
-        if folders.side_of(self.read, maker):
+        if folders.side_of(self.read):
             self._text = f"{_FILE_WITHOUT_FOLDER}\n{self._text}"
         self.declared = self._declared_in(expanded)
 
@@ -115,7 +113,7 @@ class Unit:
         linked = {Path(name): digest for name, digest in facts["linked"].items()}
         own = {path: digest for path, digest in linked.items() if not self._is_system(path)}
         self.read |= own
-        side = folders.side_of(self.read, self._maker)
+        side = folders.side_of(self.read)
         code = contents.of_text(facts["machine code"], list(own.values()))
         return Library(binary, list(wanted), facts["missing"], own, (side, code))
 

@@ -1,30 +1,31 @@
 """``gpukit sweep``: a grid of notebooks and parameters, run here or as a Slurm job array."""
 
+import functools
 import shutil
 from collections.abc import Generator
 from pathlib import Path
 
-from gpukit import files
+from gpukit import files, fingerprint
 from gpukit.backends import doctor
 from gpukit.errors import UsageError
+from gpukit.identity import contents
 from gpukit.lab.batch import local, slurm
 from gpukit.lab.batch.job import Job
 from gpukit.lab.batch.sweep_file import SweepFile
 from gpukit.report.templating import render
-from gpukit.revisions.folders import Known
 
 
 def run(sweep: SweepFile, jobs: list[Job]) -> Generator[Job, None, None]:
     """Yield each job with its outcome, as it ends.
 
-    A job is not run again if all that it read is unchanged. Closing the generator stops the jobs
+    A job is not run again if its fingerprint holds. Closing the generator stops the jobs
     that are left.
     """
     if sweep.executor == "slurm" and not shutil.which("sbatch"):
         raise UsageError("The executor is slurm, but there is no sbatch on this machine.")
     files.require_writable(jobs[0].root)
-    confirmed: set[Known] = set()
-    pending = [job for job in jobs if not job.still_holds(confirmed)]
+    _take_digests(jobs)
+    pending = [job for job in jobs if not job.still_holds()]
     for job in pending:
         job.page.unlink(missing_ok=True)  # If the job now fails, its old report must not stand.
     yield from (job for job in jobs if job.page.exists())
@@ -32,6 +33,21 @@ def run(sweep: SweepFile, jobs: list[Job]) -> Generator[Job, None, None]:
         yield from local.run(pending, [*doctor.visible_gpus()] or [None])
     elif pending:
         yield from slurm.run(pending, sweep.slurm)
+
+
+def _take_digests(jobs: list[Job]) -> None:
+    root = jobs[0].root.resolve()
+    # Results that lie among the project's own files are left out folder by folder.
+    is_shared = any(each.is_relative_to(root) for each in (Path.cwd(), jobs[0].notebook.resolve()))
+    results = tuple(job.folder.resolve() for job in jobs) if is_shared else (root,)
+    software = fingerprint.of_software()
+    of_project = functools.cache(lambda *places: fingerprint.of_project(places, results))
+    for job in jobs:
+        inputs = (value for name, value in job.values.items() if name != "out")
+        folders = Path.cwd().resolve(), job.notebook.resolve().parent
+        project = of_project(*folders, *fingerprint.paths_among(inputs))
+        job.start_digest = contents.of_text(software, project, contents.of_file(job.notebook))
+        job.results = results
 
 
 def write_page(title: str, jobs: list[Job]) -> Path:

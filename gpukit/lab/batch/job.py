@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from gpukit import files, parameters
-from gpukit.lab import sealing
+from gpukit.fingerprint import Fingerprint
+from gpukit.lab import journal
 from gpukit.report import export
 from gpukit.results.summary import Problem, Summary
-from gpukit.revisions.folders import Known
 from gpukit.revisions.paths import without_passwords
 
 
@@ -26,6 +28,8 @@ class Job:
     root: Path  # The sweep's folder holds the folders of its jobs.
     minutes: float  # The job is stopped after this long.
     outcome: str = "finished earlier"
+    start_digest: str = ""  # This covers the project, the software and the notebook.
+    results: tuple[Path, ...] = ()  # These folders hold the sweep's results.
 
     @property
     def name(self) -> str:
@@ -42,12 +46,22 @@ class Job:
         return self.folder / f"{self.name}.html"
 
     @property
-    def seal(self) -> Path:
-        return self.folder / ".seal"
+    def fingerprint_file(self) -> Path:
+        return self.folder / ".fingerprint"
 
-    def still_holds(self, confirmed: set[Known]) -> bool:
-        """Say whether the job has finished, and nothing that it read has changed since."""
-        return self.page.exists() and sealing.holds(self.seal, self.notebook, confirmed)
+    def still_holds(self) -> bool:
+        """Say whether the job has finished, and nothing has changed since.
+
+        A failure may come from memory that was short, so such a job is always run again.
+        """
+        try:
+            stored = Fingerprint.model_validate_json(self.fingerprint_file.read_bytes())
+        except (OSError, ValidationError):
+            return False
+        summary = export.summary_in(self.page) if self.page.exists() else None
+        if summary is None or any(each.outcome == "failed" for each in summary.problems):
+            return False
+        return stored.holds(self.start_digest, self.results)
 
     @property
     def label(self) -> str:
@@ -71,12 +85,14 @@ class Job:
     def start(self, gpu: str | None) -> subprocess.Popen[bytes]:
         """Start it in a process group of its own, so that it hears of Ctrl-C only from us."""
         self.folder.mkdir(exist_ok=True)
-        self.seal.unlink(missing_ok=True)
+        self.fingerprint_file.unlink(missing_ok=True)
         settings = self.folder / "parameters.yaml"
         files.write_atomically(settings, json.dumps(self.values, ensure_ascii=False))
         command = [sys.executable, "-m", "gpukit", "run", str(self.notebook)]
         command += ["-f", str(settings), "--out", str(self.folder)]
-        env = os.environ | sealing.asking_for(self.seal, self.notebook)
+        env = os.environ | journal.job_environment(
+            self.fingerprint_file, self.start_digest, self.results
+        )
         if gpu is not None:
             env["CUDA_VISIBLE_DEVICES"] = gpu
         with (self.folder / "log.txt").open("wb") as log:

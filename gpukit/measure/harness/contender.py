@@ -23,7 +23,6 @@ from gpukit.measure.harness.parts import Parts, Signature, buffers_in, parts_of,
 from gpukit.measure.harness.snapshot import Binding
 from gpukit.measure.harness.state import RaceState
 from gpukit.results.timing import Launch
-from gpukit.revisions.folders import guarding
 
 MAX_HOST_BYTES = 2**28  # A larger host array is taken for a data set, not a kernel's argument.
 MAX_DESCRIBED = 6
@@ -242,7 +241,7 @@ class Contender:
         state = self.state
         margins = state.arguments.allocations
         watched = guards.Watched(self.reach, self.outputs, state.private, margins)
-        with self._turn(self.outputs), for_nsight(self.entry.name), guarding():
+        with self._turn(self.outputs), for_nsight(self.entry.name):
             settings.apply(state.settings | self.entry.switched)
             result, watch, stray = guards.call_guarded(work or self.work, watched, order)
         if stray:

@@ -10,30 +10,22 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import IO
 
 import click
 
-from gpukit import files, git, processes
+from gpukit import files, fingerprint, git, processes
 from gpukit.device import sanitizing
 from gpukit.identity import contents
 from gpukit.revisions.folders import Known
 from gpukit.revisions.paths import without_passwords
 
-MOST_KEPT = 16  # The cache keeps this many builds, and forgets those that were used longest ago.
 _PROGRESS_SECONDS = 10
 _LAST_LINES = 12
-# Of the files that git does not track, only sources are copied. Others may be results, or private.
-_SOURCE = re.compile(
-    r"(\.(py|pyx|pxd|cu|cuh|c|cc|cpp|cxx|h|hh|hpp|inl|inc|ptx|toml|cfg|in|sh|cmake|mk)"
-    r"|(^|/)(Makefile|CMakeLists\.txt))$"
-)
 _ERROR = re.compile(
     r"\b(error|fatal)\b *:(?! subprocess-exited)|undefined reference"
     r"|(not found|No such file or directory|Permission denied|Killed|Segmentation fault)$"
 )
-_BUILD_FILE = re.compile(r"setup\.(py|cfg)|pyproject\.toml|CMakeLists\.txt|Makefile|.*\.sh")
-_COMPILERS_SETTING = re.compile(r"CC|CXX|CUDACXX|\w*FLAGS")
-_NO_SETTING = re.compile(r".*CACHE_DIR|CUDA_MODULE_LOADING|CUDA_VISIBLE_DEVICES|PWD|_|GPUKIT_.*")
 
 
 class Build:
@@ -54,6 +46,7 @@ class Build:
         self._done = self.folder / "done"
         self._failed = self.folder / "failed"
         self._asked = time.time()
+        self._held: IO[str] | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
     def __str__(self) -> str:
@@ -61,24 +54,16 @@ class Build:
         return known.name if known.is_work_tree else f"{known.name} ({known.commit[:10]})"
 
     def _tools(self, command: str) -> list[object]:
-        """Describe the command, the files and variables that it may read, and the compilers."""
-        scripts = [path for path in self.sources if _BUILD_FILE.fullmatch(path.name)]
-        text = " ".join([command, *(p.read_text(errors="replace") for p in scripts if p.is_file())])
-        named = set(re.findall(r"\w+", text))
-        settings = [
-            (name, value)
-            for name, value in sorted(self._environment.items())
-            if name in named or contents.is_setting(name) or _COMPILERS_SETTING.fullmatch(name)
-            if not _NO_SETTING.fullmatch(name)
-        ]
+        """Describe the command, the files that it names, the compilers and the other software."""
         paths = re.findall(r"(?<![\w$}.])/[^\s\"';:&|)]+", os.path.expandvars(command))
         programs = [shutil.which(name) or "" for name in ("nvcc", "cc", "c++")]
         read = [contents.of_file(Path(each).resolve()) for each in (*paths, *programs) if each]
-        return [command, settings, read, sys.executable, contents.of_installed()]
+        return [command, read, fingerprint.of_software(self._environment)]
 
     def advance(self, stack: ExitStack) -> bool:
         """Take the next step without waiting, and say whether the build is over."""
         if self._process is None:
+            self._held = self._held or files.hold_in_cache(self.folder)
             if self.failure or self._done.exists():
                 return True
             lock = self.folder.with_suffix(".lock").open("w")
@@ -104,7 +89,6 @@ class Build:
 
     def _begin(self, stack: ExitStack) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)  # A build that was stopped leaves a part.
-        _make_room(self.folder.parent)
         self.site.mkdir(parents=True)
         self.copy.mkdir()
         for path in self.sources:
@@ -134,6 +118,8 @@ class Build:
             command = without_passwords(self.command or "")
             self.failure = f"`{command}` failed for {self} with status {status}:\n{end}"
             self._failed.write_text(self.failure)
+            for folder in (self.copy, self.site):  # Only the log is of use now.
+                shutil.rmtree(folder, ignore_errors=True)
             print(self.failure, file=sys.stderr, flush=True)
         elif not self.failure:
             self._done.touch()
@@ -142,10 +128,6 @@ class Build:
         with suppress(FileNotFoundError):
             return end_of(self._log).rpartition("\n")[2][:100]
         return ""
-
-    def mark_as_used(self) -> None:
-        with suppress(FileNotFoundError):
-            os.utime(self._done)
 
 
 def finish(builds: Sequence[Build]) -> None:
@@ -162,8 +144,6 @@ def finish(builds: Sequence[Build]) -> None:
                     print(
                         f"  {build}, {seconds} s: {build.progress()}", file=sys.stderr, flush=True
                     )
-    for build in builds:
-        build.mark_as_used()
 
 
 def end_of(log: Path) -> str:
@@ -179,18 +159,10 @@ def _sources(revision: Known, left_out: Path | None) -> dict[Path, str]:
     paths: Iterable[Path]
     if revision.is_work_tree:
         tracked, others = git.files_in(revision.folder)
-        new = [p for p in others if _SOURCE.search(p.as_posix()) and not contents.is_library(p)]
-        paths = [*tracked, *new]
+        new = (path for path in others if not contents.is_library(path))
+        paths = [*tracked, *(path for path in new if not fingerprint.is_output(path))]
     else:
         paths = (path for path in revision.folder.rglob("*") if "__pycache__" not in path.parts)
     present = (path for path in paths if path.is_file() or path.is_symlink())
     wanted = (path for path in present if path != left_out and path.suffix != ".ipynb")
     return {path: contents.of_file(path) for path in sorted(wanted)}
-
-
-def _make_room(cache: Path) -> None:
-    with suppress(FileNotFoundError):  # Another process may be doing the same.
-        finished = sorted(cache.glob("*/done"), key=lambda path: path.stat().st_mtime)
-        for done in finished[:-MOST_KEPT]:
-            done.unlink()
-            shutil.rmtree(done.parent, ignore_errors=True)

@@ -1,12 +1,15 @@
 """Making a side's process import its own revision, and refusing code that came from elsewhere."""
 
+import filecmp
 import importlib.metadata
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from typing import Any
 
+from gpukit import files
 from gpukit.errors import UsageError
 from gpukit.identity import contents
 
@@ -37,6 +40,8 @@ class Origins:
     def __init__(self, places: Places) -> None:
         self._places = places
         self._names: set[str] = set()
+        self.opened: set[Path] = set()
+        self._is_comparing = False
         if places.built and places.work_tree:
             trees = (places.built / "copy", places.work_tree)
             roots = [places.built / "site", *(tree / root for tree in trees for root in _ROOTS)]
@@ -46,11 +51,8 @@ class Origins:
 
     def require_own_code(self) -> None:
         """Refuse a module or a library that has been loaded in place of the revision's."""
-        for name, module in list(sys.modules.items()):
-            # Asking a lazy module for an attribute in the ordinary way would import it.
-            is_module = isinstance(module, ModuleType)
-            file = is_module and object.__getattribute__(module, "__dict__").get("__file__")
-            if isinstance(file, str) and Path(file).is_absolute():
+        for name, file in contents.module_files().items():
+            if Path(file).is_absolute():
                 self._require_own(Path(file), is_projects=name.partition(".")[0] in self._names)
         for library in loaded_libraries():
             self._require_own(library, is_projects=False)
@@ -73,13 +75,28 @@ class Origins:
                 "own. Give it a build that installs that into $GPUKIT_SITE."
             )
 
-    def require_own_file(self, path: Path) -> None:
-        """Refuse a file of the work tree that is being opened, if the revision has another."""
-        _, revision, work_tree, built = vars(self._places).values()
-        if built and path.is_relative_to(work_tree) and path != self._places.file:
+    def on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Note each of the revision's files that Python opens, and refuse the work tree's own.
+
+        This hook runs only in a side's process, which is gpukit's.
+        """
+        file, revision, work_tree, built = vars(self._places).values()
+        if event != "open" or not built or isinstance(arguments[0], int) or self._is_comparing:
+            return
+        path = Path(os.path.realpath(os.fsdecode(arguments[0])))
+        if arguments[2] & (os.O_WRONLY | os.O_RDWR) or path == file or path.suffix == ".pyc":
+            return
+        if path.is_relative_to(built):
+            self.opened.add(path)
+        elif path.is_relative_to(work_tree) and not contents.is_library(path):
             name = path.relative_to(work_tree)
-            own = contents.of_file(built / "copy" / name)
-            if own and own != contents.of_file(path):
+            own = built / "copy" / name
+            self._is_comparing = True
+            try:
+                differs = own.is_file() and path.is_file() and not filecmp.cmp(own, path, False)
+            finally:
+                self._is_comparing = False
+            if differs and not path.is_relative_to(files.KERNELS):
                 raise UsageError(
                     f"{revision} reads the work tree's {name} in place of its own. Name it by a "
                     "relative path: the process starts in the revision's folder."

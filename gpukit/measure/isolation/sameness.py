@@ -12,7 +12,6 @@ class Input(NamedTuple):
     name: str
     layout: tuple[tuple[int, ...], str]  # These are its shape and its dtype.
     fingerprint: int
-    is_named_by_the_work: bool  # Otherwise it lies in some object, which may be the revision's.
     is_written: bool
 
 
@@ -21,8 +20,8 @@ def require_same(
 ) -> bool:
     """Refuse inputs that differ. Return False if there is no input by which to tell.
 
-    A revision may keep an input in a form of its own, as it does with packed weights. So an array
-    inside an object may differ, if the results agree.
+    A revision may keep an input in a form of its own, as it does with packed or transposed weights.
+    So inputs may differ if the results agree, which they would not on other numbers.
     """
     written = {(each.name, each.layout) for each in (*one, *other) if each.is_written}
     mine, theirs = ([i for i in side if (i.name, i.layout) not in written] for side in (one, other))
@@ -32,9 +31,8 @@ def require_same(
     ]
     for first in unmatched[0]:
         for second in unmatched[1]:
-            both_named = first.is_named_by_the_work and second.is_named_by_the_work
             is_counterpart = first.layout == second.layout or first.name == second.name
-            if not common or (is_counterpart and (both_named or not results_agree)):
+            if not results_agree and (is_counterpart or not common):
                 raise UsageError(
                     f"{names[0]} and {names[1]} got different inputs: `{first.name}` differs. "
                     "Make them from the function's seed, or with a library's global generator, "

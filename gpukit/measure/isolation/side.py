@@ -91,7 +91,7 @@ class Side:
         link.ask("forget")
         self._idle.append(link)
         self._read = read.files
-        found = made.Made(doubt=read.doubt)
+        found = made.Made()
         for kind in ("built", "python", "opened"):
             originals = {self._original(*each): each[1] for each in getattr(read, kind).items()}
             setattr(found, kind, {path: each for path, each in originals.items() if path})

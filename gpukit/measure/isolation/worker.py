@@ -5,7 +5,6 @@ call. A timed result is sent there only if its bits differ from those that were 
 """
 
 import fcntl
-import functools
 import gc
 import inspect
 import mmap
@@ -60,7 +59,8 @@ _LEARNT = (
 class Worker:
     """Each method without an underscore is a request that the race's process can make."""
 
-    def __init__(self, connection: Connection, heartbeat: memoryview) -> None:
+    def __init__(self, connection: Connection, heartbeat: memoryview, read: made.Made) -> None:
+        self._read = read
         self._connection = connection
         self._heartbeat = heartbeat
         self._stack = ExitStack()
@@ -70,12 +70,11 @@ class Worker:
         self._places = places
         self._origins = Origins(places)
         _remove_stale_locks(Path(os.environ["TORCH_EXTENSIONS_DIR"]))
-        made.watch()
-        made.guards.append(self._origins.require_own_file)
+        sys.addaudithook(self._origins.on_audit)
         sys.path[:0] = places.path()
         sys.argv = [str(places.file)]
         _seed(0)
-        made.note_python([places.file])
+        self._read.python[places.file] = contents.of_file(places.file)
         self._namespace = runpy.run_path(str(places.file), run_name=places.file.stem)
         if not callable(self._namespace.get(function)):
             raise UsageError(f"{places.file.name} has no function {function!r}.")
@@ -123,12 +122,8 @@ class Worker:
         if not self._trial.args:
             contender.entry.alterable = {ANOTHER_SEED: []}
 
-        (work,) = self._trial.contenders.values()
-        named = _names_in(work) | set(state.arguments.names)
         marks, reads = state.snapshot.fingerprints, contender.reads
-        inputs = [
-            Input(b.name, _layout(b), marks[b], b.name in named, b not in reads) for b in at_first
-        ]
+        inputs = [Input(b.name, _layout(b), marks[b], b not in reads) for b in at_first]
         nbytes = sum(buffer.view.nbytes for buffer in reads if not buffer.view.on_host)
         return inputs, nbytes, contender.described_inputs
 
@@ -194,7 +189,13 @@ class Worker:
         record_kernels([self._contender], cold, with_counters, allies)
 
     def what_it_read(self) -> tuple[made.Made, list[Path]]:
-        return made.whole_process, loaded_libraries()
+        built, read = self._places.built, self._read
+        loaded = (Path(file) for file in contents.module_files().values() if file.endswith(".py"))
+        own = {path: contents.of_file(path) for path in loaded if built in path.parents}
+        read.python |= own | contents.users_modules()
+        others = self._origins.opened - read.python.keys() - read.built.keys()
+        read.opened = {path: digest for path in others if (digest := contents.of_file(path))}
+        return read, loaded_libraries()
 
     def forget(self) -> None:
         """Give the memory of the last case back, since the other side may need it."""
@@ -245,11 +246,6 @@ def _seed(seed: int) -> list[str]:
     return present
 
 
-def _names_in(work: Any) -> set[str]:
-    code = getattr(work.func if isinstance(work, functools.partial) else work, "__code__", None)
-    return {*code.co_freevars, *code.co_names, *code.co_varnames} if code else set()
-
-
 def _layout(buffer: Buffer) -> tuple[tuple[int, ...], str]:
     return buffer.view.shape, str(buffer.view.dtype)
 
@@ -268,8 +264,8 @@ def _remove_stale_locks(extensions: Path) -> None:
 def serve(channel: int, heartbeat: int) -> None:
     """Answer requests until the race's process hangs up. Both arguments are file descriptors."""
     connection = Connection(channel)
-    worker = Worker(connection, memoryview(mmap.mmap(heartbeat, 8)).cast("Q"))
-    with suppress(EOFError):
+    with made.noting() as read, suppress(EOFError):
+        worker = Worker(connection, memoryview(mmap.mmap(heartbeat, 8)).cast("Q"), read)
         while True:
             request, arguments = connection.recv()
             try:
