@@ -26,6 +26,7 @@ _CONTAINERS = (list, dict, set, frozenset)
 class Reached(NamedTuple):
     digest: str
     files: set[Path]  # These hold the user's code that was reached.
+    names: set[str]  # That code reads these globals.
     is_complete: bool  # Otherwise the digest may miss a change.
 
 
@@ -82,6 +83,7 @@ class _Walk:
         self.portable = portable
         self.attributes: set[str] = set()  # The code that was found so far reads these.
         self.files: set[Path] = set()
+        self.names: set[str] = set()
         self.seen: dict[int, tuple[int, Any]] = {}
         self.items_seen: list[tuple[Any, Any]] = []
         self.is_complete = True
@@ -94,9 +96,10 @@ class _Walk:
                 self.seen, self.items_seen = {}, []
                 description = self.describe(root)
                 if len(self.attributes) == known:
-                    return Reached(contents.of_text(description), self.files, self.is_complete)
+                    digest = contents.of_text(description)
+                    return Reached(digest, self.files, self.names, self.is_complete)
         except Exception:  # There are too many objects, or one that will not be asked.
-            return Reached("", self.files, False)
+            return Reached("", self.files, self.names, False)
 
     def describe(self, thing: Any) -> Any:
         if isinstance(thing, str):
@@ -162,6 +165,7 @@ class _Walk:
         self.attributes |= _names_in(code).attributes
         scope = function.__globals__
         named = {name: scope[name] for name in _names_in(code).globals if name in scope}
+        self.names |= named.keys()
         values = self.variables(named | _closure_of(function))
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
         return source, self.describe(defaults), values

@@ -62,10 +62,18 @@ class _Tracker:
         # These are the cells that ran with no id, or before we listened.
         self._nameless: list[str] = shell.user_ns.get("In", [])[1:-1]
         self._named: dict[str, Cell] = {}
+        self._namespace = shell.user_ns
+        self._bound = {name: (id(value), "") for name, value in self._namespace.items()}
         self.cell = Cell()
         self._move_to(None, "")
         shell.events.register("pre_run_cell", self._begins)
         shell.events.register("post_run_cell", self._ends)
+
+    def definers(self) -> dict[str, str]:
+        for name, value in list(self._namespace.items()):
+            if self._bound.get(name, (None,))[0] != id(value):
+                self._bound[name] = id(value), self.cell.id
+        return {name: cell for name, (_, cell) in self._bound.items() if cell}
 
     def _request(self) -> dict[str, Any]:
         return dict(self._kernel.get_parent()) if self._kernel else {}
@@ -96,6 +104,7 @@ class _Tracker:
             listener.cell_begins(self.cell, deleted)
 
     def _ends(self, result: Any) -> None:
+        self.definers()
         contents.users_modules()  # This takes the digests of those that the cell imported.
         for listener in list(listeners):
             listener.cell_ends(result is None or result.success)

@@ -77,7 +77,7 @@ class Experiment:
         self.measured_with = dict(self._run.record.parameters)
 
         self._replayed = {replayed.resolve(): contents.of_file(replayed)} if replayed else {}
-        self._findings = Findings(name, self._cell, reach.Portable(places, without_paths))
+        self._findings = Findings(name, self._shell, reach.Portable(places, without_paths))
         if self._shell:
             settings = contents.of_text(self._parameters, self._replayed)
             self._findings = self._findings.or_continued(self._shell, settings)
@@ -158,6 +158,8 @@ class Experiment:
         """Get the cases from the GPU or from the record, and keep them as a finding."""
         digest = findings.digest_of_function(request.function)
         finding = Finding(kind, request.name, self._cell, code=digest)
+        names = {*reach.of(request.function).names, getattr(request.function, "__name__", "")}
+        finding.definers = {n: cell for n, cell in self._findings.definers().items() if n in names}
         try:
             with self._findings.measuring(finding.cell), self._code.measuring(request.function):
                 finding.cases, finding.provenance = serve(request)

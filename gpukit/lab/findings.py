@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpukit.identity import contents, reach, source_code
+from gpukit.lab import cells
 from gpukit.lab.cells import Cell
 from gpukit.lab.request import LiveCase, Provenance
 from gpukit.results import evidence
@@ -38,6 +39,7 @@ class Finding:
     stale: str = ""  # This says why it is out of date, where that does not show in its files.
     newer_kernel: tuple[str, str] | None = None  # This name now stands for this machine code.
     owner: "Findings | None" = None
+    definers: dict[str, str] = field(default_factory=dict)  # These cells gave it its globals.
     since: int = 0  # The experiment's own cell had last run at this count.
     _said: tuple[int, str] | None = None
 
@@ -86,11 +88,15 @@ _latest = weakref.WeakKeyDictionary[Any, dict[str, "Findings"]]()  # Each shell 
 
 
 class Findings:
-    def __init__(self, experiment: str, began: Cell, digests: reach.Portable) -> None:
+    def __init__(self, experiment: str, shell: Any, digests: reach.Portable) -> None:
         self._experiment = experiment
-        self._began = began
+        self.definers: Callable[[], dict[str, str]] = (
+            cells.follow(shell).definers if shell else dict
+        )
+        self._began = began = cells.running(shell)
         self.digests = digests
         self.run = began.run  # This counts the cells that have been run so far.
+        self._cell = began.id
         self._settings = ""
         self._live: list[Finding] = []
         self._of_this_cell: list[Finding] = []  # The running cell made these in its last run.
@@ -174,7 +180,7 @@ class Findings:
             self._live.remove(each)
 
     def cell_begins(self, cell: Cell, deleted: Collection[str]) -> None:
-        self.run = cell.run
+        self.run, self._cell = cell.run, cell.id
         self._retire([each for each in self._live if each.cell.id in deleted], "its cell is gone")
         self._of_this_cell = [each for each in self._live if cell.id and each.cell.id == cell.id]
         self._retire(self._of_this_cell, "its cell was run again")
@@ -184,8 +190,12 @@ class Findings:
 
     def notice_changes(self) -> None:
         """Mark the findings whose code this cell has changed so far."""
+        now = self.definers()
         for each, before in self._states.items():
-            if not each.stale and each.code() != before:
+            # A name that another cell has taken over is being used for something else.
+            is_reused = any(now.get(name) != cell for name, cell in each.definers.items())
+            is_edited = any(now.get(n) == cell == self._cell for n, cell in each.definers.items())
+            if not each.stale and (is_edited or not is_reused) and each.code() != before:
                 what = "a parameter" if each.kind == "experiment" else "its code or its input"
                 each.stale = f"{what} has changed since"
 

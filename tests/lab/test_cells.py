@@ -133,6 +133,17 @@ def test_other_parameters_lose_no_claim_without_a_word(cell, ran):
     assert "reproduced" in cell("l", LAST)
 
 
+def test_a_cell_that_reuses_a_name_can_be_run_again_alone(cell, timed):
+    write_kernel(1)
+    cells = {name: CELLS[name] for name in "pbk"} | {"one": f"{SETUP}\n{SWEEP}"}
+    cells["two"] = cells["one"].replace("empty(n)", "empty((n,))").replace('"sizes"', '"others"')
+    for name in [*cells, "one", "two", "two", "one"]:
+        cell(name, cells[name])
+        assert "ut of date" not in cell("f", "lab.finish()")
+    cell("k", f"%%kernel fill VALUE=2\n{FILL}")
+    assert cell("f", "lab.finish()").count("- the sweep") == 2
+
+
 def test_one_version_of_a_kernel_may_be_swept_after_another(cell, timed):
     cells = {name: CELLS[name] for name in "pb"}
     for name, body in (("one", FILL), ("two", FILL.replace("{", "{ __syncthreads();"))):
