@@ -2,11 +2,14 @@
 
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from IPython.core.getipython import get_ipython
 
 from gpukit.identity import reach
 from gpukit.lab import emulation
+from gpukit.lab.cells import follow
 from gpukit.results.record import load
 
 FILL = "__global__ void fill(float* y) { y[threadIdx.x] = VALUE; }"
@@ -142,6 +145,15 @@ def test_a_cell_that_reuses_a_name_can_be_run_again_alone(cell, timed):
         assert "ut of date" not in cell("f", "lab.finish()")
     cell("k", f"%%kernel fill VALUE=2\n{FILL}")
     assert cell("f", "lab.finish()").count("- the sweep") == 2
+
+
+def test_a_claim_that_is_reworded_in_colab_replaces_the_old_one(cell, ran):
+    metadata = {"colab": {"cell_id": "l"}}
+    kernel = SimpleNamespace(get_parent=lambda: {"metadata": metadata})
+    follow(get_ipython())._kernel = kernel
+    cell(None, LAST.replace("It is level", "It is the same").replace("about=1", "about=1.01"))
+    summary = Path("out/mine.md").read_text()
+    assert "It is the same" in summary and "It is level" not in summary
 
 
 def test_one_version_of_a_kernel_may_be_swept_after_another(cell, timed):

@@ -10,7 +10,9 @@ import pytest
 import gpukit
 from gpukit import files
 from gpukit.errors import UsageError
+from gpukit.identity import contents
 from gpukit.lab import display
+from gpukit.measure.race import verify
 
 FILL = "__global__ void fill(float* y) { const int where = threadIdx.x; y[where] = VALUE; }\n"
 LAUNCH = "#include <assert.h>\nvoid run(float* y) { assert(y); fill<<<1, 1>>>(y); }\n"
@@ -100,6 +102,22 @@ def test_a_project_under_a_folder_named_packages_is_no_library(git, race, monkey
     monkeypatch.setenv("PYTHONPATH", str(Path("my-packages").resolve()), prepend=os.pathsep)
     with pytest.raises(UsageError, match=r"the work tree's my-packages/mine\.py"):
         race(in_a_process)
+
+
+def test_a_side_may_transpose_a_weight_beside_a_large_tracked_file(git):
+    bench = """import gpukit, numpy, op
+def case():
+    open(__file__.replace("bench.py", "weights.bin")).close()
+    x, weight = numpy.random.rand(2, 4, 4)
+    return gpukit.Trial({"work": op.product}, args=[x, op.pack(weight)])
+"""
+    Path("weights.bin").write_bytes(bytes(contents.MOST_HASHED_BYTES + 1))
+    git("add", "weights.bin")
+    git.commit({"bench.py": bench, "op.py": "pack = lambda w: w\nproduct = lambda x, w: x @ w"})
+    Path("op.py").write_text("pack = lambda w: w.T.copy()\nproduct = lambda x, w: x @ w.T")
+    sides = {n: gpukit.isolated("bench.py:case", gpukit.revision(n))() for n in ("HEAD", "")}
+    race, _ = verify(gpukit.Trial({"before": sides["HEAD"], "after": sides[""]}, check="before"))
+    assert race["after"].result == "right"
 
 
 def test_the_cache_is_bounded_and_keeps_what_is_in_use(tmp_path):

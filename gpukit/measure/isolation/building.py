@@ -1,6 +1,7 @@
 """Making a private copy of a revision, and running the user's build command in it, once."""
 
 import fcntl
+import functools
 import os
 import re
 import shutil
@@ -36,9 +37,9 @@ class Build:
         self.command = command
         self.failure = ""
         self._environment = sanitizing.original_environment()
-        self.sources = _sources(revision, left_out if command else None)
-        listed = [(path.relative_to(revision.folder), each) for path, each in self.sources.items()]
-        self.key = contents.of_text(listed, command and self._tools(command))[:24]
+        state = fingerprint.of_project([revision.folder]) if revision.is_work_tree else ""
+        self.sources, digest = _sources(revision, left_out if command else None, state)
+        self.key = contents.of_text(digest, command and self._tools(command))[:24]
         self.folder = files.cache_folder("revisions/builds").resolve() / self.key
         self.copy = self.folder / "copy"
         self.site = self.folder / "site"
@@ -154,8 +155,12 @@ def end_of(log: Path) -> str:
     return "\n".join([*errors[:3], *(["..."] if errors else []), *lines[-_LAST_LINES:]])
 
 
-def _sources(revision: Known, left_out: Path | None) -> dict[Path, str]:
-    """Return the files to copy, with their digests."""
+@functools.lru_cache(maxsize=4)
+def _sources(revision: Known, left_out: Path | None, state: str) -> tuple[dict[Path, str], str]:
+    """Return the files to copy with their digests, and one digest of them all.
+
+    They are listed again only when ``state``, the fingerprint of a work tree, has changed.
+    """
     paths: Iterable[Path]
     if revision.is_work_tree:
         tracked, others = git.files_in(revision.folder)
@@ -165,4 +170,6 @@ def _sources(revision: Known, left_out: Path | None) -> dict[Path, str]:
         paths = (path for path in revision.folder.rglob("*") if "__pycache__" not in path.parts)
     present = (path for path in paths if path.is_file() or path.is_symlink())
     wanted = (path for path in present if path != left_out and path.suffix != ".ipynb")
-    return {path: contents.of_file(path) for path in sorted(wanted)}
+    sources = {path: contents.of_file(path) for path in sorted(wanted)}
+    listed = [(path.relative_to(revision.folder), each) for path, each in sources.items()]
+    return sources, contents.of_text(listed)
