@@ -22,7 +22,11 @@ from gpukit.identity import contents
 MOST_FILES = 10_000  # A project with more files that git does not track gets no reuse.
 MOST_HASHED_BYTES = 2**18  # A larger one of those goes by its size and its times.
 _STRICT = "GPUKIT_STRICT"
-_OUTPUTS = (".ipynb", ".html", ".log", ".out", ".unfinished")
+_OUTPUTS = (".ipynb", ".html", ".log", ".out", ".unfinished", ".pyc")
+# These are replaced records, and the files of a sweep's job.
+_RESULTS_PLACE = re.compile(
+    r"/earlier/[^/]+\.json$|-[0-9a-f]{10}/(log\.txt|parameters\.yaml|\.fingerprint)$"
+)
 _TOOL_FOLDER = re.compile(r"\..+|__pycache__|node_modules|site-packages")
 # These differ from one terminal, kernel or cluster job to the next, or a library sets them itself.
 _VOLATILE = re.compile(
@@ -99,7 +103,7 @@ def is_output(path: Path) -> bool:
 
     A run's record, CSV and Markdown are told by that CSV, which bears gpukit's mark.
     """
-    if path.match("earlier/*.json"):  # A record that is replaced moves there.
+    if _RESULTS_PLACE.search(path.as_posix()):
         return True
     if path.suffix in (".json", ".csv", ".md"):
         table = path.with_suffix(".csv")

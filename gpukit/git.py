@@ -106,7 +106,7 @@ def status(folder: Path) -> tuple[str, list[Path]] | None:
     """
     if not (top := _answer(folder, "rev-parse", "--show-toplevel")):
         return None
-    words = "status", "-z", "--no-renames", "--untracked-files=all", "--ignored=matching"
+    words = "status", "-z", "--no-renames", "--untracked-files=normal", "--ignored=matching"
     listed = run(Path(top), "--no-optional-locks", *words).split("\0")
     commits = _answer(folder, "show-ref", "--head")
     return commits, [Path(top, entry[3:]) for entry in listed if entry]

@@ -32,7 +32,8 @@ def test_every_file_of_the_project_counts_and_no_result_does(tmp_path, monkeypat
 
     for name in ("tracked.txt", "new/untracked.json", "data/ignored.npy", ".env", "table.csv"):
         assert changes(name, "2") and changes(name, "3") and not changes(name, "3"), name
-    for name in ("out/x.txt", "a.ipynb", "run.log", ".venv/x.py", "mine.csv", "mine.json"):
+    results = ["out/x.txt", "a.ipynb", "mine.csv", "mine.json", "mine-0123456789/log.txt"]
+    for name in [*results, "run.log", ".venv/x.py", ".tool/x.txt", "__pycache__/x.pyc"]:
         assert not changes(name, "sweep,n"), name
 
 
