@@ -211,7 +211,7 @@ def timed(monkeypatch):
 
 @pytest.mark.slow
 def test_a_tuned_winner_is_forgotten_with_its_source(project, timed, tmp_path, monkeypatch):
-    monkeypatch.setenv("GPUKIT_CACHE", str(tmp_path))
+    monkeypatch.setenv("GPUKIT_CACHE", str(tmp_path / "cache"))
     x, y = gpukit.random(64), gpukit.empty(64)
 
     def cached(factor):
