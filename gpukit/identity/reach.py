@@ -199,7 +199,8 @@ class _Walk:
         if self.portable:
             return getattr(thing, "__name__", None) if callable(thing) else None
         if isinstance(thing, types.FunctionType):
-            return thing.__module__, thing.__qualname__, self.variables(_closure_of(thing))
+            closure = {} if _is_known_by_name(thing) else _closure_of(thing)
+            return thing.__module__, thing.__qualname__, self.variables(closure)
         try:  # An object is what it would be pickled as.
             reduced = repr(thing) if isinstance(thing, type) else thing.__reduce_ex__(4)
         except Exception:
@@ -260,6 +261,16 @@ def _is_users(thing: Any) -> bool:
     file = vars(thing).get("__file__")
     places = [file] if file else list(vars(thing).get("__path__", ()))
     return thing.__name__ == "__main__" or not all(map(contents.is_library, places))
+
+
+def _is_known_by_name(thing: Any) -> bool:
+    """A decorator's wrapper takes the name of the user's function, and does not count."""
+    if not isinstance(thing, types.FunctionType):
+        return False
+    found = home = sys.modules.get(thing.__module__)
+    for name in thing.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is thing and not _is_users(home)
 
 
 def _extends_a_library(kind: type) -> bool:
