@@ -24,8 +24,8 @@ from mutation.rules import Variant, variants
 
 import gpukit
 from gpukit.device.current import current
-from gpukit.lab import notebooks, sanitizer
 from gpukit.measure.race import measure
+from gpukit.run import notebooks, sanitizer
 
 MOST_CALLED_RIGHT = 0.02
 PROCESSES = 6

@@ -51,7 +51,7 @@ def run(
 ) -> None:
     """Run notebooks, by default all that `gpukit list` shows, and write their reports."""
     from gpukit import fingerprint, parameters
-    from gpukit.lab import execution, notebooks
+    from gpukit.run import execution, notebooks
 
     given = (parameters.read_file(file) if file else {}) | dict(parameter)
     if source:
@@ -86,7 +86,7 @@ def run(
 @app.command("list")
 def list_notebooks() -> None:
     """Show the notebooks and their parameters."""
-    from gpukit.lab import notebooks
+    from gpukit.run import notebooks
 
     for notebook in map(notebooks.find, notebooks.bundled()):
         print(f"{notebook.name}: {notebook.title}")
@@ -120,7 +120,7 @@ def lab(options: list[str]) -> None:
     root = files.ROOT if files.in_checkout() else copy_notebooks(Path.cwd() / "notebooks").parent
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={root}"]
     start = "" if any(root.glob("*.ipynb")) else "/tree/notebooks"  # The user's own come first.
-    command += ["--ContentsManager.files_handler_class=gpukit.lab.server.Files"]
+    command += ["--ContentsManager.files_handler_class=gpukit.run.server.Files"]
     command += [f"--LabApp.default_url=/lab{start}", *options]
     os.execve(sys.executable, command, os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"})
 
@@ -153,8 +153,8 @@ def new(
 def sweep(file: Path, strict: bool) -> None:
     """Run a YAML file's grid of notebooks and parameters, here or on Slurm: see docs/batch.md."""
     from gpukit import fingerprint
-    from gpukit.lab import batch
-    from gpukit.lab.batch import sweep_file
+    from gpukit.run import batch
+    from gpukit.run.batch import sweep_file
 
     settings, jobs = sweep_file.read(file)
     if strict:

@@ -4,7 +4,7 @@ import pytest
 
 from gpukit.backends import doctor
 from gpukit.cli import main
-from gpukit.lab.batch import sweep_file
+from gpukit.run.batch import sweep_file
 from tests.test_cli import notebook
 
 WORK = """

@@ -11,9 +11,9 @@ from bs4 import BeautifulSoup
 
 from gpukit import files
 from gpukit.cli import main
-from gpukit.lab import execution, notebooks
 from gpukit.report.export import summary_of
 from gpukit.results.record import load
+from gpukit.run import execution, notebooks
 from tests import readme
 
 SMALL = {

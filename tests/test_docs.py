@@ -10,8 +10,8 @@ import pytest
 
 from gpukit import files
 from gpukit.device.current import current
-from gpukit.lab.batch import sweep_file
 from gpukit.measure import timer
+from gpukit.run.batch import sweep_file
 from tests.measure.conftest import FakeTimer
 
 PAGES = [files.ROOT / "README.md", *sorted((files.ROOT / "docs").glob("*.md"))]

@@ -9,7 +9,8 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import gpukit
 from gpukit.backends import doctor
-from gpukit.lab import notebooks, scaffold
+from gpukit.lab import scaffold
+from gpukit.run import notebooks
 
 
 def test_the_kernel_magic(tmp_path):

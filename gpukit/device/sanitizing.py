@@ -1,10 +1,10 @@
-"""Whether this process was started under compute-sanitizer, as lab/sanitizer.py starts some."""
+"""Whether this process was started under compute-sanitizer, as run/sanitizer.py starts some."""
 
 import json
 import os
 from typing import Any
 
-# Any value says so. That of lab/sanitizer.py is JSON, with what a rehearsal needs to know.
+# Any value says so. That of run/sanitizer.py is JSON, with what a rehearsal needs to know.
 VARIABLE = "GPUKIT_SANITIZING"
 
 

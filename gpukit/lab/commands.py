@@ -5,26 +5,9 @@ import os
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gpukit import files
-from gpukit.parameters import PATHS
-from gpukit.revisions.paths import without_passwords, without_paths
-
-if TYPE_CHECKING:  # It brings nbformat, which would delay every notebook's first cell by seconds.
-    from gpukit.lab.notebooks import Notebook
-
-
-def to_repeat(notebook: "Notebook", values: Mapping[str, Any]) -> str:
-    """Return the command for a report's page. It names no folder of this machine."""
-    bundled = notebook.path.parent == files.NOTEBOOKS
-    words = ["gpukit", "run", notebook.name if bundled else notebook.path.name]
-    for key, value in values.items():
-        default = notebook.parameters[key].default
-        if key not in PATHS and json.dumps(value) != json.dumps(default, default=repr):
-            shown = without_paths(list(value) if isinstance(value, tuple) else value)
-            words += _setting(key, shown)
-    return shlex.join(words)
+from gpukit.revisions.paths import without_passwords
 
 
 def to_measure_again(notebook: str, parameters: Mapping[str, Any]) -> str:

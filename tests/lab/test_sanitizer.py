@@ -14,10 +14,10 @@ import gpukit
 from gpukit import cli
 from gpukit.backends import doctor
 from gpukit.errors import UsageError
-from gpukit.lab import execution, notebooks, sanitizer
 from gpukit.lab.sanitized import Sanitized
 from gpukit.measure.isolation import guests
 from gpukit.measure.race import verify
+from gpukit.run import execution, notebooks, sanitizer
 
 KERNELS = """__global__ void sound(const float* x, float* y, int n) {
   if (threadIdx.x < n) y[threadIdx.x] = 2 * x[threadIdx.x];

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from gpukit import parameters
 from gpukit.errors import UsageError
-from gpukit.lab import notebooks
-from gpukit.lab.batch.job import Job
+from gpukit.run import notebooks
+from gpukit.run.batch.job import Job
 
 MOST_JOBS = 10_000
 

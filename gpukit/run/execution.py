@@ -1,5 +1,6 @@
 """Running a notebook through papermill, and writing its report."""
 
+import json
 import logging
 import os
 import signal
@@ -21,11 +22,13 @@ from papermill.translators import PythonTranslator, papermill_translators
 
 from gpukit import files
 from gpukit.errors import GpukitError, UsageError
-from gpukit.lab import commands, sanitized, sanitizer
-from gpukit.lab.notebooks import Notebook
+from gpukit.lab import commands, sanitized
+from gpukit.parameters import PATHS
 from gpukit.report import export
 from gpukit.results.summary import Summary
-from gpukit.revisions.paths import without_passwords
+from gpukit.revisions.paths import without_passwords, without_paths
+from gpukit.run import sanitizer
+from gpukit.run.notebooks import Notebook
 
 # As it shuts down, ipykernel sometimes writes to a socket that it has closed, and logs a traceback.
 _QUIET = "__import__('logging').getLogger('tornado.general').setLevel(50)"
@@ -75,7 +78,7 @@ def run(
     summary = export.summary_of(executed)
     if summary and values.get("record"):  # The record's parameters were the defaults.
         values = {k: v for k, v in summary.parameters.items() if k in notebook.parameters} | values
-    command = commands.to_repeat(notebook, values)
+    command = _command_to_repeat(notebook, values)
     page = export.page(executed, notebook.path, command, files.index_in(folder))
     copy = without_passwords(nbformat.writes(executed))
     files.write_atomically(folder / f"{notebook.name}.ipynb", copy)
@@ -83,6 +86,18 @@ def run(
     (folder / f"{notebook.name}.failed.ipynb").unlink(missing_ok=True)
     export.write_index(folder)
     return summary
+
+
+def _command_to_repeat(notebook: Notebook, values: dict[str, Any]) -> str:
+    """Return the command for a report's page. It names no folder of this machine."""
+    bundled = notebook.path.parent == files.NOTEBOOKS
+    changed = {
+        key: without_paths(list(value) if isinstance(value, tuple) else value)
+        for key, value in values.items()
+        if key not in PATHS
+        and json.dumps(value) != json.dumps(notebook.parameters[key].default, default=repr)
+    }
+    return commands.to_measure_again(notebook.name if bundled else notebook.path.name, changed)
 
 
 def _execute(notebook: Notebook, values: dict[str, Any], folder: Path) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpukit.lab.batch.job import Job
+from gpukit.run.batch.job import Job
 
 
 class _Running(NamedTuple):

@@ -9,10 +9,10 @@ from gpukit import files, fingerprint
 from gpukit.backends import doctor
 from gpukit.errors import UsageError
 from gpukit.identity import contents
-from gpukit.lab.batch import local, slurm
-from gpukit.lab.batch.job import Job
-from gpukit.lab.batch.sweep_file import SweepFile
 from gpukit.report.templating import render
+from gpukit.run.batch import local, slurm
+from gpukit.run.batch.job import Job
+from gpukit.run.batch.sweep_file import SweepFile
 
 
 def run(sweep: SweepFile, jobs: list[Job]) -> Generator[Job, None, None]:

@@ -26,13 +26,13 @@ from gpukit import files, processes
 from gpukit.backends import doctor
 from gpukit.device import sanitizing
 from gpukit.errors import UsageError
-from gpukit.lab.notebooks import Notebook
 from gpukit.lab.record_source import without_gpu
 from gpukit.lab.rehearsal import MARK, THE_END
 from gpukit.lab.sanitized import Sanitized
 from gpukit.measure.isolation.building import end_of
 from gpukit.revisions.folders import label_of
 from gpukit.revisions.paths import without_paths
+from gpukit.run.notebooks import Notebook
 
 TOOLS = {
     "memcheck": ["--padding", "256", "--destroy-on-device-error", "kernel"],

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from gpukit.errors import UnavailableError, UsageError
-from gpukit.lab.batch import local
-from gpukit.lab.batch.job import Job
-from gpukit.lab.batch.sweep_file import Slurm
+from gpukit.run.batch import local
+from gpukit.run.batch.job import Job
+from gpukit.run.batch.sweep_file import Slurm
 
 
 def run(jobs: list[Job], slurm: Slurm) -> Iterator[Job]:

@@ -1,0 +1,1 @@
+"""Running notebooks from the command line: papermill, sweeps, compute-sanitizer and JupyterLab."""
