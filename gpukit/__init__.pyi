@@ -19,7 +19,6 @@ from .lab.experiment import Experiment as Experiment
 from .measure.check.matching import matches as matches
 from .measure.counters import counters as counters
 from .measure.inputs import random as random
-from .measure.isolation.side import isolated as isolated
 from .measure.profiler import profile as profile
 from .measure.race import bench as bench, race as race
 from .measure.trial import Trial as Trial
@@ -34,4 +33,5 @@ from .ops.softmax import softmax as softmax, softmax_backward as softmax_backwar
 from .results.statistics import Estimate as Estimate
 from .results.stored import load as load
 from .results.timing import NotMeasured as NotMeasured
-from .revisions import revision as revision
+from .review.isolated import isolated as isolated
+from .review.revisions import revision as revision

@@ -18,7 +18,7 @@ import gpukit
 from gpukit import files
 from gpukit.backends import doctor
 from gpukit.errors import GpukitError, RecordError, UsageError
-from gpukit.revisions.paths import without_passwords
+from gpukit.paths import without_passwords
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -113,7 +113,7 @@ def examine() -> None:
 @click.argument("options", nargs=-1, type=click.UNPROCESSED)
 def lab(options: list[str]) -> None:
     """Open JupyterLab on the notebooks, copied here if need be. Further options go to it."""
-    from gpukit.lab.scaffold import copy_notebooks
+    from gpukit.review.scaffold import copy_notebooks
 
     # JupyterLab starts `python` from PATH, which must be the one that has gpukit.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
@@ -135,8 +135,8 @@ def new(
     name: str, function: str | None, call: str | None, build: str | None, against: list[str]
 ) -> None:
     """Start an experiment of your own: a notebook, and a kernel before and after."""
-    from gpukit.lab.from_function import BLANK
-    from gpukit.lab.scaffold import new_experiment
+    from gpukit.review.from_function import BLANK
+    from gpukit.review.scaffold import new_experiment
 
     written = new_experiment(name, function, call, against, build)
     notebook = written[0]

@@ -16,11 +16,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from gpukit import files, git
-from gpukit.identity import contents
+from gpukit import digests, files, git
 
-MOST_FILES = 10_000  # A project with more files that git does not track gets no reuse.
-MOST_HASHED_BYTES = 2**18  # A larger one of those goes by its size and its times.
+MAX_FILES = 10_000  # A project with more files that git does not track gets no reuse.
+MAX_HASHED_BYTES = 2**18  # A larger one of those goes by its size and its times.
 _STRICT = "GPUKIT_STRICT"
 _OUTPUTS = (".ipynb", ".html", ".log", ".out", ".unfinished", ".pyc")
 # These are replaced records, and the files of a sweep's job.
@@ -44,7 +43,7 @@ class Fingerprint(BaseModel):
     repositories: dict[Path, str] = {}  # The work took revisions from these.
 
     def holds(self, start: str, left_out: Collection[Path] = ()) -> bool:
-        if _STRICT in os.environ or start != self.start or contents.changed(self.files):
+        if _STRICT in os.environ or start != self.start or digests.changed(self.files):
             return False
         return all(of_project([top], left_out) == then for top, then in self.repositories.items())
 
@@ -61,15 +60,15 @@ def no_reuse() -> Iterator[None]:
 
 def of_software(environment: Mapping[str, str] = os.environ) -> str:
     """Installing a package changes the time of its folder, so those times stand for them all."""
-    installed = [Path(each).stat().st_mtime_ns for each in contents.package_folders()]
+    installed = [Path(each).stat().st_mtime_ns for each in digests.package_folders()]
     settings = sorted(item for item in environment.items() if not _VOLATILE.fullmatch(item[0]))
-    return contents.of_text(sys.executable, _of_gpukit(), installed, settings)
+    return digests.of_text(sys.executable, _of_gpukit(), installed, settings)
 
 
 @functools.cache
 def _of_gpukit() -> list[str]:
     ours = sorted(Path(__file__).parent.rglob("*"))
-    return [contents.of_file(path) for path in ours if path.suffix in (".py", ".h", ".cpp")]
+    return [digests.of_file(path) for path in ours if path.suffix in (".py", ".h", ".cpp")]
 
 
 def paths_among(values: Iterable[object]) -> list[Path]:
@@ -90,12 +89,12 @@ def of_project(places: Iterable[Path], left_out: Collection[Path] = ()) -> str:
         commits, loose = git.status(place) or ("", [place])
         results = {each for each in skipped if not place.is_relative_to(each)}
         walked = (path for each in loose for path in _files_under(each, results))
-        found = list(itertools.islice(walked, MOST_FILES + 1))
-        if len(found) > MOST_FILES:
+        found = list(itertools.islice(walked, MAX_FILES + 1))
+        if len(found) > MAX_FILES:
             return uuid.uuid4().hex
-        digests = [(path, contents.of_file(path, MOST_HASHED_BYTES)) for path in sorted(found)]
-        described.append((commits, digests))
-    return contents.of_text(described)
+        listed = [(path, digests.of_file(path, MAX_HASHED_BYTES)) for path in sorted(found)]
+        described.append((commits, listed))
+    return digests.of_text(described)
 
 
 def is_output(path: Path) -> bool:

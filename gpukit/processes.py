@@ -1,11 +1,17 @@
-"""Starting a process that cannot outlive this one, even if this one is killed."""
+"""Starting a process that cannot outlive this one, even if it is killed, and reading its log."""
 
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import click
+
+from gpukit.paths import without_passwords
 
 # A watcher waits for the end of its input, which comes when we are gone. It then ends the whole
 # group. TERM comes first, so that a tool such as ninja can stop the groups that it has started.
@@ -13,6 +19,11 @@ _WATCHED = """exec 3<&0 </dev/null
 (trap '' TERM; read _ <&3; kill -TERM 0; sleep 1; kill -KILL 0) >/dev/null 2>&1 &
 exec "$@" 3<&-"""
 _GRACE_SECONDS = 1
+_LAST_LINES = 12
+_ERROR = re.compile(
+    r"\b(error|fatal)\b *:(?! subprocess-exited)|undefined reference"
+    r"|(not found|No such file or directory|Permission denied|Killed|Segmentation fault)$"
+)
 
 
 def start(command: Sequence[Any], **options: Any) -> subprocess.Popen[bytes]:
@@ -36,3 +47,11 @@ def stop(process: subprocess.Popen[bytes]) -> None:
     if process.stdin:
         process.stdin.close()
     process.wait()
+
+
+def log_tail(log: Path) -> str:
+    """Return the last lines. A tool's last words often bury the compiler's, so those are kept."""
+    text = without_passwords(click.unstyle(log.read_text(errors="replace")))
+    lines = [line[:300] for line in text.splitlines() if line.strip()]
+    errors = [line for line in lines[:-_LAST_LINES] if _ERROR.search(line)]
+    return "\n".join([*errors[:3], *(["..."] if errors else []), *lines[-_LAST_LINES:]])

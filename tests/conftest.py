@@ -5,12 +5,11 @@ import os
 
 import pytest
 
+from gpukit import digests, paths
 from gpukit.backends import doctor, emulator_requested
 from gpukit.backends.emulator import EmulatedFunction, Emulator
 from gpukit.device import current
-from gpukit.identity import contents
 from gpukit.ops.reduction import launches as reduction, plan
-from gpukit.revisions import folders
 from tests import older_gpu
 
 if not doctor.gpu_present():
@@ -33,7 +32,7 @@ def _device(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _as_in_a_new_process():
     """What one test imported or checked out must not count among another's inputs."""
-    for each in (folders.asked, folders._latest, contents.imported):
+    for each in (paths.asked, paths._latest, digests.imported):
         each.clear()
 
 

@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import gpukit
 from gpukit.backends import doctor
-from gpukit.lab import scaffold
+from gpukit.review import scaffold
 from gpukit.run import notebooks
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import gpukit
 from gpukit import files
 from gpukit.device.transfer import to_host
-from gpukit.identity.contents import of_text
+from gpukit.digests import of_text
 from mutation.rules import KEPT_WORKSPACE, Variant, sources
 
 N = 1000

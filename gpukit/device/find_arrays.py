@@ -39,7 +39,7 @@ _NOT_SEARCHED = (
 _NOT_SEARCHED_PACKAGES = (
     *(
         "gpukit.lab.",
-        "gpukit.measure.isolation.",
+        "gpukit.review.",
         "gpukit.measure.harness.",
         "IPython.",
         "ipykernel.",

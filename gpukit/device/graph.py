@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from gpukit import digests
 from gpukit.device import ownership
 from gpukit.device.current import current
 from gpukit.device.find_arrays import search
 from gpukit.device.ownership import Capture, Usage, this_thread
 from gpukit.device.watch import watcher
 from gpukit.errors import UsageError
-from gpukit.identity import contents, made
 
 
 class Graph:
@@ -24,7 +24,7 @@ class Graph:
     def __init__(self, work: Callable[[], Any], warm_up: Callable[[], Any] | None = None) -> None:
         self._work = work  # Its closure may hold the only references to the inputs.
         self._owned = Capture(Usage())
-        with made.noting() as self._made:
+        with digests.track_reads() as self._made:
             self._launch, self._result = current().capture(work, warm_up or work, self._owning)
         self._owned.uses[self._owned.usage] = True
         # Another library's work reads arrays that we never see, and their names may be rebound.
@@ -39,9 +39,9 @@ class Graph:
             this_thread.capture = None
 
     def __call__(self) -> Any:
-        made.note_built(self._made.built)
+        digests.note_built(self._made.built)
         # A race would give the time of the old kernel under the name of the edited file.
-        if watcher.watch is not None and (edited := contents.changed(self._made.built)):
+        if watcher.watch is not None and (edited := digests.changed(self._made.built)):
             raise UsageError(
                 f"The graph was captured before {edited[0].name} was edited: capture it again."
             )

@@ -11,15 +11,13 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from gpukit import files
+from gpukit import digests, files, paths
 from gpukit.device.current import current
 from gpukit.device.interface import Device, Dim3, Function, Geometry
 from gpukit.device.ownership import borrowing
 from gpukit.device.signature import Signature, declared_in
 from gpukit.device.source import Source, assemble
 from gpukit.device.watch import watcher
-from gpukit.identity import contents, made
-from gpukit.revisions import folders
 
 WARP = 32
 _NOT_DEFINES = ("options", "flags", "include", "include_dirs", "includes", "defines", "arch")
@@ -56,11 +54,11 @@ class Kernel:
         self.defines = defines
         self._loaded: tuple[Device, Source, Function, Signature] | None = None
         self._checked = 0.0
-        self._noted_in: made.Made | None = None
+        self._noted_in: digests.FilesRead | None = None
         self._machine_code: tuple[Path | None, str] | None = None
 
     def _made_of(self) -> tuple[Any, ...]:
-        """Tell identity/reach.py what this is. A file's contents are noted when it is used."""
+        """Tell code_digest.py what this is. A file's contents are noted when it is used."""
         return str(self._origin), self.name, self.defines
 
     def __repr__(self) -> str:
@@ -101,19 +99,19 @@ class Kernel:
         loaded = self._loaded
         now = time.monotonic()
         is_recent = now - self._checked < self.edit_check_interval
-        if loaded and loaded[0] is device and is_recent and self._noted_in is made.innermost():
+        if loaded and loaded[0] is device and is_recent and self._noted_in is digests.innermost():
             return loaded
-        if not loaded or loaded[0] is not device or contents.changed(loaded[1].read):
+        if not loaded or loaded[0] is not device or digests.changed(loaded[1].read):
             source = assemble(self._origin, self.name, self.defines)
-            side = folders.side_of(source.read)
-            made.note_built(source.read)  # Even a failure to compile was made from these.
+            side = paths.side_of(source.read)
+            digests.note_built(source.read)  # Even a failure to compile was made from these.
             function = device.load(source)
-            self._machine_code = side, contents.of_text(function.binary)
+            self._machine_code = side, digests.of_text(function.binary)
             signature = Signature(self.name, declared_in(function.binary))
             loaded = self._loaded = device, source, function, signature
         self._checked = now
-        self._noted_in = made.innermost()
-        made.note_built(loaded[1].read, self._machine_code)
+        self._noted_in = digests.innermost()
+        digests.note_built(loaded[1].read, self._machine_code)
         return loaded
 
 

@@ -7,10 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpukit import files
+from gpukit import digests, files
 from gpukit.errors import CompileError
-from gpukit.identity import contents
-from gpukit.revisions.folders import label_of
+from gpukit.paths import label_of
 
 MOST_CACHED = 4096  # The disk cache keeps this many compiled kernels, of about 40 KB each.
 _INCLUDE = re.compile(r'^\s*#\s*include\s*(?:"([^"]+)"|<(/[^>]+)>)')
@@ -48,7 +47,7 @@ def assemble(origin: Path | str, name: str, defines: Mapping[str, object]) -> So
     def expand_file(path: Path, within: tuple[Path, ...]) -> list[str]:
         if path in within or path in once:
             return []
-        read[path] = contents.of_file(path)
+        read[path] = digests.of_file(path)
         text = path.read_text(encoding="utf-8-sig", errors="replace")
         return expand(text, label_of(path), path.parent, (*within, path))
 

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
-from gpukit.identity import contents
+from gpukit import digests
 
 
 class Cell(NamedTuple):
@@ -97,14 +97,14 @@ class _Tracker:
         self._move_to(info.cell_id, info.raw_cell)
         autoreload = getattr(self._magics.get("AutoreloadMagics"), "_reloader", None)
         if autoreload and autoreload.enabled:  # It may patch a module in place, with no new import.
-            for name in list(contents.imported) if autoreload.check_all else autoreload.modules:
-                contents.imported.pop(name, None)
+            for name in list(digests.imported) if autoreload.check_all else autoreload.modules:
+                digests.imported.pop(name, None)
         deleted = self._request().get("metadata", {}).get("deletedCells", [])
         for listener in list(listeners):
             listener.cell_begins(self.cell, deleted)
 
     def _ends(self, result: Any) -> None:
         self.definers()
-        contents.users_modules()  # This takes the digests of those that the cell imported.
+        digests.users_modules()  # This takes the digests of those that the cell imported.
         for listener in list(listeners):
             listener.cell_ends(result is None or result.success)

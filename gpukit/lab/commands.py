@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gpukit.revisions.paths import without_passwords
+from gpukit.paths import without_passwords
 
 
 def to_measure_again(notebook: str, parameters: Mapping[str, Any]) -> str:

@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 
 from IPython.core.getipython import get_ipython
 
-from gpukit import files, fingerprint
+from gpukit import code_digest, digests, files, fingerprint
 from gpukit.device import sanitizing
 from gpukit.errors import UsageError
-from gpukit.identity import contents, reach
 from gpukit.lab import cells, commands, display, export, findings, journal, swept
 from gpukit.lab.findings import Finding, Findings
 from gpukit.lab.mistakes import in_one_line
@@ -25,6 +24,7 @@ from gpukit.lab.request import Bound, LiveCase, Provenance, Request
 from gpukit.lab.session import Session
 from gpukit.measure.trial import Trial
 from gpukit.parameters import PATHS, injected
+from gpukit.paths import in_code, without_paths
 from gpukit.report import comment
 from gpukit.results import claims, evidence
 from gpukit.results.claims import Verdict
@@ -34,7 +34,6 @@ from gpukit.results.statistics import Estimate
 from gpukit.results.summary import EDITED, Problem
 from gpukit.results.sweep import Sweep, is_dtype, plain, recorded
 from gpukit.results.timing import NotMeasured
-from gpukit.revisions.paths import in_code, without_paths
 
 Value = TypeVar("Value")
 
@@ -76,10 +75,10 @@ class Experiment:
         self.machine = self._run.record.machine
         self.measured_with = dict(self._run.record.parameters)
 
-        self._replayed = {replayed.resolve(): contents.of_file(replayed)} if replayed else {}
-        self._findings = Findings(name, self._shell, reach.Portable(places, without_paths))
+        self._replayed = {replayed.resolve(): digests.of_file(replayed)} if replayed else {}
+        self._findings = Findings(name, self._shell, code_digest.Portable(places, without_paths))
         if self._shell:
-            settings = contents.of_text(self._parameters, self._replayed)
+            settings = digests.of_text(self._parameters, self._replayed)
             self._findings = self._findings.or_continued(self._shell, settings)
         self._code = self._findings.digests
         cells.listeners.add(self._findings)
@@ -88,7 +87,7 @@ class Experiment:
         display.begin(self._run.banner)
 
     def _made_of(self) -> str:
-        """Tell identity/reach.py that a set-up which names the experiment rests on no result."""
+        """Tell code_digest.py that a set-up which names the experiment rests on no result."""
         return self.name
 
     @property
@@ -158,7 +157,7 @@ class Experiment:
         """Get the cases from the GPU or from the record, and keep them as a finding."""
         digest = findings.digest_of_function(request.function)
         finding = Finding(kind, request.name, self._cell, code=digest)
-        names = {*reach.of(request.function).names, getattr(request.function, "__name__", "")}
+        names = {*code_digest.of(request.function).names, getattr(request.function, "__name__", "")}
         finding.definers = {n: cell for n, cell in self._findings.definers().items() if n in names}
         try:
             with self._findings.measuring(finding.cell), self._code.measuring(request.function):
@@ -223,7 +222,7 @@ class Experiment:
         labels |= {"claimed_on": on, "measured_on": self.machine.gpu, "assuming": assuming}
         finding = Finding("claim", text, self._cell, code=findings.digest_of_claim(measure, stated))
         current = self._current(measure, finding.rests_on)
-        labels["figure"] = f"claim-{contents.of_text(text)[:8]}"
+        labels["figure"] = f"claim-{digests.of_text(text)[:8]}"
         verdict = claims.judge(text, current, self._findings.cases, **stated, **labels)
         claims.add_grounds(verdict, why, otherwise or {})
         finding.value = verdict

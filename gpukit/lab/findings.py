@@ -12,14 +12,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpukit.identity import contents, reach, source_code
+from gpukit import code_digest, digests
 from gpukit.lab import cells
 from gpukit.lab.cells import Cell
 from gpukit.lab.request import LiveCase, Provenance
+from gpukit.paths import label_of
 from gpukit.results import evidence
 from gpukit.results.evidence import Used
 from gpukit.results.timing import NotMeasured
-from gpukit.revisions.folders import label_of
 
 # This gives a digest of what a finding would be made from if it were made now.
 Digest = Callable[[], str]
@@ -51,7 +51,7 @@ class Finding:
         """Say why the finding is out of date, or return nothing if it is current."""
         if self.stale:
             return self.stale
-        if edited := contents.changed(self.provenance.modules):
+        if edited := digests.changed(self.provenance.modules):
             return (
                 f"{label_of(edited[0])} has changed since it was imported (restart the kernel to "
                 "import it again, unless %autoreload does)"
@@ -88,7 +88,7 @@ _latest = weakref.WeakKeyDictionary[Any, dict[str, "Findings"]]()  # Each shell 
 
 
 class Findings:
-    def __init__(self, experiment: str, shell: Any, digests: reach.Portable) -> None:
+    def __init__(self, experiment: str, shell: Any, digests: code_digest.Portable) -> None:
         self._experiment = experiment
         self.definers: Callable[[], dict[str, str]] = (
             cells.follow(shell).definers if shell else dict
@@ -241,7 +241,7 @@ def _gives_way(old: Finding, new: Finding) -> bool:
 
 
 def digest_of_parameters(namespace: dict[str, Any], names: list[str]) -> Digest:
-    return lambda: reach.of([namespace.get(name) for name in names]).digest
+    return lambda: code_digest.of([namespace.get(name) for name in names]).digest
 
 
 def digest_of_function(function: Callable[..., Any]) -> Digest:
@@ -249,8 +249,8 @@ def digest_of_function(function: Callable[..., Any]) -> Digest:
     namespace = getattr(function, "__globals__", {})
     name = getattr(function, "__name__", "")
     if namespace.get(name) is function:
-        return lambda: reach.of(namespace.get(name)).digest
-    return lambda: reach.of(function).digest
+        return lambda: code_digest.of(namespace.get(name)).digest
+    return lambda: code_digest.of(function).digest
 
 
 def digest_of_claim(measure: Callable[..., Any], bounds: object) -> Digest:
@@ -260,6 +260,6 @@ def digest_of_claim(measure: Callable[..., Any], bounds: object) -> Digest:
     """
     code = ""
     if inspect.isfunction(measure) and not (measure.__closure__ or measure.__defaults__):
-        code = source_code.of_function(measure.__code__)
-    digest = contents.of_text(code or uuid.uuid4(), bounds)
+        code = code_digest.of_function(measure.__code__)
+    digest = digests.of_text(code or uuid.uuid4(), bounds)
     return lambda: digest

@@ -8,22 +8,20 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from gpukit import files, fingerprint
+from gpukit import digests, files, fingerprint, paths
+from gpukit.digests import FilesRead
 from gpukit.fingerprint import Fingerprint
-from gpukit.identity import contents
-from gpukit.identity.made import Made
+from gpukit.paths import Checkout
 from gpukit.results.record import Case, Record
-from gpukit.revisions import folders
-from gpukit.revisions.folders import Known
 
 _JOB = "GPUKIT_JOB"
 
 
 class Entry(BaseModel):
     case: Case
-    made: Made
+    made: FilesRead
     twins: tuple[str, str] | None  # These two contenders made the very same call.
-    revisions: list[Known] = []
+    revisions: list[Checkout] = []
     fingerprint: Fingerprint | None = None
 
 
@@ -32,7 +30,7 @@ class Journal:
 
     def __init__(self, folder: Path, record: Record, inputs: list[Path]) -> None:
         run = record.model_dump_json(include={"version", "machine", "parameters", "seed"})
-        self._path = folder / f".{record.notebook}.{contents.of_text(run)[:12]}.unfinished"
+        self._path = folder / f".{record.notebook}.{digests.of_text(run)[:12]}.unfinished"
         self._places = [Path.cwd().resolve(), *inputs]
         self._results = [folder, *_job()[2]]
         self._began = fingerprint.of_software(), self._of_project()
@@ -50,7 +48,7 @@ class Journal:
 
     def begin_sweep(self, code: str) -> None:
         """The project counts twice, since an earlier cell may have read what it held at first."""
-        self._start = contents.of_text(self._began, self._of_project(), code)
+        self._start = digests.of_text(self._began, self._of_project(), code)
         self._repositories: dict[Path, str] = {}
 
     def find(self, key: str) -> Entry | None:
@@ -61,15 +59,15 @@ class Journal:
         if not entry.fingerprint.holds(self._start, self._results):
             return None
         for known in entry.revisions:
-            folders.give_out(known)
+            paths.register(known)
         return entry
 
     def add(self, entry: Entry) -> None:
-        revisions = [each for each in dict.fromkeys(folders.asked) if each.work_tree.is_dir()]
+        revisions = [each for each in dict.fromkeys(paths.asked) if each.work_tree.is_dir()]
         for top in {each.work_tree for each in revisions} - self._repositories.keys():
             self._repositories[top] = fingerprint.of_project([top], self._results)
         made = dataclasses.replace(entry.made, copied={})  # The repository stands for those files.
-        read = contents.users_modules() | made.files
+        read = digests.users_modules() | made.files
         mark = Fingerprint(start=self._start, files=read, repositories=self._repositories)
         entry = entry.model_copy(update={"made": made, "revisions": revisions, "fingerprint": mark})
         self._entries[entry.case.key] = entry
@@ -97,13 +95,13 @@ def _job() -> tuple[str, str, list[Path]]:
     return file, start, [Path(each) for each in results]
 
 
-def leave_for_the_sweep(work: Made, replayed: dict[Path, str]) -> None:
+def leave_for_the_sweep(work: FilesRead, replayed: dict[Path, str]) -> None:
     file, start, results = _job()
     if file:
-        tops = {each.work_tree for each in folders.asked}
+        tops = {each.work_tree for each in paths.asked}
         mark = Fingerprint(
             start=start,
-            files=contents.users_modules() | dataclasses.replace(work, copied={}).files | replayed,
+            files=digests.users_modules() | dataclasses.replace(work, copied={}).files | replayed,
             repositories={top: fingerprint.of_project([top], results) for top in tops},
         )
         files.write_atomically(Path(file), mark.model_dump_json())

@@ -4,8 +4,8 @@ import shlex
 from typing import Any
 
 from gpukit.device.kernel import Kernel
+from gpukit.digests import track_reads
 from gpukit.errors import UsageError
-from gpukit.identity.made import noting
 from gpukit.lab import cells
 
 
@@ -21,7 +21,7 @@ def load_ipython_extension(shell: Any) -> None:
         # The blank line stands for the magic's own, so that errors count lines as the cell does.
         made = Kernel(f"\n{cell}", name, **dict(each.split("=", 1) for each in settings))
         shell.user_ns[name] = made
-        with noting() as compiled:
+        with track_reads() as compiled:
             made.resources()  # This compiles it now, so that an error belongs to this cell.
         ((_, new),) = compiled.machine_code
         if name in machine_code and not cells.running(shell).in_order:

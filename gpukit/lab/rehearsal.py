@@ -19,7 +19,6 @@ from gpukit.device.current import current
 from gpukit.errors import UnavailableError, UsageError
 from gpukit.lab.request import LiveCase, Provenance, Request, trial_of
 from gpukit.lab.session import Session
-from gpukit.measure.isolation.guests import inviting
 from gpukit.results.record import Case
 from gpukit.results.timing import WHOLE_CASE, Timing
 
@@ -60,7 +59,7 @@ def _call_each(sweep: str, setup: Any) -> None:
         cupy.cuda.set_allocator(None)  # A pool would hide overruns.
     already_wrong = sanitizing.told("findings").get(sweep, {})
     trial = trial_of(setup)
-    with inviting(trial) as guests:
+    with trial.start_remote() as guests:
         works = dict(trial.contenders)
         works.update({g.entry.name: lambda *_, g=g: g.ask("call_once") for g in guests})
         for name, work in works.items():
@@ -73,8 +72,8 @@ def _call_each(sweep: str, setup: Any) -> None:
                     work(*args)
                 _mark(None, None)
     for guest in guests:
-        if guest.link:
-            guest.link.hang_up()  # The tool prints no summary for a process that is killed.
+        if guest.worker:
+            guest.worker.hang_up()  # The tool prints no summary for a process that is killed.
     _mark(sweep, None)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import PrivateAttr
 
+from gpukit.digests import FilesRead
 from gpukit.errors import OutOfMemoryError, UnavailableError
-from gpukit.identity.made import Made
 from gpukit.measure.counters import NOT_ALONE
 from gpukit.measure.trial import Trial
 from gpukit.results.explanation import Explanation
@@ -36,7 +36,7 @@ class Request:
 class Provenance:
     """This says what the cases of one request were made from."""
 
-    made: Made = field(default_factory=Made)
+    made: FilesRead = field(default_factory=FilesRead)
     modules: dict[Path, str] = field(default_factory=dict)  # The user had these loaded.
     twins: tuple[str, str] | None = None  # These two contenders made the very same call.
     notice: str = ""  # This says why a record could not serve the cases, if it could not.

@@ -1,7 +1,6 @@
 """Measuring an experiment's cases one by one, and writing their record."""
 
 import functools
-import itertools
 import re
 import sys
 import time
@@ -13,25 +12,22 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from tqdm import tqdm
 
-from gpukit import files, git
+from gpukit import code_digest, digests, files, git, paths
 from gpukit.backends import doctor
 from gpukit.device.current import current
-from gpukit.device.watch import Watch
 from gpukit.errors import UnavailableError
-from gpukit.identity import contents, made, reach
+from gpukit.lab import change
 from gpukit.lab.journal import Entry, Journal
 from gpukit.lab.request import LiveCase, Provenance, Request, fields_from, trial_of
 from gpukit.lab.sanitized import Sanitized
 from gpukit.measure.company import company
 from gpukit.measure.counters import add_counters
-from gpukit.measure.isolation.side import Call
 from gpukit.measure.race import measure, verify
 from gpukit.measure.timer import on_gpu
 from gpukit.measure.trial import Trial
+from gpukit.paths import in_code, without_paths
 from gpukit.results.record import Case, Machine, Record, Revision, bytes_of, case_key, describe
 from gpukit.results.sweep import plain
-from gpukit.revisions import change, folders
-from gpukit.revisions.paths import in_code, without_paths
 
 # Given a case's bound function, this returns the case's fields, and for a race also its twins.
 Run = Callable[[Callable[[], Any]], dict[str, Any]]
@@ -62,7 +58,7 @@ class Session:
         self._began = time.monotonic()
         self._cells = cells  # This is IPython's own list, which grows as the notebook runs.
         self._journal = Journal(folder, self.record, list(inputs))
-        self._asked_before = len(folders.asked)
+        self._asked_before = len(paths.asked)
         self._sanitized = Sanitized.handed_over()
         self._bytes: dict[str, int] = {}  # Each case takes this many bytes of the record.
 
@@ -79,11 +75,11 @@ class Session:
             trial = self._sanitized.applied_to(request.name, trial)
             if self.leaves_record:
                 # Other contenders' counters are read later, if they are asked for.
-                counters = any(isinstance(work, Call) for work in trial.contenders.values())
+                counters = bool(trial.remote)
                 race, watches = measure(trial, request.cold, request.budget, seed, counters)
             else:
                 race, watches = verify(trial)
-            return dict(race) | {"twins": _twins(trial, watches)}
+            return dict(race) | {"twins": change.twins_in(trial, watches)}
 
         pending = tqdm(
             request.cases, request.name, unit="case", file=sys.stderr, mininterval=1, ncols=80
@@ -108,18 +104,18 @@ class Session:
 
     def _each(self, request: Request, pending: Any, run: Run) -> tuple[list[LiveCase], Provenance]:
         """Each case comes from the journal if it can, and is otherwise run and put there."""
-        reached = reach.of((request.function, request.contenders, request.budget))
+        reached = code_digest.of((request.function, request.contenders, request.budget))
         findings = self._sanitized.findings.get(request.name)
-        code = contents.of_text(sorted(set(self._cells)), reached.digest, findings)
+        code = digests.of_text(sorted(set(self._cells)), reached.digest, findings)
         cases = []
-        provenance = Provenance(modules=contents.users_modules())
+        provenance = Provenance(modules=digests.users_modules())
         self._journal.begin_sweep(code)
         for parameters, bound in pending:
             entry = self._journal.find(case_key(request.name, parameters))
             resumed = entry is not None
             if entry is None:
                 current().make_room()
-                with made.noting() as work:
+                with digests.track_reads() as work:
                     fields = fields_from(functools.partial(run, bound))
                 twins = fields.pop("twins", None)
                 entry = Entry(case=_case_of(request, parameters, fields), made=work, twins=twins)
@@ -130,9 +126,9 @@ class Session:
             provenance.twins = provenance.twins or entry.twins
             cases.append(LiveCase.of(entry.case))
         self._journal.end_sweep(cases)
-        provenance.modules |= contents.users_modules()
+        provenance.modules |= digests.users_modules()
         for path in reached.files:
-            provenance.made.python[path] = provenance.modules.get(path) or contents.of_file(path)
+            provenance.made.python[path] = provenance.modules.get(path) or digests.of_file(path)
         return cases, provenance
 
     def _require_room(self, case: Case) -> None:
@@ -140,7 +136,7 @@ class Session:
         self._bytes[case.key] = bytes_of(case, others)
 
     def finish(self, cases: Sequence[Case], provenance: Provenance) -> Record:
-        found = change.of(provenance.made, folders.asked[self._asked_before :], provenance.twins)
+        found = change.of(provenance.made, paths.asked[self._asked_before :], provenance.twins)
         self.record.cases = list(cases)
         self.record.sources = _sources(provenance.made)
         self.record.revisions = [Revision(name=r.name, commit=r.commit) for r in found.revisions]
@@ -170,34 +166,18 @@ def _count(case: Case, setup: Callable[[], Trial], names: list[str]) -> None:
     current().make_room()
     trial = setup()
     # An isolated side can be counted only during its race.
-    local = [name for name in names if not isinstance(trial.contenders.get(name), Call)]
+    local = [name for name in names if name not in trial.remote]
     add_counters(case, trial, local)
     case.take_out_paths()
 
 
-def _twins(trial: Trial, watches: list[Watch]) -> tuple[str, str] | None:
-    """Find two contenders that launch the same code in the same way, or are the same Python."""
-    if not folders.asked:
-        return None
-    reached = map(reach.of, trial.contenders.values())
-    calls = {
-        name: (code.is_complete and code.digest, watch.machine_code)
-        for name, code, watch in zip(trial.contenders, reached, watches, strict=True)
-    }
-    for one, other in itertools.combinations(calls, 2):
-        pairs = zip(calls[one], calls[other], strict=True)
-        if any(mine and mine == theirs for mine, theirs in pairs):
-            return one, other
-    return None
-
-
-def _sources(work: made.Made) -> dict[str, str]:
+def _sources(work: digests.FilesRead) -> dict[str, str]:
     """A short file's digest can give its contents away, so an untracked one gets none."""
     used = {path: each for path, each in (work.opened | work.built | work.python).items() if each}
     private = {p for p in used if not p.is_relative_to(files.KERNELS) and git.is_untracked(p)}
-    labelled = {folders.label_of(path): "" if path in private else used[path] for path in used}
-    for name, file in contents.module_files().items():
+    labelled = {paths.label_of(path): "" if path in private else used[path] for path in used}
+    for name, file in digests.module_files().items():
         if _TRIALS_AND_OPERATIONS.match(name):
             label = Path(file).resolve().relative_to(files.IMPORTED_FROM).as_posix()
-            labelled[label] = contents.of_file(Path(file))
+            labelled[label] = digests.of_file(Path(file))
     return dict(sorted(labelled.items()))

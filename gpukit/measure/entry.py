@@ -30,7 +30,7 @@ class Raised(Exception):
         self.error = error
 
 
-class Lost(GpukitError):
+class RemoteError(GpukitError):
     """A contender in another process cannot go on with this case. Its process may be gone too."""
 
     def __init__(self, why: str, dropout: Dropout = "failed") -> None:
@@ -78,6 +78,10 @@ class Entry:
     doubt: str = ""  # This says why passing would prove nothing.
     dtype: Any = None  # This is the dtype of the first array of floats in its result.
     result_bytes: int = 0  # The device arrays in its result have this many.
+    # A contender in another process makes its own inputs, so only it can say how much work it is.
+    nbytes: int | None = None
+    flops: float | None = None
+    estimated_bytes: int = 0  # Its inputs and its result have this many.
     watch: Watch = field(default_factory=Watch)  # This saw what gpukit did during one call.
 
     passed: bool = False  # It has passed a check that can fail.
@@ -153,7 +157,7 @@ def one_line(error: Exception) -> str:
 def dropout_for(error: Exception) -> tuple[Dropout, str]:
     if isinstance(error, Raised):
         return dropout_for(error.error)
-    if isinstance(error, Lost):
+    if isinstance(error, RemoteError):
         return error.dropout, str(error)
     if isinstance(error, WrongResult):
         return "wrong", str(error)

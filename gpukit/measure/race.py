@@ -6,14 +6,14 @@ from typing import Any
 
 from gpukit.device.current import current
 from gpukit.device.watch import Watch
+from gpukit.digests import ignore_edits
 from gpukit.errors import OutOfMemoryError
-from gpukit.identity.contents import settled
 from gpukit.measure import company, timer as timing
 from gpukit.measure.check.matching import Check
 from gpukit.measure.check.referee import Referee, checked
 from gpukit.measure.counters import record_kernels
+from gpukit.measure.entry import Entry
 from gpukit.measure.harness.contender import Contender
-from gpukit.measure.isolation.guests import Guests, inviting
 from gpukit.measure.peak import peak_for
 from gpukit.measure.rounds import Sampled, sample_rounds
 from gpukit.measure.sampling import Runner, Yardstick
@@ -85,44 +85,41 @@ def measure(
     """Run a race, step by step. Return its result, and what each contender launched."""
     timing.timer()  # This refuses the emulator before any work is done.
     trial.validate()
-    with current().keeping_memory(), inviting(trial) as guests, ExitStack() as stack:
+    with current().keeping_memory(), ExitStack() as stack:
         try:
-            referee = _checked(trial, guests, stack)
+            referee = stack.enter_context(checked(trial))
         except OutOfMemoryError as error:  # There is no room for the copies.
             return _skipped(trial, error)
-        nbytes, flops = guests.amounts(trial)
-        with settled():
-            runners = _runners(referee, trial)
-            guests.choose_methods(trial)
-            yardsticks = yardsticks_for([*runners, *guests], nbytes, cold)
+        declared_bytes, flops = _declared_work(trial, referee)
+        nbytes = declared_bytes or _estimated_bytes(referee)
+        with ignore_edits():
+            runners = {e: _runner(e, trial) for e in referee.everyone if e.entry.in_race}
+            yardsticks = yardsticks_for(list(runners.values()), nbytes, cold)
             limits = [
                 Yardstick(Contender(referee.state, entry, work, with_args=False))
                 for entry, work in yardsticks.items()
                 if entry.in_race
             ]
-            everyone = [*runners, *guests, *limits]
+            everyone = [*runners.values(), *limits]
+            timed_forms = {each: runner.work for each, runner in runners.items()}
 
             # Work that declares bytes and no arithmetic seldom reaches the power cap.
-            heavy = bool(flops) or not guests.declares_bytes(trial)
+            heavy = bool(flops) or not declared_bytes
             conditions = _time(everyone, cold, budget, seed, heavy)
-            if not _check_again(referee, runners):
+            if not referee.check_again(timed_forms):
                 # An array was changing between samples. From now on it is restored.
                 conditions = _time(everyone, cold, budget, seed, heavy)
-                _check_again(referee, runners)
-            guests.ask_each("check_again", True)
-
-            allies = len(company.sides)  # A side has as many: ourselves, and the other sides.
-            record_kernels(referee.remaining, cold, counters, allies)
-            guests.ask_each("count", cold, counters, allies)
+                referee.check_again(timed_forms)
+            _record_kernels(referee, cold, counters)
         for contender in referee.remaining:
             contender.leave_results()
 
     timings = _timings(trial, referee) | {entry.name: entry.to_timing() for entry in yardsticks}
-    if not guests.declares_bytes(trial) and outruns_the_copies(timings):
+    if not declared_bytes and outruns_the_copies(timings):
         # The bytes were taken from the arrays, and the work plainly touches only some of them.
         timings = {name: each for name, each in timings.items() if name not in COPIES}
         nbytes = None
-    inputs = _described_inputs(referee, guests)
+    inputs = _described_inputs(referee)
     result = Race(timings=timings, nbytes=nbytes, inputs=inputs, cold=cold, conditions=conditions)
     if flops:
         result.flops = float(flops)
@@ -133,26 +130,29 @@ def measure(
 def verify(trial: Trial) -> tuple[Race, list[Watch]]:
     """Run a race with all of its checks and no timing, which is all that the emulator can do."""
     trial.validate()
-    with inviting(trial) as guests, ExitStack() as stack:
-        referee = _checked(trial, guests, stack)
-        referee.check_again(dict.fromkeys(referee.remaining))
-        guests.ask_each("check_again", False)
+    with checked(trial) as referee:
+        referee.check_again(dict.fromkeys(referee.everyone))
         for contender in referee.remaining:
             contender.leave_results()
-    inputs = _described_inputs(referee, guests)
+    inputs = _described_inputs(referee)
     result = Race(timings=_timings(trial, referee), nbytes=trial.nbytes, inputs=inputs)
     return result, _watches(trial, referee)
 
 
-def _checked(trial: Trial, guests: Guests, stack: ExitStack) -> Referee:
-    """Check everybody. Closing the stack puts back what the contenders have changed."""
-    referee = stack.enter_context(checked(guests.trial_for_the_rest(trial), guests))
-    guests.require_same_inputs()
-    return referee
+def _declared_work(trial: Trial, referee: Referee) -> tuple[int | None, float | None]:
+    """Return the bytes and the arithmetic that the trial gives, or else a contender."""
+    givers: list[Trial | Entry] = [trial, *(each.entry for each in referee.everyone)]
+    nbytes = next((each.nbytes for each in givers if each.nbytes), None)
+    return nbytes, next((each.flops for each in givers if each.flops), None)
 
 
-def _described_inputs(referee: Referee, guests: Guests) -> str | None:
-    described = [each.described_inputs for each in (*guests, *referee.local)]
+def _estimated_bytes(referee: Referee) -> int | None:
+    estimates = (each.entry.estimated_bytes for each in referee.everyone if each.entry.in_race)
+    return min(filter(None, estimates), default=None)
+
+
+def _described_inputs(referee: Referee) -> str | None:
+    described = (each.described_inputs for each in (*referee.remote, *referee.local))
     return next(filter(None, described), None)
 
 
@@ -171,17 +171,16 @@ def _skipped(trial: Trial, why: Exception) -> tuple[Race, list[Watch]]:
     return Race(timings=timings, nbytes=trial.nbytes), [Watch() for _ in timings]
 
 
-def _runners(referee: Referee, trial: Trial) -> list[Runner]:
-    from_graph = trial.named("graph")
-    by_wall_clock = trial.named("wall")
-    return [
-        Runner(each, each.entry.name in from_graph, each.entry.name in by_wall_clock)
-        for each in referee.remaining
-    ]
+def _runner(contender: Any, trial: Trial) -> Runner:
+    """A contender in another process has its runner there."""
+    graph, wall = (contender.entry.name in trial.named(option) for option in ("graph", "wall"))
+    if isinstance(contender, Contender):
+        return Runner(contender, graph, wall)
+    return contender.runner(graph, wall)
 
 
 def _time(
-    runners: list[Sampled], cold: bool, budget: float, seed: int | None, heavy: bool
+    runners: Sequence[Sampled], cold: bool, budget: float, seed: int | None, heavy: bool
 ) -> Conditions | None:
     if not any(runner.entry.in_race for runner in runners):
         return None
@@ -191,8 +190,12 @@ def _time(
     return conditions
 
 
-def _check_again(referee: Referee, runners: list[Runner]) -> bool:
-    return referee.check_again({runner.contender: runner.work for runner in runners})
+def _record_kernels(referee: Referee, cold: bool, counters: bool) -> None:
+    """Each process traces its own contenders, all at once."""
+    allies = len(company.sides)  # A side has as many: ourselves, and the other sides.
+    record_kernels(referee.remaining, cold, counters, allies)
+    for remote in referee.remote:
+        remote.record_kernels(cold, counters, allies)
 
 
 def _arithmetic_peak(referee: Referee) -> Peak:

@@ -1,12 +1,22 @@
 """A trial holds everything that one race needs. An experiment's setup function returns one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from gpukit.device.arrays import is_array
 from gpukit.device.find_arrays import is_stateful
 from gpukit.results.timing import ARITHMETIC, COPIES, EMPTY, LIMIT
+
+
+class RemoteWork(ABC):
+    """Work that runs in another process, as ``gpukit.isolated`` gives it."""
+
+    @abstractmethod
+    def start_all(self, trial: "Trial") -> AbstractContextManager[list[Any]]:
+        """Start all such work of the trial, side by side. Give a ``referee.Checked`` for each."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,15 @@ class Trial:
     flops: float | None = None
     outputs: Sequence[Any] | None = None
     args: Sequence[Any] = ()
+
+    @property
+    def remote(self) -> dict[str, Any]:
+        return {name: w for name, w in self.contenders.items() if isinstance(w, RemoteWork)}
+
+    def start_remote(self) -> AbstractContextManager[list[Any]]:
+        """Give the contenders that run in other processes, of which there may be none."""
+        first = next(iter(self.remote.values()), None)
+        return first.start_all(self) if first else nullcontext([])
 
     def named(self, option: str) -> set[str]:
         """Return the contenders that the option ``graph`` or ``wall`` applies to."""

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field
 
+from gpukit import digests
 from gpukit.errors import CompileError, DeviceError, OutOfMemoryError, UnavailableError
-from gpukit.identity import contents, made
 from gpukit.measure import timer as timing, tuning_cache
 from gpukit.measure.check.matching import Check
 from gpukit.measure.check.referee import Referee, checked
@@ -106,7 +106,11 @@ def tune(
     if slot and (remembered := _remembered(slot, configs, trial_of)):
         return remembered
 
-    with made.noting() as made_from, checked(trial_of(configs)) as referee, contents.settled():
+    with (
+        digests.track_reads() as made_from,
+        checked(trial_of(configs)) as referee,
+        digests.ignore_edits(),
+    ):
         config_of = {
             each.entry: config for each, config in zip(referee.local, configs, strict=True)
         }

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from gpukit import files, fingerprint
+from gpukit import code_digest, digests, files, fingerprint
 from gpukit.device.current import current
 from gpukit.device.watch import Watch
 from gpukit.fingerprint import Fingerprint
-from gpukit.identity import contents, made, reach
 from gpukit.results.sweep import plain
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -37,8 +36,8 @@ class Slot:
         cold: bool,
     ) -> None:
         device = current()
-        self._reached = reach.of((run, tuple(args)))
-        key = contents.of_text(
+        self._reached = code_digest.of((run, tuple(args)))
+        key = digests.of_text(
             device.name, device.limits, self._reached.digest, plain(configs), cold
         )
         self._path = files.cache_folder("tuning") / f"{key[:32]}.json"
@@ -57,9 +56,9 @@ class Slot:
         """Return whether the winner still launches the same source, from a file or a string."""
         return winner.machine_code == self._winner
 
-    def write(self, result: BaseModel, winner: Watch, work: made.Made) -> None:
+    def write(self, result: BaseModel, winner: Watch, work: digests.FilesRead) -> None:
         if self._reached.is_complete:
-            mark = Fingerprint(start=self._start, files=contents.users_modules() | work.files)
+            mark = Fingerprint(start=self._start, files=digests.users_modules() | work.files)
             stored = _Stored(
                 result=result.model_dump(mode="json"), winner=winner.machine_code, fingerprint=mark
             )

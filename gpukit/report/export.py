@@ -16,11 +16,11 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
 from gpukit import files, git
+from gpukit.paths import in_code
 from gpukit.report.prose import as_html
 from gpukit.report.templating import render
 from gpukit.results.record import REFEREE, source_path
 from gpukit.results.summary import MIME, Summary
-from gpukit.revisions.paths import in_code
 
 MOST_SOURCE_BYTES = 400_000  # A project that carries CUB would make a page of many megabytes.
 _EMBEDDED = re.compile(r'<script type="application/json" id="summary">(.*?)</script>')

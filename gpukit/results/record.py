@@ -11,14 +11,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from gpukit import files
+from gpukit import digests, files
 from gpukit.errors import RecordError
-from gpukit.identity import contents
+from gpukit.paths import WORK_TREE, without_paths
 from gpukit.results import evidence
 from gpukit.results.statistics import tick_of
 from gpukit.results.timing import WHOLE_CASE, NotMeasured, Race
-from gpukit.revisions.folders import WORK_TREE
-from gpukit.revisions.paths import without_paths
 
 VERSION = 3
 TIMER = "every stream, with pinned cache lines released"
@@ -178,7 +176,7 @@ def source_path(label: str, beside: Path | None = None) -> Path | None:
 def hash_of(label: str) -> str | None:
     is_ours = re.fullmatch(r"gpukit(/\w+)+\.py", label)
     path = files.IMPORTED_FROM / label if is_ours else source_path(label)
-    return contents.of_file(path) if path else None
+    return digests.of_file(path) if path else None
 
 
 def bytes_of(case: Case, beside: int) -> int:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gpukit.paths import without_paths
 from gpukit.results import evidence
 from gpukit.results.explanation import Explanation
 from gpukit.results.record import Case, as_shown, describe
 from gpukit.results.statistics import Estimate, readable
 from gpukit.results.timing import NotMeasured, Timing, display
 from gpukit.results.timing.race import roofline
-from gpukit.revisions.paths import without_paths
 
 
 class Sweep:

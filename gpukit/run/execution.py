@@ -24,9 +24,9 @@ from gpukit import files
 from gpukit.errors import GpukitError, UsageError
 from gpukit.lab import commands, sanitized
 from gpukit.parameters import PATHS
+from gpukit.paths import without_passwords, without_paths
 from gpukit.report import export
 from gpukit.results.summary import Summary
-from gpukit.revisions.paths import without_passwords, without_paths
 from gpukit.run import sanitizer
 from gpukit.run.notebooks import Notebook
 

@@ -29,9 +29,8 @@ from gpukit.errors import UsageError
 from gpukit.lab.record_source import without_gpu
 from gpukit.lab.rehearsal import MARK, THE_END
 from gpukit.lab.sanitized import Sanitized
-from gpukit.measure.isolation.building import end_of
-from gpukit.revisions.folders import label_of
-from gpukit.revisions.paths import without_paths
+from gpukit.paths import label_of, without_paths
+from gpukit.processes import log_tail
 from gpukit.run.notebooks import Notebook
 
 TOOLS = {
@@ -182,7 +181,7 @@ def _run(tools: Sequence[str], cells: list[str], cwd: Path, found: Sanitized) ->
         for tool, process in zip(tools, running, strict=True):
             while not _has_ended(process) and (seconds := time.monotonic() - began) < MOST_SECONDS:
                 # A revision's build takes place here, and can take minutes.
-                latest = end_of(Path(folder) / tool).rpartition("\n")[2].strip()
+                latest = log_tail(Path(folder) / tool).rpartition("\n")[2].strip()
                 print(f"  {tool}, {seconds:.0f} s: {latest[:100]}", file=sys.stderr, flush=True)
         return {tool: (Path(folder) / tool).read_text(errors="replace") for tool in tools}
 

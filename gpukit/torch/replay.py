@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpukit import digests
 from gpukit.device.arrays import View, tensor_view
 from gpukit.device.current import current
 from gpukit.device.kernel import Builtin
 from gpukit.device.ownership import run_as_guest, this_thread
-from gpukit.identity import contents
-from gpukit.identity.made import noting
+from gpukit.digests import track_reads
 from gpukit.torch.bridge import allocating, stream_for
 
 _ALIGNMENT = 512
@@ -54,7 +54,7 @@ class _Needs:
         if now - self._checked < Builtin.edit_check_interval:
             return False
         self._checked = now
-        return bool(contents.changed(self._built))
+        return bool(digests.changed(self._built))
 
     def allocator(self, tensors: list[Any]) -> Allocator:
         left = defaultdict(list)
@@ -106,7 +106,7 @@ def call(operation: Callable[..., Any], *arguments: Any) -> Any:
         results = []
         workspace: list[View] = []
         made: list[View] = []
-        with noting() as sources:
+        with track_reads() as sources:
             run_as_guest(stream, _noting(workspace, new), device.replay, object(), launches)
         known.append(_Needs(workspace, made, results, sources.built))
     return tuple(results)

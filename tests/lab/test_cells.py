@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from IPython.core.getipython import get_ipython
 
-from gpukit.identity import reach
+from gpukit import code_digest
 from gpukit.lab import emulation
 from gpukit.lab.cells import follow
 from gpukit.results.record import load
@@ -228,7 +228,7 @@ def test_a_list_counts_as_the_user_left_it_and_not_as_measuring_did():
     def setup():
         visited.append(list(variants))
 
-    digests = reach.Portable((), str)
+    digests = code_digest.Portable((), str)
     first = digests.of(setup)
     with digests.measuring(setup):
         setup()

@@ -15,8 +15,8 @@ from gpukit import cli
 from gpukit.backends import doctor
 from gpukit.errors import UsageError
 from gpukit.lab.sanitized import Sanitized
-from gpukit.measure.isolation import guests
 from gpukit.measure.race import verify
+from gpukit.review import isolated
 from gpukit.run import execution, notebooks, sanitizer
 
 KERNELS = """__global__ void sound(const float* x, float* y, int n) {
@@ -220,7 +220,7 @@ def test_an_exclusive_gpu_gets_one_process_at_a_time(
 
 def test_an_exclusive_gpu_refuses_an_isolated_side_by_its_mode(tmp_path, monkeypatch):
     monkeypatch.setattr(doctor, "is_exclusive", lambda: True)
-    monkeypatch.setattr(guests, "on_gpu", lambda: True)
+    monkeypatch.setattr(isolated, "on_gpu", lambda: True)
     (tmp_path / "bench.py").touch()
     with pytest.raises(UsageError, match="exclusive-process mode"):
         verify(gpukit.Trial({"one": gpukit.isolated(f"{tmp_path}/bench.py:case")()}))

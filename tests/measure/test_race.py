@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit import reference
+from gpukit import digests, reference
 from gpukit.device.current import current
 from gpukit.errors import UsageError
-from gpukit.identity import made
 from gpukit.ladders import atlas, crf, layernorm, lstm, maxout, precompile, softmax
 from gpukit.measure.inputs import Sample
 from gpukit.measure.race import verify
@@ -199,7 +198,7 @@ def test_a_graph_from_before_an_edit_is_not_raced_under_the_files_name(tmp_path)
     assert verify(gpukit.Trial({"new": new}, "new"))[0]["new"].result == "right"
     with pytest.raises(UsageError, match=r"captured before f\.cu was edited"):
         verify(gpukit.Trial({"new": new, "old": old}, "new"))
-    with made.noting() as replaying:
+    with digests.track_reads() as replaying:
         np.testing.assert_array_equal(old().get(), 2 * x.get())
     assert replaying.changed() == [path.resolve()]
 
@@ -207,6 +206,6 @@ def test_a_graph_from_before_an_edit_is_not_raced_under_the_files_name(tmp_path)
 def test_a_kernel_that_has_just_run_is_noted_by_the_next_piece_of_work():
     x = gpukit.random((2, 8))
     for _ in range(3):
-        with made.noting() as work:
+        with digests.track_reads() as work:
             gpukit.softmax(x)
         assert "tuned.cu" in {path.name for path in work.built}

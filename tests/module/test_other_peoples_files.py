@@ -8,7 +8,7 @@ import pytest
 import gpukit
 from gpukit.errors import UsageError
 from gpukit.lab import swept
-from gpukit.lab.scaffold import new_experiment
+from gpukit.review.scaffold import new_experiment
 
 
 @pytest.mark.parametrize(

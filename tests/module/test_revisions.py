@@ -6,9 +6,9 @@ import pytest
 
 import gpukit as package
 from gpukit.errors import UsageError
-from gpukit.lab import scaffold
 from gpukit.measure import timer
 from gpukit.results.record import load
+from gpukit.review import scaffold
 from tests.measure.conftest import FakeTimer
 from tests.test_cli import gpukit
 

@@ -11,7 +11,7 @@ import pytest
 import gpukit
 from gpukit.errors import UsageError
 from gpukit.lab import commands
-from gpukit.revisions.paths import in_code, without_passwords, without_paths
+from gpukit.paths import in_code, without_passwords, without_paths
 
 BENCH = """import gpukit, op
 def case(n):

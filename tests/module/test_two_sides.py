@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 import gpukit
-from gpukit import files
+from gpukit import digests, files
 from gpukit.errors import UsageError
-from gpukit.identity import contents
 from gpukit.lab import display
 from gpukit.measure.race import verify
 
@@ -111,7 +110,7 @@ def case():
     x, weight = numpy.random.rand(2, 4, 4)
     return gpukit.Trial({"work": op.product}, args=[x, op.pack(weight)])
 """
-    Path("weights.bin").write_bytes(bytes(contents.MOST_HASHED_BYTES + 1))
+    Path("weights.bin").write_bytes(bytes(digests.MAX_HASHED_BYTES + 1))
     git("add", "weights.bin")
     git.commit({"bench.py": bench, "op.py": "pack = lambda w: w\nproduct = lambda x, w: x @ w"})
     Path("op.py").write_text("pack = lambda w: w.T.copy()\nproduct = lambda x, w: x @ w.T")

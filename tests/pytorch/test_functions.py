@@ -1,7 +1,7 @@
 import pytest
 
+from gpukit import digests
 from gpukit.device.kernel import Builtin
-from gpukit.identity import contents
 from tests.pytorch.helpers import DEVICE, leaves, ours, torch
 
 
@@ -42,13 +42,13 @@ def test_an_lstm_is_not_replayed_once_its_kernel_is_edited(monkeypatch):
     from gpukit.torch import replay
 
     inputs = leaves((2, 1, 5), (4, 5), (4, 1), (4,))
-    noted, note, digest = [], replay._Needs, contents.of_file
+    noted, note, digest = [], replay._Needs, digests.of_file
     monkeypatch.setattr(replay, "_Needs", lambda *each: noted.append(1) or note(*each))
     monkeypatch.setattr(Builtin, "edit_check_interval", 0)
     for _ in range(3):
         ours.lstm(*inputs)
     assert len(noted) == 1
-    monkeypatch.setattr(contents, "of_file", lambda p: digest(p) + "edit" * (p.name == "cell.cuh"))
+    monkeypatch.setattr(digests, "of_file", lambda p: digest(p) + "edit" * (p.name == "cell.cuh"))
     ours.lstm(*inputs)
     assert len(noted) == 2
 

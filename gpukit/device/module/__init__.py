@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukit import digests
 from gpukit.device import signature
 from gpukit.device.current import current
 from gpukit.device.interface import DeviceArray
@@ -34,8 +35,7 @@ from gpukit.device.module.library import Library
 from gpukit.device.ownership import DEFAULT, borrowing, this_thread
 from gpukit.device.watch import watcher
 from gpukit.errors import CompileError, DeviceError, UsageError
-from gpukit.identity import contents, made
-from gpukit.revisions.folders import label_of
+from gpukit.paths import label_of
 
 PathLike = str | os.PathLike[str]
 _CUDA_CALL = re.compile(r"cu(da|blas|dnn|fft|sparse|solver|rand|tlass|[A-Z])|nccl|(cub|thrust)$")
@@ -87,7 +87,7 @@ class Module:
         self._library: Library | None = None
 
     def _made_of(self) -> tuple[Any, ...]:
-        """Tell identity/reach.py what this is. The files' contents are noted when it is used."""
+        """Tell code_digest.py what this is. The files' contents are noted when it is used."""
         return [str(path) for path in self._paths], self._flags, self._defines, self._arch
 
     def __repr__(self) -> str:
@@ -174,18 +174,18 @@ class Module:
 
         if watcher.watch is not None:
             watcher.watch.modules.add(f"{found.library.machine_code[1]} {name} {sizes}")
-        made.note_built(found.library.linked, found.library.machine_code)
+        digests.note_built(found.library.linked, found.library.machine_code)
         uses_cuda = "device" in found.places
         return current().run_module(name, run, bool(self._arch)) if uses_cuda else run()
 
     def _source(self) -> Unit:
-        if self._unit is None or contents.changed(self._unit.read):
+        if self._unit is None or digests.changed(self._unit.read):
             compiler = Nvcc(self._arch) if self._arch else current().compiler()
-            made.note_built({path: contents.of_file(path) for path in self._paths})
+            digests.note_built({path: digests.of_file(path) for path in self._paths})
             self._unit = Unit(compiler, self._paths, self._flags, self._defines)
             self._library = None
             self._found = {}
-        made.note_built(self._unit.read)
+        digests.note_built(self._unit.read)
         return self._unit
 
     def _built(self) -> Library:

@@ -8,15 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from gpukit import digests
 from gpukit.device.module import declarations, machine_code
 from gpukit.device.module.compiler import Nvcc
 from gpukit.device.module.declarations import FUNCTION, KERNEL, VARIABLE
 from gpukit.device.module.library import Library
 from gpukit.device.source import Source, compiled, defined
 from gpukit.errors import CompileError
-from gpukit.identity import contents
-from gpukit.revisions import folders
-from gpukit.revisions.folders import label_of
+from gpukit.paths import label_of, side_of
 
 _HEADER = Path(__file__).with_name("exports.h")
 _OURS = [_HEADER, *sorted(_HEADER.parents[1].glob("*.h"))]
@@ -60,8 +59,8 @@ class Unit:
         every = _digests(listed)
         # Only the project's own files are watched for edits. All of them identify a cached build.
         self.read = {path: each for path, each in every.items() if not self._is_system(path)}
-        self._contents = [*every.items(), *map(contents.of_file, _OURS), _libraries_on_offer(flags)]
-        if folders.side_of(self.read):
+        self._contents = [*every.items(), *map(digests.of_file, _OURS), _libraries_on_offer(flags)]
+        if side_of(self.read):
             self._text = f"{_FILE_WITHOUT_FOLDER}\n{self._text}"
         self.declared = self._declared_in(expanded)
 
@@ -113,8 +112,8 @@ class Unit:
         linked = {Path(name): digest for name, digest in facts["linked"].items()}
         own = {path: digest for path, digest in linked.items() if not self._is_system(path)}
         self.read |= own
-        side = folders.side_of(self.read)
-        code = contents.of_text(facts["machine code"], list(own.values()))
+        side = side_of(self.read)
+        code = digests.of_text(facts["machine code"], list(own.values()))
         return Library(binary, list(wanted), facts["missing"], own, (side, code))
 
     def _completions(self) -> list[str]:
@@ -146,7 +145,7 @@ class Unit:
                 missing = sorted({*re.findall(r"undefined reference to [`']([\w.$]+)", str(error))})
                 linker += [f"--defsym={symbol}=gpukit_missing" for symbol in missing]
                 trace = self.compiler.link(objects, self._options, linker, library)
-            if edited := contents.changed(self.read):
+            if edited := digests.changed(self.read):
                 raise CompileError(f"{label_of(edited[0])} changed during the build: try again")
             # The linker names each file that it opens, some with a member of an archive.
             opened = re.sub(r"(?m)\([^/\n]*\)$", "", trace).splitlines()
@@ -162,7 +161,7 @@ class Unit:
 def _digests(names: list[str]) -> dict[Path, str]:
     """Return the digests of those names that are files."""
     paths = [Path(name).resolve() for name in dict.fromkeys(names) if os.path.isfile(name)]  # noqa: PTH113
-    return {path: contents.of_file(path) for path in paths}
+    return {path: digests.of_file(path) for path in paths}
 
 
 def _libraries_on_offer(flags: list[str]) -> list[str]:
@@ -180,7 +179,7 @@ def _parts_of(stored: bytes) -> tuple[dict[str, Any], bytes]:
 def _links_hold(stored: bytes) -> bool:
     """Say whether the files that were linked are unchanged. Only the linker knew which they are."""
     linked = _parts_of(stored)[0]["linked"]
-    return not contents.changed({Path(name): digest for name, digest in linked.items()})
+    return not digests.changed({Path(name): digest for name, digest in linked.items()})
 
 
 def _address(name: str) -> str:

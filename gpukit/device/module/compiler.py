@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpukit.errors import CompileError
-from gpukit.revisions.folders import label_of
+from gpukit.paths import label_of
 
 _SETTINGS = ("NVCC_", "LIBRARY_PATH")
 

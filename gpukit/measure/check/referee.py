@@ -14,6 +14,7 @@ means filled with NaN, and half of that is still there. And "cached" is wrong, b
 stays the same when the copy of ``x`` is scaled.
 """
 
+import dataclasses
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -39,21 +40,29 @@ MAX_RIVALS = 4  # At most this many rivals are called after one that changes the
 
 
 class Checked(Callee, Protocol):
+    """A race asks this of every contender, be it of this process or of another."""
+
     check: Any
+
+    @property
+    def described_inputs(self) -> str: ...
 
     def warm_up(self, answer_is_fixed: bool) -> None: ...
 
     def call_in_dirty_memory(self) -> Outcome: ...
 
+    def check_again(self, work: Any) -> None: ...
+
 
 class Referee:
-    """A referee serves one race. ``guests`` are its contenders in other processes."""
+    """A referee serves one race. ``remote`` are its contenders in other processes."""
 
-    def __init__(self, state: RaceState, trial: Trial, guests: Sequence[Any] = ()) -> None:
+    def __init__(self, state: RaceState, trial: Trial, remote: Sequence[Any] = ()) -> None:
         self.state = state
         self.local = contenders_of(state, trial.contenders)
         check = trial.check
-        self.everyone: list[Checked] = [*self.local, *guests]
+        self.everyone: list[Checked] = [*self.local, *remote]
+        self.remote = remote
         self._check = matches(check) if isinstance(check, str) else check
         self._against = against = self._check if isinstance(self._check, Against) else None
         name = against and against.contender
@@ -80,8 +89,8 @@ class Referee:
         """Check every contender before it is timed, which also warms it up."""
         order = sorted(self.everyone, key=lambda each: each is not self._named)
         warm_up([each for each in order if isinstance(each, Contender)], self.answer_is_fixed)
-        for guest in self.everyone[len(self.local) :]:
-            guest.warm_up(self.answer_is_fixed)
+        for remote in self.remote:
+            remote.warm_up(self.answer_is_fixed)
         self._ask_for_the_answer()
         for each in order:
             if each.entry.in_race:
@@ -95,6 +104,8 @@ class Referee:
                 self._look_for_harm(each)
         OtherInputs(self, self._reference).check([each for each in order if each.entry.checked])
         remarks.add_notes(self.local, [each.entry for each in self.everyone])
+        for remote in self.remote:
+            remote.require_same_inputs(self.remote)
 
     def _ask_for_the_answer(self) -> None:
         if not (against := self._against) or isinstance(against.expected, str):
@@ -281,7 +292,7 @@ class Referee:
         if noted:
             suspect.entry.add_note(f"it changes {names_of(noted)}, which is restored for rivals")
 
-    def check_again(self, works: dict[Contender, Any]) -> bool:
+    def check_again(self, works: dict[Checked, Any]) -> bool:
         """Check the contenders after the timing, and return whether their samples can be kept.
 
         ``works`` has each in the form that was timed, which may be a graph. The samples cannot be
@@ -294,20 +305,22 @@ class Referee:
             if contender.entry.in_race:
                 with contender.entry.dropping_out_on_error():
                     contender.check_again(work)
-                    if was_disturbed:
+                    if was_disturbed and isinstance(contender, Contender):
                         contender.call()
                         contender.writes |= state.dirty or set()
-        for contender in self.remaining if was_disturbed else ():
-            with contender.entry.dropping_out_on_error():
-                self._look_for_harm(contender)
+        for suspect in self.remaining if was_disturbed else ():
+            with suspect.entry.dropping_out_on_error():
+                self._look_for_harm(suspect)
         return not was_disturbed
 
 
 @contextmanager
-def checked(trial: Trial, guests: Sequence[Any] = ()) -> Iterator[Referee]:
+def checked(trial: Trial) -> Iterator[Referee]:
     """Check every contender. After the block, the user's program is as it was."""
-    with RaceState(trial) as state:
-        referee = Referee(state, trial, guests)
+    local = {name: work for name, work in trial.contenders.items() if name not in trial.remote}
+    rest = dataclasses.replace(trial, contenders=local)
+    with trial.start_remote() as remote, RaceState(rest) as state:
+        referee = Referee(state, rest, remote)
         try:
             referee.check()
             yield referee

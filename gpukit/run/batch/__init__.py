@@ -5,10 +5,9 @@ import shutil
 from collections.abc import Generator
 from pathlib import Path
 
-from gpukit import files, fingerprint
+from gpukit import digests, files, fingerprint
 from gpukit.backends import doctor
 from gpukit.errors import UsageError
-from gpukit.identity import contents
 from gpukit.report.templating import render
 from gpukit.run.batch import local, slurm
 from gpukit.run.batch.job import Job
@@ -46,7 +45,7 @@ def _take_digests(jobs: list[Job]) -> None:
         inputs = (value for name, value in job.values.items() if name != "out")
         folders = Path.cwd().resolve(), job.notebook.resolve().parent
         project = of_project(*folders, *fingerprint.paths_among(inputs))
-        job.start_digest = contents.of_text(software, project, contents.of_file(job.notebook))
+        job.start_digest = digests.of_text(software, project, digests.of_file(job.notebook))
         job.results = results
 
 

@@ -15,9 +15,9 @@ from pydantic import ValidationError
 from gpukit import files, parameters
 from gpukit.fingerprint import Fingerprint
 from gpukit.lab import journal
+from gpukit.paths import without_passwords
 from gpukit.report import export
 from gpukit.results.summary import Problem, Summary
-from gpukit.revisions.paths import without_passwords
 
 
 @dataclass

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpukit import files
+from gpukit import digests, files
 from gpukit.errors import UsageError
-from gpukit.identity import contents
 
 _ROOTS = ("", "src", "python")  # A project's packages lie in one of these folders.
 
@@ -51,7 +50,7 @@ class Origins:
 
     def require_own_code(self) -> None:
         """Refuse a module or a library that has been loaded in place of the revision's."""
-        for name, file in contents.module_files().items():
+        for name, file in digests.module_files().items():
             if Path(file).is_absolute():
                 self._require_own(Path(file), is_projects=name.partition(".")[0] in self._names)
         for library in loaded_libraries():
@@ -59,12 +58,12 @@ class Origins:
 
     def _require_own(self, path: Path, is_projects: bool) -> None:
         file, revision, work_tree, built = vars(self._places).values()
-        if not built or (contents.is_library(path) and not is_projects):
+        if not built or (digests.is_library(path) and not is_projects):
             return
         path = path.resolve()
         if path == file or path.is_relative_to(built):
             return
-        if path.is_relative_to(work_tree) and not contents.is_library(path):
+        if path.is_relative_to(work_tree) and not digests.is_library(path):
             raise UsageError(
                 f"{revision} uses the work tree's {path.relative_to(work_tree)} in place of its "
                 "own. Import the project by its name, with no folder of the work tree on sys.path."
@@ -88,7 +87,7 @@ class Origins:
             return
         if path.is_relative_to(built):
             self.opened.add(path)
-        elif path.is_relative_to(work_tree) and not contents.is_library(path):
+        elif path.is_relative_to(work_tree) and not digests.is_library(path):
             name = path.relative_to(work_tree)
             own = built / "copy" / name
             self._is_comparing = True

@@ -1,4 +1,7 @@
-"""Making a private copy of a revision, and running the user's build command in it, once."""
+"""A commit's files as a folder, and a private copy of them in which the user's build runs once.
+
+Nothing here touches the repository.
+"""
 
 import fcntl
 import functools
@@ -13,33 +16,56 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-import click
-
-from gpukit import files, fingerprint, git, processes
+from gpukit import digests, files, fingerprint, git, paths, processes
 from gpukit.device import sanitizing
-from gpukit.identity import contents
-from gpukit.revisions.folders import Known
-from gpukit.revisions.paths import without_passwords
+from gpukit.errors import UsageError
+from gpukit.paths import WORK_TREE, Checkout, without_passwords
+from gpukit.processes import log_tail
+
+MERGE_BASE = "merge-base"
+_held: dict[Path, IO[str]] = {}  # These checkouts stay in the cache as long as this process lives.
+
+
+def revision(
+    name: str | None = None, repo: str | os.PathLike[str] = ".", *, of: str | None = None
+) -> Path:
+    """Return the files of a branch, tag or commit, or with no name the work tree's own folder.
+
+    ``"merge-base"`` is where the current branch, or the revision ``of``, left the main line.
+    """
+    top = Path(git.run(Path(repo), "rev-parse", "--show-toplevel")).resolve()
+    commit = commit_named(top, name, of)
+    folder = top
+    if name:
+        if not commit:
+            raise UsageError(f"{top.name} has no revision {name!r}: is it fetched?")
+        folder = files.cache_folder("revisions/commits").resolve() / commit
+        _held[folder] = files.hold_in_cache(folder)
+        git.check_out(top, commit, folder)
+    paths.register(Checkout(str(name or WORK_TREE), commit, folder, top, of))
+    return folder
+
+
+def commit_named(repo: Path, name: str | None, of: str | None) -> str:
+    if name == MERGE_BASE:
+        return git.branch_point(repo, of or "HEAD")
+    return git.commit_of(repo, name or "HEAD")
+
 
 _PROGRESS_SECONDS = 10
-_LAST_LINES = 12
-_ERROR = re.compile(
-    r"\b(error|fatal)\b *:(?! subprocess-exited)|undefined reference"
-    r"|(not found|No such file or directory|Permission denied|Killed|Segmentation fault)$"
-)
 
 
 class Build:
     """A build knows its folder from what it is made of. ``finish`` then makes it, if need be."""
 
-    def __init__(self, revision: Known, command: str | None, left_out: Path) -> None:
+    def __init__(self, revision: Checkout, command: str | None, left_out: Path) -> None:
         self.revision = revision
         self.command = command
         self.failure = ""
         self._environment = sanitizing.original_environment()
         state = fingerprint.of_project([revision.folder]) if revision.is_work_tree else ""
         self.sources, digest = _sources(revision, left_out if command else None, state)
-        self.key = contents.of_text(digest, command and self._tools(command))[:24]
+        self.key = digests.of_text(digest, command and self._tools(command))[:24]
         self.folder = files.cache_folder("revisions/builds").resolve() / self.key
         self.copy = self.folder / "copy"
         self.site = self.folder / "site"
@@ -58,7 +84,7 @@ class Build:
         """Describe the command, the files that it names, the compilers and the other software."""
         paths = re.findall(r"(?<![\w$}.])/[^\s\"';:&|)]+", os.path.expandvars(command))
         programs = [shutil.which(name) or "" for name in ("nvcc", "cc", "c++")]
-        read = [contents.of_file(Path(each).resolve()) for each in (*paths, *programs) if each]
+        read = [digests.of_file(Path(each).resolve()) for each in (*paths, *programs) if each]
         return [command, read, fingerprint.of_software(self._environment)]
 
     def advance(self, stack: ExitStack) -> bool:
@@ -96,7 +122,7 @@ class Build:
             target = self.copy / path.relative_to(self.revision.folder)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, target, follow_symlinks=False)
-        if edited := contents.changed(self.sources):
+        if edited := digests.changed(self.sources):
             self.failure = f"{edited[0].name} changed while it was copied: try again"
 
         programs = os.pathsep.join([str(Path(sys.executable).parent), self._environment["PATH"]])
@@ -115,7 +141,7 @@ class Build:
 
     def _end(self, status: int) -> None:
         if status:
-            end = end_of(self._log).replace(f"{self.copy}/", "")
+            end = log_tail(self._log).replace(f"{self.copy}/", "")
             command = without_passwords(self.command or "")
             self.failure = f"`{command}` failed for {self} with status {status}:\n{end}"
             self._failed.write_text(self.failure)
@@ -127,7 +153,7 @@ class Build:
 
     def progress(self) -> str:
         with suppress(FileNotFoundError):
-            return end_of(self._log).rpartition("\n")[2][:100]
+            return log_tail(self._log).rpartition("\n")[2][:100]
         return ""
 
 
@@ -147,16 +173,8 @@ def finish(builds: Sequence[Build]) -> None:
                     )
 
 
-def end_of(log: Path) -> str:
-    """Return the last lines. A tool's last words often bury the compiler's, so those are kept."""
-    text = without_passwords(click.unstyle(log.read_text(errors="replace")))
-    lines = [line[:300] for line in text.splitlines() if line.strip()]
-    errors = [line for line in lines[:-_LAST_LINES] if _ERROR.search(line)]
-    return "\n".join([*errors[:3], *(["..."] if errors else []), *lines[-_LAST_LINES:]])
-
-
 @functools.lru_cache(maxsize=4)
-def _sources(revision: Known, left_out: Path | None, state: str) -> tuple[dict[Path, str], str]:
+def _sources(revision: Checkout, left_out: Path | None, state: str) -> tuple[dict[Path, str], str]:
     """Return the files to copy with their digests, and one digest of them all.
 
     They are listed again only when ``state``, the fingerprint of a work tree, has changed.
@@ -164,12 +182,12 @@ def _sources(revision: Known, left_out: Path | None, state: str) -> tuple[dict[P
     paths: Iterable[Path]
     if revision.is_work_tree:
         tracked, others = git.files_in(revision.folder)
-        new = (path for path in others if not contents.is_library(path))
+        new = (path for path in others if not digests.is_library(path))
         paths = [*tracked, *(path for path in new if not fingerprint.is_output(path))]
     else:
         paths = (path for path in revision.folder.rglob("*") if "__pycache__" not in path.parts)
     present = (path for path in paths if path.is_file() or path.is_symlink())
     wanted = (path for path in present if path != left_out and path.suffix != ".ipynb")
-    sources = {path: contents.of_file(path) for path in sorted(wanted)}
+    sources = {path: digests.of_file(path) for path in sorted(wanted)}
     listed = [(path.relative_to(revision.folder), each) for path, each in sources.items()]
-    return sources, contents.of_text(listed)
+    return sources, digests.of_text(listed)

@@ -1,36 +1,45 @@
-"""Starting a side's process, and making requests of it that cannot hang."""
+"""Starting an isolated function's process, making requests that cannot hang, and carrying results.
+
+An array that is unchanged is not sent again. ``server.py`` answers at the other end.
+"""
 
 import mmap
 import multiprocessing
+import numbers
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpukit import files, processes
-from gpukit.device import sanitizing
+import numpy as np
+
+from gpukit import digests, files, processes
+from gpukit.device import sanitizing, transfer
+from gpukit.device.arrays import is_array, to_device, view_of
+from gpukit.device.buffers import fingerprints
 from gpukit.errors import UsageError
-from gpukit.identity import contents
 from gpukit.measure import company
-from gpukit.measure.entry import Lost
-from gpukit.measure.isolation.building import end_of
-from gpukit.measure.isolation.origins import Places
+from gpukit.measure.entry import RemoteError
+from gpukit.measure.harness.parts import parts_of
+from gpukit.processes import log_tail
+from gpukit.review.origins import Places
 
 # -P keeps the folder that it starts in off the path until gpukit has been imported.
 _PROGRAM = """import sys
 sys.path.append(sys.argv[3])
-from gpukit.measure.isolation.worker import serve
+from gpukit.review.server import serve
 serve(*map(int, sys.argv[1:3]))"""
 _STARTING_SECONDS = 120  # Python's own start does not count as one of the user's calls.
 
 
-class Link:
+class Worker:
     def __init__(self, places: Places, function: str, timeout: float) -> None:
         self.state: dict[str, Any] = {}  # This is the latest news of the worker's entry.
         self.timeout = timeout
@@ -38,7 +47,7 @@ class Link:
         self._connection, theirs = multiprocessing.Pipe()
         # Two revisions' extensions of one name must not be compiled into one folder.
         home = places.built or files.cache_folder("extensions")
-        extensions = home / "extensions" / contents.of_text(str(places.file), function)[:16]
+        extensions = home / "extensions" / digests.of_text(str(places.file), function)[:16]
         environment = sanitizing.workers_environment() | {"TORCH_EXTENSIONS_DIR": str(extensions)}
         with tempfile.TemporaryFile() as heartbeat, theirs:
             heartbeat.truncate(8)
@@ -105,7 +114,7 @@ class Link:
                     raise UsageError(value)
                 if kind == "raised":
                     dropout, why = value
-                    raise Lost(why.partition(" CUDA cannot recover")[0], dropout)
+                    raise RemoteError(why.partition(" CUDA cannot recover")[0], dropout)
                 self._queued -= 1
                 if not self._queued:
                     return value
@@ -124,17 +133,83 @@ class Link:
                 beat = self._heartbeat[:]
                 deadline = time.monotonic() + allowed
             if time.monotonic() > deadline:
-                raise Lost(f"it hung: one call took over {allowed:g} s, which timeout= can raise")
+                raise RemoteError(
+                    f"it hung: one call took over {allowed:g} s, which timeout= can raise"
+                )
         self._started = True
         try:
             return self._connection.recv()  # type: ignore[no-any-return]
         except (EOFError, OSError):
             raise self._lost() from None
 
-    def _lost(self) -> Lost:
+    def _lost(self) -> RemoteError:
         time.sleep(0.1)  # The pipe closes a moment before the process has its status.
         self.stop()
         status = self._process.returncode
         how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
-        last_words = " ".join(end_of(Path(self._log.name)).splitlines()[-3:])
-        return Lost(f"its process ended {how}. {last_words}".strip())
+        last_words = " ".join(log_tail(Path(self._log.name)).splitlines()[-3:])
+        return RemoteError(f"its process ended {how}. {last_words}".strip())
+
+
+Place = tuple[Any, ...]  # These are the positions and keys that lead to one part of a result.
+
+
+@dataclass
+class PackedArray:
+    values: np.ndarray | None  # None stands for the array that was last sent from this place.
+    on_host: bool = False
+
+
+class Sender:
+    def __init__(self) -> None:
+        self._sent: dict[Place, Any] = {}
+
+    def pack(self, result: Any) -> Any:
+        return _rebuilt(result, self._pack_part)
+
+    def _pack_part(self, place: Place, part: Any) -> Any:
+        if isinstance(part, numbers.Number | np.generic | str | None):
+            return part
+        parts = parts_of(part)
+        if list(parts) != [""]:  # The other process may not be able to import its class.
+            return {name: self._pack_part((*place, name), each) for name, each in parts.items()}
+        view = view_of(parts[""], "its result")
+        mark = view.shape, view.dtype, fingerprints([view])
+        if self._sent.get(place) == mark:
+            return PackedArray(None)
+        self._sent[place] = mark
+        return PackedArray(np.array(transfer.to_host(view)), view.on_host)
+
+
+class Receiver:
+    def __init__(self) -> None:
+        self._received: dict[Place, Any] = {}
+
+    def unpack(self, packed: Any) -> Any:
+        return _rebuilt(packed, self._unpack_part)
+
+    def _unpack_part(self, place: Place, part: Any) -> Any:
+        if not isinstance(part, PackedArray):
+            return part
+        if part.values is not None:
+            self._received[place] = part.values if part.on_host else to_device(part.values)
+        return self._received[place]
+
+
+def _rebuilt(thing: Any, convert: Callable[[Place, Any], Any], place: Place = ()) -> Any:
+    """Containers become plain ones, since the other process cannot import the revision's own."""
+    if isinstance(thing, Mapping):
+        return {key: _rebuilt(part, convert, (*place, key)) for key, part in thing.items()}
+    if isinstance(thing, list | tuple) and not is_array(thing):
+        parts = [_rebuilt(part, convert, (*place, index)) for index, part in enumerate(thing)]
+        return parts if isinstance(thing, list) else tuple(parts)
+    return convert(place, thing)
+
+
+class Input(NamedTuple):
+    """This describes an array as it was when a side's function had made it."""
+
+    name: str
+    layout: tuple[tuple[int, ...], str]  # These are its shape and its dtype.
+    fingerprint: int
+    is_written: bool

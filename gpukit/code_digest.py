@@ -5,20 +5,23 @@ function stands for itself, and an array for its layout. An object can say what 
 method ``_made_of``. Records hold these digests, so a change here is a change of their format.
 """
 
+import ast
 import dis
 import functools
+import linecache
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukit.identity import contents, source_code
+from gpukit import digests
 
-MOST_OBJECTS = 100_000
+MAX_OBJECTS = 100_000
 _ARRAY_MARKS = ("__cuda_array_interface__", "__dlpack__", "gpudata")
 _CONTAINERS = (list, dict, set, frozenset)
 
@@ -96,7 +99,7 @@ class _Walk:
                 self.seen, self.items_seen = {}, []
                 description = self.describe(root)
                 if len(self.attributes) == known:
-                    digest = contents.of_text(description)
+                    digest = digests.of_text(description)
                     return Reached(digest, self.files, self.names, self.is_complete)
         except Exception:  # There are too many objects, or one that will not be asked.
             return Reached("", self.files, self.names, False)
@@ -108,7 +111,7 @@ class _Walk:
             return repr(thing)
         if id(thing) in self.seen:
             return self.seen[id(thing)][0]
-        if len(self.seen) > MOST_OBJECTS:
+        if len(self.seen) > MAX_OBJECTS:
             raise RecursionError
         if isinstance(thing, tuple):  # Whether equal tuples are one object is up to the compiler.
             return [self.describe(each) for each in thing]
@@ -160,7 +163,7 @@ class _Walk:
         code = function.__code__
         if Path(code.co_filename).is_file():
             self.files.add(Path(code.co_filename).resolve())
-        source = source_code.of_function(code) if self.portable else _bytecode(code)
+        source = of_function(code) if self.portable else _bytecode(code)
         self.is_complete &= bool(source)
         self.attributes |= _names_in(code).attributes
         scope = function.__globals__
@@ -252,7 +255,7 @@ def _is_users(thing: Any) -> bool:
         # Code that a library generates, as for a dataclass, has the file name "<string>".
         special = thing.__name__.startswith("__") and thing.__name__ != "__call__"
         generated = thing.__code__.co_filename == "<string>" and special
-        return not generated and not contents.is_library(thing.__code__.co_filename)
+        return not generated and not digests.is_library(thing.__code__.co_filename)
     if isinstance(thing, type):
         methods = [each for each in vars(thing).values() if isinstance(each, types.FunctionType)]
         return any(map(_is_users, methods)) or _is_users(sys.modules.get(thing.__module__))
@@ -260,7 +263,7 @@ def _is_users(thing: Any) -> bool:
         return False
     file = vars(thing).get("__file__")
     places = [file] if file else list(vars(thing).get("__path__", ()))
-    return thing.__name__ == "__main__" or not all(map(contents.is_library, places))
+    return thing.__name__ == "__main__" or not all(map(digests.is_library, places))
 
 
 def _is_known_by_name(thing: Any) -> bool:
@@ -284,3 +287,49 @@ def _wrapped_by(wrapper: Any) -> tuple[Any, ...] | None:
     members = getattr(wrapper, "__dict__", {})
     inner = getattr(wrapper, "__func__", None) or members.get("fn") or members.get("__wrapped__")
     return (inner, members.get("configs"), members.get("values")) if callable(inner) else None
+
+
+def of_module(text: str | bytes) -> str:
+    """Take a digest of source that comments, layout and Python's version do not change."""
+    return digests.of_text(_plain(ast.parse(text)))
+
+
+def of_function(code: CodeType) -> str:
+    """The digest is empty if the source cannot be found. Lambdas that share a line share one."""
+    functions = _functions_in("".join(linecache.getlines(code.co_filename)))
+    found = functions.get((code.co_name, code.co_firstlineno))
+    return digests.of_text([_plain(node) for node in found]) if found else ""
+
+
+@functools.lru_cache(maxsize=64)
+def _functions_in(text: str) -> dict[tuple[str, int], list[ast.AST]]:
+    found: dict[tuple[str, int], list[ast.AST]] = {}
+    try:
+        tree = ast.parse(text)
+    except SyntaxError:
+        return found
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Lambda):
+            found.setdefault(("<lambda>", node.lineno), []).append(node)
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            first_line = min(each.lineno for each in (node, *node.decorator_list))
+            found.setdefault((node.name, first_line), []).append(node)
+    return found
+
+
+def _plain(node: Any) -> Any:
+    """``ast.dump`` will not do: each Python adds fields of its own, which are empty here."""
+    if isinstance(node, list):
+        return [_plain(each) for each in node if not _is_docstring(each)]
+    if isinstance(node, ast.JoinedStr):  # Some Pythons put empty text between its parts.
+        return [part for part in _plain(node.values) if part != "''"]
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, ast.AST):
+        fields = [(name, _plain(value)) for name, value in ast.iter_fields(node)]
+        return [type(node).__name__, *(each for each in fields if each[1] not in (None, []))]
+    return node
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

@@ -1,4 +1,9 @@
-"""Taking the digest of a file as it is now, and telling the user's code from a library's."""
+"""Digests of files as they are now, and which files some work has read.
+
+with track_reads() as read:
+    work()
+read.changed()  # Later, these are the files that no longer hold what the work read.
+"""
 
 import functools
 import hashlib
@@ -9,16 +14,17 @@ import sysconfig
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
-MOST_HASHED_BYTES = 64 * 2**20  # A larger file goes by its size and its times.
+MAX_HASHED_BYTES = 64 * 2**20  # A larger file goes by its size and its times.
 # A file that is written twice within one step of the clock can keep its size and its times.
 _CLOCK_STEP_NS = 50_000_000
-_NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parents[1]}/", "<frozen")
+_NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parent}/", "<frozen")
 
 _digests: dict[Path, tuple[tuple[int, ...], str]] = {}
-_settled: list[None] = []
+_ignoring_edits: list[None] = []
 # Each of the user's modules has its spec here, which a reload replaces, and its file's digest.
 imported: dict[str, tuple[object, Path, str]] = {}
 
@@ -27,7 +33,7 @@ def of_text(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
 
 
-def of_file(path: Path, most_bytes: int = MOST_HASHED_BYTES) -> str:
+def of_file(path: Path, most_bytes: int = MAX_HASHED_BYTES) -> str:
     """Return the file's SHA-256 with Unix's line ends, or nothing if it cannot be read."""
     try:
         status = path.stat()
@@ -48,19 +54,19 @@ def of_file(path: Path, most_bytes: int = MOST_HASHED_BYTES) -> str:
 
 def changed(digests: Mapping[Path, str]) -> list[Path]:
     """Return the files that no longer have their digest."""
-    if _settled:
+    if _ignoring_edits:
         return []
     return [path for path, then in digests.items() if of_file(path) != then]
 
 
 @contextmanager
-def settled() -> Iterator[None]:
+def ignore_edits() -> Iterator[None]:
     """Let no file count as changed, so that a race times one build and no search for edits."""
-    _settled.append(None)
+    _ignoring_edits.append(None)
     try:
         yield
     finally:
-        _settled.pop()
+        _ignoring_edits.pop()
 
 
 def package_folders() -> tuple[str, ...]:
@@ -112,3 +118,59 @@ def users_modules() -> dict[Path, str]:
         if digest and not name.startswith("_remote_module"):  # torch.distributed writes this one.
             found[path] = digest
     return found
+
+
+@dataclass
+class FilesRead:
+    """Each file has the digest of what it held when it was read."""
+
+    built: dict[Path, str] = field(default_factory=dict)  # A compiler or a linker read these.
+    python: dict[Path, str] = field(default_factory=dict)  # The work's own Python is in these.
+    opened: dict[Path, str] = field(default_factory=dict)  # A revision's process opened these.
+    copied: dict[Path, str] = field(default_factory=dict)  # A user's own build was given these.
+    common: set[Path] = field(default_factory=set)  # Every revision is given these very files.
+    # Each piece of machine code has its digest here, after the folder of the revision it is from.
+    machine_code: set[tuple[Path | None, str]] = field(default_factory=set)
+
+    @property
+    def files(self) -> dict[Path, str]:
+        return self.copied | self.opened | self.built | self.python
+
+    def add(self, other: "FilesRead") -> None:
+        for name, noted in vars(other).items():
+            getattr(self, name).update(noted)
+
+    def changed(self) -> list[Path]:
+        return changed(self.files)
+
+
+_scopes = [FilesRead()]
+
+
+def innermost() -> FilesRead:
+    return _scopes[-1]
+
+
+@contextmanager
+def track_reads() -> Iterator[FilesRead]:
+    made = FilesRead()
+    _scopes.append(made)
+    try:
+        yield made
+    finally:
+        _scopes[:] = [each for each in _scopes if each is not made]
+
+
+def note_reads(work: FilesRead) -> None:
+    """Note what another process has read."""
+    for made in _scopes[1:]:
+        made.add(work)
+
+
+def note_built(
+    files: Mapping[Path, str], machine_code: tuple[Path | None, str] | None = None
+) -> None:
+    for made in _scopes[1:]:
+        made.built |= files
+        if machine_code:
+            made.machine_code.add(machine_code)

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpukit import git, revisions
+from gpukit import git
 from gpukit.device.module import declarations
 from gpukit.device.module.build import Unit
 from gpukit.device.module.compiler import Nvcc
 from gpukit.device.module.declarations import FUNCTION, KERNEL, Declaration, candidates
 from gpukit.errors import CompileError, UsageError
+from gpukit.review import revisions
 
 BLANK = "FILL_IN"
 _FLOATS = {
@@ -73,7 +74,7 @@ class Function(NamedTuple):
     include: list[str]  # These folders of the repository hold its headers.
 
 
-def laid_out(target: str, against: Sequence[str], notebook: Path) -> dict[str, Any]:
+def describe(target: str, against: Sequence[str], notebook: Path) -> dict[str, Any]:
     """Return what the notebook's template needs to know of ``FILE:FUNCTION`` and its rivals."""
     top = Path(revisions.revision(repo=_split(target)[0].parent))
     *rivals, function = every = [_read(*_split(each), top) for each in (*against, target)]

@@ -6,28 +6,31 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from gpukit import git
-from gpukit.identity import contents, source_code
-from gpukit.identity.made import Made
-from gpukit.revisions.folders import Known, folder_of, home_of, label_of
+from gpukit import code_digest, digests, git
+from gpukit.device.watch import Watch
+from gpukit.digests import FilesRead
+from gpukit.measure.trial import Trial
+from gpukit.paths import Checkout, asked, folder_of, home_of, label_of
 
-MOST_DIFF = 500_000  # A record keeps this many characters of the diff.
+MAX_DIFF = 500_000  # A record keeps this many characters of the diff.
 
 
-class Change(NamedTuple):
-    revisions: list[Known]
+class RevisionDiff(NamedTuple):
+    revisions: list[Checkout]
     diff: str
     no_change: str  # This says why the run raced a revision against itself, if it did.
 
 
-def of(made: Made, asked: Iterable[Known], twins: tuple[str, str] | None) -> Change:
-    """``asked`` has the revisions that the run asked for, whether or not it used them.
+def of(
+    made: FilesRead, requested: Iterable[Checkout], twins: tuple[str, str] | None
+) -> RevisionDiff:
+    """``requested`` has the revisions that the run asked for, whether or not it used them.
 
     ``twins`` are two contenders that made the very same call, if any did.
     """
     homes = {path: home for path in made.files.keys() - made.common if (home := home_of(path))}
     used = {home.folder: home for _, home in sorted(homes.items())}
-    sides = {each.folder: each for each in asked}
+    sides = {each.folder: each for each in requested}
     if len(used) > 1:
         sides = {folder: each for folder, each in sides.items() if folder in used}
     ordered = sorted((sides | used).values(), key=lambda each: each.is_work_tree)
@@ -38,22 +41,20 @@ def of(made: Made, asked: Iterable[Known], twins: tuple[str, str] | None) -> Cha
         reasons.append(f"{twins[0]} and {twins[1]} are the same code, both from {_named(*ordered)}")
     lines = [line for side in ordered[1:] for line in _diff(names, ordered[0], side)]
     diff = "".join(f"{line}\n" for line in lines)
-    if len(diff) > MOST_DIFF:
-        diff = diff[:MOST_DIFF] + "\n(The rest is left out.)\n"
-    return Change(ordered, diff, next(filter(None, reasons), ""))
+    if len(diff) > MAX_DIFF:
+        diff = diff[:MAX_DIFF] + "\n(The rest is left out.)\n"
+    return RevisionDiff(ordered, diff, next(filter(None, reasons), ""))
 
 
-def _named(side: Known) -> str:
+def _named(side: Checkout) -> str:
     return "the work tree" if side.is_work_tree else f"{side.name} ({side.commit[:10]})"
 
 
-def _differing(names: list[Path], old: Known, new: Known) -> list[Path]:
-    return [
-        n for n in names if contents.of_file(old.folder / n) != contents.of_file(new.folder / n)
-    ]
+def _differing(names: list[Path], old: Checkout, new: Checkout) -> list[Path]:
+    return [n for n in names if digests.of_file(old.folder / n) != digests.of_file(new.folder / n)]
 
 
-def _no_change(made: Made, names: list[Path], old: Known, new: Known) -> str:
+def _no_change(made: FilesRead, names: list[Path], old: Checkout, new: Checkout) -> str:
     """Say why these two sides are the same as far as the run saw, or return nothing."""
     if old.work_tree != new.work_tree:
         return ""
@@ -68,7 +69,7 @@ def _no_change(made: Made, names: list[Path], old: Known, new: Known) -> str:
     return ""
 
 
-def _what_ran(made: Made, side: Known) -> set[str]:
+def _what_ran(made: FilesRead, side: Checkout) -> set[str]:
     """Return digests of a side's machine code, its Python, and the other files that it opened."""
 
     def own(paths: Iterable[Path]) -> list[Path]:
@@ -77,11 +78,11 @@ def _what_ran(made: Made, side: Known) -> set[str]:
         ]
 
     ran = {digest for folder, digest in made.machine_code if folder == side.folder}
-    ran |= {source_code.of_module(path.read_bytes()) for path in own(made.python)}
+    ran |= {code_digest.of_module(path.read_bytes()) for path in own(made.python)}
     return ran | {made.opened[path] for path in own(made.opened)}
 
 
-def _diff(names: list[Path], old: Known, new: Known) -> list[str]:
+def _diff(names: list[Path], old: Checkout, new: Checkout) -> list[str]:
     """A file that git does not track may hold keys, so it is only named."""
     trees = [side.folder for side in (old, new) if side.is_work_tree]
     tracked = {path for tree in trees for path in git.files_in(tree)[0]}
@@ -107,3 +108,19 @@ def _as_git_stores_it(path: Path) -> bytes:
     if path.is_symlink():  # The file that it leads to may be untracked.
         return bytes(path.readlink())
     return path.read_bytes() if path.is_file() else b""
+
+
+def twins_in(trial: Trial, watches: list[Watch]) -> tuple[str, str] | None:
+    """Find two contenders that launch the same code in the same way, or are the same Python."""
+    if not asked:
+        return None
+    reached = map(code_digest.of, trial.contenders.values())
+    calls = {
+        name: (code.is_complete and code.digest, watch.machine_code)
+        for name, code, watch in zip(trial.contenders, reached, watches, strict=True)
+    }
+    for one, other in itertools.combinations(calls, 2):
+        pairs = zip(calls[one], calls[other], strict=True)
+        if any(mine and mine == theirs for mine, theirs in pairs):
+            return one, other
+    return None

@@ -21,23 +21,22 @@ from typing import Any
 
 import numpy as np
 
+from gpukit import digests
 from gpukit.device.buffers import Buffer
 from gpukit.device.copies import private_copy
 from gpukit.device.current import current
 from gpukit.errors import GpukitError, UsageError
-from gpukit.identity import contents, made
 from gpukit.measure.check.following import ANOTHER_SEED
 from gpukit.measure.check.outputs import warm_up
 from gpukit.measure.counters import record_kernels
-from gpukit.measure.entry import Entry, Lost, Raised, WrongResult, dropout_for
+from gpukit.measure.entry import Entry, Raised, RemoteError, WrongResult, dropout_for
 from gpukit.measure.harness.arguments import Variation
 from gpukit.measure.harness.contender import Contender, Outcome
 from gpukit.measure.harness.state import RaceState
-from gpukit.measure.isolation.origins import Origins, Places, loaded_libraries
-from gpukit.measure.isolation.parcels import Sender
-from gpukit.measure.isolation.sameness import Input
 from gpukit.measure.sampling import Runner
 from gpukit.measure.trial import Trial
+from gpukit.review.origins import Origins, Places, loaded_libraries
+from gpukit.review.worker import Input, Sender
 
 _SEEDED = {"torch": "manual_seed", "cupy.random": "seed"}
 # These fields of the entry go back with every answer.
@@ -56,10 +55,12 @@ _LEARNT = (
 )
 
 
-class Worker:
+class Server:
     """Each method without an underscore is a request that the race's process can make."""
 
-    def __init__(self, connection: Connection, heartbeat: memoryview, read: made.Made) -> None:
+    def __init__(
+        self, connection: Connection, heartbeat: memoryview, read: digests.FilesRead
+    ) -> None:
         self._read = read
         self._connection = connection
         self._heartbeat = heartbeat
@@ -74,7 +75,7 @@ class Worker:
         sys.path[:0] = places.path()
         sys.argv = [str(places.file)]
         _seed(0)
-        self._read.python[places.file] = contents.of_file(places.file)
+        self._read.python[places.file] = digests.of_file(places.file)
         self._namespace = runpy.run_path(str(places.file), run_name=places.file.stem)
         if not callable(self._namespace.get(function)):
             raise UsageError(f"{places.file.name} has no function {function!r}.")
@@ -118,7 +119,7 @@ class Worker:
         at_first = list(contender.reach)
         warm_up([contender], answer_is_fixed)
         self._origins.require_own_code()
-        self._stack.enter_context(contents.settled())
+        self._stack.enter_context(digests.ignore_edits())
         if not self._trial.args:
             contender.entry.alterable = {ANOTHER_SEED: []}
 
@@ -154,7 +155,7 @@ class Worker:
         except (Raised, MemoryError) as error:
             current().synchronize()  # After a device fault nobody can run, and this raises it.
             dropout, why = dropout_for(error)
-            return Lost(why, dropout)
+            return RemoteError(why, dropout)
 
     def call_in_dirty_memory(self) -> Any:
         with self._contender.entry.dropping_out_on_error():
@@ -178,7 +179,8 @@ class Worker:
         """Call a method of the runner."""
         return getattr(self._runner, method)(*arguments)
 
-    def check_again(self, was_timed: bool) -> None:
+    def check_again(self) -> None:
+        was_timed = hasattr(self, "_runner")
         if not was_timed:
             self._contender.check = self._ask
         with self._contender.entry.dropping_out_on_error():
@@ -188,13 +190,13 @@ class Worker:
     def count(self, cold: bool, with_counters: bool, allies: int) -> None:
         record_kernels([self._contender], cold, with_counters, allies)
 
-    def what_it_read(self) -> tuple[made.Made, list[Path]]:
+    def what_it_read(self) -> tuple[digests.FilesRead, list[Path]]:
         built, read = self._places.built, self._read
-        loaded = (Path(file) for file in contents.module_files().values() if file.endswith(".py"))
-        own = {path: contents.of_file(path) for path in loaded if built in path.parents}
-        read.python |= own | contents.users_modules()
+        loaded = (Path(file) for file in digests.module_files().values() if file.endswith(".py"))
+        own = {path: digests.of_file(path) for path in loaded if built in path.parents}
+        read.python |= own | digests.users_modules()
         others = self._origins.opened - read.python.keys() - read.built.keys()
-        read.opened = {path: digest for path in others if (digest := contents.of_file(path))}
+        read.opened = {path: digest for path in others if (digest := digests.of_file(path))}
         return read, loaded_libraries()
 
     def forget(self) -> None:
@@ -264,15 +266,15 @@ def _remove_stale_locks(extensions: Path) -> None:
 def serve(channel: int, heartbeat: int) -> None:
     """Answer requests until the race's process hangs up. Both arguments are file descriptors."""
     connection = Connection(channel)
-    with made.noting() as read, suppress(EOFError):
-        worker = Worker(connection, memoryview(mmap.mmap(heartbeat, 8)).cast("Q"), read)
+    with digests.track_reads() as read, suppress(EOFError):
+        server = Server(connection, memoryview(mmap.mmap(heartbeat, 8)).cast("Q"), read)
         while True:
             request, arguments = connection.recv()
             try:
-                answer = "done", getattr(worker, request)(*arguments)
+                answer = "done", getattr(server, request)(*arguments)
             except UsageError as error:
                 answer = "refused", str(error)
             except Exception as error:
                 traceback.print_exc()
                 answer = "raised", dropout_for(error)
-            connection.send((*answer, worker.state()))
+            connection.send((*answer, server.state()))

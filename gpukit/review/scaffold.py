@@ -1,19 +1,30 @@
 """Writing files for a user to edit: a new experiment, and copies of gpukit's notebooks."""
 
+import ast
 import functools
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import nbformat
 
 from gpukit import files
 from gpukit.errors import UsageError
-from gpukit.lab import from_call, from_function
 from gpukit.report.markdown import as_text
-from gpukit.report.templating import render
+from gpukit.review import from_function, revisions
+from gpukit.review.from_function import contenders_names, python_parameters
+from gpukit.review.isolated import split_target
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("gpukit.review"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 
 
 def new_experiment(
@@ -43,14 +54,16 @@ def new_experiment(
     }
     notebook = path.with_name(f"{name}.ipynb")
     if function is not None:
-        layout = from_function.laid_out(function, against, notebook)
+        layout = from_function.describe(function, against, notebook)
         template = "from_call.txt" if "case_file" in layout else "from_function.txt"
         contents = {notebook: _racing(template, name, layout)}
         if "case_file" in layout:
-            text = render("python_case.txt", name=name, literal=json.dumps, **layout)
+            text = _TEMPLATES.get_template("python_case.txt").render(
+                name=name, literal=json.dumps, **layout
+            )
             contents[path.with_name(layout["case_file"])] = f"{text.strip()}\n".encode()
     if call is not None:
-        layout = from_call.laid_out(call, against, build, notebook)
+        layout = _describe_call(call, against, build, notebook)
         contents = {notebook: _racing("from_call.txt", name, layout)}
     if taken := next((each for each in contents if each.exists() or each.is_symlink()), None):
         raise UsageError(f"{taken} is already there: choose another name.")
@@ -67,7 +80,9 @@ def new_experiment(
 
 def _racing(template: str, name: str, layout: dict[str, Any]) -> bytes:
     literal = functools.partial(json.dumps, ensure_ascii=False)
-    text = render(template, name=name, text=as_text, literal=literal, **layout)
+    text = _TEMPLATES.get_template(template).render(
+        name=name, text=as_text, literal=literal, **layout
+    )
     question, *code = text.strip().split("\n%%\n")
     cells = [nbformat.v4.new_markdown_cell(question), *map(nbformat.v4.new_code_cell, code)]
     cells[1].metadata.tags = ["parameters"]
@@ -83,3 +98,54 @@ def copy_notebooks(folder: Path) -> Path:
         if not (folder / notebook.name).exists():
             files.write_atomically(folder / notebook.name, notebook.read_bytes())
     return folder
+
+
+def _describe_call(
+    target: str, against: Sequence[str], build: str | None, notebook: Path
+) -> dict[str, Any]:
+    """Return what the notebook's template needs to know of ``FILE:FUNCTION`` and its rivals."""
+    here = notebook.resolve().parent
+    functions = [split_target(each) for each in (*against, target)]
+    targets = [f"{os.path.relpath(file, here)}:{function}" for file, function in functions]
+    signatures = [python_parameters(f.read_text("utf-8-sig"), name) for f, name in functions]
+    names = [_names(each) for each in signatures]
+    sizes = [name for name in names[-1] if name != "seed"]
+    if not sizes:
+        raise UsageError(f"{target} must take a size, as in `def case(n, seed):`.")
+    if any(sizes[0] not in each or ("seed" in each) != ("seed" in names[-1]) for each in names):
+        raise UsageError(f"The functions must take the same parameters: {', '.join(names[-1])}.")
+    given = signatures[-1]
+    needed = names[-1][: len(given.args) - len(given.defaults)]
+
+    sides = {"before": (targets[0], "before"), "after": (targets[0], "after")}
+    if against:
+        sides = {
+            n: (t, "revision") for n, t in zip(contenders_names(targets), targets, strict=True)
+        }
+    repo = _repository(functions[-1][0], needed=bool(build) or not against)
+    return {
+        "target": targets[-1],
+        "against": bool(against),
+        "sides": sides,
+        "repo": repo and os.path.relpath(repo, here),
+        "build": build,
+        "size": sizes[0],
+        "takes_seed": "seed" in names[-1],
+        "blanks": [name for name in needed if name not in (sizes[0], "seed")],
+    }
+
+
+def _names(parameters: ast.arguments) -> list[str]:
+    return [each.arg for each in (*parameters.args, *parameters.kwonlyargs)]
+
+
+def _repository(file: Path, needed: bool) -> Path | None:
+    """Return the work tree that the command is given in, or else the one that holds the file."""
+    for folder in (Path.cwd(), file.parent):
+        try:
+            return Path(revisions.revision(repo=folder))
+        except UsageError:
+            continue
+    if needed:
+        raise UsageError("Give this command in the git repository whose revisions are to be raced.")
+    return None
