@@ -50,6 +50,7 @@ class Measurements:
     method: Literal["gated", "graph", "ungated"] = "gated"
     samples: list[float] = field(default_factory=list)
     samples_with_host: list[float] | None = None
+    eager_samples: list[float] | None = None
     joules: float | None = None
     tick: float = 0
     doubt: str = ""
@@ -112,7 +113,7 @@ class Entry:
         self.passed = self.checked = False
         self.error = None
         self.measured.samples = []
-        self.measured.samples_with_host = self.measured.joules = None
+        self.measured.samples_with_host = self.measured.eager_samples = self.measured.joules = None
         self.measured.doubt = ""
 
     @contextmanager

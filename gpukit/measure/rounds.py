@@ -12,8 +12,7 @@ from gpukit.measure.entry import Entry
 from gpukit.measure.sustained import TRYING_SECONDS, typical
 from gpukit.measure.throttling import REPORTING_LAG, THROTTLED, ThrottleMonitor
 from gpukit.results.statistics import FEWEST_AVERAGES, median
-from gpukit.results.timing import Conditions
-from gpukit.results.timing.race import is_longer_call
+from gpukit.results.timing import COPIES, EMPTY, Conditions
 
 FEWEST_ROUNDS = 12
 USUAL_ROUNDS = 24
@@ -22,7 +21,8 @@ MOST_ROUNDS = 200
 SLOW_ROUNDS = 8
 SLOW_SECONDS = 0.1
 NARROW = 0.005  # Sampling may stop when every interval is narrower than this share of its median.
-EAGER_TRIES = 3
+MAY_BIND = 0.7  # The host may bind a contender if it takes this share of its time on the GPU.
+EAGER_SECONDS = 0.1
 HEAVY_US = 1000  # Work that takes this long is tried for whether it holds the power cap.
 
 
@@ -45,8 +45,8 @@ class Sampled(Protocol):
 
     def holds_the_cap(self) -> bool: ...
 
-    def time_eager_call(self) -> None:
-        """Time an eager call again, and keep the shorter time."""
+    def sample_eager(self, gpu_us: float) -> float:
+        """Return the time of a call in a plain loop, given its time on the GPU."""
 
 
 def sample_rounds(
@@ -95,18 +95,31 @@ def sample_rounds(
             measured.tick = max(measured.tick, timing.timer().tick)
             measured.doubt = measured.doubt or doubt
     conditions = monitor.conditions(dropped_rounds=taken - len(rounds))
-    _confirm_slower_calls(runners)
+    _sample_eager_calls(runners, shuffler)
     return conditions
 
 
-def _confirm_slower_calls(runners: Sequence[Sampled]) -> None:
-    """A host has slow spells, so an eager time that points against the GPU's is taken again."""
-    gated = [r for r in runners if r.entry.in_race and r.entry.measured.method == "gated"]
-    gated.sort(key=lambda runner: median(runner.entry.measured.samples).value)
-    for _ in range(EAGER_TRIES):
-        for place, runner in enumerate(gated, 1):
-            if any(is_longer_call(runner.wall_us, slower.wall_us) for slower in gated[place:]):
-                runner.time_eager_call()
+def _sample_eager_calls(runners: Sequence[Sampled], shuffler: np.random.Generator) -> None:
+    """Time plain calls if the host may bind anybody. A host has slow spells, so this has rounds."""
+    gpu_us = {
+        runner: median(runner.entry.measured.samples).value
+        for runner in runners
+        if runner.entry.in_race
+        and runner.entry.measured.method != "ungated"
+        and runner.entry.name not in (*COPIES, EMPTY)
+    }
+    if all((each.entry.measured.host_us or 0) < MAY_BIND * us for each, us in gpu_us.items()):
+        return
+    samples: dict[Sampled, list[float]] = {runner: [] for runner in gpu_us}
+    order = list(samples)
+    deadline = time.perf_counter() + EAGER_SECONDS
+    for done in range(1, FEWEST_ROUNDS + 1):
+        for runner in (order[index] for index in shuffler.permutation(len(order))):
+            samples[runner].append(runner.sample_eager(gpu_us[runner]))
+        if done >= FEWEST_AVERAGES and time.perf_counter() > deadline:
+            break
+    for runner, taken in samples.items():
+        runner.entry.measured.eager_samples = taken if runner.entry.in_race else None
 
 
 def _ungated(runners: Sequence[Sampled]) -> list[bool]:

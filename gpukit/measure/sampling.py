@@ -81,15 +81,13 @@ class Runner:
                 return sustained.is_capped()
         return False
 
-    def time_eager_call(self) -> None:
-        measured = self.entry.measured
-        with self.entry.dropping_out_on_error():
-            threads_were_busy = host_threads.watch()
-            host_us, wall_us = timing.eager_times(self.contender.work, self._prepare)
-            self._leaves_threads = threads_were_busy() and host_threads.await_rest()
-            if not 0 < self.wall_us < wall_us:
-                measured.host_us = round(host_us, 2)
-                measured.wall_us = round(wall_us, 2)
+    def sample_eager(self, gpu_us: float) -> float:
+        if self.entry.in_race:
+            with self.entry.dropping_out_on_error():
+                us = timing.eager_sample(self.contender.work, self._prepare, gpu_us)
+                self._leaves_threads = self._leaves_threads and host_threads.await_rest()
+                return round(us, 2)
+        return math.nan
 
     def take_turn(self, cold: bool) -> float:
         if not (self.entry.in_race and self._can_keep_the_gpu_busy):
@@ -124,9 +122,10 @@ class Runner:
 
     def _choose_method(self, graph: bool, wall: bool) -> None:
         measured = self.entry.measured
-        self.time_eager_call()
-        if not self.entry.in_race:
-            return
+        threads_were_busy = host_threads.watch()
+        host_us, wall_us = timing.eager_times(self.contender.work, self._prepare)
+        measured.host_us, measured.wall_us = round(host_us, 2), round(wall_us, 2)
+        self._leaves_threads = threads_were_busy() and host_threads.await_rest()
         if graph:
             self.work = self._captured()
             self._run_untimed()
@@ -221,10 +220,6 @@ class Yardstick(Runner):
     @property
     def _can_keep_the_gpu_busy(self) -> bool:
         return False
-
-    def time_eager_call(self) -> None:
-        if not self.wall_us:  # No verdict rests on it, so once is enough.
-            super().time_eager_call()
 
 
 def _jax_arrays(thing: Any) -> list[Any]:

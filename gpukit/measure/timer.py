@@ -12,6 +12,8 @@ from gpukit.device.kernel import builtin, geometry_of
 from gpukit.errors import UnavailableError
 
 _ONE_THREAD = geometry_of(1, 1)
+LOOP_CALLS = 20
+MAX_LOOPED_US = 500  # A longer call is timed well enough alone.
 
 
 def timer() -> Timer:
@@ -58,3 +60,25 @@ def eager_times(work: Work, prepare: Callable[[], bool]) -> tuple[float, float]:
         device.synchronize()
         host = 1e6 * np.median(np.diff(stamps))
     return float(host), float(wall)
+
+
+def eager_sample(work: Work, prepare: Callable[[], bool], gpu_us: float) -> float:
+    """Return the microseconds of a call in a plain loop.
+
+    A call that is long, or that needs ``prepare``, is made once. In a loop the host would queue the
+    next while the GPU runs this one, so the slower of the two sets the pace.
+    """
+    device = current()
+    prepare()
+    device.synchronize()
+    start = time.perf_counter()
+    work()
+    us = max(1e6 * (time.perf_counter() - start), gpu_us)
+    device.synchronize()
+    if us > MAX_LOOPED_US or prepare():
+        return us
+    start = time.perf_counter()
+    for _ in range(LOOP_CALLS):
+        work()
+    device.synchronize()
+    return 1e6 * (time.perf_counter() - start) / LOOP_CALLS

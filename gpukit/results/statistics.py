@@ -6,13 +6,16 @@ tests/results/test_intervals.py simulates every kind, to show that it misses no 
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from pydantic import GetCoreSchemaHandler
+from pydantic_core import CoreSchema, core_schema
 from scipy import special
 
 CONFIDENCE = 0.99
 _TAIL = (1 - CONFIDENCE) / 2
+NARROW = 0.05  # An interval round 1 that reaches no further than this shows "no difference".
 FEWEST_CASES = 20  # In simulations, fewer skewed cases gave intervals that missed too often.
 # The sign test needs eight samples. Only a race at the power cap takes fewer. Each of its samples
 # is itself an average, and so close enough to normal for Student's interval.
@@ -22,14 +25,46 @@ _COARSE_TICKS = (2.048, 1.024, 1.0, 0.512, 0.5, 0.256)
 PROMISED_TICK = 0.5  # CUDA promises only that its events resolve this many microseconds.
 
 
-class Estimate(NamedTuple):
-    """This is a value with its interval, which runs from 0 to infinity if the data give none."""
-
+class _Interval(NamedTuple):
     value: float
     low: float
     high: float
 
+
+class Estimate(_Interval):
+    """This is a value with its interval, which runs from 0 to infinity if the data give none.
+
+    It unpacks to those three. A speed-up on the GPU also has ``eager``, the ratio that a loop of
+    plain calls would see, if the host holds either contender back.
+    """
+
+    eager: "Estimate | None" = None
+
+    def __new__(
+        cls, value: float, low: float, high: float, eager: "Estimate | None" = None
+    ) -> Self:
+        estimate = super().__new__(cls, value, low, high)
+        estimate.eager = eager
+        return estimate
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        """In JSON it is its three numbers, followed by those of ``eager`` if it has that."""
+        numbers = handler.generate_schema(list[float])
+        flat = core_schema.plain_serializer_function_ser_schema(_flat, return_schema=numbers)
+        return core_schema.no_info_plain_validator_function(_from_flat, serialization=flat)
+
     def __str__(self) -> str:
+        if not self.eager:
+            return self.ratio()
+        on_the_gpu = f"{self.ratio()} on the GPU"
+        eager = self.eager.ratio() if self.eager.has_interval else f"{self.eager.value:.2f}×"
+        if self.eager_differs:
+            return f"{eager} in eager calls, and {on_the_gpu}"
+        return f"{on_the_gpu}, and {eager} in eager calls"
+
+    def ratio(self) -> str:
+        """Write the value and its interval alone."""
         digits = 3 if abs(self.value - 1) < 0.1 or self.value < 0.1 else 2
         return self._shown(f".{digits}f", "×")
 
@@ -38,14 +73,43 @@ class Estimate(NamedTuple):
 
     def _shown(self, form: str, unit: str) -> str:
         interval = f"[{self.low:{form}}, {self.high:{form}}]"
-        if (self.low, self.high) == (0, math.inf):
+        if not self.has_interval:
             interval = "(too few for an interval)"
         return f"{self.value:{form}}{unit} {interval}"
+
+    @property
+    def has_interval(self) -> bool:
+        return (self.low, self.high) != (0, math.inf)
+
+    @property
+    def eager_differs(self) -> bool:
+        """Eager calls tell another story if they are off by 5%, and by a quarter of the gain."""
+        if not self.eager:
+            return False
+        off = abs(math.log(self.eager.value / self.value))
+        return off > max(0.05, abs(math.log(self.value)) / 4)
+
+    @property
+    def no_difference_beyond(self) -> float | None:
+        """Return how far the interval reaches from 1, if it holds 1 and is narrow."""
+        reach = max(self.high - 1, 1 - self.low)
+        return reach if self.low <= 1 <= self.high and reach <= NARROW else None
 
     def over(self, other: "Estimate") -> "Estimate":
         """Return the ratio of two independent positive estimates, with a cautious interval."""
         high = self.high / other.low if other.low else math.inf
         return Estimate(self.value / other.value, self.low / other.high, high)
+
+
+def _flat(estimate: Estimate) -> list[float]:
+    return [*estimate, *(estimate.eager or ())]
+
+
+def _from_flat(numbers: Sequence[float | str]) -> Estimate:
+    if isinstance(numbers, Estimate):
+        return numbers
+    value, low, high, *eager = map(float, numbers)
+    return Estimate(value, low, high, _from_flat(eager) if eager else None)
 
 
 class Time(Estimate):
@@ -67,14 +131,8 @@ class Speedup(Estimate):
 
     kernels_alone: float | None = None
 
-    @classmethod
-    def of(cls, ratio: Estimate, kernels_alone: float | None) -> Self:
-        speedup = cls(*ratio)
-        speedup.kernels_alone = kernels_alone
-        return speedup
-
     def __repr__(self) -> str:
-        return repr(Estimate(*self))
+        return str(self) if self.eager else repr(Estimate(*self))
 
 
 def tick_of(readings: Iterable[float]) -> float:
@@ -148,9 +206,8 @@ def geometric_mean(estimates: Iterable[Estimate]) -> Estimate:
 
     Averaging the ends treats the errors as fully correlated, which is cautious.
     """
-    parts = list(estimates)
     with np.errstate(divide="ignore"):
-        return _combined(np.exp(np.log(parts).mean(axis=0)), parts)
+        return _combined(lambda parts: np.exp(np.log(parts).mean(axis=0)), list(estimates))
 
 
 def across_cases(ratios: Sequence[float] | np.ndarray) -> Estimate:
@@ -187,23 +244,29 @@ def largest(estimates: Iterable[Estimate]) -> Estimate:
     return _extreme(np.max, list(estimates))
 
 
-def _extreme(pick: Callable[[np.ndarray], float], parts: list[Estimate]) -> Estimate:
-    """Widen the intervals until all hold at once, or the extreme of many would be the luckiest.
+def _extreme(pick: Callable[..., np.ndarray], estimates: list[Estimate]) -> Estimate:
+    return _combined(lambda parts: pick(simultaneous(parts), axis=0), estimates)
+
+
+def simultaneous(estimates: Sequence[Estimate]) -> np.ndarray:
+    """Widen the intervals until all hold at once, or the luckiest of many would stand out.
 
     This is Bonferroni's correction, for tails as long as Student's with four degrees of freedom.
     """
-    values, lows, highs = np.array(parts, float).T
+    values, lows, highs = np.array(estimates, float).T
     growth = special.stdtrit(4, _TAIL / len(values)) / special.stdtrit(4, _TAIL)
     with np.errstate(all="ignore"):
         widening = (highs / lows) ** ((growth - 1) / 2)
-        return _combined([pick(values), pick(lows / widening), pick(highs * widening)], parts)
+        return np.transpose([values, lows / widening, highs * widening])
 
 
-def _combined(numbers: Iterable[float], parts: list[Estimate]) -> Estimate:
-    """Make the estimate that sums up ``parts``. That of a single speed-up is still a speed-up."""
-    estimate = Estimate(*map(float, numbers))
+def _combined(combine: Callable[[list[Estimate]], np.ndarray], parts: list[Estimate]) -> Estimate:
+    """Sum up the estimates, and their eager ratios likewise. One speed-up stays what it is."""
     if len(parts) == 1 and isinstance(parts[0], Speedup):
-        return Speedup.of(estimate, parts[0].kernels_alone)
+        return parts[0]
+    estimate = Estimate(*combine(parts).tolist())
+    if any(getattr(each, "eager", None) for each in parts):
+        estimate.eager = Estimate(*combine([each.eager or each for each in parts]).tolist())
     return estimate
 
 

@@ -280,8 +280,8 @@ class RemoteContender:
     def holds_the_cap(self) -> bool:
         return bool(self.ask("run", "holds_the_cap"))
 
-    def time_eager_call(self) -> None:
-        self.ask("run", "time_eager_call")
+    def sample_eager(self, gpu_us: float) -> float:
+        return self.ask("run", "sample_eager", gpu_us) or math.nan
 
     def release_worker(self, interrupted: Any, *_: Any) -> None:
         """This takes the arguments of ``__exit__``."""
@@ -302,6 +302,7 @@ class RemoteContender:
         entry.measured.function = str(self.side)
         entry.measured.samples = ours.samples
         entry.measured.samples_with_host = ours.samples_with_host
+        entry.measured.eager_samples = ours.eager_samples
         entry.measured.doubt = entry.measured.doubt or ours.doubt
         entry.measured.tick += BETWEEN_PROCESSES_US
         vars(entry).update(state["learnt"])

@@ -1,6 +1,8 @@
 """What the timer refuses, on made-up times, and what it covers, on a GPU. No speed is asserted."""
 
 import itertools
+import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +10,9 @@ import pytest
 import gpukit
 from gpukit.device.current import current
 from gpukit.measure import rounds, throttling, timer
-from gpukit.results.claims import judge
+from gpukit.results.claims import Verdict, judge
 
+EAGER_TIMES = timer.eager_times
 CALM = {"sm_mhz": 1980, "memory_mhz": 2619, "celsius": 40, "throttled": [], "other_processes": 0}
 
 
@@ -139,23 +142,58 @@ def test_a_time_with_the_hosts_is_never_set_against_one_without(clock):
     assert verdict(race).outcome == "not measured"
 
 
-@pytest.mark.parametrize(("slow_spells", "is_said"), [(1, False), (3, False), (9, True)])
-def test_a_slow_spell_of_the_host_is_no_slower_call(clock, monkeypatch, slow_spells, is_said):
-    works = {"a": lambda: clock.takes(12), "b": lambda: clock.takes(10, "b")}
-    of_b = itertools.chain([450] * slow_spells, itertools.repeat(340))
-    monkeypatch.setattr(
-        "gpukit.measure.timer.eager_times",
-        lambda work, _: (5, next(of_b) if work() == "b" else 350),
-    )
-    assert bool(gpukit.race(works, budget=0).slower_call("b", "a")) == is_said
+@pytest.fixture
+def host(clock, monkeypatch):
+    """Make a contender from its time on the GPU and its times on a made-up clock of the host's."""
+    now = SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: now.seconds))
+    monkeypatch.setattr(timer, "eager_times", EAGER_TIMES)
+
+    def contender(gpu_us, *host_us):
+        each = itertools.cycle(host_us)
+
+        def work():
+            now.seconds += next(each) / 1e6
+            clock.takes(gpu_us)
+
+        return work
+
+    return contender
 
 
-def test_a_verdict_says_if_the_call_got_slower(clock):
-    race = gpukit.race({"a": lambda: clock.takes(12), "b": lambda: clock.takes(10)}, budget=0)
-    assert not any("call" in each for each in verdict(race).caveats)
-    race["b"].wall_us = 1000
-    assert any("the call of b is slower" in each for each in verdict(race).caveats)
-    assert str(race.time("a")).startswith("1") and " µs [" in str(race.time("a"))
+@pytest.mark.parametrize(
+    ("host_us", "eager", "opening"),
+    [
+        ((100, 100), None, "1.30× ["),
+        ((2200, 2000), 1.1, "1.10× [1.10, 1.10] in eager calls, and 1.30× ["),
+        ((2600, 2000), 1.3, "1.30× ["),
+        ((100, 2600), 0.5, "0.50× ["),
+    ],
+)
+def test_a_speedup_says_what_a_caller_gains(clock, host, host_us, eager, opening):
+    clock.noise = 0
+    race = gpukit.race({"a": host(1300, host_us[0]), "b": host(1000, host_us[1])}, budget=0)
+    speedup = race.speedup("b", "a")
+    assert (speedup.eager and speedup.eager.value) == pytest.approx(eager)
+    assert str(speedup).startswith(opening) and ("eager" in str(speedup)) == bool(eager)
+    assert len([*speedup]) == 3 and pickle.loads(pickle.dumps(speedup)).eager == speedup.eager
+    stored = Verdict.model_validate_json(verdict(race).model_dump_json())
+    assert str(stored.measured) == str(speedup)
+    assert str(race.time("a")) == "1,300.00 µs [1,300.00, 1,300.00]"
+
+
+def test_a_slow_spell_of_the_host_is_no_slower_call(host):
+    spells = [*[340] * 200, *[450] * 30]
+    race = gpukit.race({"a": host(12, 340), "b": host(10, *spells)}, nbytes=64, budget=0)
+    assert race.speedup("b", "a").eager.value == pytest.approx(1)
+    assert race.speedup("b", "copy limit").eager is None
+
+
+def test_work_that_must_be_reset_is_never_called_twice_in_a_row(host):
+    calls, work = [], host(10, 50)
+    works = {"a": lambda: calls.append(len(calls)) or work() or np.array(1 / (2 - len(calls)))}
+    timing = gpukit.race(works, reset=calls.clear, budget=0)["a"]
+    assert timing.eager_us == pytest.approx(50) and timing.is_host_bound
 
 
 @pytest.mark.gpu

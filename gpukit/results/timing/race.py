@@ -48,8 +48,8 @@ class Race(BaseModel):
     @model_validator(mode="after")
     def _rounds_agree(self) -> Self:
         lists = [each for t in self.timings.values() for each in (t.samples, t.samples_with_host)]
-        counts = {len(samples) for samples in lists if samples}
-        if len(counts) > 1:
+        eager = [timing.eager_samples for timing in self.timings.values()]
+        if any(len({len(each) for each in kind if each}) > 1 for kind in (lists, eager)):
             raise ValueError("the contenders of a race must have as many samples as each other")
         return self
 
@@ -116,8 +116,7 @@ class Race(BaseModel):
         if not all(self.timed(each) and self[each].method == "gated" for each in (name, over)):
             return ""
         faster, slower = sorted((name, over), key=lambda each: self[each].time.value)
-        longer = self[faster].wall_us or 0
-        shorter = self[slower].wall_us or math.inf
+        longer, shorter = self[faster].eager_us, self[slower].eager_us
         if not is_longer_call(longer, shorter):
             return ""
         return (
@@ -139,8 +138,11 @@ class Race(BaseModel):
         other = alike[over]
         if (this.method == "ungated") != (other.method == "ungated") and LIMIT not in alike:
             raise NotMeasured(f"of {name} and {over}, only one was timed with the host's time")
-        ratio = paired_ratio(other.samples, this.samples, max(other.tick, this.tick))
-        return Speedup.of(ratio, kernels_alone=self.kernel_speedup(name, over))
+        speedup = Speedup(*paired_ratio(other.samples, this.samples, max(other.tick, this.tick)))
+        speedup.kernels_alone = self.kernel_speedup(name, over)
+        if {name, over} <= {*self.contenders} and (this.is_host_bound or other.is_host_bound):
+            speedup.eager = _eager_ratio(other, this)
+        return speedup
 
     def _trusted(self, name: str) -> Timing:
         """Return a timing that a verdict may rest on, or raise an error that says why it cannot."""
@@ -260,6 +262,13 @@ class Race(BaseModel):
 
     def _repr_html_(self) -> str:
         return display.warnings(self.problems()) + display.table(self.rows())
+
+
+def _eager_ratio(above: Timing, below: Timing) -> Estimate:
+    """An earlier record has one eager time for each contender, which gives no interval."""
+    if above.eager_samples and below.eager_samples:
+        return paired_ratio(above.eager_samples, below.eager_samples)
+    return Estimate(above.eager_us / below.eager_us, 0, math.inf)
 
 
 def roofline(races: Iterable[Race]) -> Any:

@@ -22,6 +22,8 @@ WHOLE_CASE = "whole case"  # This stands for every contender of a case that did 
 # time.
 MOST_UNCOUNTED_SHARE = 0.05
 
+HOST_BOUND = 1.1  # The host binds a contender whose eager call takes this many times its GPU time.
+
 Status = Literal["timed", "checked", "unchecked", "wrong", "failed", "unavailable", "skipped"]
 Microseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -76,6 +78,8 @@ class Timing(BaseModel):
     samples: list[Microseconds] = []
     # These were taken in the same rounds, if a rival's time includes the host's and this does not.
     samples_with_host: list[Microseconds] | None = None
+    # A call takes this long in a plain loop. These have rounds of their own, if the host may bind.
+    eager_samples: list[Microseconds] | None = None
     joules: float | None = None  # A call takes this much energy in sustained use.
     tick: float = Field(default=0, ge=0, allow_inf_nan=False)  # A sample may be this many µs off.
     doubt: str = ""  # This says why the samples cannot be trusted. It is empty if they can.
@@ -115,6 +119,20 @@ class Timing(BaseModel):
         if self.doubt:
             evidence.note(self, None)  # A claim that reads this time must not get a verdict.
         return Time(*median(self.samples, tick=self.tick))
+
+    @property
+    def eager_us(self) -> float:
+        """A call takes this long in a plain loop, where the host and the GPU work side by side."""
+        if self.eager_samples:
+            return median(self.eager_samples).value
+        return max(self.host_us or 0, median(self.samples).value)
+
+    @property
+    def is_host_bound(self) -> bool:
+        """This is true if the time leaves out the host's, and a plain loop would wait for that."""
+        if self.method == "ungated" or not self.samples:
+            return False
+        return self.eager_us > HOST_BOUND * median(self.samples).value
 
     @property
     def kernel_us(self) -> float | None:
