@@ -113,6 +113,9 @@ def test_a_field_that_nvml_lacks_leaves_the_others(lacking):
         NVML_CLOCK_SM, NVML_CLOCK_MEM, NVML_TEMPERATURE_GPU = "sm", "memory", "gpu"
 
         def __getattr__(self, name):
+            if name.endswith(("ThrottleReasons", "Temperature")):  # Both are marked for removal.
+                raise AttributeError(name)
+
             def ask(gpu, which=None):
                 if lacking in name or which == lacking:
                     raise LookupError
@@ -124,6 +127,7 @@ def test_a_field_that_nvml_lacks_leaves_the_others(lacking):
     found = monitor.conditions()
     assert found["sm_mhz"] == 1000 and found["throttled"] == ["software thermal limit"]
     assert (found["memory_mhz"] is None) == (lacking == "memory")
+    assert (found["celsius"] is None) == (lacking == "Temperature")
     assert (monitor.joules() is None) == (lacking == "Energy")
 
 

@@ -61,7 +61,7 @@ class Monitor:
         return len(self._field("ComputeRunningProcesses") or ())
 
     def _ask(self) -> dict[str, Any]:
-        reasons = self._field("CurrentClocksThrottleReasons")
+        reasons = self._field("CurrentClocksEventReasons")
         mhz = self._field("ClockInfo", "NVML_CLOCK_SM")
         if reasons is None and mhz is None:
             return {}
@@ -72,7 +72,9 @@ class Monitor:
         return {
             "sm_mhz": mhz,
             "memory_mhz": self._field("ClockInfo", "NVML_CLOCK_MEM"),
-            "celsius": self._field("Temperature", "NVML_TEMPERATURE_GPU"),
+            # Older drivers lack the second call, and NVML is to lose the first.
+            "celsius": self._field("Temperature", "NVML_TEMPERATURE_GPU")
+            or self._field("TemperatureV", "NVML_TEMPERATURE_GPU"),
             "throttled": [name for bit, name in _THROTTLES.items() if reasons & bit],
             "other_processes": max(self.processes() - 1, 0),
         }
@@ -81,7 +83,7 @@ class Monitor:
         if not self._found:
             return None
         nvml, gpu = self._found
-        with suppress(nvml.NVMLError):
+        with suppress(nvml.NVMLError, AttributeError):
             return getattr(nvml, f"nvmlDeviceGet{name}")(
                 gpu, *(getattr(nvml, c) for c in constants)
             )
