@@ -74,7 +74,7 @@ def nested(depth):
 
 
 def test_a_case_that_would_make_the_record_unreadable_is_refused(sweep, tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "MOST_BYTES", 100_000)
+    monkeypatch.setattr(record, "MAX_BYTES", 100_000)
     lab = gpukit.Experiment("mine", {"source": "gpu", "out": "out"})
     lab.observe("deep", lambda: nested(29))
     with pytest.raises(RecordError, match=r"'deeper' .* nested more than the 32"):

@@ -20,7 +20,7 @@ from gpukit.lab import change
 from gpukit.lab.journal import Entry, Journal
 from gpukit.lab.request import LiveCase, Provenance, Request, fields_from, trial_of
 from gpukit.lab.sanitized import Sanitized
-from gpukit.measure.company import company
+from gpukit.measure import other_processes
 from gpukit.measure.counters import add_counters
 from gpukit.measure.race import measure, verify
 from gpukit.measure.timer import on_gpu
@@ -93,9 +93,9 @@ class Session:
         def run(look: Callable[[], Any]) -> dict[str, Any]:
             if not self.leaves_record:
                 raise UnavailableError("the emulator measures nothing")
-            before = company()
+            before = other_processes.conditions()
             seen = to_jsonable_python(look(), fallback=plain, inf_nan_mode="null")
-            conditions = before or company()
+            conditions = before or other_processes.conditions()
             return {"timings": {}, "observation": without_paths(seen), "conditions": conditions}
 
         heading = filter(None, [request.name, describe(request.cases[0][0])])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpukit.errors import UnavailableError
-from gpukit.measure import company, kernels, timer as timing
+from gpukit.measure import kernels, other_processes, timer as timing
 from gpukit.measure.check.referee import checked
 from gpukit.measure.harness.contender import Contender
 from gpukit.measure.kernels import Subject
@@ -47,7 +47,7 @@ def counters(
         subject = Subject(contender.plain_work, contender.prepare, cold)
         (found,) = kernels.trace([subject])
         try:
-            _count_alone(subject, found, len(company.sides))
+            _count_alone(subject, found, len(other_processes.workers))
         except UnavailableError as why:
             _warn_once("hardware counters", str(why))
         contender.leave_results()
@@ -91,17 +91,19 @@ def add_counters(race: Race, trial: Trial, names: list[str]) -> None:
     with checked(Trial(chosen, inputs=trial.inputs, reset=trial.reset, args=trial.args)) as referee:
         for each in referee.remaining:
             each.entry.measured.wall_us = race[each.entry.name].wall_us
-        record_kernels(referee.remaining, race.cold, with_counters=True, allies=len(company.sides))
+        record_kernels(
+            referee.remaining, race.cold, with_counters=True, allies=len(other_processes.workers)
+        )
     for each in referee.local:
         _copy_counters(each.entry.to_timing(), race[each.entry.name])
 
 
 def _count_alone(subject: Subject, found: list[KernelRun], allies: int) -> None:
     """Count only if no stranger holds the GPU. NVML cannot tell light work from none."""
-    if company.other_processes() > allies:
+    if other_processes.listed() > allies:
         raise UnavailableError(NOT_ALONE)
     kernels.count(subject, found)
-    if company.other_processes() > allies:
+    if other_processes.listed() > allies:
         for kernel in found:
             kernel.counters = None
         raise UnavailableError(NOT_ALONE)

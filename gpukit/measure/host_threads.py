@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 PROBE_SECONDS = 0.015  # A system may count other threads' time only every 10 ms.
 # Threads that stay busy for this long have other work, and for a while nobody waits for them.
-MOST_SECONDS = 0.5
+MAX_SECONDS = 0.5
 IGNORED_SECONDS = 10
 _BUSY_SHARE = 0.25
-_LEAST_SECONDS = 0.001  # Less than this may be only the error of reading two clocks.
+_MIN_SECONDS = 0.001  # Less than this may be only the error of reading two clocks.
 
 _ignored_until = 0.0
 
@@ -24,7 +24,7 @@ def watch() -> Callable[[], bool]:
 
     def were_busy() -> bool:
         elapsed = time.perf_counter() - began
-        return _seconds_of_others() - spent > max(_BUSY_SHARE * elapsed, _LEAST_SECONDS)
+        return _seconds_of_others() - spent > max(_BUSY_SHARE * elapsed, _MIN_SECONDS)
 
     return were_busy
 
@@ -38,7 +38,7 @@ def await_rest() -> bool:
     global _ignored_until
     if time.perf_counter() < _ignored_until:
         return False
-    for probes in range(round(MOST_SECONDS / PROBE_SECONDS)):
+    for probes in range(round(MAX_SECONDS / PROBE_SECONDS)):
         were_busy = watch()
         end = time.perf_counter() + PROBE_SECONDS
         while time.perf_counter() < end:  # A core that has slept would be slow for a while.

@@ -18,7 +18,7 @@ from gpukit.errors import DeviceError, UnavailableError
 from gpukit.measure import timer as timing
 from gpukit.results.kernels import KernelRun
 
-MOST_COUNTED = 256  # Later launches are taken to be like earlier ones of the same kernel.
+MAX_COUNTED = 256  # Later launches are taken to be like earlier ones of the same kernel.
 _MARK = "gpukit_mark"
 _LONGEST_NAME = 140
 _RESOURCES = ("registers", "shared_bytes", "local_bytes")
@@ -127,7 +127,7 @@ def _occupancy(threads: int, registers: int, shared_bytes: int) -> dict[str, Any
 
 def count(subject: Subject, kernels: list[KernelRun]) -> None:
     """Give counters to the kernels that ``trace`` found."""
-    order = subject.order[:MOST_COUNTED]
+    order = subject.order[:MAX_COUNTED]
     if not order:
         raise UnavailableError("it launches no kernel")
     # Asking for one launch more than was traced shows whether this call makes more.

@@ -8,17 +8,16 @@ from gpukit.device.current import current
 from gpukit.device.watch import Watch
 from gpukit.digests import ignore_edits
 from gpukit.errors import OutOfMemoryError
-from gpukit.measure import company, timer as timing
+from gpukit.measure import other_processes, timer as timing
+from gpukit.measure.baselines import baselines_for, outruns_the_copies, peak_for
 from gpukit.measure.check.matching import Check
 from gpukit.measure.check.referee import Referee, checked
 from gpukit.measure.counters import record_kernels
 from gpukit.measure.entry import Entry
 from gpukit.measure.harness.contender import Contender
-from gpukit.measure.peak import peak_for
 from gpukit.measure.rounds import Sampled, sample_rounds
-from gpukit.measure.sampling import Runner, Yardstick
+from gpukit.measure.sampling import BaselineRunner, Runner
 from gpukit.measure.trial import Trial
-from gpukit.measure.yardsticks import outruns_the_copies, yardsticks_for
 from gpukit.results.timing import COPIES, Conditions, Peak, Race, Timing
 
 
@@ -94,10 +93,10 @@ def measure(
         nbytes = declared_bytes or _estimated_bytes(referee)
         with ignore_edits():
             runners = {e: _runner(e, trial) for e in referee.everyone if e.entry.in_race}
-            yardsticks = yardsticks_for(list(runners.values()), nbytes, cold)
+            baselines = baselines_for(list(runners.values()), nbytes, cold)
             limits = [
-                Yardstick(Contender(referee.state, entry, work, with_args=False))
-                for entry, work in yardsticks.items()
+                BaselineRunner(Contender(referee.state, entry, work, with_args=False))
+                for entry, work in baselines.items()
                 if entry.in_race
             ]
             everyone = [*runners.values(), *limits]
@@ -114,7 +113,7 @@ def measure(
         for contender in referee.remaining:
             contender.leave_results()
 
-    timings = _timings(trial, referee) | {entry.name: entry.to_timing() for entry in yardsticks}
+    timings = _timings(trial, referee) | {entry.name: entry.to_timing() for entry in baselines}
     if not declared_bytes and outruns_the_copies(timings):
         # The bytes were taken from the arrays, and the work plainly touches only some of them.
         timings = {name: each for name, each in timings.items() if name not in COPIES}
@@ -186,13 +185,13 @@ def _time(
         return None
     conditions = sample_rounds(runners, cold, budget, seed, heavy)
     if conditions:
-        conditions.other_processes = company.strangers(conditions.other_processes)
+        conditions.other_processes = other_processes.without_workers(conditions.other_processes)
     return conditions
 
 
 def _record_kernels(referee: Referee, cold: bool, counters: bool) -> None:
     """Each process traces its own contenders, all at once."""
-    allies = len(company.sides)  # A side has as many: ourselves, and the other sides.
+    allies = len(other_processes.workers)  # A side has as many: ourselves, and the other sides.
     record_kernels(referee.remaining, cold, counters, allies)
     for remote in referee.remote:
         remote.record_kernels(cold, counters, allies)

@@ -9,14 +9,13 @@ import numpy as np
 
 from gpukit.measure import timer as timing
 from gpukit.measure.entry import Entry
-from gpukit.measure.sustained import TRYING_SECONDS, typical
-from gpukit.measure.throttling import REPORTING_LAG, THROTTLED, ThrottleMonitor
-from gpukit.results.statistics import FEWEST_AVERAGES, median
+from gpukit.measure.power import REPORTING_LAG, THROTTLED, TRYING_SECONDS, ThrottleMonitor, typical
+from gpukit.results.statistics import MIN_AVERAGES, median
 from gpukit.results.timing import COPIES, EMPTY, Conditions
 
-FEWEST_ROUNDS = 12
+MIN_ROUNDS = 12
 USUAL_ROUNDS = 24
-MOST_ROUNDS = 200
+MAX_ROUNDS = 200
 # If a round takes longer than SLOW_SECONDS, the fewest rounds that give an interval are enough.
 SLOW_ROUNDS = 8
 SLOW_SECONDS = 0.1
@@ -69,7 +68,7 @@ def sample_rounds(
     rounds: list[np.ndarray] = []
     end_times: list[float] = []
     taken = 0  # This counts the rounds that were dropped, too.
-    while len(rounds) < MOST_ROUNDS:
+    while len(rounds) < MAX_ROUNDS:
         way = _ungated(runners), monitor.sustained
         rounds.append(_one_round(runners, cold, monitor.sustained, shuffler))
         end_times.append(time.perf_counter())
@@ -113,10 +112,10 @@ def _sample_eager_calls(runners: Sequence[Sampled], shuffler: np.random.Generato
     samples: dict[Sampled, list[float]] = {runner: [] for runner in gpu_us}
     order = list(samples)
     deadline = time.perf_counter() + EAGER_SECONDS
-    for done in range(1, FEWEST_ROUNDS + 1):
+    for done in range(1, MIN_ROUNDS + 1):
         for runner in (order[index] for index in shuffler.permutation(len(order))):
             samples[runner].append(runner.sample_eager(gpu_us[runner]))
-        if done >= FEWEST_AVERAGES and time.perf_counter() > deadline:
+        if done >= MIN_AVERAGES and time.perf_counter() > deadline:
             break
     for runner, taken in samples.items():
         runner.entry.measured.eager_samples = taken if runner.entry.in_race else None
@@ -144,8 +143,8 @@ def _one_round(
 def _enough(rounds: list[np.ndarray], taken: int, monitor: ThrottleMonitor, budget: float) -> bool:
     seconds = monitor.seconds_sampled
     is_slow = seconds / taken > SLOW_SECONDS
-    fewest = FEWEST_AVERAGES if monitor.sustained else SLOW_ROUNDS
-    if len(rounds) >= (fewest if is_slow else FEWEST_ROUNDS) and seconds > budget:
+    fewest = MIN_AVERAGES if monitor.sustained else SLOW_ROUNDS
+    if len(rounds) >= (fewest if is_slow else MIN_ROUNDS) and seconds > budget:
         return True
     samples_of_each = np.transpose(rounds)[0]
     return len(rounds) % USUAL_ROUNDS == 0 and all(map(_has_settled, samples_of_each))

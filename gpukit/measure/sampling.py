@@ -11,7 +11,7 @@ from gpukit.device.find_arrays import search
 from gpukit.device.graph import Graph
 from gpukit.device.interface import Work
 from gpukit.errors import GpukitError
-from gpukit.measure import host_threads, sustained, timer as timing
+from gpukit.measure import host_threads, power, timer as timing
 from gpukit.measure.entry import Raised
 from gpukit.measure.harness.contender import Contender
 
@@ -77,8 +77,8 @@ class Runner:
     def holds_the_cap(self) -> bool:
         with self.entry.dropping_out_on_error():
             if self._can_keep_the_gpu_busy:
-                sustained.keep_busy(self._run_untimed, self.wall_us, sustained.TRYING_SECONDS)
-                return sustained.is_capped()
+                power.keep_busy(self._run_untimed, self.wall_us, power.TRYING_SECONDS)
+                return power.is_capped()
         return False
 
     def sample_eager(self, gpu_us: float) -> float:
@@ -91,10 +91,10 @@ class Runner:
 
     def take_turn(self, cold: bool) -> float:
         if not (self.entry.in_race and self._can_keep_the_gpu_busy):
-            return sustained.typical(self.sample, cold)
+            return power.typical(self.sample, cold)
         with self.entry.dropping_out_on_error():
-            pace = sustained.keep_busy(self._run_untimed, self.wall_us, sustained.SETTLING_SECONDS)
-            us, watts = sustained.with_watts(lambda: self._mean_time(pace, cold))
+            pace = power.keep_busy(self._run_untimed, self.wall_us, power.SETTLING_SECONDS)
+            us, watts = power.with_watts(lambda: self._mean_time(pace, cold))
             if watts and self.entry.in_race:
                 self._joules.append(watts * us / 1e6)
                 self.entry.measured.joules = round(statistics.mean(self._joules), 5)
@@ -106,12 +106,12 @@ class Runner:
         """Calls in a row would include the host's time, unless that is much the shorter."""
         measured = self.entry.measured
         host_keeps_up = measured.method != "gated" or (measured.host_us or 0) < self.wall_us / 2
-        return self.wall_us >= sustained.SHORTEST_US and host_keeps_up and self._every_stream
+        return self.wall_us >= power.SHORTEST_US and host_keeps_up and self._every_stream
 
     def _mean_time(self, pace: float, cold: bool) -> float:
         if self._prepare():  # What must be restored between calls is no part of their time.
-            return sustained.mean_of_single_calls(self.sample, cold)
-        calls = sustained.calls_in(sustained.TIMED_SECONDS, pace)
+            return power.mean_of_single_calls(self.sample, cold)
+        calls = power.calls_in(power.TIMED_SECONDS, pace)
 
         def in_a_row() -> None:
             for _ in range(calls - 1):
@@ -214,7 +214,7 @@ class Runner:
                 array.block_until_ready() if is_packed(array) else view_of(array, "result")
 
 
-class Yardstick(Runner):
+class BaselineRunner(Runner):
     """A copy or an empty launch gives a limit, and needs no turn at the power cap."""
 
     @property

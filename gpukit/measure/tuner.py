@@ -25,7 +25,7 @@ from gpukit.results.statistics import Estimate, paired_ratio
 from gpukit.results.sweep import plain
 from gpukit.results.timing import Race
 
-MOST_CANDIDATES = 10_000
+MAX_CANDIDATES = 10_000
 FIRST_LOOK = 3  # Each candidate gets this many samples before any is dropped.
 CLEAR_LOSS = 1.1  # A candidate is dropped if its best sample is this far above another's worst.
 
@@ -193,11 +193,11 @@ def _combinations(
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise TypeError(f"space[{name!r}] must be a list of values, not {values!r}")
     axes = {
-        name: list(itertools.islice(values, MOST_CANDIDATES + 1)) for name, values in space.items()
+        name: list(itertools.islice(values, MAX_CANDIDATES + 1)) for name, values in space.items()
     }
-    if math.prod(map(len, axes.values())) > MOST_CANDIDATES:
+    if math.prod(map(len, axes.values())) > MAX_CANDIDATES:
         raise ValueError(
-            f"space has more than {MOST_CANDIDATES:,} combinations, too many to try one by one: "
+            f"space has more than {MAX_CANDIDATES:,} combinations, too many to try one by one: "
             "Kernel Tuner (github.com/KernelTuner/kernel_tuner) searches such spaces"
         )
     configs = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

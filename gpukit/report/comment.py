@@ -11,8 +11,8 @@ from gpukit.results.statistics import Estimate
 from gpukit.results.summary import Summary
 from gpukit.results.timing import NotMeasured, Timing
 
-MOST_ROWS = 40  # A run with more pairs than this lists none, so that its comment stays short.
-MOST_EXPLAINED = 4
+MAX_ROWS = 40  # A run with more pairs than this lists none, so that its comment stays short.
+MAX_EXPLAINED = 4
 
 
 class Pair(NamedTuple):
@@ -42,7 +42,7 @@ def pairs_in(cases: Sequence[Case]) -> list[Pair]:
         baseline = "before" if "before" in names else next(iter(names), "")
         pairs += [Pair(case, baseline, name) for name in names if name != baseline or not names[1:]]
     is_a_change = all("before" in pair.case.contenders for pair in pairs)
-    return pairs if is_a_change or len(pairs) <= MOST_ROWS else []
+    return pairs if is_a_change or len(pairs) <= MAX_ROWS else []
 
 
 def to_explain(cases: Sequence[Case]) -> list[Pair]:
@@ -51,7 +51,7 @@ def to_explain(cases: Sequence[Case]) -> list[Pair]:
     timed.sort(key=lambda pair: pair.case[pair.baseline].time.value)
     longest = {(pair.case.sweep, pair.name): pair for pair in timed}
     chosen = [*_slower(timed)[:1], *longest.values()]
-    return list({(pair.case.key, pair.name): pair for pair in chosen}.values())[:MOST_EXPLAINED]
+    return list({(pair.case.key, pair.name): pair for pair in chosen}.values())[:MAX_EXPLAINED]
 
 
 def of_run(summary: Summary, record: Record, command: str) -> str:
@@ -63,7 +63,7 @@ def of_run(summary: Summary, record: Record, command: str) -> str:
         summary=summary,
         slower=[_loss(pair, several_sweeps) for pair in _slower(pairs)],
         functions=list(dict.fromkeys(filter(None, functions))),
-        tables=list(_tables(pairs, several_sweeps)) if len(pairs) <= MOST_ROWS else [],
+        tables=list(_tables(pairs, several_sweeps)) if len(pairs) <= MAX_ROWS else [],
         notes=list(dict.fromkeys(_notes(pairs))),
         explanations=[Case.explain(p.case, p.name, p.baseline) for p in to_explain(record.cases)],
         command=command,

@@ -23,8 +23,8 @@ TIMER = "every stream, with pinned cache lines released"
 FIRST_TIMER = "one stream, with pinned cache lines left in place"  # Version 1 was timed so.
 
 # A published record is under 2 MB, and is nested 7 deep.
-MOST_BYTES = 64 * 2**20
-MOST_DEPTH = 32
+MAX_BYTES = 64 * 2**20
+MAX_DEPTH = 32
 
 REFEREE = "kernels/measure/"  # These kernels time and check the others.
 _SOURCE_SUFFIXES = (".cu", ".cuh", ".h", ".hpp")
@@ -189,13 +189,13 @@ def bytes_of(case: Case, beside: int) -> int:
 
 def _parse_within_limits(text: bytes, subject: str, beside: int = 0) -> Any:
     """Parse JSON, or raise an error that begins with ``subject`` if it is too large or too deep."""
-    if len(text) + beside > MOST_BYTES:
-        raise RecordError(f"{subject} larger than the {MOST_BYTES >> 20} MB that a record may be")
+    if len(text) + beside > MAX_BYTES:
+        raise RecordError(f"{subject} larger than the {MAX_BYTES >> 20} MB that a record may be")
     with suppress(RecursionError):
         content = json.loads(text)
-        if _depth(content) <= MOST_DEPTH:
+        if _depth(content) <= MAX_DEPTH:
             return content
-    raise RecordError(f"{subject} nested more than the {MOST_DEPTH} deep that a record may be")
+    raise RecordError(f"{subject} nested more than the {MAX_DEPTH} deep that a record may be")
 
 
 def _depth(content: Any) -> int:
@@ -210,7 +210,7 @@ def load(path: Path) -> Record:
     """Read a record, or say in one line why it cannot be read."""
     try:
         with path.open("rb") as file:
-            content = _parse_within_limits(file.read(MOST_BYTES + 1), f"{path}:")
+            content = _parse_within_limits(file.read(MAX_BYTES + 1), f"{path}:")
     except OSError as error:
         raise RecordError(f"{path}: {error.strerror}") from None
     except RecordError:

@@ -16,11 +16,11 @@ from scipy import special
 CONFIDENCE = 0.99
 _TAIL = (1 - CONFIDENCE) / 2
 NARROW = 0.05  # An interval round 1 that reaches no further than this shows "no difference".
-FEWEST_CASES = 20  # In simulations, fewer skewed cases gave intervals that missed too often.
+MIN_CASES = 20  # In simulations, fewer skewed cases gave intervals that missed too often.
 # The sign test needs eight samples. Only a race at the power cap takes fewer. Each of its samples
 # is itself an average, and so close enough to normal for Student's interval.
-_FEWEST_FOR_SIGNS = 8
-FEWEST_AVERAGES = 5
+_MIN_FOR_SIGNS = 8
+MIN_AVERAGES = 5
 _COARSE_TICKS = (2.048, 1.024, 1.0, 0.512, 0.5, 0.256)
 PROMISED_TICK = 0.5  # CUDA promises only that its events resolve this many microseconds.
 
@@ -173,7 +173,7 @@ def median(
     if outside >= 0:
         low = float(ordered[outside])
         high = float(ordered[-1 - outside])
-    elif FEWEST_AVERAGES <= len(ordered) < _FEWEST_FOR_SIGNS and np.isfinite(ordered).all():
+    elif MIN_AVERAGES <= len(ordered) < _MIN_FOR_SIGNS and np.isfinite(ordered).all():
         low, high = _students(ordered, confidence)
     else:
         return Estimate(middle, 0.0, math.inf)
@@ -220,7 +220,7 @@ def across_cases(ratios: Sequence[float] | np.ndarray) -> Estimate:
     logs = np.log(np.asarray(ratios, float))
     count = len(logs)
     mean = logs.mean()
-    if count < FEWEST_CASES:
+    if count < MIN_CASES:
         return Estimate(float(np.exp(mean)), 0.0, math.inf)
     resamples = np.random.default_rng(0).choice(logs, (4000, count))
     student = special.stdtrit(count - 1, 1 - tail)

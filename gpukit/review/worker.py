@@ -25,7 +25,7 @@ from gpukit.device import sanitizing, transfer
 from gpukit.device.arrays import is_array, to_device, view_of
 from gpukit.device.buffers import fingerprints
 from gpukit.errors import UsageError
-from gpukit.measure import company
+from gpukit.measure import other_processes
 from gpukit.measure.entry import RemoteError
 from gpukit.measure.harness.parts import parts_of
 from gpukit.processes import log_tail
@@ -69,7 +69,7 @@ class Worker:
                 stdout=None if sanitizing.active() else self._log,
             )
         self._stop = weakref.finalize(self, processes.stop, self._process)
-        company.sides.add(self)
+        other_processes.workers.add(self)
         self._queued = 0
         self.send("state")
         self.send("load", places, function)
@@ -80,7 +80,7 @@ class Worker:
         return self._stop.alive and self._process.poll() is None
 
     def stop(self) -> None:
-        company.sides.discard(self)
+        other_processes.workers.discard(self)
         self._stop()
 
     def hang_up(self) -> None:

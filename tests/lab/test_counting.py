@@ -63,7 +63,7 @@ def test_counts_are_dropped_if_another_process_came_meanwhile(refusals, timed, m
 
 @pytest.mark.parametrize(("others", "counted"), [(2, True), (3, False)])
 def test_isolated_sides_are_no_strangers(case, timed, monkeypatch, others, counted):
-    monkeypatch.setattr(counters.company, "sides", {"before", "after"})
+    monkeypatch.setattr(counters.other_processes, "workers", {"before", "after"})
     timed.reported = {"other_processes": others}
     assert ("dram_read_bytes" in case.counters()) == counted
 

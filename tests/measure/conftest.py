@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gpukit.measure import race, timer, yardsticks
+from gpukit.measure import baselines, race, timer
 
 
 class FakeTimer:
@@ -38,6 +38,6 @@ def clock(monkeypatch):
     monkeypatch.setattr(timer, "timer", lambda: fake)
     monkeypatch.setattr(timer, "eager_times", lambda work, prepare: (1.0, 2.0))
     monkeypatch.setattr(race, "record_kernels", lambda *_, **__: None)
-    copies, memcpy = yardsticks._copies, {"memcpy": lambda: fake.takes(fake.copy)}
-    monkeypatch.setattr(yardsticks, "_copies", lambda nbytes: copies(nbytes) | memcpy)
+    copies, memcpy = baselines._copies, {"memcpy": lambda: fake.takes(fake.copy)}
+    monkeypatch.setattr(baselines, "_copies", lambda nbytes: copies(nbytes) | memcpy)
     return fake

@@ -8,7 +8,7 @@ import pytest
 
 import gpukit
 from gpukit.device.current import current
-from gpukit.measure.company import company
+from gpukit.measure import other_processes
 from gpukit.measure.counters import _warn_once
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
@@ -30,7 +30,7 @@ def adding(x):
 @pytest.fixture
 def allowed():
     """Skips where the machine keeps its counters, or another process holds the GPU."""
-    if company():
+    if other_processes.conditions():
         pytest.skip("needs the GPU to itself")
     try:
         current().count(lambda: None, adding(gpukit.random(256)), 1)

@@ -49,4 +49,4 @@ def test_a_rival_is_not_slowed_by_threads_that_were_left_spinning(clock, host, w
 @pytest.mark.parametrize(("spinning_seconds", "wall"), [(99, True), (0.1, False)])
 def test_no_time_is_lost_where_waiting_does_not_help(clock, host, spinning_seconds, wall):
     gpukit.race(contenders(clock, host, spinning_seconds), wall=wall, budget=0)
-    assert host.now < 2 * host_threads.MOST_SECONDS
+    assert host.now < 2 * host_threads.MAX_SECONDS

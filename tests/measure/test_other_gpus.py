@@ -11,7 +11,7 @@ import pytest
 import gpukit
 from gpukit.backends.cuda.monitor import Monitor
 from gpukit.errors import DeviceError, UnavailableError
-from gpukit.measure import kernels, peak, sustained, timer as timing
+from gpukit.measure import baselines, kernels, power, timer as timing
 from gpukit.results import statistics
 from tests.measure.test_timer import CALM, verdict
 
@@ -41,10 +41,7 @@ def capped(clock, monkeypatch):
     Its clock follows the power that the last calls have drawn.
     """
     gpu = SimpleNamespace(demand=0.0, us=0.0, now=0.0, began=0.0, last=None)
-    for module in (sustained, gpukit.measure.throttling):
-        monkeypatch.setattr(
-            module, "time", SimpleNamespace(perf_counter=lambda: gpu.now, sleep=int)
-        )
+    monkeypatch.setattr(power, "time", SimpleNamespace(perf_counter=lambda: gpu.now, sleep=int))
     monkeypatch.setattr(timing, "eager_times", lambda work, prepare: (10.0, 1500.0))
 
     def call(demand):
@@ -100,7 +97,7 @@ def test_work_under_the_cap_is_timed_as_any_other(capped):
 
 
 def test_a_cap_that_never_lifts_is_no_fault(clock, monkeypatch):
-    monkeypatch.setattr(gpukit.measure.throttling, "STEADY_SECONDS", 0.05)
+    monkeypatch.setattr(power, "STEADY_SECONDS", 0.05)
     clock.reported = CALM | {"throttled": ["power cap"]}
     race = gpukit.race({"a": lambda: clock.takes(20), "b": lambda: clock.takes(10)}, budget=0)
     assert verdict(race).outcome == "reproduced" and race.conditions.sustained
@@ -167,13 +164,13 @@ def test_a_refusal_of_the_counters_names_its_reason(metrics, status, word):
 
 
 def test_a_peak_from_beside_another_process_is_not_kept(clock, monkeypatch):
-    monkeypatch.setattr(peak, "SIDE", 16)
-    monkeypatch.setattr(peak, "_kept", functools.cache(peak._measured))
+    monkeypatch.setattr(baselines, "SIDE", 16)
+    monkeypatch.setattr(baselines, "_kept", functools.cache(baselines._measured))
 
     def rate(us, other_processes):
         clock.sample = lambda *_, **__: us
         clock.reported = CALM | {"other_processes": other_processes}
-        return peak.peak_for([]).tflop_per_s
+        return baselines.peak_for([]).tflop_per_s
 
     slowed = rate(0.002, other_processes=1)
     alone = rate(0.001, other_processes=0)

@@ -10,7 +10,7 @@ from gpukit.errors import UsageError
 from gpukit.ladders import atlas, crf, layernorm, lstm, maxout, precompile, softmax
 from gpukit.measure.inputs import Sample
 from gpukit.measure.race import verify
-from gpukit.measure.rounds import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS
+from gpukit.measure.rounds import MAX_ROUNDS, MIN_ROUNDS, USUAL_ROUNDS
 from gpukit.ops.reduction.plan import Slices
 from gpukit.results.timing import NotMeasured
 from tests.helpers import normal
@@ -32,7 +32,7 @@ def test_speedup_and_the_order_of_samples(clock):
 
 @pytest.mark.parametrize(
     ("noise", "budget", "rounds"),
-    [(0.0001, 60, USUAL_ROUNDS), (0.1, 60, MOST_ROUNDS), (0.1, 0, FEWEST_ROUNDS)],
+    [(0.0001, 60, USUAL_ROUNDS), (0.1, 60, MAX_ROUNDS), (0.1, 0, MIN_ROUNDS)],
 )
 def test_sampling_ends_when_narrow_or_out_of_time(clock, noise, budget, rounds):
     clock.noise = noise

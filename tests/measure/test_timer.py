@@ -9,7 +9,7 @@ import pytest
 
 import gpukit
 from gpukit.device.current import current
-from gpukit.measure import rounds, throttling, timer
+from gpukit.measure import other_processes, power, rounds, timer
 from gpukit.results.claims import Verdict, judge
 
 EAGER_TIMES = timer.eager_times
@@ -37,7 +37,7 @@ def test_an_impossible_time_is_flagged_and_gets_no_verdict(clock, us, nbytes, wo
 
 def test_rounds_are_dropped_while_the_gpu_throttles(clock, monkeypatch):
     monkeypatch.setattr(rounds, "REPORTING_LAG", 0.002)
-    monkeypatch.setattr(throttling, "REPORTING_LAG", 0.002)
+    monkeypatch.setattr(power, "REPORTING_LAG", 0.002)
     asked = itertools.count()
 
     def conditions():
@@ -50,7 +50,7 @@ def test_rounds_are_dropped_while_the_gpu_throttles(clock, monkeypatch):
 
 
 def test_a_gpu_that_never_stops_throttling_gives_no_verdict(clock, monkeypatch):
-    monkeypatch.setattr(throttling, "COOLING_SECONDS", 0.1)
+    monkeypatch.setattr(power, "COOLING_SECONDS", 0.1)
     clock.reported = CALM | {"throttled": ["power brake"]}
     race = gpukit.race({"a": lambda: clock.takes(200), "b": lambda: clock.takes(100)}, budget=0)
     assert verdict(race).outcome == "not measured" and "throttling" in verdict(race).reason
@@ -66,7 +66,8 @@ def test_the_handover_to_another_stream_decides_no_verdict(clock):
     assert "another stream" in race["a"].note and verdict(race).outcome == "inconclusive"
 
 
-def test_a_verdict_says_what_it_was_reached_beside(clock):
+def test_a_verdict_says_what_it_was_reached_beside(clock, monkeypatch):
+    monkeypatch.setattr(other_processes, "workers", set())  # An earlier test may have left some.
     clock.reported = CALM | {"other_processes": 1}
     race = gpukit.race({"a": lambda: clock.takes(200), "b": lambda: clock.takes(100)}, budget=0)
     expected = ["a is unchecked", "another process was using the GPU", "b is unchecked"]

@@ -105,7 +105,7 @@ SPREADS = {  # of the logarithm of a ratio over cases, each with its mean
 
 
 @pytest.mark.parametrize("spread", SPREADS)
-@pytest.mark.parametrize("cases", [statistics.FEWEST_CASES, 72])
+@pytest.mark.parametrize("cases", [statistics.MIN_CASES, 72])
 def test_a_mean_across_cases(spread, cases):
     draw, mean = SPREADS[spread]
     runs = np.exp(draw(np.random.default_rng(0), (700, cases)))

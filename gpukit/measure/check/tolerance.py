@@ -14,7 +14,7 @@ import numpy as np
 # The terms are taken to be this many times the geometric mean of the neighbours. For normal data
 # that is about two standard deviations.
 TERMS_OVER_MEAN = 4
-FEWEST_NEIGHBOURS = 16  # A shorter row or column says too little about its own scale.
+MIN_NEIGHBOURS = 16  # A shorter row or column says too little about its own scale.
 # The largest elements are a mask, such as -1e9, if all others are this many times smaller.
 MASK_OVER_VALUES = 256
 _TILE_SIZE = 2**16  # This many elements are taken at once, so that temporaries stay in the cache.
@@ -65,12 +65,12 @@ def _relative_means(sums: np.ndarray | None, mean_log: float) -> np.ndarray | No
     if sums is None:
         return None
     logs, usable = sums.T
-    return np.exp(np.where(usable >= FEWEST_NEIGHBOURS, logs / usable - mean_log, 0))
+    return np.exp(np.where(usable >= MIN_NEIGHBOURS, logs / usable - mean_log, 0))
 
 
 def empty_sums(count: int, length: int) -> np.ndarray | None:
     """Make a survey's sums for ``count`` rows, or columns, of this length."""
-    return np.zeros((count, 2)) if length >= FEWEST_NEIGHBOURS else None
+    return np.zeros((count, 2)) if length >= MIN_NEIGHBOURS else None
 
 
 def tiles(matrix: np.ndarray) -> Iterator[Tile]:

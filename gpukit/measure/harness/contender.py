@@ -30,7 +30,7 @@ MAX_DESCRIBED = 6
 # finds one bad call in ten 999 times in 1,000. Slow work gets only what fits in MAX_SECONDS.
 ENOUGH_COMPARED = 66
 MAX_SECONDS = 0.05
-FEWEST_IN_A_ROW = 12  # Timing compares every other call of short work, which could miss a pattern.
+MIN_IN_A_ROW = 12  # Timing compares every other call of short work, which could miss a pattern.
 
 
 class Outcome(NamedTuple):
@@ -355,9 +355,9 @@ class Contender:
         wall_us = self.entry.measured.wall_us
         lacking = ENOUGH_COMPARED - self._compared if wall_us else 0
         # A busy machine must not cut short the few calls that are quick by their own time.
-        fewest = 1 if FEWEST_IN_A_ROW * (wall_us or 0) > 1e6 * MAX_SECONDS else FEWEST_IN_A_ROW
+        fewest = 1 if MIN_IN_A_ROW * (wall_us or 0) > 1e6 * MAX_SECONDS else MIN_IN_A_ROW
         deadline = time.monotonic() + MAX_SECONDS
-        for done in range(1, max(lacking, FEWEST_IN_A_ROW) + 1):
+        for done in range(1, max(lacking, MIN_IN_A_ROW) + 1):
             self.prepare()
             self.poison_outputs()
             self.check_sample(self.run(work))

@@ -1,15 +1,14 @@
 """A ``Race`` compares the timings of contenders that ran in the same rounds."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from gpukit.results import evidence, explanation
-from gpukit.results.statistics import Estimate, Speedup, paired_ratio
+from gpukit.results.statistics import Estimate, Speedup, median, paired_ratio
 from gpukit.results.timing import display
-from gpukit.results.timing.plausibility import doubt_impossible_times
 from gpukit.results.timing.schema import (
     ARITHMETIC,
     COPIES,
@@ -28,6 +27,11 @@ LAUNCH_SHARE = 0.2
 LONGER_CALL = 1.1
 LONGER_CALL_US = 10
 SUSTAINED = "it was timed in sustained use, at the power cap"
+# No kernel is far quicker than an empty one. Two events with nothing between them read 0.4 of it.
+MIN_OF_EMPTY = 0.6
+# Work that only reads reaches 1.1 times the copy limit. In a warm cache it can do better.
+MAX_OF_LIMIT_COLD = 2
+MAX_OF_LIMIT_WARM = 4
 
 
 def is_longer_call(us: float, rivals_us: float) -> bool:
@@ -55,7 +59,7 @@ class Race(BaseModel):
 
     @model_validator(mode="after")
     def _doubt_the_impossible(self) -> Self:
-        doubt_impossible_times(self.timings, self.contenders, self.cold)
+        _doubt_impossible_times(self.timings, self.contenders, self.cold)
         return self
 
     @property
@@ -262,6 +266,28 @@ class Race(BaseModel):
 
     def _repr_html_(self) -> str:
         return display.warnings(self.problems()) + display.table(self.rows())
+
+
+def _doubt_impossible_times(
+    timings: Mapping[str, Timing], contenders: Collection[str], cold: bool
+) -> None:
+    """Set the ``doubt`` of each contender that far outruns an empty launch or the copy limit."""
+    us = {name: median(timing.samples).value for name, timing in timings.items() if timing.samples}
+    empty_us = us.get(EMPTY, 0)
+    copy_us = min((us[name] for name in COPIES if name in us), default=0)
+    max_of_limit = MAX_OF_LIMIT_COLD if cold else MAX_OF_LIMIT_WARM
+    for name in us.keys() & contenders:
+        timing = timings[name]
+        if us[name] < MIN_OF_EMPTY * empty_us and timing.method != "ungated":
+            timing.doubt = (
+                f"it takes less than an empty launch ({empty_us:.1f} µs), so it launches no "
+                "kernel on this GPU's primary context before it returns"
+            )
+        elif copy_us > max_of_limit * us[name]:
+            timing.doubt = (
+                f"it is {copy_us / us[name]:.1f} times as fast as a copy of nbytes, so some of "
+                "its work is not timed, or nbytes is too large"
+            )
 
 
 def _eager_ratio(above: Timing, below: Timing) -> Estimate:

@@ -20,7 +20,7 @@ WHOLE_CASE = "whole case"  # This stands for every contender of a case that did 
 
 # Counters explain a call only if the kernels without them take at most this share of its kernels'
 # time.
-MOST_UNCOUNTED_SHARE = 0.05
+MAX_UNCOUNTED_SHARE = 0.05
 
 HOST_BOUND = 1.1  # The host binds a contender whose eager call takes this many times its GPU time.
 
@@ -149,7 +149,7 @@ class Timing(BaseModel):
         if not self.counted:
             return self.uncounted or "none were recorded"
         uncounted_us = sum(each.us for each in self.kernels or () if not each.counters)
-        if uncounted_us > MOST_UNCOUNTED_SHARE * (self.kernel_us or 0):
+        if uncounted_us > MAX_UNCOUNTED_SHARE * (self.kernel_us or 0):
             return "it makes too many launches to count"
         return ""
 
