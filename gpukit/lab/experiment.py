@@ -12,13 +12,11 @@ from typing import Any, TypeVar
 from IPython.core.getipython import get_ipython
 
 from gpukit import code_digest, digests, files, fingerprint
-from gpukit.device import sanitizing
 from gpukit.errors import UsageError
 from gpukit.lab import cells, commands, display, export, findings, journal, swept
 from gpukit.lab.findings import Finding, Findings
 from gpukit.lab.mistakes import in_one_line
 from gpukit.lab.record_source import parameters_and_record
-from gpukit.lab.rehearsal import Rehearsal
 from gpukit.lab.replay import Replay
 from gpukit.lab.request import Bound, LiveCase, Provenance, Request
 from gpukit.lab.session import Session
@@ -46,6 +44,8 @@ class Experiment:
     ``seed``, and ``cold`` (whether to empty the L2 cache before each sample).
     """
 
+    _session_type = Session  # A process under compute-sanitizer uses one that times nothing.
+
     def __init__(self, name: str, namespace: dict[str, Any] | None = None) -> None:
         if not re.fullmatch(r"\w[\w .+-]*", name) or name == "index":
             raise UsageError(f"an experiment's name must be a plain file name, not {name!r}")
@@ -68,10 +68,9 @@ class Experiment:
             self._run = Replay(name, replayed, self._parameters, self._folder, bool(self._shell))
         else:
             history = self._shell.user_ns["In"] if self._shell else ()
-            kind = Rehearsal if sanitizing.active() else Session
             history = namespace.get("In", history)
             inputs = fingerprint.paths_among(self._given[key] for key in self._parameters)
-            self._run = kind(name, self._parameters, self._folder, history, inputs)
+            self._run = self._session_type(name, self._parameters, self._folder, history, inputs)
         self.machine = self._run.record.machine
         self.measured_with = dict(self._run.record.parameters)
 

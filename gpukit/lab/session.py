@@ -19,7 +19,7 @@ from gpukit.errors import UnavailableError
 from gpukit.lab import change
 from gpukit.lab.journal import Entry, Journal
 from gpukit.lab.request import LiveCase, Provenance, Request, fields_from, trial_of
-from gpukit.lab.sanitized import Sanitized
+from gpukit.lab.sanitizer import SanitizerResult
 from gpukit.measure import other_processes
 from gpukit.measure.counters import add_counters
 from gpukit.measure.race import measure, verify
@@ -59,7 +59,7 @@ class Session:
         self._cells = cells  # This is IPython's own list, which grows as the notebook runs.
         self._journal = Journal(folder, self.record, list(inputs))
         self._asked_before = len(paths.asked)
-        self._sanitized = Sanitized.handed_over()
+        self._sanitizer = SanitizerResult.from_environment()
         self._bytes: dict[str, int] = {}  # Each case takes this many bytes of the record.
 
     @property
@@ -72,7 +72,7 @@ class Session:
         def run(setup: Callable[[], Any]) -> dict[str, Any]:
             trial = trial_of(setup)
             seed = self.record.seed + len(self._bytes)
-            trial = self._sanitized.applied_to(request.name, trial)
+            trial = self._sanitizer.apply(request.name, trial)
             if self.leaves_record:
                 # Other contenders' counters are read later, if they are asked for.
                 counters = bool(trial.remote)
@@ -105,7 +105,7 @@ class Session:
     def _each(self, request: Request, pending: Any, run: Run) -> tuple[list[LiveCase], Provenance]:
         """Each case comes from the journal if it can, and is otherwise run and put there."""
         reached = code_digest.of((request.function, request.contenders, request.budget))
-        findings = self._sanitized.findings.get(request.name)
+        findings = self._sanitizer.findings.get(request.name)
         code = digests.of_text(sorted(set(self._cells)), reached.digest, findings)
         cases = []
         provenance = Provenance(modules=digests.users_modules())
@@ -143,7 +143,7 @@ class Session:
         self.record.diff = in_code(found.diff)
         self.record.no_change = found.no_change
         sweeps = dict.fromkeys(case.sweep for case in cases if case.contenders)
-        self.record.sanitizer = self._sanitized.sentence(sweeps)
+        self.record.sanitizer = self._sanitizer.sentence(sweeps)
         self.record.seconds = round(time.monotonic() - self._began, 1)
         if self.leaves_record:
             self.record.save(self._folder / f"{self.record.notebook}.json")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpukit.device import sanitizing
+from gpukit.device import sanitizer
 from gpukit.device.current import current
 from gpukit.device.interface import Timer, Work
 from gpukit.device.kernel import builtin, geometry_of
@@ -17,7 +17,7 @@ MAX_LOOPED_US = 500  # A longer call is timed well enough alone.
 
 
 def timer() -> Timer:
-    if sanitizing.active():
+    if sanitizer.active():
         raise UnavailableError("nothing is timed under compute-sanitizer")
     return current().timer()
 

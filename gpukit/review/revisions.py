@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO
 
 from gpukit import digests, files, fingerprint, git, paths, processes
-from gpukit.device import sanitizing
+from gpukit.device import sanitizer
 from gpukit.errors import UsageError
 from gpukit.paths import WORK_TREE, Checkout, without_passwords
 from gpukit.processes import log_tail
@@ -62,7 +62,7 @@ class Build:
         self.revision = revision
         self.command = command
         self.failure = ""
-        self._environment = sanitizing.original_environment()
+        self._environment = sanitizer.original_environment()
         state = fingerprint.of_project([revision.folder]) if revision.is_work_tree else ""
         self.sources, digest = _sources(revision, left_out if command else None, state)
         self.key = digests.of_text(digest, command and self._tools(command))[:24]

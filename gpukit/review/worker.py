@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukit import digests, files, processes
-from gpukit.device import sanitizing, transfer
+from gpukit.device import sanitizer, transfer
 from gpukit.device.arrays import is_array, to_device, view_of
 from gpukit.device.buffers import fingerprints
 from gpukit.errors import UsageError
@@ -48,7 +48,7 @@ class Worker:
         # Two revisions' extensions of one name must not be compiled into one folder.
         home = places.built or files.cache_folder("extensions")
         extensions = home / "extensions" / digests.of_text(str(places.file), function)[:16]
-        environment = sanitizing.workers_environment() | {"TORCH_EXTENSIONS_DIR": str(extensions)}
+        environment = sanitizer.worker_environment() | {"TORCH_EXTENSIONS_DIR": str(extensions)}
         with tempfile.TemporaryFile() as heartbeat, theirs:
             heartbeat.truncate(8)
             self._heartbeat = mmap.mmap(heartbeat.fileno(), 8)
@@ -62,11 +62,11 @@ class Worker:
                 files.IMPORTED_FROM,
             ]
             self._process = processes.start(
-                [*sanitizing.command(), *command],
+                [*sanitizer.command(), *command],
                 cwd=places.built / "copy" if places.built else places.file.parent,
                 env=environment,
                 pass_fds=descriptors,
-                stdout=None if sanitizing.active() else self._log,
+                stdout=None if sanitizer.active() else self._log,
             )
         self._stop = weakref.finalize(self, processes.stop, self._process)
         other_processes.workers.add(self)

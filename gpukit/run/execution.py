@@ -22,7 +22,8 @@ from papermill.translators import PythonTranslator, papermill_translators
 
 from gpukit import files
 from gpukit.errors import GpukitError, UsageError
-from gpukit.lab import commands, sanitized
+from gpukit.lab import commands
+from gpukit.lab.sanitizer import VARIABLE as SANITIZER_VARIABLE
 from gpukit.parameters import PATHS
 from gpukit.paths import without_passwords, without_paths
 from gpukit.report import export
@@ -72,7 +73,7 @@ def run(
 ) -> Summary | None:
     """Execute the notebook, and only then replace its page and executed copy in ``folder``."""
     findings = sanitizer.check(notebook, values, sanitize).model_dump_json()
-    with patch.dict(os.environ, {sanitized.VARIABLE: findings, "GPUKIT_OUT": str(folder)}):
+    with patch.dict(os.environ, {SANITIZER_VARIABLE: findings, "GPUKIT_OUT": str(folder)}):
         executed = _execute(notebook, values, folder)
     executed.metadata.pop("papermill", None)  # It holds this machine's paths.
     summary = export.summary_of(executed)

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import nbformat
-
 from gpukit import files
 from gpukit.errors import UsageError
 from gpukit.lab.record_source import record_to_replay, without_gpu
@@ -34,6 +32,25 @@ class Notebook:
             )
         return {key: convert(key, value, self.parameters[key].type) for key, value in known.items()}
 
+    def with_values(self, values: Mapping[str, Any]) -> Any:
+        """Return the notebook with a cell that sets these values."""
+        from papermill.parameterize import parameterize_notebook
+
+        node = _read(self.path)
+        node.metadata.papermill = {}
+        for cell in node.cells:
+            cell.metadata.setdefault("tags", [])
+        return parameterize_notebook(node, values, kernel_name="python3", language="python")
+
+
+def _read(path: Path) -> Any:
+    import nbformat  # It takes seconds, which a process under compute-sanitizer need not spend.
+
+    try:
+        return nbformat.reads(path.read_text("utf-8-sig"), as_version=4)
+    except (OSError, ValueError, AttributeError, nbformat.ValidationError):
+        raise UsageError(f"{path} is not a readable Jupyter notebook.") from None
+
 
 def bundled() -> list[str]:
     return sorted(path.stem for path in files.NOTEBOOKS.glob("*.ipynb"))
@@ -44,10 +61,7 @@ def find(name: str) -> Notebook:
     path = files.NOTEBOOKS / f"{name}.ipynb" if name in bundled() else Path(name)
     if not path.is_file():
         raise unknown("notebook", name, [*bundled(), *map(str, Path().glob("*.ipynb"))])
-    try:
-        cells = nbformat.reads(path.read_text("utf-8-sig"), as_version=4).cells
-    except (OSError, ValueError, AttributeError, nbformat.ValidationError):
-        raise UsageError(f"{name} is not a readable Jupyter notebook.") from None
+    cells = _read(path).cells
     code = [c for c in cells if "injected-parameters" not in c.metadata.get("tags", [])]
     tagged = [n for n, cell in enumerate(code) if "parameters" in cell.metadata.get("tags", [])]
     if not tagged:

@@ -1,11 +1,14 @@
 """Taking a user's notebook through compute-sanitizer, before it is run and timed.
 
-Each of the three tools runs the notebook's cells up to its last sweep. What they find goes to the
-real run by a variable of the environment, and makes those contenders wrong there.
+``check`` starts each of the three tools on ``run_cells``, which runs the cells up to the last
+sweep. There each contender is called once, on its sweep's smallest case, between two marks in the
+output. So whatever a tool prints between them is about that contender. The findings go to the real
+run by a variable of the environment, and make those contenders wrong there.
 """
 
 import itertools
 import json
+import math
 import os
 import re
 import shutil
@@ -18,19 +21,25 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import nbformat
-from papermill.iorw import load_notebook_node
-from papermill.parameterize import parameterize_notebook
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
 from gpukit import files, processes
 from gpukit.backends import doctor
-from gpukit.device import sanitizing
-from gpukit.errors import UsageError
+from gpukit.device import sanitizer
+from gpukit.device.copies import private_copy
+from gpukit.device.current import current
+from gpukit.errors import UnavailableError, UsageError
+from gpukit.lab import magic
+from gpukit.lab.experiment import Experiment
 from gpukit.lab.record_source import without_gpu
-from gpukit.lab.rehearsal import MARK, THE_END
-from gpukit.lab.sanitized import Sanitized
+from gpukit.lab.request import LiveCase, Provenance, Request, trial_of
+from gpukit.lab.sanitizer import SanitizerResult
+from gpukit.lab.session import Session
 from gpukit.paths import label_of, without_paths
 from gpukit.processes import log_tail
+from gpukit.results.record import Case
+from gpukit.results.timing import WHOLE_CASE, Timing
 from gpukit.run.notebooks import Notebook
 
 TOOLS = {
@@ -38,14 +47,18 @@ TOOLS = {
     "racecheck": [],
     "initcheck": ["--check-api-memory-access", "no"],
 }
-MOST_SECONDS = 600
+MARK = "gpukit calls "
+THE_END = None, "the end"  # This last mark shows that the GPU was still working.
+_UNTIMED = "nothing is timed under compute-sanitizer"
+_PRINTING_SECONDS = 0.05  # The sanitizer prints from another process, which needs a moment.
+MAX_SECONDS = 600
 _PROGRESS_SECONDS = 15
 # A tool says nothing after this many reports, of which each thread can cause one.
-MOST_PRINTED = 5000
+MAX_REPORTS = 5000
 # Failed API calls are not counted, since the bindings and gpukit probe the driver with them.
 _OPTIONS = ["--report-api-errors", "no", "--show-backtrace", "no", "--launch-timeout", "120"]
-_OPTIONS += ["--target-processes", "application-only", "--print-limit", str(MOST_PRINTED)]
-_PROGRAM = "import sys; from gpukit.lab.rehearsal import run_cells; run_cells(sys.argv[1])"
+_OPTIONS += ["--target-processes", "application-only", "--print-limit", str(MAX_REPORTS)]
+_PROGRAM = "import sys; from gpukit.run.sanitizer import run_cells; run_cells(sys.argv[1])"
 _FINDING = re.compile(
     r"^=+ (?:Error: )?(?P<what>(?:Invalid|Uninitialized|Out-of-range|Misaligned) [^\n]*|Race "
     r"reported between \w+ access)\s+(?:=+\s+)?at (?P<kernel>[^\n]+?)\+0x[0-9a-f]+"
@@ -67,26 +80,28 @@ _OWN_CUDA = re.compile(r"^%%kernel\b|^[^#\n]*(?<![\w.])(gpukit\.)?(Kernel|Module
 _IMPORT = re.compile(r"^\s*(?:from|import) (\w[\w.]*)", re.MULTILINE)
 
 
-def check(notebook: Notebook, values: dict[str, Any], wanted: bool | None) -> Sanitized:
+def check(notebook: Notebook, values: dict[str, Any], wanted: bool | None) -> SanitizerResult:
     """Return what the sanitizer finds in the notebook, or why it was not asked.
 
     If ``wanted`` is None, it is asked only about CUDA source of the user's own.
     """
     source = values.get("source") or getattr(notebook.parameters.get("source"), "default", "")
     if without_gpu() or source == "recorded" or values.get("record"):
-        return Sanitized(why_not="it needs a GPU")
+        return SanitizerResult(why_not="it needs a GPU")
     if wanted is False:
-        return Sanitized(why_not="--no-sanitize was given")
+        return SanitizerResult(why_not="--no-sanitize was given")
     if not wanted and notebook.path.parent == files.NOTEBOOKS:
-        return Sanitized(why_not="gpukit's own kernels go through it in its tests")
+        return SanitizerResult(why_not="gpukit's own kernels go through it in its tests")
     if not (cells := _cells_up_to_last_sweep(notebook, values)):
-        return Sanitized(why_not="the notebook has no sweep")
+        return SanitizerResult(why_not="the notebook has no sweep")
     if not wanted and not _has_own_cuda(cells, notebook.path.parent):
-        return Sanitized(why_not="a notebook with no Kernel or Module of its own needs --sanitize")
+        return SanitizerResult(
+            why_not="a notebook with no Kernel or Module of its own needs --sanitize"
+        )
     if not shutil.which("compute-sanitizer"):
         if wanted:
             raise UsageError("--sanitize needs the CUDA toolkit's compute-sanitizer on PATH.")
-        return Sanitized(why_not="it is not installed")
+        return SanitizerResult(why_not="it is not installed")
     print("Checking it with compute-sanitizer first", file=sys.stderr, flush=True)
     found = _sanitize(cells, notebook.path.parent)
     if trouble := found.doubt or (not found.sweeps and found.stopped):
@@ -103,15 +118,15 @@ def _has_own_cuda(cells: list[str], folder: Path) -> bool:
     return any(map(_OWN_CUDA.search, [code, *modules]))
 
 
-def _sanitize(cells: list[str], cwd: Path) -> Sanitized:
-    found = Sanitized(why_not="it reached no sweep")
+def _sanitize(cells: list[str], cwd: Path) -> SanitizerResult:
+    found = SanitizerResult(why_not="it reached no sweep")
     finished: dict[str, set[str]] = {}
     pending = list(TOOLS)
     at_once = 1 if doctor.is_exclusive() else len(TOOLS)
     while pending:
         tools, pending = pending[:at_once], pending[at_once:]
         for tool, output in _run(tools, cells, cwd, found).items():
-            marks = [stretch[:2] for stretch in _stretches(_while_reporting(output))]
+            marks = [section[:2] for section in _sections(_up_to_print_limit(output))]
             finished[tool] = {sweep for sweep, name in marks if sweep and not name}
             new = list(findings_in(tool, output))
             for sweep, name, finding in new:
@@ -135,17 +150,12 @@ def _doubt(tool: str, output: str) -> str:
     if any(map(_TROUBLE.search, others)):
         return f"{tool} printed “{without_paths(others[0])[:200]}”"
     if sum(bool(_NO_ERRORS.fullmatch(line)) for line in lines) < max(lines.count(_BANNER), 1):
-        return f"{tool} gave no summary: it failed, or took over {MOST_SECONDS} s"
+        return f"{tool} gave no summary: it failed, or took over {MAX_SECONDS} s"
     return ""
 
 
 def _cells_up_to_last_sweep(notebook: Notebook, values: dict[str, Any]) -> list[str]:
-    with tempfile.NamedTemporaryFile("w", suffix=".ipynb") as plain:
-        plain.write(notebook.path.read_text("utf-8-sig"))
-        plain.flush()
-        node: nbformat.NotebookNode = load_notebook_node(plain.name)
-    node = parameterize_notebook(node, values, kernel_name="python3", language="python")
-    cells = [cell.source for cell in node.cells if cell.cell_type == "code"]
+    cells = [cell.source for cell in notebook.with_values(values).cells if cell.cell_type == "code"]
     if not any("Experiment" in cell for cell in cells):
         return []
     # A sweep may also be called by a function from elsewhere, and then every cell is needed.
@@ -154,7 +164,9 @@ def _cells_up_to_last_sweep(notebook: Notebook, values: dict[str, Any]) -> list[
     return cells if is_in_a_function else cells[: last + 1]
 
 
-def _run(tools: Sequence[str], cells: list[str], cwd: Path, found: Sanitized) -> dict[str, str]:
+def _run(
+    tools: Sequence[str], cells: list[str], cwd: Path, found: SanitizerResult
+) -> dict[str, str]:
     """Run the tools side by side, and return what each has printed."""
     with tempfile.TemporaryDirectory(prefix="gpukit") as folder, ExitStack() as stack:
         script = Path(folder) / "cells.json"
@@ -169,17 +181,21 @@ def _run(tools: Sequence[str], cells: list[str], cwd: Path, found: Sanitized) ->
         began = time.monotonic()
         for tool in tools:
             command = ["compute-sanitizer", "--tool", tool, *_OPTIONS, *TOOLS[tool]]
-            told = {"findings": found.findings, "command": command, "environment": dict(os.environ)}
+            settings = {
+                "findings": found.findings,
+                "command": command,
+                "environment": dict(os.environ),
+            }
             process = processes.start(
                 [*command, sys.executable, "-c", _PROGRAM, script],
                 cwd=cwd,
-                env=environment | {sanitizing.VARIABLE: json.dumps(told)},
+                env=environment | {sanitizer.VARIABLE: json.dumps(settings)},
                 stdout=stack.enter_context((Path(folder) / tool).open("ab")),
             )
             stack.callback(processes.stop, process)
             running.append(process)
         for tool, process in zip(tools, running, strict=True):
-            while not _has_ended(process) and (seconds := time.monotonic() - began) < MOST_SECONDS:
+            while not _has_ended(process) and (seconds := time.monotonic() - began) < MAX_SECONDS:
                 # A revision's build takes place here, and can take minutes.
                 latest = log_tail(Path(folder) / tool).rpartition("\n")[2].strip()
                 print(f"  {tool}, {seconds:.0f} s: {latest[:100]}", file=sys.stderr, flush=True)
@@ -192,36 +208,36 @@ def _has_ended(process: subprocess.Popen[bytes]) -> bool:
     return process.returncode is not None
 
 
-def _while_reporting(output: str) -> str:
+def _up_to_print_limit(output: str) -> str:
     """Cut the output where the tool fell silent, since nothing later was seen to be clean."""
-    last = next(itertools.islice(_REPORT.finditer(output), MOST_PRINTED - 1, None), None)
+    last = next(itertools.islice(_REPORT.finditer(output), MAX_REPORTS - 1, None), None)
     return output[: last.start()] if last else output
 
 
-def _stretches(output: str) -> Iterator[tuple[str | None, str | None, str]]:
+def _sections(output: str) -> Iterator[tuple[str | None, str | None, str]]:
     """Yield the sweep and the contender of each mark, with what was printed after it."""
-    for stretch in output.split(f"\n{MARK}")[1:]:
-        mark, _, text = stretch.partition("\n")
+    for section in output.split(f"\n{MARK}")[1:]:
+        mark, _, text = section.partition("\n")
         sweep, contender = json.loads(mark)
         yield sweep, contender, text
 
 
 def findings_in(tool: str, output: str) -> Iterator[tuple[str, str, str]]:
     """Yield the sweep, the name and the first finding of each contender that has one."""
-    for sweep, contender, text in _stretches(output):
-        found = _FINDING.finditer(_OLDER_PLACE.sub(_in_todays_form, text))
+    for sweep, contender, text in _sections(output):
+        found = _FINDING.finditer(_OLDER_PLACE.sub(_to_current_format, text))
         if tool != "memcheck":
             found = (e for e in found if e["file"] and not _LIBRARY_KERNEL.search(e["kernel"]))
         if sweep and contender and (first := next(found, None)):
-            yield sweep, contender, f"compute-sanitizer's {tool} found {_described(first)}"
+            yield sweep, contender, f"compute-sanitizer's {tool} found {_describe(first)}"
 
 
-def _in_todays_form(place: re.Match[str]) -> str:
+def _to_current_format(place: re.Match[str]) -> str:
     offset, line, kernel = place.groups()
     return f"at {kernel}+{offset}" + (f" in {line}" if line else "")
 
 
-def _described(finding: re.Match[str]) -> str:
+def _describe(finding: re.Match[str]) -> str:
     what = finding["what"].strip().replace("__", "")
     what = (
         "a race on shared memory" if what.startswith("Race") else f"an {what[0].lower()}{what[1:]}"
@@ -232,3 +248,78 @@ def _described(finding: re.Match[str]) -> str:
     file = finding["file"]
     label = label_of(Path(file)) if Path(file).is_absolute() else file
     return f"{what}, in {kernel} at {label}:{finding['line']}"
+
+
+def run_cells(file: str) -> None:
+    """Run under a tool. Stop at a cell that fails, since a later one may do harm without it."""
+    Experiment._session_type = _UntimedSession
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    magic.load_ipython_extension(shell)
+    for cell in json.loads(Path(file).read_text()):
+        result = shell.run_cell(cell, store_history=True)
+        if error := result.error_before_exec or result.error_in_exec:
+            start = cell.strip().partition("\n")[0]
+            why = f"{type(error).__name__}: {error}".partition("\n")[0]
+            return _print_mark(None, f"the cell that starts `{start}` stopped it with {why}")
+    _mark(*THE_END)
+
+
+class _UntimedSession(Session):
+    """It calls each contender once between two marks, and times and writes nothing."""
+
+    def sweep(self, request: Request) -> tuple[list[LiveCase], Provenance]:
+        if request.cases:
+            _, setup = min(request.cases, key=lambda case: _size(case[0]))
+            with suppress(UnavailableError, MemoryError):
+                _call_each(request.name, setup)
+        return self.observe(request)
+
+    def observe(self, request: Request) -> tuple[list[LiveCase], Provenance]:
+        timings = {WHOLE_CASE: Timing(status="unavailable", note=_UNTIMED)}
+        cases = [Case(sweep=request.name, parameters=p, timings=timings) for p, _ in request.cases]
+        return [LiveCase.of(case) for case in cases], Provenance()
+
+    def finish(self, *_: Any) -> Any:
+        raise UsageError(_UNTIMED)
+
+
+def _size(value: Any) -> float:
+    """Return the product of a case's numbers, which stands for its size."""
+    if isinstance(value, dict):
+        return _size(list(value.values()))
+    if isinstance(value, list):
+        return math.prod(map(_size, value))
+    return max(abs(value), 1) if isinstance(value, int | float) else 1
+
+
+def _call_each(sweep: str, setup: Any) -> None:
+    if cupy := sys.modules.get("cupy"):
+        cupy.cuda.set_allocator(None)  # A pool would hide overruns.
+    already_wrong = sanitizer.setting("findings").get(sweep, {})
+    trial = trial_of(setup)
+    with trial.start_remote() as guests:
+        works = dict(trial.contenders)
+        works.update({g.entry.name: lambda *_, g=g: g.ask("call_once") for g in guests})
+        for name, work in works.items():
+            if name not in already_wrong:
+                if trial.reset:
+                    trial.reset()
+                args = private_copy(trial.args).value
+                _mark(sweep, name)
+                with suppress(Exception):  # The race itself will say why it fails.
+                    work(*args)
+                _mark(None, None)
+    for guest in guests:
+        if guest.worker:
+            guest.worker.hang_up()  # The tool prints no summary for a process that is killed.
+    _mark(sweep, None)
+
+
+def _mark(sweep: str | None, contender: str | None) -> None:
+    current().synchronize()
+    _print_mark(sweep, contender)
+
+
+def _print_mark(sweep: str | None, text: str | None) -> None:
+    time.sleep(_PRINTING_SECONDS)
+    os.write(1, f"\n{MARK}{json.dumps([sweep, text])}\n".encode())

@@ -14,7 +14,7 @@ import gpukit
 from gpukit import cli
 from gpukit.backends import doctor
 from gpukit.errors import UsageError
-from gpukit.lab.sanitized import Sanitized
+from gpukit.lab.sanitizer import SanitizerResult
 from gpukit.measure.race import verify
 from gpukit.review import isolated
 from gpukit.run import execution, notebooks, sanitizer
@@ -214,7 +214,7 @@ def test_an_exclusive_gpu_gets_one_process_at_a_time(
     driver = SimpleNamespace(cuInit=lambda flags: 0, cuDeviceGetAttribute=attribute)
     monkeypatch.setattr(doctor, "_driver", lambda: driver)
     found = sanitizer.check(notebook_of(tmp_path, []), {}, None)
-    assert found == Sanitized(why_not=found.why_not, sweeps=["sizes"])
+    assert found == SanitizerResult(why_not=found.why_not, sweeps=["sizes"])
     assert len(tools.passes) == passes and sum(map(len, tools.passes)) == 3
 
 
@@ -284,7 +284,7 @@ def test_a_tool_that_fell_silent_clears_nobody(
         return {tool: "".join([first, noisy.get(tool, ""), *rest]) for tool in tools}
 
     monkeypatch.setattr(sanitizer, "_run", run)
-    monkeypatch.setattr(sanitizer, "MOST_PRINTED", 5)
+    monkeypatch.setattr(sanitizer, "MAX_REPORTS", 5)
     monkeypatch.setattr(sanitizer, "without_gpu", lambda: False)
     monkeypatch.setattr(shutil, "which", lambda name: name)
     found = sanitizer.check(notebook_of(tmp_path, []), {}, wanted=True)

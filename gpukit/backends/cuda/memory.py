@@ -17,7 +17,7 @@ from cuda.bindings import driver
 
 from gpukit.backends.cuda import context, streams
 from gpukit.backends.cuda.context import attach, ok, relaxed
-from gpukit.device import sanitizing
+from gpukit.device import sanitizer
 from gpukit.device.interface import Allocation
 from gpukit.device.ownership import StreamScope, Usage, this_thread
 from gpukit.errors import DeviceError, OutOfMemoryError
@@ -44,7 +44,7 @@ _pauses: list[None] = []
 _in_foreign_graphs: list["Block"] = []
 # compute-sanitizer needs each array to be an allocation of its own, since a pool pads and reuses
 # its blocks. That hides overruns, and reads of unwritten memory.
-exact = sanitizing.active()
+exact = sanitizer.active()
 
 
 @functools.cache

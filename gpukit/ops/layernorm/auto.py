@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpukit import reference
-from gpukit.device import sanitizing
+from gpukit.device import sanitizer
 from gpukit.device.transfer import to_host
 from gpukit.measure.check.matching import matches
 from gpukit.measure.inputs import Sample, random
@@ -29,7 +29,7 @@ def best_block_size(
 
     Return None under the emulator or compute-sanitizer, where there is no speed to tune.
     """
-    if not on_gpu() or sanitizing.active():
+    if not on_gpu() or sanitizer.active():
         return None
     x = random((rows.outer, rows.length), dtype, seed=0)
     sample = Sample(rows, seed=0)

@@ -10,23 +10,22 @@ from pydantic import BaseModel
 from gpukit.measure.entry import WrongResult
 from gpukit.measure.trial import Trial
 
-VARIABLE = "GPUKIT_SANITIZED"
+VARIABLE = "GPUKIT_SANITIZER_RESULT"
 
 
-class Sanitized(BaseModel):
-    why_not: str = (
-        "only the command gpukit run asks it"  # This is the reason if no sweep went through it.
-    )
+class SanitizerResult(BaseModel):
+    # This is the reason if no sweep went through it.
+    why_not: str = "only the command gpukit run asks it"
     sweeps: list[str] = []  # All three tools got through these.
     findings: dict[str, dict[str, str]] = {}  # These are listed by sweep, and then by contender.
     stopped: str = ""  # This names the cell at which the pass stopped, if one failed.
     doubt: str = ""  # This is what a tool that blamed nobody gave in place of a clean summary.
 
     @classmethod
-    def handed_over(cls) -> "Sanitized":
+    def from_environment(cls) -> "SanitizerResult":
         return cls.model_validate_json(os.environ.get(VARIABLE) or "{}")
 
-    def applied_to(self, sweep: str, trial: Trial) -> Trial:
+    def apply(self, sweep: str, trial: Trial) -> Trial:
         """Make each contender with a finding wrong. It is not called: it could fault the GPU."""
         found = self.findings.get(sweep, {})
         contenders = {

@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-# Any value says so. That of run/sanitizer.py is JSON, with what a rehearsal needs to know.
+# Any value says so. That of run/sanitizer.py is JSON, with the keys that ``setting`` is asked for.
 VARIABLE = "GPUKIT_SANITIZING"
 
 
@@ -12,21 +12,21 @@ def active() -> bool:
     return bool(os.environ.get(VARIABLE))
 
 
-def told(key: str) -> Any:
+def setting(key: str) -> Any:
     value = os.environ.get(VARIABLE, "")
     return json.loads(value)[key] if value.startswith("{") else None
 
 
 def command() -> list[str]:
     """Return the words that put another process under the same tool, if this one is under any."""
-    return told("command") or []
+    return setting("command") or []
 
 
 def original_environment() -> dict[str, str]:
     """Return the environment without what was added for the sanitizer, or by it."""
-    return dict(told("environment") or os.environ)
+    return dict(setting("environment") or os.environ)
 
 
-def workers_environment() -> dict[str, str]:
+def worker_environment() -> dict[str, str]:
     added = {VARIABLE: "1", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if active() else {}
     return original_environment() | added
