@@ -3,7 +3,7 @@
     python benchmarks/plans.py softmax 128,1000,1000 4096,131072,1:bfloat16
 
 The first argument is softmax, softmax_backward or layernorm. Each shape is outer,length,inner.
-This is the tool for mending the rules of gpukit/ops/reduction/plan.py and staging.py.
+This is the tool for mending the rules of gpukit/ops/planners/reduction.py and staging.py.
 """
 
 import functools
@@ -18,15 +18,21 @@ import numpy as np
 import gpukit
 from gpukit.device.current import current
 from gpukit.device.kernel import power_of_two
-from gpukit.ops import softmax
-from gpukit.ops.layernorm import forward as layernorm
-from gpukit.ops.layernorm.jobs import WeightedJob
-from gpukit.ops.reduction import launches, staging
-from gpukit.ops.reduction.plan import Job, Plan, Slices, WindowSize, arrange, spread
-from gpukit.ops.reduction.windows import Staging, resident_blocks
+from gpukit.ops import layernorm, softmax
+from gpukit.ops.planners import launches, staging
+from gpukit.ops.planners.layernorm import WeightedJob
+from gpukit.ops.planners.reduction import (
+    DirectPlan,
+    ReductionJob,
+    Slices,
+    WindowSize,
+    arrange,
+    spread,
+)
+from gpukit.ops.planners.staging import StagedPlan, resident_blocks
 
 
-def direct_plans(job: Job) -> Iterator[Plan]:
+def direct_plans(job: ReductionJob) -> Iterator[DirectPlan]:
     tile_widths = [1] if job.along_rows else [2, 4, 8, 16, 32]
     thread_counts = [2**n for n in range(11)]
     every = itertools.product(tile_widths, (128, 256, 512), thread_counts, (1, 2, 4, 8, 16))
@@ -48,7 +54,7 @@ def direct_plans(job: Job) -> Iterator[Plan]:
             yield found
 
 
-def spread_plans(job: Job) -> Iterator[Plan]:
+def spread_plans(job: ReductionJob) -> Iterator[DirectPlan]:
     tile_widths = [1] if job.along_rows else [8, 16, 32]
     _, most = job.item_counts()
     item_counts = (most, 2 * most // 3, 2 * most // 5)
@@ -58,7 +64,7 @@ def spread_plans(job: Job) -> Iterator[Plan]:
             yield found
 
 
-def staged_plans(job: Job) -> Iterator[Staging]:
+def staged_plans(job: ReductionJob) -> Iterator[StagedPlan]:
     for threads, elements, stages in itertools.product((128, 256), (16, 32, 64), (1, 2)):
         found = staging.arrange(job, "ONLY", WindowSize(threads, elements, stages))
         found = found._replace(parts=power_of_two(found.parts))
@@ -74,14 +80,14 @@ def contenders(name: str, shape: Slices, dtype: np.dtype) -> tuple[dict[str, Any
     """
     inputs = {"softmax": 1, "softmax_backward": 2, "layernorm": 1}[name]
     arrays = [gpukit.random(math.prod(shape), dtype) for _ in range(inputs + 1)]
-    job_type = WeightedJob if name == "layernorm" else Job
+    job_type = WeightedJob if name == "layernorm" else ReductionJob
     job = job_type(shape, dtype.itemsize, alignment=16, inputs=inputs, limits=current().limits)
     if name == "layernorm":
         kernel = layernorm.kernel_of(dtype, {"WEIGHT": True, "BIAS": True})
     else:
         kernel = softmax.kernel_of(inputs, dtype, log=False)
 
-    def run(launch: launches.Launch) -> None:
+    def run(launch: launches.Launcher) -> None:
         pointers = [array.ptr for array in arrays]
         if name == "layernorm":
             x, y = pointers

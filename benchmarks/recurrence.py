@@ -3,13 +3,13 @@
     python benchmarks/recurrence.py [DTYPE [HIDDEN ...]] > steps.csv
 
 Needs a GPU. A row gives the microseconds of one step, as the difference between two lengths of
-sequence, and those of the rest of the launch. ops/lstm/plan.py is fitted to these.
+sequence, and those of the rest of the launch. ops/planners/lstm.py is fitted to these.
 """
 
 import csv
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,22 @@ import numpy as np
 import gpukit
 from gpukit.device.arrays import allocate, view_of
 from gpukit.device.current import current
-from gpukit.ops.lstm import persistent, stepwise
-from gpukit.ops.lstm.plan import Layer, Plan, every_plan, plan, step_us
-from gpukit.ops.lstm.problem import Cell, Problem, Segment, convert
+from gpukit.ops.lstm_recurrence import (
+    Cell,
+    Problem,
+    Segment,
+    convert,
+    persistent_backward,
+    persistent_forward,
+    stepwise_backward,
+    stepwise_forward,
+)
+from gpukit.ops.planners.lstm import Layer, LstmPlan, every_plan, plan, step_us
 
 BATCHES, STEPS = (1, 4, 12, 32, 100, 300, 1000), (4, 24)
 
 
-def microseconds(problem: Problem, steps: int, chosen: Plan | None, backward: bool) -> float:
+def microseconds(problem: Problem, steps: int, chosen: LstmPlan | None, backward: bool) -> float:
     segment, device = Segment.starting_from(problem, range(steps), None, None), current()
     y, dgates = (
         allocate(segment.hs.shape, problem.dtype),
@@ -33,10 +41,10 @@ def microseconds(problem: Problem, steps: int, chosen: Plan | None, backward: bo
     carried = convert(None, None, Cell(*(allocate(y.shape[1:], problem.real) for _ in range(2))))
     for view in (segment.gates, segment.cs, y):
         device.fill(view.ptr, 0, view.nbytes)
-    name, arrays = ("backward", (y, dgates, carried)) if backward else ("forward", (y,))
-    way = (
-        functools.partial(getattr(persistent, name), chosen) if chosen else getattr(stepwise, name)
-    )
+    arrays = (y, dgates, carried) if backward else (y,)
+    persistent: Callable[..., None] = persistent_backward if backward else persistent_forward
+    stepwise: Callable[..., None] = stepwise_backward if backward else stepwise_forward
+    way = functools.partial(persistent, chosen) if chosen else stepwise
     work = functools.partial(way, problem, segment, *arrays)
     work(), work()
     return min(device.timer().sample(work, 0.05, cold=False) or np.inf for _ in range(2))

@@ -24,8 +24,7 @@ from .measure.race import bench as bench, race as race
 from .measure.trial import Trial as Trial
 from .measure.tuner import tune as tune
 from .ops.crf import crf_backward as crf_backward, crf_decode as crf_decode, crf_loss as crf_loss
-from .ops.layernorm.backward import layernorm_backward as layernorm_backward
-from .ops.layernorm.forward import layernorm as layernorm
+from .ops.layernorm import layernorm as layernorm, layernorm_backward as layernorm_backward
 from .ops.lstm import lstm as lstm, lstm_backward as lstm_backward
 from .ops.matmul import matmul as matmul
 from .ops.maxout import maxout as maxout, maxout_backward as maxout_backward

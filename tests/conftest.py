@@ -9,7 +9,7 @@ from gpukit import digests, paths
 from gpukit.backends import doctor, emulator_requested
 from gpukit.backends.emulator import EmulatedFunction, Emulator
 from gpukit.device import current
-from gpukit.ops.reduction import launches as reduction, plan
+from gpukit.ops.planners import launches, reduction
 from tests import older_gpu
 
 if not doctor.gpu_present():
@@ -64,16 +64,16 @@ def tiny(monkeypatch):
 def spreading(tiny, monkeypatch):
     """Without clusters, so that a slice of a few thousand is spread over blocks."""
     monkeypatch.setattr(current.current(), "limits", tiny._replace(cluster=1, cooperative=True))
-    monkeypatch.setattr(plan, "BANDWIDTH_BOUND_BYTES", 0)
+    monkeypatch.setattr(reduction, "BANDWIDTH_BOUND_BYTES", 0)
     monkeypatch.setattr(EmulatedFunction, "capacity", lambda _, geometry: 12)
-    launches, spread = [], reduction.spread
+    made, spread = [], launches.spread
 
     def noted(*arguments):
-        launches.append(spread(*arguments) or pytest.fail("the chip had no room"))
-        return launches[-1]
+        made.append(spread(*arguments) or pytest.fail("the chip had no room"))
+        return made[-1]
 
-    monkeypatch.setattr(reduction, "spread", noted)
-    return launches
+    monkeypatch.setattr(launches, "spread", noted)
+    return made
 
 
 @pytest.fixture

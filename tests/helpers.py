@@ -1,7 +1,7 @@
 import numpy as np
 
 import gpukit
-from gpukit.ops.reduction.plan import Slices
+from gpukit.ops.planners.reduction import Slices
 
 DTYPES = ["float32", "float64", "float16", "bfloat16"]
 ROUNDING = {"float32": 2e-5, "float64": 1e-12, "float16": 1e-3, "bfloat16": 8e-3}

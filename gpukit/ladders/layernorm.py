@@ -21,9 +21,8 @@ from gpukit.ladders.contenders import is_forward, liger, named_contenders
 from gpukit.measure.check.matching import matches, on_part, rounding_of
 from gpukit.measure.inputs import Sample, random, shifted
 from gpukit.measure.trial import Trial
-from gpukit.ops.layernorm.backward import layernorm_backward
-from gpukit.ops.layernorm.forward import BLOCK_SIZES, VARIANTS, layernorm
-from gpukit.ops.reduction.plan import Slices
+from gpukit.ops.layernorm import BLOCK_SIZES, VARIANTS, layernorm, layernorm_backward
+from gpukit.ops.planners.reduction import Slices
 from gpukit.peers import Recipe, compiled, eager, library
 
 EPS = 1e-5

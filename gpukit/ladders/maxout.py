@@ -11,7 +11,7 @@ from gpukit.measure.check.matching import matches, on_part
 from gpukit.measure.inputs import Sample, shifted
 from gpukit.measure.trial import Trial
 from gpukit.ops.maxout import VARIANTS, maxout, maxout_backward
-from gpukit.ops.reduction.plan import Slices
+from gpukit.ops.planners.reduction import Slices
 from gpukit.peers import compiled, eager, library
 
 

@@ -16,12 +16,10 @@ from gpukit.errors import OutOfMemoryError
 from gpukit.ladders.atlas import without_clusters
 from gpukit.measure.timer import on_gpu
 from gpukit.ops.crf import crf_backward, crf_loss
-from gpukit.ops.layernorm import block_per_row
-from gpukit.ops.layernorm.backward import layernorm_backward
-from gpukit.ops.layernorm.forward import BLOCK_SIZES, layernorm
+from gpukit.ops.layernorm import BLOCK_SIZES, block_per_row_kernel, layernorm, layernorm_backward
 from gpukit.ops.lstm import lstm, lstm_backward
 from gpukit.ops.maxout import maxout, maxout_backward
-from gpukit.ops.reduction.plan import Job, Slices
+from gpukit.ops.planners.reduction import ReductionJob, Slices
 from gpukit.ops.softmax import softmax, softmax_backward
 from gpukit.peers import library
 
@@ -48,9 +46,9 @@ def compile_caps(rows: Sequence[int], lengths: Sequence[int], peers: Sequence[st
     """
     kernels = set()
     for count, length, cap, fused in itertools.product(rows, lengths, BLOCK_SIZES, (False, True)):
-        job = Job(Slices(count, length), 4, 16, 1, current().limits, cap)
+        job = ReductionJob(Slices(count, length), 4, 16, 1, current().limits, cap)
         affine = {"WEIGHT": fused, "BIAS": fused}
-        kernels.add(block_per_row.kernel_for(np.dtype("float32"), affine, job)[0])
+        kernels.add(block_per_row_kernel(np.dtype("float32"), affine, job)[0])
     return _in_parallel(lambda kernel: kernel.function, kernels, peers)
 
 

@@ -1,14 +1,17 @@
-"""These functions check an operation's arguments before any launch, and hand back its result."""
+"""What every operation shares: checking its arguments before any launch, and giving its result."""
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from gpukit.device import transfer
 from gpukit.device.arrays import C_TYPES, View, allocate, view_of
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
+from gpukit.device.ownership import hand_back, this_thread
+from gpukit.device.spans import recorder
 
 Variant = TypeVar("Variant")
 
@@ -178,3 +181,31 @@ def _can_write(target: View, sources: Sequence[View], in_place: bool) -> bool:
         if overlaps and not (in_place and same_array):
             return False
     return True
+
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Make each call a span in a profile, and hand back the arrays that it borrowed.
+
+    This repeats ``ownership.borrowing``, because a context manager would add to every call's cost.
+    """
+
+    @functools.wraps(function)
+    def spanned(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        outer = this_thread.borrowed
+        this_thread.borrowed = []
+        try:
+            if recorder.spans is None:
+                return function(*arguments, **options)
+            with recorder.spans.named(function.__name__, operation=True):
+                return function(*arguments, **options)
+        finally:
+            borrowed = this_thread.borrowed
+            this_thread.borrowed = outer
+            if borrowed:
+                hand_back(borrowed)
+
+    return spanned

@@ -7,8 +7,7 @@ from gpukit.device import transfer
 from gpukit.device.arrays import View
 from gpukit.device.current import current
 from gpukit.device.interface import Gemm
-from gpukit.ops.arguments import floating, like, produce
-from gpukit.ops.operation import operation
+from gpukit.ops.arguments import floating, like, operation, produce
 
 
 @operation

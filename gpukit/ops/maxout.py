@@ -12,11 +12,24 @@ from gpukit.device.arrays import C_TYPES, View, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
 from gpukit.device.kernel import builtin, ceil_div, geometry_of, power_of_two
-from gpukit.ops.arguments import alignment, choose, floating, integer, like, produce, returned
-from gpukit.ops.operation import operation
-from gpukit.ops.reduction.plan import widest_vector
+from gpukit.ops.arguments import (
+    alignment,
+    choose,
+    floating,
+    integer,
+    like,
+    operation,
+    produce,
+    returned,
+)
+from gpukit.ops.planners.reduction import widest_vector
 from gpukit.reference.maxout import Maxout
 
+VARIANTS = {
+    "per_row": "the discussion's kernel before its change, with a thread for each row",
+    "per_output": "the discussion's kernel after it, with a thread for each output",
+    "tuned": "wide loads, and as many threads for an output as its pieces need",
+}
 DISCUSSED_LAUNCH = geometry_of(128, 128)
 _INT32 = np.dtype("int32")
 _FEW_PIECES = 8  # Up to this many pieces, their number is compiled into the kernel.
@@ -42,7 +55,7 @@ def maxout(x: Any, *, variant: str = "tuned") -> Maxout:
     The first piece wins a tie, and the first NaN beats every number.
     ``per_row`` and ``per_output`` skip a NaN after the first piece, as the discussion's kernels do.
     """
-    prepare = choose(VARIANTS, variant).forward
+    prepare = _variant(variant).forward
     given = floating(x, "x")
     if not given.shape or not 0 < given.shape[-1] < 2**31:
         raise ValueError(
@@ -65,7 +78,7 @@ def maxout_backward(
 
     A ``which`` out of range is a ``ValueError`` on the host. On the device it chooses no piece.
     """
-    prepare = choose(VARIANTS, variant).backward
+    prepare = _variant(variant).backward
     gradient = floating(dy, "dy")
     chosen = like(which, "which", _INT32, gradient.shape)
     count = integer(pieces, "pieces")
@@ -98,10 +111,13 @@ def _discussed(file: str, name: str, shape: tuple[int, ...], dtype: np.dtype, *_
     return launch
 
 
-def _discussed_variant(file: str) -> Variant:
+def _variant(name: str) -> Variant:
+    choose(VARIANTS, name)
+    if name == "tuned":
+        return Variant(_tuned, _tuned_backward)
     return Variant(
-        forward=functools.partial(_discussed, file, "maxout"),
-        backward=functools.partial(_discussed, file, "maxout_backward"),
+        forward=functools.partial(_discussed, name, "maxout"),
+        backward=functools.partial(_discussed, name, "maxout_backward"),
     )
 
 
@@ -234,10 +250,3 @@ def _tuned_backward(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits
 
 def _threads_on_chip(limits: Limits) -> int:
     return limits.multiprocessors * limits.resident_threads
-
-
-VARIANTS = {
-    "per_row": _discussed_variant("per_row"),
-    "per_output": _discussed_variant("per_output"),
-    "tuned": Variant(_tuned, _tuned_backward),
-}

@@ -2,20 +2,44 @@
 
 import functools
 import math
+import struct
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpukit.device.arrays import View, allocate
+from gpukit.device.arrays import C_TYPES, View, address, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
-from gpukit.ops import composed, composed_julia
-from gpukit.ops.arguments import alignment, axis_set, choose, floating, like, produce
-from gpukit.ops.operation import operation
-from gpukit.ops.reduction.launches import Launch, SliceKernel, planned
-from gpukit.ops.reduction.plan import LATENCY_BOUND_BYTES, TWO_WAVES_BYTES, Choice, Job, Slices
+from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_two
+from gpukit.ops.arguments import (
+    alignment,
+    axis_set,
+    choose,
+    floating,
+    like,
+    operation,
+    produce,
+    real_dtype,
+)
+from gpukit.ops.planners.launches import Launcher, SliceKernel, planned
+from gpukit.ops.planners.reduction import (
+    LATENCY_BOUND_BYTES,
+    TWO_WAVES_BYTES,
+    Choice,
+    ReductionJob,
+    Slices,
+)
+
+VARIANTS = {
+    "ignores_axis": "the discussion's bug, which always takes the last axis",
+    "composed": "reductions and broadcasts, one kernel after another",
+    "composed_julia": "the same steps, launched as CUDA.jl does in the discussion",
+    "cudnn": "cuDNN's softmax, at its safest and best",
+    "cudnn_fast": "cuDNN's as the discussion called it, which subtracts no maximum",
+    "tuned": "one kernel that reads each slice once, where the chip can hold it",
+}
 
 
 @operation
@@ -50,7 +74,7 @@ def softmax_backward(
 
 def _run(inputs: list[View], axis: Any, log: bool, variant: str, out: Any) -> Any:
     """Run forward on ``[x]``, or backward on ``[dy, y]``."""
-    implementation = choose(VARIANTS, variant)
+    choose(VARIANTS, variant)
     shape, dtype = inputs[0].shape, inputs[0].dtype
     axes = axis_set(axis, len(shape))
     if variant == "ignores_axis":
@@ -60,7 +84,16 @@ def _run(inputs: list[View], axis: Any, log: bool, variant: str, out: Any) -> An
     slices, order = fold(shape, axes)
 
     def run(sources: list[View], result: View) -> None:
-        implementation(sources, result, slices, bool(log))
+        work = sources, result, slices, bool(log)
+        match variant:
+            case "composed_julia":
+                _composed_julia(*work)
+            case "composed":
+                _composed(*work)
+            case "cudnn" | "cudnn_fast":
+                _cudnn(*work, fast=variant == "cudnn_fast")
+            case _:
+                _tuned(*work)
 
     return produce(run, inputs, shape, dtype, out, in_place=variant == "tuned", order=order)
 
@@ -83,8 +116,8 @@ def fold(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Slices, tuple[i
     return Slices(outer, length), (*kept, *axes)
 
 
-class SoftmaxJob(Job):
-    """Softmax departs from the rules of reduction/plan.py in these ways."""
+class SoftmaxJob(ReductionJob):
+    """Softmax departs from the rules of planners/reduction.py in these ways."""
 
     @property
     def rounds_sizes(self) -> bool:
@@ -122,7 +155,7 @@ def _tuned(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
 @functools.lru_cache(maxsize=4096)
 def _tuned_launch(
     inputs: int, slices: Slices, dtype: np.dtype, aligned: int, limits: Limits, log: bool
-) -> Launch:
+) -> Launcher:
     job = SoftmaxJob(slices, dtype.itemsize, aligned, inputs, limits)
     return planned(kernel_of(inputs, dtype, log), job)
 
@@ -130,7 +163,7 @@ def _tuned_launch(
 @functools.lru_cache(maxsize=4096)
 def _usual_launch(
     shape: tuple[int, ...], dtype: np.dtype, axis: int, limits: Limits, log: bool
-) -> Launch:
+) -> Launcher:
     """Return forward's launch for a dense, aligned array, in one look-up of a cache."""
     slices, _ = fold(shape, axis_set(axis, len(shape)))
     return _tuned_launch(1, slices, dtype, 16, limits, log)
@@ -146,16 +179,160 @@ def kernel_of(inputs: int, dtype: np.dtype, log: bool) -> SliceKernel:
     )
 
 
-def _cudnn(inputs: list[View], result: View, slices: Slices, log: bool, fast: bool = False) -> None:
+def _cudnn(inputs: list[View], result: View, slices: Slices, log: bool, fast: bool) -> None:
     pointers = tuple(view.ptr for view in inputs)
     current().cudnn_softmax(pointers, result.ptr, slices, result.dtype, log, fast)
 
 
-VARIANTS: dict[str, Callable[[list[View], View, Slices, bool], None]] = {
-    "ignores_axis": _tuned,
-    "composed": composed.softmax,
-    "composed_julia": composed_julia.softmax,
-    "cudnn": _cudnn,
-    "cudnn_fast": functools.partial(_cudnn, fast=True),
-    "tuned": _tuned,
-}
+# The composed variant runs reductions and broadcasts, one after another.
+
+_COMPOSED = "softmax/composed.cu"
+# That file has the same two constants.
+_THREADS = 256
+_UNROLL = 4
+
+
+def _composed(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
+    def broadcast(step: str, a: View, b: View | None, totals: View | None) -> None:
+        counter = "unsigned" if result.size < 2**31 else "Index"
+        kernel = builtin(_COMPOSED, "broadcast", T=C_TYPES[a.dtype], STEP=step, COUNTER=counter)
+        geometry = geometry_of(ceil_div(result.size, _THREADS * _UNROLL), _THREADS)
+        pointers = [address(view) for view in (a, b, totals, result)]
+        panel_size = slices.length * slices.inner
+        kernel.launch(geometry, *pointers, result.size, panel_size, slices.inner)
+
+    _run_steps(inputs, result, log, lambda step, x: _composed_reduce(step, x, slices), broadcast)
+
+
+def _run_steps(
+    inputs: list[View],
+    result: View,
+    log: bool,
+    reduce: Callable[[str, View], View],
+    broadcast: Callable[[str, View, View | None, View | None], None],
+) -> None:
+    """Run forward from ``[x]``, or backward from ``[dy, y]``, by the formulas of steps.cuh.
+
+    ``reduce`` returns each slice's total. ``broadcast`` takes two inputs and totals, and writes
+    ``result``.
+    """
+    match inputs, log:
+        case [x], False:
+            broadcast("SubtractExp", x, None, reduce("Largest", x))
+            broadcast("Divide", result, None, reduce("Total", result))
+        case [x], True:
+            broadcast("Subtract", x, None, reduce("Largest", x))
+            broadcast("SubtractLog", result, None, reduce("TotalExp", result))
+        case [dy, y], False:
+            broadcast("Multiply", dy, y, None)
+            broadcast("Gradient", dy, y, reduce("Total", result))
+        case [dy, y], True:
+            broadcast("LogGradient", dy, y, reduce("Total", dy))
+
+
+def _joining(step: str) -> str:
+    """Return the reduction that joins the totals of a slice's parts."""
+    return "Largest" if step == "Largest" else "Total"
+
+
+def _composed_reduce(step: str, x: View, slices: Slices, may_split: bool = True) -> View:
+    """Return each slice's total. Few, long slices are split, so that the whole GPU has work."""
+    outer, length, inner = slices
+    # A block takes some adjacent columns of one or more (length, inner) panels.
+    columns = min(power_of_two(inner), WARP)
+    threads_per_slice = min(power_of_two(ceil_div(length, 2 * _UNROLL)), _THREADS // columns)
+    panels = min(_THREADS // (columns * threads_per_slice), 64)
+    tiles = ceil_div(inner, columns) * ceil_div(outer, panels)
+
+    parts = 1
+    if may_split:
+        to_fill_the_gpu = 8 * current().limits.multiprocessors // tiles
+        with_enough_work = length // (threads_per_slice * 8 * _UNROLL)
+        parts = max(min(to_fill_the_gpu, with_enough_work), 1)
+
+    totals = allocate((outer, parts, inner), real_dtype(x.dtype))
+    kernel = builtin(_COMPOSED, "reduce", T=C_TYPES[x.dtype], STEP=step)
+    geometry = geometry_of(tiles * parts, (columns, threads_per_slice, panels))
+    kernel.launch(geometry, x.ptr, totals.ptr, *slices, parts)
+    if parts == 1:
+        return totals
+    return _composed_reduce(_joining(step), totals, Slices(outer, parts, inner), may_split=False)
+
+
+# The composed_julia variant launches the same steps by CUDA.jl's rules.
+
+_COMPOSED_JULIA = "softmax/composed_julia.cu"
+_BROADCAST_THREADS = 256
+Shape = tuple[int, ...]
+
+
+def _composed_julia(inputs: list[View], result: View, slices: Slices, log: bool) -> None:
+    """The kernels index by the array's own axes, so their cost grows with the number of axes."""
+    shape = result.shape or (1,)
+    totals_shape = _shape_of_totals(shape, slices)
+
+    def broadcast(step: str, a: View, b: View | None, totals: View | None) -> None:
+        kernel = builtin(
+            _COMPOSED_JULIA,
+            "cartesian_broadcast",
+            T=C_TYPES[a.dtype],
+            STEP=step,
+            RANK=len(shape),
+            SECOND=b is not None,
+            TOTALS=totals is not None,
+        )
+        threads = min(result.size, _BROADCAST_THREADS)
+        arrays = [(a, shape), (b, shape), (totals, totals_shape), (result, shape)]
+        geometry = geometry_of(ceil_div(result.size, threads), threads)
+        kernel.launch(geometry, *[_packed_tensor(view, sizes) for view, sizes in arrays])
+
+    reduce = functools.partial(_julia_reduce, shape, totals_shape)
+    _run_steps(inputs, result, log, reduce, broadcast)
+
+
+def _shape_of_totals(shape: Shape, slices: Slices) -> Shape:
+    """Return the shape with 1 for each axis that lies within a slice."""
+    sizes = []
+    for axis, size in enumerate(shape):
+        before = math.prod(shape[:axis])
+        after = math.prod(shape[axis + 1 :])
+        within_slice = before >= slices.outer and after >= slices.inner
+        sizes.append(1 if within_slice else size)
+    return tuple(sizes)
+
+
+def _julia_reduce(shape: Shape, totals_shape: Shape, step: str, x: View) -> View:
+    """Each slice gets the largest block that it can use, and more blocks if slices are few."""
+    limits = current().limits
+    slice_shape = tuple(size // kept for size, kept in zip(shape, totals_shape, strict=True))
+    slices = math.prod(totals_shape)
+    length = math.prod(slice_shape)
+    threads = min(ceil_div(length, WARP) * WARP, limits.threads)
+    blocks_at_once = limits.multiprocessors * (limits.resident_threads // limits.threads)
+    parts = min(ceil_div(length, threads), ceil_div(blocks_at_once, slices))
+
+    totals = allocate((parts, *totals_shape), real_dtype(x.dtype))
+    kernel = builtin(
+        _COMPOSED_JULIA,
+        "cartesian_reduce",
+        T=C_TYPES[x.dtype],
+        STEP=step,
+        RANK=len(shape),
+        REDUCTION=1,
+    )
+    geometry = geometry_of(parts * slices, threads)
+    tensors = _packed_tensor(x, shape), _packed_tensor(totals, totals_shape)
+    kernel.launch(geometry, *tensors, _packed_axes(slice_shape))
+    if parts == 1:
+        return totals
+    return _julia_reduce(totals.shape, (1, *totals_shape), _joining(step), totals)
+
+
+def _packed_axes(shape: Shape) -> bytes:
+    """Return the kernel's ``Axes``, in which the contiguous axis comes first."""
+    return struct.pack(f"{len(shape)}q", *reversed(shape))
+
+
+def _packed_tensor(view: View | None, shape: Shape) -> bytes:
+    """Return the kernel's ``Tensor``."""
+    return struct.pack("Q", address(view)) + _packed_axes(shape)

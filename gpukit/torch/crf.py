@@ -7,9 +7,8 @@ import torch
 
 import gpukit
 from gpukit.backends import emulator_requested
-from gpukit.ops.arguments import indices
-from gpukit.ops.crf import checked, device
-from gpukit.ops.operation import operation
+from gpukit.ops.arguments import indices, operation
+from gpukit.ops.crf import Kept, checked, device_backward, device_loss
 from gpukit.torch.bridge import as_int32, call, capturing, like, operator
 
 _REDUCTIONS = ("none", "sum", "mean", "token_mean")
@@ -22,14 +21,14 @@ _FOUR = "(Tensor, Tensor, Tensor, Tensor)"
 @operation
 def crf_loss(emissions: Any, transitions: Any, start: Any, end: Any, tags: Any, ends: Any) -> Any:
     scores = checked(emissions, transitions, start, end, ends)
-    losses, kept = device.loss(scores, indices(tags, "tags", emissions.shape[:2]), per_step=False)
+    losses, kept = device_loss(scores, indices(tags, "tags", emissions.shape[:2]), per_step=False)
     return tuple(view.owner for view in (losses, *kept[:5]))
 
 
 @operation
 def crf_backward(dloss: Any, loss: Any, *kept: Any) -> Any:
     """The loss is given only so that autograd knows what the gradients depend on."""
-    return tuple(view.owner for view in device.backward(device.Kept(*kept), False, dloss))
+    return tuple(view.owner for view in device_backward(Kept(*kept), False, dloss))
 
 
 def _described(emissions: Any, *_: Any) -> Any:

@@ -11,8 +11,9 @@ from gpukit.device.arrays import tensor_view
 from gpukit.device.current import current
 from gpukit.device.ownership import run_as_guest
 from gpukit.ops.arguments import alignment, floating
-from gpukit.ops.layernorm import backward, forward
-from gpukit.ops.reduction.plan import Slices
+from gpukit.ops.layernorm import checked_eps, prepared
+from gpukit.ops.planners.layernorm import backward_launcher
+from gpukit.ops.planners.reduction import Slices
 from gpukit.torch.bridge import allocating, autocast, like, operator, stream_for
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -30,9 +31,9 @@ def _planned(shape: Any, dims: int, dtype: Any, eps: float, aligned: int, *rest:
     ours = floating(tensor_view(torch.empty(0, dtype=dtype, device="cpu")), "input").dtype
     sizes = Slices(math.prod(shape[:-dims]), math.prod(shape[-dims:])), ours, aligned, limits
     flags = {"WEIGHT": bool(weight), "BIAS": bool(bias)}
-    ahead = functools.partial(forward.prepared, "tuned", *sizes, None, **flags)
-    back = functools.partial(backward.prepared, *sizes, bool(weight))
-    return functools.cache(ahead), functools.cache(back), forward.checked_eps(eps, ours)
+    ahead = functools.partial(prepared, "tuned", *sizes, None, **flags)
+    back = functools.partial(backward_launcher, *sizes, bool(weight))
+    return functools.cache(ahead), functools.cache(back), checked_eps(eps, ours)
 
 
 def _dense(tensor: Any) -> tuple[Any, int, Any]:

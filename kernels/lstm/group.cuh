@@ -3,7 +3,7 @@
 // to BATCH_TILE sequences through all their steps, and then the next tile that no other group has.
 // The group is one block, or a cluster, or any blocks of a COOPERATIVE launch.
 //
-// gpukit/ops/lstm/plan.py chooses these sizes.
+// gpukit/ops/planners/lstm.py chooses these sizes.
 #pragma once
 #include "cell.cuh"
 #include "exchange.cuh"

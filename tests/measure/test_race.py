@@ -11,7 +11,7 @@ from gpukit.ladders import atlas, crf, layernorm, lstm, maxout, precompile, soft
 from gpukit.measure.inputs import Sample
 from gpukit.measure.race import verify
 from gpukit.measure.rounds import MAX_ROUNDS, MIN_ROUNDS, USUAL_ROUNDS
-from gpukit.ops.reduction.plan import Slices
+from gpukit.ops.planners.reduction import Slices
 from gpukit.results.timing import NotMeasured
 from tests.helpers import normal
 

@@ -5,8 +5,8 @@ import pytest
 
 import gpukit
 from gpukit import files, reference
-from gpukit.ops.layernorm import auto
-from gpukit.ops.reduction.plan import Slices
+from gpukit.ops.layernorm import best_block_size
+from gpukit.ops.planners.reduction import Slices
 from tests.helpers import assert_close, normal
 
 SOURCE = """
@@ -164,9 +164,9 @@ def test_the_automatic_block_size_is_the_tuners_winner(clock, monkeypatch):
         y = gpukit.layernorm(*arrays, variant=variant, block_size=block_size)
         return clock.takes(100 + abs(block_size - 128), y)
 
-    monkeypatch.setattr(auto, "on_gpu", lambda: True)
+    monkeypatch.setattr("gpukit.measure.timer.on_gpu", lambda: True)
     case = Slices(2, 64), np.dtype("float32"), "block_per_row", ("bias",)
-    assert auto.best_block_size(run, (64, 128, 256), *case) == 128
+    assert best_block_size(run, (64, 128, 256), *case) == 128
 
 
 @pytest.mark.parametrize("variant", ["tuned", "block_per_row"])

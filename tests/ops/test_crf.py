@@ -7,8 +7,7 @@ import gpukit
 from gpukit import reference
 from gpukit.device.current import current
 from gpukit.device.watch import watching
-from gpukit.ops.crf import device
-from gpukit.ops.crf.plan import arrange, plan
+from gpukit.ops.planners.crf import arrange, plan
 from tests.helpers import normal
 
 VARIANTS = ["tuned", "per_step", "host", "host_double_copy", "per_sequence_double_copy"]
@@ -303,7 +302,7 @@ def test_a_cluster_shares_the_transitions(
     limits = current().limits._replace(threads=64, shared_bytes=shared_bytes)
     chosen = arrange(count, 4, np.dtype(dtype).itemsize, cluster, limits)
     assert (chosen.on_chip, chosen.shared_bytes > 0) == (count > 21, count == 131)
-    monkeypatch.setattr(device, "plan", lambda *_: chosen)
+    monkeypatch.setattr("gpukit.ops.crf.plan", lambda *_: chosen)
     check(problem(5, 4, count, dtype), variant, lengths=[5, 0, 1, 4])
 
 

@@ -6,8 +6,8 @@ from gpukit import reference
 from gpukit.device.interface import Limits
 from gpukit.device.watch import watching
 from gpukit.ladders.layernorm import column_sums, trial as layernorm_trial
-from gpukit.ops.layernorm.block_per_row import KEEPS, READS_AGAIN, design
-from gpukit.ops.reduction.plan import Job, Slices
+from gpukit.ops.layernorm import KEEPS, READS_AGAIN, design
+from gpukit.ops.planners.reduction import ReductionJob, Slices
 from tests.helpers import DTYPES, ROW_PATHS, assert_close, normal
 
 VARIANTS = ["tuned", "block_per_row"]
@@ -134,7 +134,7 @@ def test_a_short_row_does_not_reach_the_cap():
     ],
 )
 def test_the_discussions_rules(rows, length, fused, cap, expected):
-    job = Job(Slices(rows, length), 4, 16, 1, Limits(multiprocessors=132), cap)
+    job = ReductionJob(Slices(rows, length), 4, 16, 1, Limits(multiprocessors=132), cap)
     assert design(job, fused) == expected
 
 

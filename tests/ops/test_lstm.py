@@ -8,8 +8,7 @@ from gpukit import reference
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
 from gpukit.device.watch import watching
-from gpukit.ops.lstm import passes
-from gpukit.ops.lstm.plan import Layer, arrange, plan
+from gpukit.ops.planners.lstm import Layer, arrange, plan
 from tests.helpers import DTYPES, normal
 
 VARIANTS = ["tuned", "checkpoint", "saved_state", "recompute"]
@@ -55,7 +54,7 @@ def force(monkeypatch, blocks, spread, threads, **limits):
         made.append(arrange(layer._replace(limits=own._replace(**limits)), blocks, spread, threads))
         return made[-1]
 
-    monkeypatch.setattr(passes, "plan", plan)
+    monkeypatch.setattr("gpukit.ops.lstm.plan", plan)
     monkeypatch.setattr(current(), "limits", own._replace(multiprocessors=2 * blocks))
     return made
 
@@ -64,7 +63,7 @@ def force(monkeypatch, blocks, spread, threads, **limits):
 def engine(request, monkeypatch):
     """Forces one of the ways in which `tuned` runs the recurrence."""
     if request.param == "steps":
-        return monkeypatch.setattr(passes, "plan", lambda *_: None)
+        return monkeypatch.setattr("gpukit.ops.lstm.plan", lambda *_: None)
     force(monkeypatch, 1 if request.param == "block" else 4, request.param == "spread", 64)
 
 
@@ -193,7 +192,7 @@ def test_a_team_that_is_spread_can_be_captured():
 
 @pytest.mark.paths
 def test_wide_steps(tiny, monkeypatch):
-    monkeypatch.setattr(passes, "plan", lambda *_: None)
+    monkeypatch.setattr("gpukit.ops.lstm.plan", lambda *_: None)
     for dtype in ("float16", "float64"):
         check((3, 40, 2, 28), dtype, lengths=np.arange(40) % 4)
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from gpukit.device.interface import Limits
-from gpukit.ops.layernorm.jobs import BackwardJob, WeightedJob
-from gpukit.ops.reduction import staging, windows
-from gpukit.ops.reduction.plan import Job, Slices, plan
+from gpukit.ops.planners import staging
+from gpukit.ops.planners.layernorm import BackwardJob, WeightedJob
+from gpukit.ops.planners.reduction import ReductionJob, Slices, plan
 from tests.helpers import PATHS
 
 H100 = Limits(multiprocessors=132, cluster=16, shared_bytes=227 * 1024, cooperative=True)
@@ -32,7 +32,7 @@ def path_of(job):
 @pytest.mark.parametrize("path", PATHS)
 def test_the_shapes_that_other_tests_use_reach_the_paths_they_are_named_for(path, inputs):
     tiny = H100._replace(multiprocessors=1, threads=64, cluster=4, cooperative=False)
-    assert ", ".join(path_of(Job(PATHS[path], 4, 16, inputs, tiny))) == path
+    assert ", ".join(path_of(ReductionJob(PATHS[path], 4, 16, inputs, tiny))) == path
 
 
 def random_jobs(limits=H100):
@@ -42,7 +42,7 @@ def random_jobs(limits=H100):
         slices = Slices(outer, length, inner if rng.random() < 0.5 else 1)
         itemsize, inputs = int(rng.choice([2, 4, 8])), int(rng.integers(1, 3))
         sizes = slices, itemsize, max(itemsize, int(rng.choice([2, 4, 16, 16]))), inputs, limits
-        job = Job(*sizes)
+        job = ReductionJob(*sizes)
         if slices.inner == 1 and outer % 2:  # layernorm
             job = (
                 WeightedJob(*sizes, int(2 ** rng.integers(5, 11)))
@@ -78,9 +78,9 @@ def test_any_job_gets_a_plan_that_covers_it_and_fits_the_device(limits):
                 assert direct.blocks < 2**31
                 assert not direct.ragged or direct.threads_per_slice >= 2 * direct.vector
             elif chosen.which_pass != "MERGE":
-                cut = windows.cut_of(job, chosen)
+                cut = staging.cut_of(job, chosen)
                 assert cut.span > 0 and cut.windows * cut.parts < 2**31
-                assert windows.shared_bytes(job, chosen) <= limits.shared_bytes - 16 * 1024
+                assert staging.shared_bytes(job, chosen) <= limits.shared_bytes - 16 * 1024
 
 
 def test_reading_twice_needs_under_one_percent_more_memory():
@@ -115,12 +115,12 @@ def test_backward_leaves_no_thread_short_on_the_widths_of_transformers(length, i
 
 
 def test_the_planners_worked_example():
-    chosen = plan(Job(Slices(4096, 131_072), 4, 16, 1, H100))
+    chosen = plan(ReductionJob(Slices(4096, 131_072), 4, 16, 1, H100))
     assert (chosen.threads, chosen.cluster, chosen.items, chosen.resident_blocks) == (256, 8, 16, 2)
 
 
 @pytest.mark.parametrize("slices", [(7, 2**20, 23), (3, 539_416, 11), (1, 5813, 5623)])
 def test_columns_that_are_read_twice_are_taken_in_a_few_full_turns(slices):
-    job = Job(Slices(*slices), 2, 16, 2, H100)
+    job = ReductionJob(Slices(*slices), 2, 16, 2, H100)
     first, _, second = staging.plan(job)
-    assert all(each.turns <= 3 and windows.items_of(job, each) > 8 for each in (first, second))
+    assert all(each.turns <= 3 and staging.items_of(job, each) > 8 for each in (first, second))

@@ -6,7 +6,7 @@ import gpukit
 from gpukit import reference
 from gpukit.device.current import limited_to
 from gpukit.device.watch import watching
-from gpukit.ops.reduction import plan
+from gpukit.ops.planners import reduction
 from tests.helpers import DTYPES, PATHS, assert_close, normal
 
 VARIANTS = ["tuned", "composed", pytest.param("cudnn", marks=pytest.mark.gpu)]
@@ -68,7 +68,7 @@ def test_blocks_that_prefetch_for_later_ones(tiny, monkeypatch, shape, dtype):
     """The emulator reads both ends of each run, so one that leaves the array faults."""
     if not tiny.since_hopper:
         pytest.skip("this GPU cannot prefetch a run")
-    monkeypatch.setattr(plan, "TWO_WAVES_BYTES", 0)
+    monkeypatch.setattr(reduction, "TWO_WAVES_BYTES", 0)
     with limited_to(l2_bytes=1), watching() as watch:  # Each block then prefetches the next tile.
         check_both_ways(normal(shape, dtype, scale=2), 1)
     assert any("#define PREFETCH 1" in source.whole for source, *_ in watch.launches)

@@ -1,19 +1,29 @@
-"""A one-layer LSTM over a batch of sequences, and its gradients.
-
-The variants differ in what forward keeps for backward:
-``recompute`` nothing, ``checkpoint`` every k-th state, ``saved_state`` and ``tuned`` all of it.
-"""
+"""A one-layer LSTM over a batch of sequences, and its gradients."""
 
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpukit.device import transfer
-from gpukit.device.arrays import View, allocate, read_again
-from gpukit.ops.arguments import choose, floating, integer, lengths_of, like, returned
-from gpukit.ops.lstm import passes
-from gpukit.ops.lstm.problem import Cell, Problem, Segment, convert, converted, narrowed
-from gpukit.ops.operation import operation
+from gpukit.device.arrays import View, address, allocate, read_again
+from gpukit.device.current import current
+from gpukit.device.spans import span
+from gpukit.ops.arguments import choose, floating, integer, lengths_of, like, operation, returned
+from gpukit.ops.lstm_recurrence import (
+    Cell,
+    Problem,
+    Segment,
+    chore,
+    convert,
+    converted,
+    narrowed,
+    persistent_backward,
+    persistent_forward,
+    stepwise_backward,
+    stepwise_forward,
+)
+from gpukit.ops.matmul import product
+from gpukit.ops.planners.lstm import Layer, LstmPlan, plan
 from gpukit.reference.lstm import Lstm, LstmGradients
 
 
@@ -23,10 +33,10 @@ class Variant(NamedTuple):
 
 
 VARIANTS = {
-    "recompute": Variant(discussed=True, keeps_steps=False),
-    "saved_state": Variant(discussed=True, keeps_steps=True),
-    "checkpoint": Variant(discussed=False, keeps_steps=False),
-    "tuned": Variant(discussed=False, keeps_steps=True),
+    "recompute": Variant(discussed=True, keeps_steps=False),  # Backward runs forward again.
+    "saved_state": Variant(discussed=True, keeps_steps=True),  # Forward keeps every step's state.
+    "checkpoint": Variant(discussed=False, keeps_steps=False),  # It keeps every k-th state.
+    "tuned": Variant(discussed=False, keeps_steps=True),  # It keeps every step's state too.
 }
 
 
@@ -107,7 +117,7 @@ def lstm(
     firsts = range(0, max(time, 1), every)
     for first in reversed(firsts) if reverse else firsts:
         times = range(first, min(first + every, time))
-        segment = passes.forward(problem, times, h, c, y, discussed)
+        segment = _forward(problem, times, h, c, y, discussed)
         runs.append(_Run(times, segment) if keeps_steps else _Run(times, None, (h, c)))
         last = len(runs) == len(firsts)
         h, c = converted(segment.end, dtype, dtype if last else problem.real)
@@ -146,11 +156,11 @@ def lstm_backward(
     # Halves are added up over several runs of steps in float32.
     sums = problem.real if len(state._runs) > 1 else dtype
     weights = (allocate(view.shape, sums) for view in (problem.w_ih, problem.w_hh, problem.bias))
-    into = passes.Gradients(allocate(problem.x.shape, dtype), *weights)
+    into = Gradients(allocate(problem.x.shape, dtype), *weights)
     for done, run in enumerate(reversed(state._runs)):
         h, c = run.start
-        segment = run.kept or passes.forward(problem, run.times, h, c, None, discussed)
-        passes.backward(problem, segment, gradient, carried, into, done > 0, discussed)
+        segment = run.kept or _forward(problem, run.times, h, c, None, discussed)
+        _backward(problem, segment, gradient, carried, into, done > 0, discussed)
         del segment
 
     initial = carried if dtype == problem.real else converted(carried, dtype, dtype)
@@ -184,3 +194,76 @@ def _run_length(variant: str, every: int | None, time: int) -> int:
     if variant != "checkpoint" or integer(every, "checkpoint_every") < 1:
         raise ValueError("checkpoint_every must be at least 1, and needs variant='checkpoint'")
     return int(every)
+
+
+# Forward and backward over a run of steps, by the discussion's method or by ours.
+
+
+class Gradients(NamedTuple):
+    dx: View
+    dw_ih: View
+    dw_hh: View
+    dbias: View
+
+
+def _plan(problem: Problem, backward: bool) -> LstmPlan | None:
+    layer = Layer(problem.hidden, problem.dtype.itemsize, backward, current().limits)
+    return plan(layer, problem.batch)
+
+
+def _forward(
+    problem: Problem, times: range, h: View | None, c: View | None, y: View | None, discussed: bool
+) -> Segment:
+    segment = Segment.starting_from(problem, times, h, c)
+    output = y and segment.part_of(y)
+    if not segment.gates.size:
+        return segment
+    if discussed:
+        stepwise_forward(problem, segment, output, discussed=True)
+        return segment
+    with span("whole-sequence products"):
+        product(segment.part_of(problem.x), problem.w_ih, segment.gates, transpose_b=True)
+    if chosen := _plan(problem, backward=False):
+        with span("persistent recurrence"):
+            persistent_forward(chosen, problem, segment, output)
+    else:
+        stepwise_forward(problem, segment, output)
+    return segment
+
+
+def _backward(
+    problem: Problem,
+    segment: Segment,
+    dy: View,
+    carried: Cell,
+    into: Gradients,
+    add: bool,
+    discussed: bool,
+) -> None:
+    """Take ``carried`` back to the segment's start. ``add`` is for the weights' gradients."""
+    dgates = allocate(segment.gates.shape, problem.dtype)
+    x, dy, dx = (segment.part_of(array) for array in (problem.x, dy, into.dx))
+    step_by_step = discussed and dgates.size
+    if step_by_step:
+        stepwise_backward(problem, segment, dy, dgates, carried, dx)
+    elif dgates.size and (chosen := _plan(problem, backward=True)):
+        with span("persistent recurrence"):
+            persistent_backward(chosen, problem, segment, dy, dgates, carried)
+    elif dgates.size:
+        stepwise_backward(problem, segment, dy, dgates, carried)
+
+    if problem.lengths:
+        sizes = (address(problem.lengths), segment.first, *x.shape[1:])
+        x = chore("clear_padding", problem.dtype, [x], allocate(x.shape, x.dtype), *sizes)
+    ones = chore("ones", problem.dtype, [], allocate((*x.shape[:2], 1), x.dtype))
+    h_before = segment.hs.rows(segment.reverse, len(segment.times))
+    if not step_by_step:
+        with span("whole-sequence products"):
+            product(dgates, problem.w_ih, dx)
+    for left, right, result in [
+        (dgates, x, into.dw_ih),
+        (dgates, h_before, into.dw_hh),
+        (ones, dgates, into.dbias),
+    ]:
+        with span("whole-sequence products"):
+            product(left, right, result, transpose_a=True, add=add)

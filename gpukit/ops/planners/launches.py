@@ -11,12 +11,18 @@ from gpukit.device.current import current
 from gpukit.device.interface import Geometry
 from gpukit.device.kernel import Builtin, builtin, ceil_div, geometry_of
 from gpukit.ops.arguments import real_dtype
-from gpukit.ops.reduction import staging, windows
-from gpukit.ops.reduction.plan import CACHE_LINE_BYTES, ONE_WAVE_BYTES, Job, Plan, plan
-from gpukit.ops.reduction.windows import Cut, Staging
+from gpukit.ops.planners import staging
+from gpukit.ops.planners.reduction import (
+    CACHE_LINE_BYTES,
+    ONE_WAVE_BYTES,
+    DirectPlan,
+    ReductionJob,
+    plan,
+)
+from gpukit.ops.planners.staging import Cut, StagedPlan
 
 # A launch takes the kernel's own arguments: those that come before its Shape.
-Launch = Callable[..., None]
+Launcher = Callable[..., None]
 
 
 class SliceKernel(NamedTuple):
@@ -31,7 +37,11 @@ class SliceKernel(NamedTuple):
     loads_weights: bool = False
 
     def built(
-        self, job: Job, chosen: Plan | Staging, resident_blocks: int, **defines: Any
+        self,
+        job: ReductionJob,
+        chosen: DirectPlan | StagedPlan,
+        resident_blocks: int,
+        **defines: Any,
     ) -> Builtin:
         """Compile the kernel for this plan.
 
@@ -68,7 +78,7 @@ class SliceKernel(NamedTuple):
         return 48 if resident_blocks > 2 else 256
 
 
-def planned(kernel: SliceKernel, job: Job) -> Launch:
+def planned(kernel: SliceKernel, job: ReductionJob) -> Launcher:
     """Return the launch that the planner chooses for this job."""
     chosen = plan(job)
     if chosen and not chosen.spread_parts:
@@ -84,11 +94,11 @@ def planned(kernel: SliceKernel, job: Job) -> Launch:
 
 def direct(
     kernel: SliceKernel,
-    chosen: Plan,
-    job: Job,
+    chosen: DirectPlan,
+    job: ReductionJob,
     shared_bytes: int = 0,
     count_groups: Callable[[Builtin, Geometry, int], int] | None = None,
-) -> tuple[Launch, int]:
+) -> tuple[Launcher, int]:
     """Return a launch that loads straight into registers, and its number of groups of blocks.
 
     A group is a block or a cluster. There is one for each piece of work, unless ``count_groups``
@@ -126,7 +136,7 @@ def direct(
     return launch, groups
 
 
-def spread(kernel: SliceKernel, chosen: Plan, job: Job) -> Launch | None:
+def spread(kernel: SliceKernel, chosen: DirectPlan, job: ReductionJob) -> Launcher | None:
     """Return a launch of spread.cuh, or None if the chip has no room for a group of its blocks."""
     parts = chosen.spread_parts
     compiled = kernel.built(
@@ -162,19 +172,21 @@ def spread(kernel: SliceKernel, chosen: Plan, job: Job) -> Launch | None:
     return launch
 
 
-def staged(kernel: SliceKernel, passes: Sequence[Staging], job: Job) -> tuple[Launch, int]:
+def staged(
+    kernel: SliceKernel, passes: Sequence[StagedPlan], job: ReductionJob
+) -> tuple[Launcher, int]:
     """Return a launch that runs these passes, and the number of groups of blocks in the last."""
     launches: list[tuple[Builtin, Geometry, bytes]] = []
     for each in passes:
-        cut = windows.cut_of(job, each)
+        cut = staging.cut_of(job, each)
         compiled = _built_for_pass(kernel, job, each, cut)
-        shared_bytes = windows.shared_bytes(job, each)
+        shared_bytes = staging.shared_bytes(job, each)
         groups = cut.windows
         if each.stages > 1:
             one_group = geometry_of(each.parts, each.threads, shared_bytes, each.cluster)
             groups = resident_groups(compiled, one_group, cut.windows)
         if each.which_pass == "MERGE":
-            slices = job.slices.outer * windows.panel_width(job, each.vector)
+            slices = job.slices.outer * staging.panel_width(job, each.vector)
             blocks = ceil_div(slices * each.threads_per_slice, each.threads)
         else:
             blocks = groups * each.parts
@@ -192,15 +204,17 @@ def staged(kernel: SliceKernel, passes: Sequence[Staging], job: Job) -> tuple[La
     return launch, groups
 
 
-def _built_for_pass(kernel: SliceKernel, job: Job, chosen: Staging, cut: Cut) -> Builtin:
+def _built_for_pass(
+    kernel: SliceKernel, job: ReductionJob, chosen: StagedPlan, cut: Cut
+) -> Builtin:
     if chosen.which_pass == "MERGE":  # It reads only Stats, so it has no window and holds no items.
         resident_blocks = 1
         sizes = {"FLAT": True, "ITEMS": 1, "MIN_ITEMS": 0}
     else:
-        resident_blocks = max(windows.resident_blocks(job, chosen), 1)
+        resident_blocks = max(staging.resident_blocks(job, chosen), 1)
         sizes = {
             "FLAT": cut.flat,
-            "ITEMS": windows.items_of(job, chosen),
+            "ITEMS": staging.items_of(job, chosen),
             "MIN_ITEMS": cut.span // chosen.threads_per_slice,
         }
     return kernel.built(
@@ -230,11 +244,11 @@ def resident_groups(compiled: Builtin, one_group: Geometry, pieces: int) -> int:
     return ceil_div(pieces, pieces_per_group)
 
 
-def _items_in_last_part(job: Job, chosen: Plan, parts: int) -> int:
+def _items_in_last_part(job: ReductionJob, chosen: DirectPlan, parts: int) -> int:
     """Return the items that every thread holds, even in a slice's last and shortest part."""
     steps = max(job.steps(chosen.vector) - (parts - 1) * chosen.span, 0)
     return steps // chosen.threads_per_slice
 
 
-def _packed_shape(job: Job) -> bytes:
+def _packed_shape(job: ReductionJob) -> bytes:
     return struct.pack("3q", *job.slices)

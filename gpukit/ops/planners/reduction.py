@@ -13,7 +13,7 @@ It tells four kinds of slices apart:
 
     scattered   Direct loads would waste much of each cache line: see staging.py.
     short       A block holds one or more whole slices in its registers.
-    long        A larger block, a cluster or more holds one slice. `Job.choices` ranks the ways.
+    long        A larger block, a cluster or more holds one slice. `choices` ranks the ways.
     too long    Not even the whole chip has the registers: see staging.py.
 
 No rule names a shape. Each covers a region, and its threshold is where the winner changed in races
@@ -80,7 +80,7 @@ class WindowSize(NamedTuple):
     stages: int = 1  # A block has buffers for this many windows.
 
 
-class Plan(NamedTuple):
+class DirectPlan(NamedTuple):
     """A plan gives the sizes of a launch that loads slices straight into registers."""
 
     vector: int  # A vector has this many elements.
@@ -98,10 +98,10 @@ class Plan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class ReductionJob:
     """A job is an array to plan for. Its methods are rules that an operation may override.
 
-    layernorm/jobs.py has examples.
+    layernorm.py has examples.
     """
 
     slices: Slices
@@ -278,9 +278,9 @@ class Job:
         return None
 
 
-def plan(job: Job) -> Plan | None:
+def plan(job: ReductionJob) -> DirectPlan | None:
     """Return the plan that loads straight into registers, or None if the array is to be staged."""
-    # Staging costs a barrier and a trip through shared memory, which a small job cannot repay.
+    # StagedPlan costs a barrier and a trip through shared memory, which a small job cannot repay.
     repays_staging = (4 if job.vector_bytes < 16 else 16) * LATENCY_BOUND_BYTES
     if job.bytes_per_multiprocessor >= repays_staging and job.scattered():
         return None
@@ -297,7 +297,7 @@ def plan(job: Job) -> Plan | None:
     return arrange(job, tile_width, threads_per_slice, threads, parts=1)
 
 
-def _tile_width(job: Job) -> int:
+def _tile_width(job: ReductionJob) -> int:
     """Return the vectors that lie side by side in a tile. As a rule, columns fill a cache line."""
     if job.along_rows:
         return 1
@@ -326,7 +326,7 @@ def _tile_width(job: Job) -> int:
     return width
 
 
-def _threads_per_slice(job: Job, tile_width: int) -> int:
+def _threads_per_slice(job: ReductionJob, tile_width: int) -> int:
     """Return the threads that would share a slice, if one block were to hold it."""
     steps = job.steps(job.vector)
     items, _ = job.item_counts()
@@ -347,7 +347,7 @@ def _threads_per_slice(job: Job, tile_width: int) -> int:
     return threads
 
 
-def _plan_long_slices(job: Job, tile_width: int) -> Plan | None:
+def _plan_long_slices(job: ReductionJob, tile_width: int) -> DirectPlan | None:
     """Return the first choice that holds a slice. If none does, try narrower tiles."""
     # A second read costs more than a narrow tile does, unless its runs also straddle sectors.
     fewest_bytes = SECTOR_BYTES if job.vector_bytes == 16 else 2 * SECTOR_BYTES
@@ -365,7 +365,7 @@ def _plan_long_slices(job: Job, tile_width: int) -> Plan | None:
     return None
 
 
-def _plan_by(choice: Choice, job: Job, tile_width: int) -> Plan | None:
+def _plan_by(choice: Choice, job: ReductionJob, tile_width: int) -> DirectPlan | None:
     """Return the plan that follows this choice, or None if a slice would need too many blocks."""
     if choice.spread:
         found = spread(job, tile_width, choice.threads, choice.most_items)
@@ -378,7 +378,9 @@ def _plan_by(choice: Choice, job: Job, tile_width: int) -> Plan | None:
     return arrange(job, tile_width, threads_per_slice, choice.threads, parts)
 
 
-def arrange(job: Job, tile_width: int, threads_per_slice: int, threads: int, parts: int) -> Plan:
+def arrange(
+    job: ReductionJob, tile_width: int, threads_per_slice: int, threads: int, parts: int
+) -> DirectPlan:
     """Work out the rest of a plan in which a cluster of ``parts`` blocks shares each slice."""
     span = ceil_div(job.steps(job.vector), parts)
     if parts > 1 and job.along_rows:
@@ -389,7 +391,7 @@ def arrange(job: Job, tile_width: int, threads_per_slice: int, threads: int, par
     tiles_per_block = threads // (threads_per_slice * tile_width)
     blocks = ceil_div(job.tiles(tile_width), tiles_per_block) * parts
     registers = job.data_registers(items, blocks, parts) + _working_registers(job)
-    return Plan(
+    return DirectPlan(
         vector=job.vector,
         ragged=job.ragged,
         tile_width=tile_width,
@@ -404,7 +406,7 @@ def arrange(job: Job, tile_width: int, threads_per_slice: int, threads: int, par
     )
 
 
-def _working_registers(job: Job) -> int:
+def _working_registers(job: ReductionJob) -> int:
     """Return the registers that the compiler was seen to need for addresses and statistics."""
     registers = 28
     if not job.along_rows:
@@ -412,7 +414,7 @@ def _working_registers(job: Job) -> int:
     return 2 * registers if job.itemsize == 8 else registers
 
 
-def spread(job: Job, tile_width: int, threads: int, most_items: int) -> Plan | None:
+def spread(job: ReductionJob, tile_width: int, threads: int, most_items: int) -> DirectPlan | None:
     """Return a plan for kernels/common/spread.cuh, or None if the chip cannot hold one tile.
 
     The chip is shared out among groups of blocks, and each group takes tile after tile.

@@ -10,7 +10,7 @@ from gpukit.device.kernel import WARP, ceil_div, power_of_two
 PAIRS_TO_A_BLOCK = 128 * 128
 
 
-class Plan(NamedTuple):
+class CrfPlan(NamedTuple):
     """The sizes of a recurrence's kernel. Each becomes a #define of its name in capitals."""
 
     cluster: int
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(tags: int, batch: int, itemsize: int, limits: Limits) -> Plan:
+def plan(tags: int, batch: int, itemsize: int, limits: Limits) -> CrfPlan:
     """Take the smallest cluster that holds the transitions, or a larger one if the GPU has room."""
     idle = power_of_two(limits.multiprocessors // max(batch, 1) + 1) // 2
     least = max(min(power_of_two(ceil_div(tags**2, PAIRS_TO_A_BLOCK)), idle, limits.cluster), 1)
@@ -33,7 +33,7 @@ def plan(tags: int, batch: int, itemsize: int, limits: Limits) -> Plan:
     return next((each for each in plans if each.on_chip), plans[0])
 
 
-def arrange(tags: int, batch: int, itemsize: int, cluster: int, limits: Limits) -> Plan:
+def arrange(tags: int, batch: int, itemsize: int, cluster: int, limits: Limits) -> CrfPlan:
     """Return the plan for a cluster of this size."""
     tags_per_block = tags if cluster == 1 else ceil_div(tags, 4 * cluster) * 4
     # A step waits for its slowest thread, so few sequences get more threads than many do.
@@ -48,7 +48,7 @@ def arrange(tags: int, batch: int, itemsize: int, cluster: int, limits: Limits) 
     shared = (terms - in_registers) * threads * itemsize
     vectors = 4 * max(terms * threads_per_tag, tags_per_block * cluster) * itemsize + 64
     on_chip = threads <= limits.threads and shared + vectors <= limits.shared_bytes
-    return Plan(
+    return CrfPlan(
         cluster=cluster,
         tags_per_block=tags_per_block,
         threads_per_tag=threads_per_tag,

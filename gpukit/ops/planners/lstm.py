@@ -16,7 +16,7 @@ from gpukit.device.kernel import WARP, ceil_div
 # Each plan is compiled, so a layer has only those that are best for these batches.
 TYPICAL_BATCHES = (8, 32, 128, 512)
 # A thread reads at most this many fragments from L2 at each step, since each is unrolled.
-MOST_IN_GLOBAL = 32
+MAX_IN_GLOBAL = 32
 # For each size of number, these are the costs of a step, of a fragment's arithmetic, of a round's
 # adding up, of a fragment that comes from shared memory, and of exchanging a thousand numbers.
 _ON_CHIP_US = {
@@ -36,7 +36,7 @@ class Layer(NamedTuple):
     limits: Limits
 
 
-class Plan(NamedTuple):
+class LstmPlan(NamedTuple):
     """The sizes of a persistent kernel. Each becomes a #define of its name in capitals."""
 
     blocks: int
@@ -55,7 +55,7 @@ class Plan(NamedTuple):
     shared_bytes: int
 
 
-def arrange(layer: Layer, blocks: int, cooperative: bool, threads: int) -> Plan | None:
+def arrange(layer: Layer, blocks: int, cooperative: bool, threads: int) -> LstmPlan | None:
     """Plan a group of up to this many blocks, with as many sequences as have room."""
     hidden, itemsize, backward, limits = layer
     tensor_cores = limits.tensor_cores and itemsize == 2
@@ -98,9 +98,9 @@ def arrange(layer: Layer, blocks: int, cooperative: bool, threads: int) -> Plan 
         in_global = max(ceil_div(min(most_sequences, 4) * per_sequence - room, 4 * threads), 0)
     freed = 4 * threads * in_global
     batch_tile = min(most_sequences, (room + freed) // per_sequence)
-    if batch_tile < 1 or not in_registers or in_global > min(in_memory, MOST_IN_GLOBAL):
+    if batch_tile < 1 or not in_registers or in_global > min(in_memory, MAX_IN_GLOBAL):
         return None
-    return Plan(
+    return LstmPlan(
         blocks=blocks,
         cooperative=cooperative,
         tensor_cores=tensor_cores,
@@ -144,7 +144,7 @@ def _vectors_per_pass(batch_tile: int, tensor_cores: bool) -> int:
     return next(count for count in (4, 2, 1) if count <= batch_tile)
 
 
-def every_plan(layer: Layer) -> list[Plan]:
+def every_plan(layer: Layer) -> list[LstmPlan]:
     limits = layer.limits
     groups = [(size, False) for size in (1, 2, 4, 8, 16) if size <= limits.cluster]
     if limits.cooperative:
@@ -162,13 +162,13 @@ def share_out(batch: int, most: int, groups: int) -> tuple[int, int]:
     return ceil_div(batch, waves * groups), waves
 
 
-def groups_that_fit(chosen: Plan, limits: Limits) -> int:
+def groups_that_fit(chosen: LstmPlan, limits: Limits) -> int:
     """Clusters cannot straddle the chip's sections, which leaves some multiprocessors out."""
     usable = limits.multiprocessors * (1 if chosen.cooperative or chosen.blocks <= 2 else 0.92)
     return max(int(usable // chosen.blocks), 1)
 
 
-def step_us(layer: Layer, chosen: Plan | None, batch: int) -> float:
+def step_us(layer: Layer, chosen: LstmPlan | None, batch: int) -> float:
     """Estimate the time of one step, by this plan or, without one, by a product."""
     if chosen is None:
         return _product_us(layer, batch)
@@ -220,12 +220,12 @@ def _product_us(layer: Layer, batch: int) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def _shortlist(layer: Layer) -> list[Plan | None]:
+def _shortlist(layer: Layer) -> list[LstmPlan | None]:
     every = [None, *every_plan(layer)]
     return [min(every, key=lambda each: step_us(layer, each, n)) for n in TYPICAL_BATCHES]
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(layer: Layer, batch: int) -> Plan | None:
+def plan(layer: Layer, batch: int) -> LstmPlan | None:
     """Return the quickest plan, or None where a product for each step is quicker."""
     return min([*_shortlist(layer), None], key=lambda each: step_us(layer, each, batch))
