@@ -113,16 +113,9 @@ def examine() -> None:
 @click.argument("options", nargs=-1, type=click.UNPROCESSED)
 def lab(options: list[str]) -> None:
     """Open JupyterLab on the notebooks, copied here if need be. Further options go to it."""
-    from gpukit.review.scaffold import copy_notebooks
+    from gpukit.run import jupyterlab
 
-    # JupyterLab starts `python` from PATH, which must be the one that has gpukit.
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    root = files.ROOT if files.in_checkout() else copy_notebooks(Path.cwd() / "notebooks").parent
-    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={root}"]
-    start = "" if any(root.glob("*.ipynb")) else "/tree/notebooks"  # The user's own come first.
-    command += ["--ContentsManager.files_handler_class=gpukit.run.server.Files"]
-    command += [f"--LabApp.default_url=/lab{start}", *options]
-    os.execve(sys.executable, command, os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"})
+    jupyterlab.start(options)
 
 
 @app.command()
@@ -154,9 +147,8 @@ def sweep(file: Path, strict: bool) -> None:
     """Run a YAML file's grid of notebooks and parameters, here or on Slurm: see docs/batch.md."""
     from gpukit import fingerprint
     from gpukit.run import batch
-    from gpukit.run.batch import sweep_file
 
-    settings, jobs = sweep_file.read(file)
+    settings, jobs = batch.read(file)
     if strict:
         click.get_current_context().with_resource(fingerprint.no_reuse())
     with closing(batch.run(settings, jobs)) as ended:

@@ -4,7 +4,7 @@ import pytest
 
 from gpukit.backends import doctor
 from gpukit.cli import main
-from gpukit.run.batch import sweep_file
+from gpukit.run import batch
 from tests.test_cli import notebook
 
 WORK = """
@@ -128,7 +128,7 @@ def test_a_bad_sweep_gets_one_line_and_changes_nothing(sweep, tmp_path, text, wo
 def test_a_notebook_is_not_repeated_for_a_parameter_that_it_lacks(tmp_path):
     text = "notebooks: [maxout_parallelism, softmax_dims]\ngrid: {pieces: [2, 3], seed: [0, 1]}"
     (tmp_path / "s.yaml").write_text(text)
-    assert [job.label for job in sweep_file.read(tmp_path / "s.yaml")[1]][3:] == [
+    assert [job.label for job in batch.read(tmp_path / "s.yaml")[1]][3:] == [
         "pieces 3, seed 1",
         "seed 0",
         "seed 1",

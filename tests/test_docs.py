@@ -11,7 +11,7 @@ import pytest
 from gpukit import files
 from gpukit.device.current import current
 from gpukit.measure import timer
-from gpukit.run.batch import sweep_file
+from gpukit.run import batch
 from tests.measure.conftest import FakeTimer
 
 PAGES = [files.ROOT / "README.md", *sorted((files.ROOT / "docs").glob("*.md"))]
@@ -48,7 +48,7 @@ def test_the_tutorials_commands(tmp_path):
 
 def test_the_sweep_file(tmp_path):
     (tmp_path / "sweep.yaml").write_text(*blocks(files.ROOT / "docs" / "batch.md", "yaml"))
-    assert len(sweep_file.read(tmp_path / "sweep.yaml")[1]) == 4
+    assert len(batch.read(tmp_path / "sweep.yaml")[1]) == 4
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

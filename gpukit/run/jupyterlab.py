@@ -1,10 +1,26 @@
-"""``gpukit lab`` gives JupyterLab this handler, so that the index's links to reports work."""
+"""``gpukit lab``: JupyterLab on the notebooks, set up so that links between reports work."""
 
+import os
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from jupyter_server.base.handlers import AuthenticatedFileHandler
 
 from gpukit import files
+from gpukit.review.scaffold import copy_notebooks
+
+
+def start(options: Sequence[str]) -> None:
+    """Replace this process with JupyterLab, which gets the options."""
+    # JupyterLab starts `python` from PATH, which must be the one that has gpukit.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    root = files.ROOT if files.in_checkout() else copy_notebooks(Path.cwd() / "notebooks").parent
+    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={root}"]
+    start = "" if any(root.glob("*.ipynb")) else "/tree/notebooks"  # The user's own come first.
+    command += ["--ContentsManager.files_handler_class=gpukit.run.jupyterlab.Files"]
+    command += [f"--LabApp.default_url=/lab{start}", *options]
+    os.execve(sys.executable, command, os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"})
 
 
 class Files(AuthenticatedFileHandler):
