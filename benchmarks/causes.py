@@ -19,7 +19,7 @@ import torch
 from planted import pairs
 
 import gpukit
-from gpukit.backends.cuda.metrics import METRICS
+from gpukit.device.cuda.metrics import METRICS
 from gpukit.results.kernels import SECTOR_BYTES, combined
 from gpukit.results.timing import Race
 

@@ -15,7 +15,7 @@ from gpukit.report.outputs import as_csv
 
 import gpukit
 from gpukit import files
-from gpukit.backends import doctor
+from gpukit.device import doctor
 from gpukit.ladders import crf, lstm
 from gpukit.results.record import load
 

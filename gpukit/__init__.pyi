@@ -1,11 +1,10 @@
 from . import figures as figures, peers as peers, reference as reference
-from .device.arrays import empty as empty, to_device as to_device
+from .device.arrays import empty as empty, no_transfers as no_transfers, to_device as to_device
 from .device.graph import Graph as Graph
 from .device.kernel import Kernel as Kernel
 from .device.module import Module as Module
 from .device.ownership import stream as stream
-from .device.spans import span as span
-from .device.transfer_guard import no_transfers as no_transfers
+from .device.watch import span as span
 from .errors import (
     CompileError as CompileError,
     DeviceError as DeviceError,

@@ -16,7 +16,7 @@ import click
 
 import gpukit
 from gpukit import files
-from gpukit.backends import doctor
+from gpukit.device import doctor
 from gpukit.errors import GpukitError, RecordError, UsageError
 from gpukit.paths import without_passwords
 

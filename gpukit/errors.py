@@ -21,6 +21,17 @@ class DeviceError(GpukitError, RuntimeError):
     """The device refused a launch, or a kernel faulted."""
 
 
+class DeviceFault(DeviceError):
+    """A kernel faulted on the GPU, which this process can then no longer use."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.cause} CUDA cannot recover: restart Python, or the notebook's kernel."
+
+
 class OutOfMemoryError(GpukitError, MemoryError):
     """An array does not fit on the device."""
 

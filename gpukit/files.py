@@ -22,7 +22,7 @@ IMPORTED_FROM = _PACKAGE.parent
 KERNELS = ROOT / "kernels"
 NOTEBOOKS = ROOT / "notebooks"
 PUBLISHED = ROOT / "reports" / "h100"
-MOST_KEPT = 16  # The cache keeps this many checkouts and this many builds, beside those in use.
+MAX_KEPT = 16  # The cache keeps this many checkouts and this many builds, beside those in use.
 # A file that holds the mark for its suffix was written by gpukit, and may be replaced.
 _OUR_MARKS = {
     ".html": rb'<body class="gpukit">',
@@ -54,22 +54,32 @@ def cache_folder(name: str) -> Path:
 
 
 def hold_in_cache(folder: Path) -> IO[str]:
-    """Keep this folder of the cache until the returned file is closed, and make room beside it.
-
-    Of the folders that no process holds, those that were used longest ago go.
-    """
+    """Keep this folder of the cache until the returned file is closed, and make room beside it."""
     held = folder.with_suffix(".held").open("w")
     fcntl.flock(held, fcntl.LOCK_SH)
-    with suppress(FileNotFoundError):  # Another process may be making room too.
-        marks = [each.with_suffix(".held") for each in folder.parent.iterdir() if each.is_dir()]
-        marks.sort(key=lambda mark: mark.stat().st_mtime if mark.exists() else 0)
-        for mark in marks[:-MOST_KEPT]:
-            with mark.open("a") as lock, suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(mark.with_suffix(""), ignore_errors=True)
-                for index in folder.parent.glob(f"{mark.stem}.index*"):
-                    index.unlink()
+    evict(folder.parent, keep=MAX_KEPT)
     return held
+
+
+def evict(cache: Path, keep: int) -> None:
+    """Remove all but the newest entries of a folder of the cache, unless a process holds them.
+
+    An entry is a file or a folder with no dot in its name.
+    """
+    names = {path.name for path in cache.iterdir()}
+    entries = [name for name in names if "." not in name]
+    if len(entries) <= keep:
+        return
+    # A folder has a mark, which is as new as its latest use. A file is its own mark.
+    marks = [cache / (f"{name}.held" if f"{name}.held" in names else name) for name in entries]
+    with suppress(FileNotFoundError):  # Another process may be making room too.
+        for mark in sorted(marks, key=lambda mark: mark.stat().st_mtime)[:-keep]:
+            entry = mark.with_suffix("")
+            with suppress(OSError), mark.open("r+") as lock:  # It stays if it is held.
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(entry, ignore_errors=True)
+                for path in (entry, *cache.glob(f"{entry.name}.index*")):
+                    path.unlink(missing_ok=True)
 
 
 def write_to_cache(path: Path, content: str | bytes) -> None:

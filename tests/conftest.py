@@ -6,9 +6,9 @@ import os
 import pytest
 
 from gpukit import digests, paths
-from gpukit.backends import doctor, emulator_requested
-from gpukit.backends.emulator import EmulatedFunction, Emulator
-from gpukit.device import current
+from gpukit.device import current, doctor
+from gpukit.device.current import emulator_requested
+from gpukit.device.emulator import EmulatedFunction, Emulator
 from gpukit.ops.planners import launches, reduction
 from tests import older_gpu
 

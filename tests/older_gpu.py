@@ -21,7 +21,7 @@ L2_BYTES = {"t4": 4 * 2**20, "a100": 40 * 2**20, "rtx3090": 6 * 2**20}
 
 
 def pretend(name, monkeypatch):
-    from gpukit.backends.cuda import functions, nvrtc
+    from gpukit.device.cuda import functions, nvrtc
 
     capability, limits = GPUS[name]
     device = current()

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from gpukit.backends import doctor
 from gpukit.cli import main
+from gpukit.device import doctor
 from gpukit.run import batch
 from tests.test_cli import notebook
 

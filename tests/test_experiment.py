@@ -9,7 +9,7 @@ import pytest
 
 import gpukit
 from gpukit import reference
-from gpukit.backends import doctor
+from gpukit.device import doctor
 from gpukit.errors import RecordError, UsageError
 from gpukit.lab import display, record_source, session
 from gpukit.measure import timer
@@ -189,7 +189,9 @@ def test_the_emulator_checks_and_writes_no_record(tmp_path):
 def test_auto_stops_at_a_gpu_whose_software_is_broken(monkeypatch):
     monkeypatch.setenv("GPUKIT_DEVICE", "cuda")
     monkeypatch.setattr(doctor, "gpu_present", lambda: True)
-    monkeypatch.setattr(doctor, "required", lambda: [doctor.Finding("PyCUDA", False, "no pycuda")])
+    monkeypatch.setattr(
+        doctor, "required", lambda: [doctor.Diagnosis("PyCUDA", False, "no pycuda")]
+    )
     with pytest.raises(gpukit.NoGPUError, match="no pycuda"):
         record_source.record_to_replay("softmax_dims", "auto", "")
 

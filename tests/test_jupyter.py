@@ -8,7 +8,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import gpukit
-from gpukit.backends import doctor
+from gpukit.device import doctor
 from gpukit.review import scaffold
 from gpukit.run import notebooks
 

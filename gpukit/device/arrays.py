@@ -5,7 +5,8 @@ import math
 import operator
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,8 +18,8 @@ from gpukit.device import dlpack, ownership
 from gpukit.device.current import current
 from gpukit.device.interface import DeviceArray
 from gpukit.device.ownership import StreamScope, Usage, borrow, this_thread
-from gpukit.device.transfer_guard import permit_transfer
 from gpukit.device.watch import watcher
+from gpukit.errors import TransferError
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 C_TYPES = {
@@ -287,3 +288,25 @@ def upload(host: np.ndarray, target: View) -> None:
     if host.size:
         permit_transfer(host.nbytes, "to the device")
         current().upload(target.ptr, np.ascontiguousarray(host, dtype=target.dtype))
+
+
+@contextmanager
+def no_transfers() -> Iterator[None]:
+    """Raise ``TransferError`` where gpukit would copy between host and device in this thread."""
+    outer = this_thread.may_transfer
+    this_thread.may_transfer = False
+    try:
+        yield
+    finally:
+        this_thread.may_transfer = outer
+
+
+def permit_transfer(nbytes: int, direction: str) -> None:
+    """Raise if this copy is forbidden. Every copy between host and device asks first."""
+    if this_thread.capture or this_thread.scope.capture:
+        raise TransferError(
+            f"a graph cannot copy {nbytes:,} bytes {direction} when it is replayed: "
+            "give it device arrays, also for lengths and tags, and read its results afterwards"
+        )
+    if not this_thread.may_transfer:
+        raise TransferError(f"this would copy {nbytes:,} bytes {direction}, inside no_transfers()")

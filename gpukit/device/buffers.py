@@ -11,7 +11,7 @@ import numpy as np
 from gpukit.device import transfer
 from gpukit.device.arrays import RAW_MEMORY, View, allocate, is_array, is_tensor, upload, view_of
 from gpukit.device.current import current
-from gpukit.device.interface import Span
+from gpukit.device.interface import AddressRange
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
 
 
@@ -50,7 +50,7 @@ class Buffer:
         return hash(self.key)
 
     @property
-    def span(self) -> Span:
+    def span(self) -> AddressRange:
         return self.low, self.high
 
     def now(self) -> "Buffer | None":

@@ -20,7 +20,7 @@ from gpukit.device.arrays import host_array, is_array, is_tensor, to_device, vie
 from gpukit.device.buffers import Buffer, has_plain_memory, is_jax
 from gpukit.device.current import current
 from gpukit.device.find_arrays import is_data, is_script, walk
-from gpukit.device.interface import Allocation, Span
+from gpukit.device.interface import AddressRange, Allocation
 from gpukit.errors import OutOfMemoryError
 
 MARGIN = 512  # A tensor's copy has this many spare bytes behind it, where stray writes are sought.
@@ -128,7 +128,7 @@ def _like(tensor: Any, values: Any) -> Any:
     return values.requires_grad_(tensor.requires_grad)
 
 
-def allocation_of(array: Any) -> Span:
+def allocation_of(array: Any) -> AddressRange:
     if is_tensor(array):
         storage = array.untyped_storage()
         return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
@@ -137,17 +137,17 @@ def allocation_of(array: Any) -> Span:
     return Buffer(array, "an argument").span
 
 
-def _overlapping(arrays: list[Any]) -> list[tuple[Span, list[Any]]]:
+def _overlapping(arrays: list[Any]) -> list[tuple[AddressRange, list[Any]]]:
     """Return the stretches of memory to copy, each with the arrays that lie in it."""
     spans = [(allocation_of(array), Buffer(array, "an argument").span) for array in arrays]
-    used: Counter[Span] = Counter()
+    used: Counter[AddressRange] = Counter()
     for whole, (low, high) in spans:
         used[whole] += high - low
     chosen = [
         whole if whole[1] - whole[0] <= 2 * used[whole] + _MAX_SURROUNDINGS else own
         for whole, own in spans
     ]
-    groups: list[tuple[Span, list[Any]]] = []
+    groups: list[tuple[AddressRange, list[Any]]] = []
     for (low, high), array in sorted(zip(chosen, arrays, strict=True), key=lambda pair: pair[0]):
         if groups and low < groups[-1][0][1]:
             (start, end), members = groups.pop()
@@ -157,7 +157,9 @@ def _overlapping(arrays: list[Any]) -> list[tuple[Span, list[Any]]]:
     return groups
 
 
-def _copy_together(span: Span, members: list[Any], memo: dict[int, Any]) -> list[Allocation]:
+def _copy_together(
+    span: AddressRange, members: list[Any], memo: dict[int, Any]
+) -> list[Allocation]:
     """Copy one stretch of memory, at the same alignment, and make each array over the copy."""
     low, high = span
     on_host = view_of(members[0], "an argument").on_host

@@ -1,16 +1,33 @@
-"""The device that is in use."""
+"""The device that is in use: the GPU, or the emulator when asked for. Never a silent fallback."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
+from gpukit.device import doctor
 from gpukit.device.interface import Device
+from gpukit.errors import UsageError
 
 _device: Device | None = None
-# Importing gpukit sets this. The back ends build on this folder, so it cannot import them.
-open_device: Any = None
 _opening = threading.Lock()
+
+
+def emulator_requested() -> bool:
+    chosen = os.environ.get("GPUKIT_DEVICE") or "cuda"
+    if chosen not in ("cuda", "emulator"):
+        raise UsageError(f"GPUKIT_DEVICE must be 'cuda' or 'emulator', not {chosen!r}")
+    return chosen == "emulator"
+
+
+def open_device() -> Device:
+    """A back end is imported only when it is chosen, because PyCUDA may not be installed."""
+    if emulator_requested():
+        return import_module("gpukit.device.emulator").Emulator()
+    doctor.require_gpu()
+    return import_module("gpukit.device.cuda.device").Gpu()
 
 
 def current() -> Device:

@@ -14,7 +14,7 @@ from gpukit.errors import UnavailableError
 DeviceArray = Any
 Work = Callable[[], Any]
 Dim3 = tuple[int, int, int]
-Span = tuple[int, int]  # A span runs from the first address up to the second.
+AddressRange = tuple[int, int]  # It runs from the first address up to the second.
 
 
 class Limits(NamedTuple):
@@ -73,8 +73,12 @@ class Ledger:
     """A ledger says who owns which memory during one call, so that a stray write can be told."""
 
     allocations: list[Allocation] = field(default_factory=list)  # These were there before the call.
-    poisoned: list[Span] = field(default_factory=list)  # These were nobody's, and got poison.
-    claimed: list[Span] = field(default_factory=list)  # These were handed out during the call.
+    poisoned: list[AddressRange] = field(
+        default_factory=list
+    )  # These were nobody's, and got poison.
+    claimed: list[AddressRange] = field(
+        default_factory=list
+    )  # These were handed out during the call.
     update: Callable[[], None] = lambda: None  # This adds what another library has handed out.
 
     def note(self, fresh: Allocation) -> None:

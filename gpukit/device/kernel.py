@@ -22,8 +22,8 @@ from gpukit.device.watch import watcher
 WARP = 32
 _NOT_DEFINES = ("options", "flags", "include", "include_dirs", "includes", "defines", "arch")
 _FLAG = re.compile(r"--[a-z][\w-]+(=|$| )|-O\d$|-(std|arch)=")
-_MOST_BLOCKS = (2**31 - 1, 65535, 65535)
-_MOST_THREADS = (1024, 1024, 64)
+_MAX_BLOCKS = (2**31 - 1, 65535, 65535)
+_MAX_THREADS = (1024, 1024, 64)
 
 
 class Kernel:
@@ -149,8 +149,8 @@ def power_of_two(n: int) -> int:
 def geometry_of(
     grid: int | Sequence[int], block: int | Sequence[int], shared: int = 0, cluster: int = 1
 ) -> Geometry:
-    blocks = _dim3("grid", grid, _MOST_BLOCKS)
-    threads = _dim3("block", block, _MOST_THREADS)
+    blocks = _dim3("grid", grid, _MAX_BLOCKS)
+    threads = _dim3("block", block, _MAX_THREADS)
     if math.prod(threads) > 1024:
         raise ValueError(f"block {block} has more than 1024 threads")
     if operator.index(shared) < 0:

@@ -139,6 +139,7 @@ class _ThisThread(threading.local):
     workspace: Any = None
     # When another library calls us, its allocator makes our results and scratch space.
     allocator: Callable[[tuple[int, ...], Any], Any] | None = None
+    may_transfer = True  # This is false inside ``no_transfers()``.
 
     def __init__(self) -> None:
         self.scope = StreamScope(0)
@@ -202,7 +203,7 @@ def borrowing() -> Iterator[None]:
         hand_back(borrowed or [])
 
 
-def run_as_guest(handle: int, allocator: Any, work: Callable[..., Any], *arguments: Any) -> Any:
+def run_on_stream(handle: int, allocator: Any, work: Callable[..., Any], *arguments: Any) -> Any:
     """Run ``work`` on another library's stream, with its allocator. That library orders the work.
 
     This is a function because two context managers would cost as much as a launch.

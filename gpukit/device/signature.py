@@ -19,7 +19,7 @@ _SCALARS = {
     "i": {1: "b", 2: "h", 4: "i", 8: "q"},
     "u": {2: "H", 4: "I", 8: "Q"},
 }
-# For the letters of kinds.h: the element's dtype, and another that holds the same bits.
+# For the letters of signature.h: the element's dtype, and another that holds the same bits.
 _ELEMENTS: dict[str, list[Any]] = {
     "H": ["float16", "uint16"],
     "B": [BFLOAT16, "uint16"],

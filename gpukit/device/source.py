@@ -1,9 +1,10 @@
 """A kernel's text with its includes and defines folded in: what a compiler is given."""
 
+import ctypes
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +12,11 @@ from gpukit import digests, files
 from gpukit.errors import CompileError
 from gpukit.paths import label_of
 
-MOST_CACHED = 4096  # The disk cache keeps this many compiled kernels, of about 40 KB each.
+MAX_CACHED = 4096  # The disk cache keeps this many compiled kernels, of about 40 KB each.
 _INCLUDE = re.compile(r'^\s*#\s*include\s*(?:"([^"]+)"|<(/[^>]+)>)')
 _BEYOND_KERNEL = re.compile(r"open source file|No such file|host|not supported on|cuda[A-Z]|cublas")
 _KERNEL = re.compile(r"__global__[^;{(]*?(?:__\w+__\s*\([^;{]*?\)[^;{(]*?)*\b(?!__)(\w+)\s*\(")
 _ONCE = re.compile(r"^\s*#\s*pragma\s+once\b")
-_KINDS = (Path(__file__).parent / "kinds.h").read_text()
 _SIGNATURE = (Path(__file__).parent / "signature.h").read_text()
 
 
@@ -32,11 +32,6 @@ class Source:
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.text.encode()).hexdigest()
-
-    @property
-    def whole(self) -> str:
-        """The text with kinds.h, which changes no machine code. Stored digests leave it out."""
-        return _KINDS + self.text.replace("\nGPUKIT_EXPORT(", "\nGPUKIT_EXPORT_KERNEL(")
 
 
 def assemble(origin: Path | str, name: str, defines: Mapping[str, object]) -> Source:
@@ -91,7 +86,7 @@ def compiled(
     still_holds: Callable[[bytes], bool] = bool,
 ) -> tuple[Path, bytes]:
     """Return the binary from the disk cache. Build it first if it is absent, damaged or stale."""
-    key = hashlib.sha256(f"{compiler}\n{source.whole}".encode()).hexdigest()[:32]
+    key = hashlib.sha256(f"{compiler}\n{source.text}".encode()).hexdigest()[:32]
     path = files.cache_folder("kernels") / key
     try:
         stored = path.read_bytes()
@@ -102,17 +97,9 @@ def compiled(
     checksum = stored[-32:]
     if hashlib.sha256(binary).digest() != checksum or not still_holds(binary):
         binary = build()
-        _make_room(path.parent)
+        files.evict(path.parent, keep=MAX_CACHED - 1)
         files.write_to_cache(path, binary + hashlib.sha256(binary).digest())
     return path, binary
-
-
-def _make_room(folder: Path) -> None:
-    """A full cache loses its older half."""
-    if len(paths := list(folder.iterdir())) >= MOST_CACHED:
-        with suppress(FileNotFoundError):  # Another process may be doing the same.
-            for path in sorted(paths, key=lambda path: path.stat().st_mtime)[: len(paths) // 2]:
-                path.unlink()
 
 
 def compile_error(source: Source, log: str) -> CompileError:
@@ -128,3 +115,13 @@ def compile_error(source: Source, log: str) -> CompileError:
     if "<<<" in source.text or _BEYOND_KERNEL.search(log):
         text += "\nFor host code, include paths, nvcc's flags or sm_90a, use gpukit.Module."
     return CompileError(text)
+
+
+@functools.cache
+def demangle(symbol: str) -> str:
+    """Return a C++ symbol as it was written."""
+    if not symbol.startswith("_Z"):
+        return symbol
+    runtime = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    runtime.restype = ctypes.c_char_p
+    return str((runtime(symbol.encode(), None, None, None) or symbol.encode()).decode())

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device.arrays import View, allocate, to_device, view_of
+from gpukit.device.arrays import View, allocate, permit_transfer, to_device, view_of
 from gpukit.device.current import current
 from gpukit.device.kernel import builtin, geometry_of
-from gpukit.device.transfer_guard import permit_transfer
 
 WORDS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _THREADS = 256

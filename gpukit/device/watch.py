@@ -1,9 +1,16 @@
-"""Noting the launches and allocations of one call, which is how a race learns what it does."""
+"""Noting what work does: its launches and allocations for a race, and its spans for a profile.
 
+A span is a named range of host work, which is shown above the kernels that were queued in it.
+"""
+
+import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NamedTuple
 
 from gpukit.device.interface import Function, Geometry, Ledger
 from gpukit.device.source import Source
@@ -23,12 +30,8 @@ class Watch:
 
     @property
     def machine_code(self) -> list[str]:
-        """Each kernel's digest comes with its launch's sizes, since those can differ alone.
-
-        The tuner's cache stores this text, so its form must stay.
-        """
-        sizes = "Geometry(grid={}, block={}, shared={}, cluster={}, cooperative={})".format
-        kernels = {f"{source.digest} {sizes(*geometry)}" for source, _, geometry in self.launches}
+        """Each kernel's digest comes with its launch's sizes, since those can differ alone."""
+        kernels = {f"{source.digest} {geometry}" for source, _, geometry in self.launches}
         return sorted(kernels | self.modules)
 
     def note(self, change: int) -> None:
@@ -54,3 +57,64 @@ def watching(ledger: Ledger | None = None) -> Iterator[Watch]:
         yield watcher.watch
     finally:
         watcher.watch = outer
+
+
+_NO_SPAN = nullcontext()
+# Nsight sets this variable in the programs that it runs, to collect their ranges.
+_NSIGHT = "NVTX_INJECTION64_PATH" in os.environ and find_spec("nvtx")
+
+
+class HostSpan(NamedTuple):
+    name: str
+    start: int
+    end: int
+    depth: int
+    operation: bool
+
+
+@dataclass
+class Spans:
+    """The spans of one profile, timed by that profile's clock."""
+
+    now: Callable[[], int]
+    depth: int = 0
+    finished: list[HostSpan] = field(default_factory=list)
+
+    @contextmanager
+    def named(self, name: str, operation: bool) -> Iterator[None]:
+        start = self.now()
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+            self.finished.append(HostSpan(name, start, self.now(), self.depth, operation))
+
+
+class _Recorder(threading.local):
+    spans: Spans | None = None
+
+
+recorder = _Recorder()
+
+
+@contextmanager
+def recording_spans(now: Callable[[], int]) -> Iterator[Spans]:
+    """Collect the spans that this thread opens during the block."""
+    outer = recorder.spans
+    recorder.spans = Spans(now)
+    try:
+        yield recorder.spans
+    finally:
+        recorder.spans = outer
+
+
+def span(name: str) -> AbstractContextManager[None]:
+    """Name a range of host work, and the kernels queued in it, for a profile or for Nsight."""
+    if recorder.spans is not None:
+        return recorder.spans.named(str(name), operation=False)
+    return for_nsight(name)
+
+
+def for_nsight(name: str) -> AbstractContextManager[None]:
+    return import_module("nvtx").annotate(str(name), domain="gpukit") if _NSIGHT else _NO_SPAN

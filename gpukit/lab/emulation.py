@@ -13,7 +13,6 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from gpukit import backends
 from gpukit.device import current
 from gpukit.lab.request import Bound, Request, fields_from, trial_of
 from gpukit.measure.race import verify
@@ -57,7 +56,7 @@ def check(request: Request, bound: Bound) -> tuple[list[Case], str]:
 
 def _check_each(sweep: str, bound: Bound, results: Connection) -> None:
     os.environ["GPUKIT_DEVICE"] = "emulator"
-    current._device = backends.open_device()
+    current._device = current.open_device()
     current._device.memory_bytes = MOST_BYTES_PER_ARRAY
     for parameters, setup in bound:
         try:

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from gpukit import files
-from gpukit.backends import doctor, emulator_requested
+from gpukit.device import doctor
+from gpukit.device.current import emulator_requested
 from gpukit.errors import UsageError
 from gpukit.parameters import SOURCES, injected, settle, unknown
 from gpukit.results.record import load

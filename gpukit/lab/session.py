@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 from tqdm import tqdm
 
 from gpukit import code_digest, digests, files, git, paths
-from gpukit.backends import doctor
+from gpukit.device import doctor
 from gpukit.device.current import current
 from gpukit.errors import UnavailableError
 from gpukit.lab import change

@@ -11,7 +11,7 @@ from gpukit.device import transfer
 from gpukit.device.arrays import C_TYPES, View, allocate, view_of
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.device.ownership import hand_back, this_thread
-from gpukit.device.spans import recorder
+from gpukit.device.watch import recorder
 
 Variant = TypeVar("Variant")
 

@@ -20,7 +20,7 @@ from gpukit.ops.crf_host import (
     per_sequence_loss,
 )
 from gpukit.ops.planners.crf import plan
-from gpukit.reference.crf import CrfGradients, CrfLoss, CrfPath
+from gpukit.reference import CrfGradients, CrfLoss, CrfPath
 
 MAX_TAGS = 1024
 

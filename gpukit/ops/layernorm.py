@@ -36,7 +36,7 @@ from gpukit.ops.planners.layernorm import (
     forward_launcher,
 )
 from gpukit.ops.planners.reduction import ReductionJob, Slices, widest_vector
-from gpukit.reference.layernorm import LayernormGradients
+from gpukit.reference import LayernormGradients
 
 VARIANTS = {
     "block_per_row": "the discussion's forward kernel, with a block for each row",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gpukit.device import transfer
 from gpukit.device.arrays import View, address, allocate, read_again
 from gpukit.device.current import current
-from gpukit.device.spans import span
+from gpukit.device.watch import span
 from gpukit.ops.arguments import choose, floating, integer, lengths_of, like, operation, returned
 from gpukit.ops.lstm_recurrence import (
     Cell,
@@ -24,7 +24,7 @@ from gpukit.ops.lstm_recurrence import (
 )
 from gpukit.ops.matmul import product
 from gpukit.ops.planners.lstm import Layer, LstmPlan, plan
-from gpukit.reference.lstm import Lstm, LstmGradients
+from gpukit.reference import Lstm, LstmGradients
 
 
 class Variant(NamedTuple):

@@ -12,7 +12,7 @@ from gpukit.device.arrays import C_TYPES, View, address, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Geometry, Limits
 from gpukit.device.kernel import Builtin, builtin, ceil_div, geometry_of
-from gpukit.device.spans import span
+from gpukit.device.watch import span
 from gpukit.ops.arguments import alignment, real_dtype
 from gpukit.ops.matmul import product
 from gpukit.ops.planners.lstm import LstmPlan, share_out

@@ -23,7 +23,7 @@ from gpukit.ops.arguments import (
     returned,
 )
 from gpukit.ops.planners.reduction import widest_vector
-from gpukit.reference.maxout import Maxout
+from gpukit.reference import Maxout
 
 VARIANTS = {
     "per_row": "the discussion's kernel before its change, with a thread for each row",

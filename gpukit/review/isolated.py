@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gpukit import digests, paths
-from gpukit.backends import doctor
+from gpukit.device import doctor
 from gpukit.errors import GpukitError, UsageError
 from gpukit.measure.entry import Entry, Raised, RemoteError, WrongResult
 from gpukit.measure.harness.arguments import AS_GIVEN, Variation

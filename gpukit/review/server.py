@@ -25,7 +25,7 @@ from gpukit import digests
 from gpukit.device.buffers import Buffer
 from gpukit.device.copies import private_copy
 from gpukit.device.current import current
-from gpukit.errors import GpukitError, UsageError
+from gpukit.errors import DeviceFault, GpukitError, UsageError
 from gpukit.measure.check.following import ANOTHER_SEED
 from gpukit.measure.check.outputs import warm_up
 from gpukit.measure.counters import record_kernels
@@ -274,6 +274,8 @@ def serve(channel: int, heartbeat: int) -> None:
                 answer = "done", getattr(server, request)(*arguments)
             except UsageError as error:
                 answer = "refused", str(error)
+            except DeviceFault as fault:  # The next case gets a new process, so nothing is lost.
+                answer = "raised", ("failed", fault.cause)
             except Exception as error:
                 traceback.print_exc()
                 answer = "raised", dropout_for(error)

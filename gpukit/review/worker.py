@@ -114,7 +114,7 @@ class Worker:
                     raise UsageError(value)
                 if kind == "raised":
                     dropout, why = value
-                    raise RemoteError(why.partition(" CUDA cannot recover")[0], dropout)
+                    raise RemoteError(why, dropout)
                 self._queued -= 1
                 if not self._queued:
                     return value

@@ -25,8 +25,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from gpukit import files, processes
-from gpukit.backends import doctor
-from gpukit.device import sanitizer
+from gpukit.device import doctor, sanitizer
 from gpukit.device.copies import private_copy
 from gpukit.device.current import current
 from gpukit.errors import UnavailableError, UsageError

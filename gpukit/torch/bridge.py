@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from gpukit.backends import emulator_requested
 from gpukit.device.arrays import View, require_first_gpu, tensor_view
-from gpukit.device.ownership import run_as_guest, this_thread
+from gpukit.device.current import emulator_requested
+from gpukit.device.ownership import run_on_stream, this_thread
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -55,7 +55,7 @@ def call(operation: Callable[..., Any], *arguments: Any, zeroed: bool = False) -
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
     new = tensors[0].new_zeros if zeroed else tensors[0].new_empty
     views = [tensor_view(each) if isinstance(each, torch.Tensor) else each for each in arguments]
-    return run_as_guest(stream_for(*tensors), allocating(new), operation, *views)
+    return run_on_stream(stream_for(*tensors), allocating(new), operation, *views)
 
 
 def operator(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import gpukit
-from gpukit.backends import emulator_requested
+from gpukit.device.current import emulator_requested
 from gpukit.ops.arguments import indices, operation
 from gpukit.ops.crf import Kept, checked, device_backward, device_loss
 from gpukit.torch.bridge import as_int32, call, capturing, like, operator

@@ -9,7 +9,7 @@ import torch
 
 from gpukit.device.arrays import tensor_view
 from gpukit.device.current import current
-from gpukit.device.ownership import run_as_guest
+from gpukit.device.ownership import run_on_stream
 from gpukit.ops.arguments import alignment, floating
 from gpukit.ops.layernorm import checked_eps, prepared
 from gpukit.ops.planners.layernorm import backward_launcher
@@ -52,7 +52,7 @@ def _forward(x: Any, weight: Any, bias: Any, dims: int, eps: float) -> Any:
     aligned = alignment(at | weight_at | bias_at)
     launch, _, eps = _planned(shape, dims, dtype, eps, aligned, current().limits, weighted, biased)
     if 0 not in shape:
-        run_as_guest(
+        run_on_stream(
             stream, allocating(x.new_empty), launch(), at, weight_at, bias_at, y.data_ptr(), eps
         )
     return y
@@ -73,7 +73,7 @@ def _gradients(dy: Any, x: Any, weight: Any, dims: int, eps: float) -> Any:
     if 0 in shape:
         return dx, dweight.zero_(), dbias.zero_()
     results = dx.data_ptr(), dweight.data_ptr(), dbias.data_ptr()
-    run_as_guest(stream, allocating(x.new_empty), launch(), dy_at, at, weight_at, *results, eps)
+    run_on_stream(stream, allocating(x.new_empty), launch(), dy_at, at, weight_at, *results, eps)
     return dx, dweight, dbias
 
 

@@ -19,7 +19,7 @@ from gpukit import digests
 from gpukit.device.arrays import View, tensor_view
 from gpukit.device.current import current
 from gpukit.device.kernel import Builtin
-from gpukit.device.ownership import run_as_guest, this_thread
+from gpukit.device.ownership import run_on_stream, this_thread
 from gpukit.digests import track_reads
 from gpukit.torch.bridge import allocating, stream_for
 
@@ -69,7 +69,7 @@ def _known(*signature: Any) -> list[_Needs]:
     return []
 
 
-def _noting(made: list[View], new: Any) -> Allocator:
+def _logging_allocator(made: list[View], new: Any) -> Allocator:
     def allocate(shape: Shape, dtype: np.dtype) -> View:
         made.append(allocating(new)(shape, dtype))
         return made[-1]
@@ -89,13 +89,13 @@ def call(operation: Callable[..., Any], *arguments: Any) -> Any:
         known.clear()
 
     def launches() -> None:
-        this_thread.allocator = needs.allocator(tensors) if needs else _noting(made, new)
+        this_thread.allocator = needs.allocator(tensors) if needs else _logging_allocator(made, new)
         results[:] = operation(*(a if a is None else tensor_view(a) for a in arrays), option)
 
     if needs := known[0] if known else None:
         *results, scratch = tensors = [new(shape, dtype=dtype) for shape, dtype in needs.tensors]
         key = needs, *[a if a is None else a.data_ptr() for a in (*arrays, *tensors)]
-        run_as_guest(
+        run_on_stream(
             stream,
             lambda shape, dtype: View(scratch.data_ptr(), shape, dtype, None, scratch),
             device.replay,
@@ -107,6 +107,8 @@ def call(operation: Callable[..., Any], *arguments: Any) -> Any:
         workspace: list[View] = []
         made: list[View] = []
         with track_reads() as sources:
-            run_as_guest(stream, _noting(workspace, new), device.replay, object(), launches)
+            run_on_stream(
+                stream, _logging_allocator(workspace, new), device.replay, object(), launches
+            )
         known.append(_Needs(workspace, made, results, sources.built))
     return tuple(results)

@@ -8,11 +8,10 @@ from importlib import import_module
 import pytest
 
 from gpukit import files
-from gpukit.backends import emulator
-from gpukit.device import current, source
+from gpukit.device import current, emulator, source
 from gpukit.device.interface import Limits
 
-nvrtc = pytest.importorskip("gpukit.backends.cuda.nvrtc")
+nvrtc = pytest.importorskip("gpukit.device.cuda.nvrtc")
 
 ARCHITECTURES = {
     "sm_75": Limits(multiprocessors=40, resident_threads=1024),

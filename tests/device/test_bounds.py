@@ -14,7 +14,7 @@ ADD = 'extern "C" __global__ void add(float* x) { x[0] += AMOUNT; }'
 
 def test_a_full_disk_cache_loses_its_oldest_kernels(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUKIT_CACHE", str(tmp_path))
-    monkeypatch.setattr(source, "MOST_CACHED", 8)
+    monkeypatch.setattr(source, "MAX_CACHED", 8)
     paths = []
     for number in range(50):
         text = source.assemble(ADD, "add", {"AMOUNT": number})
@@ -28,9 +28,9 @@ def test_a_full_disk_cache_loses_its_oldest_kernels(tmp_path, monkeypatch):
 def test_kernels_are_unloaded_but_not_from_under_a_graph(monkeypatch):
     import functools
 
-    from gpukit.backends.cuda import functions
+    from gpukit.device.cuda import functions
 
-    monkeypatch.setattr(functions, "MOST_LOADED", 8)
+    monkeypatch.setattr(functions, "MAX_LOADED", 8)
     monkeypatch.setattr(functions, "loaded", functools.lru_cache(maxsize=8)(functions.Module))
     x = gpukit.to_device(np.float32([0]))
     graph = gpukit.Graph(lambda: gpukit.Kernel(ADD, "add", AMOUNT=1000)(x, grid=1, block=1))
@@ -46,7 +46,7 @@ def test_kernels_are_unloaded_but_not_from_under_a_graph(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.xdist_group("large")
 def test_ten_thousand_calls_of_mixed_shapes():
-    from gpukit.backends.cuda import functions, memory
+    from gpukit.device.cuda import functions, memory
 
     rng, numbers = np.random.default_rng(0), gpukit.random(2**23)
     held, loaded = [], []
@@ -60,5 +60,5 @@ def test_ten_thousand_calls_of_mixed_shapes():
         reserved = memory.driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
         held.append(int(memory.driver.cuMemPoolGetAttribute(memory.pool()[0], reserved)[1]))
         loaded.append(functions.loaded.cache_info().misses)
-    assert held[1] <= 1.5 * held[0] and held[1] < memory.MOST_IDLE + 2**28
+    assert held[1] <= 1.5 * held[0] and held[1] < memory.MAX_IDLE + 2**28
     assert loaded[1] - loaded[0] <= 4

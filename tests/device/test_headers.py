@@ -29,7 +29,7 @@ OWN = "typedef unsigned long long uint64_t; constexpr float INFINITY = 1; __glob
 
 
 def with_nvrtc(text):
-    nvrtc = pytest.importorskip("gpukit.backends.cuda.nvrtc")
+    nvrtc = pytest.importorskip("gpukit.device.cuda.nvrtc")
     return nvrtc.compile_cubin(source.assemble(text, "k", {}), "sm_90")[1]
 
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.backends import doctor
-from gpukit.device import source
+from gpukit.device import doctor, source
 
 SCALE = """
 extern "C" __global__ void scale(const float* x, float* y, char tag, double factor, long long n) {
@@ -59,7 +58,7 @@ def test_a_compile_error_points_at_file_and_line(tmp_path, compiler, header, pla
     (tmp_path / "main.cu").write_text('#include "part.cuh"\n' + SCALE)
     with pytest.raises(gpukit.CompileError, match=place):
         if compiler == "nvrtc":
-            nvrtc = pytest.importorskip("gpukit.backends.cuda.nvrtc")
+            nvrtc = pytest.importorskip("gpukit.device.cuda.nvrtc")
             nvrtc.compile_cubin(source.assemble(tmp_path / "main.cu", "scale", {}), "sm_90")
         else:
             scaled(gpukit.Kernel(tmp_path / "main.cu", "scale"))
@@ -138,7 +137,7 @@ def test_without_a_gpu_nothing_falls_back():
 
 
 def test_a_gpu_without_a_toolkit_says_what_to_install_and_how_to_read_the_record(monkeypatch):
-    monkeypatch.setattr(doctor, "_hardware", lambda: [doctor.Finding("GPU", True, "a GPU")])
+    monkeypatch.setattr(doctor, "_hardware", lambda: [doctor.Diagnosis("GPU", True, "a GPU")])
     monkeypatch.setattr(doctor, "_installed", lambda package: None)
     monkeypatch.setenv("PATH", "")
     with pytest.raises(gpukit.NoGPUError, match=r"Install the CUDA toolkit.*--source recorded"):
@@ -182,7 +181,7 @@ def test_a_kernel_may_have_the_name_of_a_function_of_cudas(name, header):
     text = f"{header}__global__ void {name}(float* y) {{ y[threadIdx.x] = 7; }}"
     gpukit.Kernel(text, name)(y := gpukit.empty(4), grid=1, block=4)
     assert (y.get() == 7).all()
-    nvrtc = pytest.importorskip("gpukit.backends.cuda.nvrtc")
+    nvrtc = pytest.importorskip("gpukit.device.cuda.nvrtc")
     symbol, _ = nvrtc.compile_cubin(source.assemble(text, name, {}), "sm_90")
     assert symbol == f"_Z{len(name)}{name}Pf"
 

@@ -83,9 +83,9 @@ def test_out_written_on_another_stream_is_waited_for_by_every_library(torch, cup
 
 @pytest.mark.parametrize("kept", [True, False])
 def test_memory_is_not_reused_while_another_stream_reads_it(torch, x, kept, monkeypatch):
-    from gpukit.backends.cuda import memory
+    from gpukit.device.cuda import memory
 
-    monkeypatch.setattr(memory, "MOST_KEPT", memory.MOST_KEPT * kept)
+    monkeypatch.setattr(memory, "MAX_KEPT", memory.MAX_KEPT * kept)
     side, mine, lent = torch.cuda.Stream(), gpukit.to_device(X), gpukit.to_device(X)
     with torch.cuda.stream(side), gpukit.stream(side):
         torch.ones(1, device="cuda") * 1

@@ -12,7 +12,7 @@ import pytest
 
 import gpukit
 from gpukit import cli
-from gpukit.backends import doctor
+from gpukit.device import doctor
 from gpukit.errors import UsageError
 from gpukit.lab.sanitizer import SanitizerResult
 from gpukit.measure.race import verify

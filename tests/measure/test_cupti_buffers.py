@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.backends.cuda import cupti, cupti_buffers
+from gpukit.device.cuda import cupti, cupti_buffers
 from gpukit.measure.timer import empty_launch
 
 

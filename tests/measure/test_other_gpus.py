@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.backends.cuda.monitor import Monitor
+from gpukit.device.cuda.monitor import Monitor
 from gpukit.errors import DeviceError, UnavailableError
 from gpukit.measure import baselines, kernels, power, timer as timing
 from gpukit.results import statistics
@@ -130,7 +130,7 @@ def test_a_field_that_nvml_lacks_leaves_the_others(lacking):
 
 @pytest.fixture(scope="module")
 def metrics():
-    from gpukit.backends.cuda import metrics
+    from gpukit.device.cuda import metrics
 
     try:
         metrics.library()

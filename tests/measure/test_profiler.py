@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.backends import doctor
-from gpukit.backends.cuda import cupti
-from gpukit.device.spans import HostSpan
+from gpukit.device import doctor
+from gpukit.device.cuda import cupti
+from gpukit.device.watch import HostSpan
 from gpukit.ladders import lstm
 from gpukit.measure.profiler import fill
 from gpukit.results.profile import Profile

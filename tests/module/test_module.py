@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.backends import doctor
+from gpukit.device import doctor
 from gpukit.device.module import compiler
 from gpukit.measure import timer
 from tests.measure.conftest import FakeTimer

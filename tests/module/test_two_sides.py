@@ -120,7 +120,7 @@ def case():
 
 
 def test_the_cache_is_bounded_and_keeps_what_is_in_use(tmp_path):
-    folders = [tmp_path / f"build{number}" for number in range(files.MOST_KEPT + 9)]
+    folders = [tmp_path / f"build{number}" for number in range(files.MAX_KEPT + 9)]
     in_use = []
     for number, folder in enumerate(folders):
         held = files.hold_in_cache(folder)

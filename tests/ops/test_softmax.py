@@ -71,7 +71,7 @@ def test_blocks_that_prefetch_for_later_ones(tiny, monkeypatch, shape, dtype):
     monkeypatch.setattr(reduction, "TWO_WAVES_BYTES", 0)
     with limited_to(l2_bytes=1), watching() as watch:  # Each block then prefetches the next tile.
         check_both_ways(normal(shape, dtype, scale=2), 1)
-    assert any("#define PREFETCH 1" in source.whole for source, *_ in watch.launches)
+    assert any("#define PREFETCH 1" in source.text for source, *_ in watch.launches)
 
 
 @pytest.mark.parametrize("path", PATHS)

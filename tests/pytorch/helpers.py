@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpukit.backends import emulator_requested
+from gpukit.device.current import emulator_requested
 
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("gpukit.torch")

@@ -18,7 +18,7 @@ from gpukit.device import signature
 from gpukit.device.current import current
 from gpukit.device.interface import DeviceArray
 from gpukit.device.kernel import geometry_of
-from gpukit.device.module.build import Unit
+from gpukit.device.module.build import Library, Unit
 from gpukit.device.module.compiler import Nvcc
 from gpukit.device.module.declarations import (
     FUNCTION,
@@ -31,8 +31,8 @@ from gpukit.device.module.declarations import (
     candidates,
     reached_from,
 )
-from gpukit.device.module.library import Library
 from gpukit.device.ownership import DEFAULT, borrowing, this_thread
+from gpukit.device.source import demangle
 from gpukit.device.watch import watcher
 from gpukit.errors import CompileError, DeviceError, UsageError
 from gpukit.paths import label_of
@@ -260,22 +260,10 @@ def _c_string(text: str) -> Any:
 
 
 def _lacking(words: set[str], symbols: list[str]) -> str:
-    """Name a missing symbol that is among the words."""
-    names = (name for name in map(_qualified_name, symbols) if name.split("::")[-1] in words)
-    return min(names, default="")
-
-
-def _qualified_name(symbol: str) -> str:
-    """A C++ symbol has each name after its length. Several follow each other only after an N."""
-    if not (prefix := re.match(r"_Z(N[rVKRO]*)?L?", symbol)):
-        return symbol
-    rest = symbol[prefix.end() :]
-    names: list[str] = []
-    while (length := re.match(r"\d+", rest)) and (prefix[1] or not names):
-        end = length.end() + int(length[0])
-        names.append(rest[length.end() : end])
-        rest = rest[end:]
-    return "::".join(names)
+    """Name a missing function or variable that is among the words. A class's tables are neither."""
+    written = (demangle(symbol) for symbol in symbols if not symbol.startswith("_ZT"))
+    names = (re.split(r"[(<\[]", text)[0].rpartition(" ")[2] for text in written)
+    return min((name for name in names if name.split("::")[-1] in words), default="")
 
 
 def _places(reached: list[Declaration], words: set[str]) -> tuple[str, ...]:

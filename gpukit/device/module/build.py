@@ -1,5 +1,6 @@
-"""Building a Module's source into a shared library, and caching that by all that went in."""
+"""Building a Module's source into a shared library, caching that, and loading a private copy."""
 
+import ctypes
 import json
 import os
 import re
@@ -8,17 +9,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpukit import digests
-from gpukit.device.module import declarations, machine_code
-from gpukit.device.module.compiler import Nvcc
+from gpukit import digests, files
+from gpukit.device.module import declarations
+from gpukit.device.module.compiler import Nvcc, machine_code_digest
 from gpukit.device.module.declarations import FUNCTION, KERNEL, VARIABLE
-from gpukit.device.module.library import Library
 from gpukit.device.source import Source, compiled, defined
 from gpukit.errors import CompileError
 from gpukit.paths import label_of, side_of
 
 _HEADER = Path(__file__).with_name("exports.h")
-_OURS = [_HEADER, *sorted(_HEADER.parents[1].glob("*.h"))]
+_OURS = [_HEADER, _HEADER.parents[1] / "signature.h"]
 _EXPORTERS = {FUNCTION: "function", KERNEL: "kernel", VARIABLE: "variable"}
 _ASKED = "the names asked for"
 _ARCHIVES = (".o", ".a", ".so")
@@ -153,7 +153,7 @@ class Unit:
             facts = {
                 "missing": missing,
                 "linked": {str(path): digest for path, digest in linked.items()},
-                "machine code": machine_code.digest([code, *sorted(Path(folder).glob("*.cubin"))]),
+                "machine code": machine_code_digest([code, *sorted(Path(folder).glob("*.cubin"))]),
             }
             return f"{json.dumps(facts)}\n".encode() + library.read_bytes()
 
@@ -187,3 +187,70 @@ def _address(name: str) -> str:
     if chosen := re.fullmatch(r"([\w:]+(?:<.*>)?)\s*\((.*)\)", name):
         return f"gpukit_module::Taking<{chosen[2]}>::of(&::{chosen[1]})"
     return f"&::{name}"
+
+
+_shared_libraries: dict[str, str] = {}  # This maps each loaded library's name to its digest.
+
+
+class Export(ctypes.Structure):
+    """The struct of the same name in exports.h."""
+
+    _fields_ = (
+        ("address", ctypes.c_void_p),
+        ("run", ctypes.c_void_p),
+        ("count", ctypes.c_longlong),
+        ("shape", ctypes.c_longlong * 8),
+        ("parameters", ctypes.c_ubyte * (6 * 128)),
+    )
+
+
+class Library:
+    """A built module. It is loaded from a file of its own, so it shares no variable with others."""
+
+    def __init__(
+        self,
+        binary: bytes,
+        names: list[str],
+        missing: list[str],
+        linked: dict[Path, str],
+        machine_code: tuple[Path | None, str],
+    ) -> None:
+        self.linked = linked
+        self.machine_code = machine_code
+        for path, digest in linked.items():
+            if ".so" in path.suffixes:
+                _require_first_of_its_name(path, digest)
+        with tempfile.NamedTemporaryFile(dir=files.cache_folder("loading"), buffering=0) as copy:
+            copy.write(binary)
+            try:
+                loaded = ctypes.CDLL(copy.name)
+            except OSError as error:
+                raise CompileError(f"the module does not load: {error}") from None
+        exports = (Export * len(names))()
+        loaded.gpukit_export(exports)
+        self.exports = dict(zip(names, exports, strict=True))
+        self.missing = missing
+        self.used = False
+        self._run = loaded.gpukit_run
+        self._run.restype = ctypes.c_char_p
+
+    def run(
+        self, name: str, arguments: bytes, geometry: Sequence[int], stream: int, uses_cuda: bool
+    ) -> tuple[bytes, str]:
+        """Call an export. Return its result, and what went wrong if anything did."""
+        self.used = True
+        result = ctypes.create_string_buffer(4096)
+        complaint = self._run(
+            *(ctypes.byref(self.exports[name]), arguments, ctypes.c_size_t(len(arguments))),
+            *((ctypes.c_uint * 8)(*geometry), ctypes.c_void_p(stream), result, uses_cuda),
+        )
+        return result.raw, complaint.decode(errors="replace")
+
+
+def _require_first_of_its_name(path: Path, digest: str) -> None:
+    """A process loads one shared library of each name, and would quietly go on using that one."""
+    if _shared_libraries.setdefault(path.name, digest) != digest:
+        raise CompileError(
+            f"another {path.name} is already loaded in this process, and would run in place of "
+            "this one: link it statically, or restart Python"
+        )

@@ -7,7 +7,6 @@
 #include <exception>
 #include <type_traits>
 
-#include "../kinds.h"
 #include "../signature.h"
 
 struct cublasContext;

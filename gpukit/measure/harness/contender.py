@@ -13,8 +13,7 @@ from gpukit.device.buffers import Buffer, buffers_of, fingerprints, names_of
 from gpukit.device.current import current
 from gpukit.device.find_arrays import MAX_VISITED, search
 from gpukit.device.interface import Work
-from gpukit.device.spans import for_nsight
-from gpukit.device.watch import Watch
+from gpukit.device.watch import Watch, for_nsight
 from gpukit.errors import UsageError
 from gpukit.measure.entry import Entry, Raised, WrongResult
 from gpukit.measure.harness import guards, settings

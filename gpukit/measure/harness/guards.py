@@ -16,7 +16,7 @@ from gpukit.device.arrays import POISON, View
 from gpukit.device.buffers import Buffer
 from gpukit.device.copies import allocation_of
 from gpukit.device.current import current
-from gpukit.device.interface import Allocation, Span
+from gpukit.device.interface import AddressRange, Allocation
 from gpukit.device.kernel import builtin, geometry_of
 from gpukit.device.watch import Watch, watching
 from gpukit.measure.harness.parts import buffers_in, parts_of
@@ -146,16 +146,16 @@ def _memory(low: int, high: int) -> Buffer:
     return Buffer(View(low, (high - low,), np.dtype("uint8"), strides, None), "a guard")
 
 
-def _beside(buffer: Buffer) -> list[Span]:
+def _beside(buffer: Buffer) -> list[AddressRange]:
     return [(buffer.low - WATCHED_BYTES, buffer.low), (buffer.high, buffer.high + WATCHED_BYTES)]
 
 
-def _common(spans: Iterable[Span], others: Sequence[Span]) -> list[Span]:
+def _common(spans: Iterable[AddressRange], others: Sequence[AddressRange]) -> list[AddressRange]:
     pairs = ((max(a, c), min(b, d)) for a, b in spans for c, d in others)
     return [(low, high) for low, high in pairs if low < high]
 
 
-def _without(spans: list[Span], holes: Iterable[Span]) -> list[Span]:
+def _without(spans: list[AddressRange], holes: Iterable[AddressRange]) -> list[AddressRange]:
     for start, end in holes:
         cut = [((low, min(high, start)), (max(low, end), high)) for low, high in spans]
         spans = [(low, high) for both in cut for low, high in both if low < high]

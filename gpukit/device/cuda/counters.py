@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_size_t, c_uint8, c_uint16, c_uint32, c_void_p
 
-from gpukit.backends.cuda import context
-from gpukit.backends.cuda.metrics import call, names_of, schedule, span
-from gpukit.backends.cuda.monitor import Monitor, nvml_for
+from gpukit.device.cuda import context
+from gpukit.device.cuda.metrics import call, names_of, schedule, span
+from gpukit.device.cuda.monitor import Monitor, nvml_for
 from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError

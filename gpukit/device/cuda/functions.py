@@ -9,27 +9,28 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from gpukit.backends.cuda import context
-from gpukit.backends.cuda.context import attach, ok
-from gpukit.backends.cuda.nvrtc import compile_cubin
-from gpukit.backends.cuda.streams import capture_id
+from gpukit.device.cuda import context
+from gpukit.device.cuda.context import attach, capture_id, ok
+from gpukit.device.cuda.nvrtc import compile_cubin
 from gpukit.device.interface import Geometry
 from gpukit.device.ownership import this_thread
 from gpukit.device.signature import Signature, declared_in
 from gpukit.device.source import Source
 
-MOST_LOADED = 1024
+MAX_LOADED = 1024
 _ATTRIBUTE = driver.CUfunction_attribute
-_in_graphs: set["Module"] = set()  # These stay loaded, since a graph may launch them at any time.
+_in_graphs: set["LoadedKernel"] = (
+    set()
+)  # These stay loaded, since a graph may launch them at any time.
 _dropped: deque[Any] = deque()
 
 
-class Module:
+class LoadedKernel:
     def __init__(self, binary: bytes, symbol: str, name: str, clusters: bool) -> None:
         self._name = name
         self._shared_allowed = 0
         self._handle = None
-        if len(_dropped) >= MOST_LOADED // 8 and not capture_id(this_thread.stream):
+        if len(_dropped) >= MAX_LOADED // 8 and not capture_id(this_thread.stream):
             ok(driver.cuCtxSynchronize())  # Their last launches may still be queued.
             while _dropped:
                 ok(driver.cuModuleUnload(_dropped.pop()))
@@ -45,14 +46,14 @@ class Module:
     def _set(self, attribute: Any, value: int) -> None:
         ok(driver.cuFuncSetAttribute(self.kernel, attribute, value), f"launching {self._name}")
 
-    def allow(self, shared: int) -> "Module":
+    def allow(self, shared: int) -> "LoadedKernel":
         if shared > self._shared_allowed:
             self._set(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
             self._shared_allowed = shared
         return self
 
 
-loaded = functools.lru_cache(maxsize=MOST_LOADED)(Module)
+loaded = functools.lru_cache(maxsize=MAX_LOADED)(LoadedKernel)
 
 
 class _ParameterBlock(threading.local):
@@ -107,7 +108,7 @@ class GpuFunction:
     def _offsets(self) -> list[int]:
         return Signature(self._name, declared_in(self.binary)).offsets
 
-    def module(self, shared: int = 0) -> Module:
+    def module(self, shared: int = 0) -> LoadedKernel:
         attach()
         return loaded(*self._image).allow(shared)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.backends import doctor
-from gpukit.backends.cuda import arrays, context, memory
+from gpukit.device import doctor
+from gpukit.device.cuda import arrays, context, memory
 from gpukit.device.current import current
 from gpukit.device.interface import Gemm
 from gpukit.device.ownership import this_thread

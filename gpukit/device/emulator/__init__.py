@@ -20,8 +20,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.backends.emulator.compiler import WITH_HOOKS, HostCompiler, headers, with_dynamic_shared
 from gpukit.device.arrays import host_array, upload, view_of
+from gpukit.device.emulator.compiler import WITH_HOOKS, HostCompiler, headers, with_dynamic_shared
 from gpukit.device.interface import Allocation, Device, Gemm, Geometry, Ledger, Limits, Work
 from gpukit.device.ownership import Usage, this_thread
 from gpukit.device.source import Source, compile_error, compiled
@@ -40,9 +40,9 @@ _FAULTS = {
     2: "a misaligned access, or an index outside a fixed-size array",
     3: "a barrier that some of its threads never reach",
 }
-_MOST_BYTES = 2**32
-_MOST_TOGETHER = 16  # At most this many blocks run at once.
-_MOST_SHARED = 227 * 1024
+_MAX_BYTES = 2**32
+_MAX_TOGETHER = 16  # At most this many blocks run at once.
+_MAX_SHARED = 227 * 1024
 # Arrays start on a boundary of 16 bytes, so a few bytes may lie between one's end and its guard
 # page. Each such mapping is here, under its address and the place of those bytes.
 _padded = weakref.WeakValueDictionary[tuple[int, int, int], np.ndarray]()
@@ -97,7 +97,7 @@ def _runtime() -> ctypes.CDLL:
 class EmulatedFunction:
     def __init__(self, source: Source, device: "Emulator") -> None:
         _runtime()
-        text = with_dynamic_shared(source.whole)
+        text = with_dynamic_shared(source.text)
         flags = [*_KERNEL_FLAGS, WITH_HOOKS]
         # The standard headers are slow, and may clash with a kernel's own definitions.
         try:
@@ -114,8 +114,8 @@ class EmulatedFunction:
     @_queued
     def launch(self, geometry: Geometry, arguments: bytes) -> None:
         together = math.prod(geometry.grid) if geometry.cooperative else geometry.cluster
-        most = _MOST_TOGETHER if geometry.cooperative else self._cluster
-        if together > most or geometry.shared > _MOST_SHARED:
+        most = _MAX_TOGETHER if geometry.cooperative else self._cluster
+        if together > most or geometry.shared > _MAX_SHARED:
             raise DeviceError(f"launching {self._name} with {geometry} failed: it is too large")
         sizes = (ctypes.c_uint * 8)(*geometry.grid, *geometry.block, geometry.shared, together)
         _runtime().gpukit_choose_order(self._device.order, not self._may_wait)
@@ -169,15 +169,15 @@ class EmulatedArray:
 
 class Emulator(Device):
     name = "CPU emulator"
-    memory_bytes = _MOST_BYTES
+    memory_bytes = _MAX_BYTES
     emulated = True
     order = 0  # Threads run in this one of the orders that runtime.cpp lists.
 
     def __init__(self) -> None:
         self.limits = Limits(
             2,
-            cluster=_MOST_TOGETHER,
-            shared_bytes=_MOST_SHARED,
+            cluster=_MAX_TOGETHER,
+            shared_bytes=_MAX_SHARED,
             tensor_cores=True,
             cooperative=True,
         )

@@ -8,10 +8,10 @@ import threading
 import numpy as np
 from cuda.bindings import driver
 
-from gpukit.backends.cuda import context
-from gpukit.backends.cuda.context import attach, ok
-from gpukit.backends.cuda.monitor import Monitor, nvml_for
 from gpukit.device.arrays import allocate
+from gpukit.device.cuda import context
+from gpukit.device.cuda.context import attach, ok
+from gpukit.device.cuda.monitor import Monitor, nvml_for
 from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.device.kernel import builtin, geometry_of

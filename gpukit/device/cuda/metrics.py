@@ -10,7 +10,7 @@ from collections.abc import Collection
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
-from gpukit.backends.cuda.cupti import library
+from gpukit.device.cuda.cupti import library
 from gpukit.errors import UnavailableError
 
 _OF_PEAK = "pct_of_peak_sustained_elapsed"

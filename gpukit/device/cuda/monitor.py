@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from gpukit.backends import doctor
+from gpukit.device import doctor
 from gpukit.errors import UnavailableError
 
 _FRESH_SECONDS = 0.02  # Asking NVML takes 0.3 ms, and its answer changes only every 0.1 s.

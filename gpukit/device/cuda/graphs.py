@@ -1,19 +1,21 @@
-"""Capturing the work of gpukit, PyTorch and CuPy in one graph."""
+"""Capturing the work of gpukit, PyTorch and CuPy in one graph, and replaying loops of launches."""
 
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from cuda.bindings import driver
 
-from gpukit.backends.cuda import memory, streams
-from gpukit.backends.cuda.context import attach, ok
-from gpukit.backends.cuda.graph_cache import Captured
+from gpukit.device.cuda import context, cublas, memory
+from gpukit.device.cuda.context import attach, ok
 from gpukit.device.interface import Work
 from gpukit.device.ownership import running_torch, stream, this_thread
+from gpukit.device.watch import counting, watcher
 from gpukit.errors import DeviceError, GpukitError, UsageError
 
 _thread = threading.local()
@@ -25,11 +27,11 @@ _REFUSED = (
 
 def capture(work: Work, warm_up: Work, owning: Callable[[], Any]) -> tuple[Work, Any]:
     attach()
-    if streams.capture_id(this_thread.stream):
+    if context.capture_id(this_thread.stream):
         raise UsageError("a Graph cannot be made while another is captured")
     if not hasattr(_thread, "side"):
         # Since it blocks, work on the default stream fails the capture, and is not left out.
-        _thread.side = streams.create(blocking=True)
+        _thread.side = context.create_stream(blocking=True)
     with _all_libraries_on(_thread.side):
         warm_up()  # After this, workspaces exist and libraries have met the stream.
     held: list[Any] = []  # This keeps the graph alive, and the other libraries' memory in it.
@@ -103,7 +105,7 @@ class _TorchCaptured:
             driver.cuStreamBeginCapture(this_thread.stream, mode)
             with suppress(RuntimeError):
                 self._graph.capture_end()
-            if streams.capture_id(this_thread.stream):
+            if context.capture_id(this_thread.stream):
                 driver.cuStreamEndCapture(this_thread.stream)
             raise
 
@@ -118,3 +120,60 @@ def _all_libraries_on(handle: int) -> Iterator[None]:
         if cupy := sys.modules.get("cupy"):
             stack.enter_context(cupy.cuda.ExternalStream(handle))
         yield
+
+
+MAX_REMEMBERED = 256
+
+
+class Captured:
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """What is queued on the current stream goes into the graph, and does not run."""
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        ok(driver.cuStreamBeginCapture(this_thread.stream, relaxed))
+        try:
+            yield
+        finally:
+            captured = driver.cuStreamEndCapture(this_thread.stream)
+        graph = ok(captured, "capturing a graph")
+        self.executable = ok(driver.cuGraphInstantiate(graph, 0))
+        ok(driver.cuGraphDestroy(graph))
+        weakref.finalize(self, driver.cuGraphExecDestroy, self.executable).atexit = False
+
+
+class _Remembered(threading.local):
+    def __init__(self) -> None:
+        self.graphs: OrderedDict[Hashable, Captured | None] = OrderedDict()
+        self.side = context.create_stream()
+
+
+_remembered = _Remembered()
+
+
+def replay(key: Hashable, launches: Callable[[], None]) -> None:
+    """Replay a loop of launches from a graph, when it comes again with the same addresses.
+
+    Arrays come from a pool, so in a training loop it does.
+    """
+    attach()
+    graphs = _remembered.graphs
+    key = (cublas.workspace(), key)
+    if watcher.watch is not None or counting.is_set() or context.capture_id(this_thread.stream):
+        return launches()
+    if key not in graphs:  # Capturing costs more than launching, so it waits for a second call.
+        graphs[key] = None
+        if len(graphs) > MAX_REMEMBERED:
+            graphs.popitem(last=False)
+        return launches()
+    graphs.move_to_end(key)
+    graph = graphs[key] = graphs[key] or _capture_launches(launches)
+    ok(driver.cuGraphLaunch(graph.executable, this_thread.stream))
+
+
+def _capture_launches(launches: Callable[[], None]) -> Captured:
+    graph = Captured()
+    workspace = this_thread.workspace
+    with stream(_remembered.side), graph.capturing():
+        this_thread.workspace = workspace
+        launches()
+    return graph

@@ -14,7 +14,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from gpukit import files
-from gpukit.backends.cuda import (
+from gpukit.device.cuda import (
     arrays,
     context,
     counters,
@@ -22,14 +22,12 @@ from gpukit.backends.cuda import (
     cudnn,
     cupti,
     dirty,
-    graph_cache,
     graphs,
     memory,
     monitor,
-    streams,
 )
-from gpukit.backends.cuda.context import attach, ok
-from gpukit.backends.cuda.functions import GpuFunction, configuration
+from gpukit.device.cuda.context import attach, ok
+from gpukit.device.cuda.functions import GpuFunction, configuration
 from gpukit.device.interface import Allocation, Device, Geometry, Limits
 from gpukit.device.ownership import running_torch, this_thread
 from gpukit.device.source import Source, assemble
@@ -83,14 +81,14 @@ class Gpu(Device):
     as_bytes = staticmethod(dirty.as_bytes)
     cublas_handle = staticmethod(cublas.handle)
     gemm = staticmethod(cublas.gemm)
-    replay = staticmethod(graph_cache.replay)
+    replay = staticmethod(graphs.replay)
     cudnn_softmax = staticmethod(cudnn.softmax)
     capture = staticmethod(graphs.capture)
-    capture_id = staticmethod(streams.capture_id)
-    captured_nodes = staticmethod(streams.captured_nodes)
-    record = staticmethod(streams.Event)
-    wait = staticmethod(streams.wait)
-    reached = staticmethod(streams.reached)
+    capture_id = staticmethod(context.capture_id)
+    captured_nodes = staticmethod(context.captured_nodes)
+    record = staticmethod(context.Event)
+    wait = staticmethod(context.wait)
+    reached = staticmethod(context.reached)
     keeping_memory = staticmethod(memory.keeping_all)
     count = staticmethod(counters.count)
     tracing = staticmethod(cupti.tracing)
@@ -102,7 +100,7 @@ class Gpu(Device):
     @functools.cache  # noqa: B019 - there is one device, for the life of the process
     def timer(self) -> Any:
         # It brings SciPy, which the operations should not have to wait for.
-        from gpukit.backends.cuda.timer import EventTimer
+        from gpukit.device.cuda.timer import EventTimer
 
         return EventTimer()
 

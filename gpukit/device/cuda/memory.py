@@ -15,9 +15,9 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from gpukit.backends.cuda import context, streams
-from gpukit.backends.cuda.context import attach, ok, relaxed
 from gpukit.device import sanitizer
+from gpukit.device.cuda import context
+from gpukit.device.cuda.context import attach, ok, relaxed
 from gpukit.device.interface import Allocation
 from gpukit.device.ownership import StreamScope, Usage, this_thread
 from gpukit.errors import DeviceError, OutOfMemoryError
@@ -26,8 +26,8 @@ _POOLS = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
 # Some virtual GPUs have no pools. Their blocks come from the driver itself, which is slower.
 has_pools = bool(ok(driver.cuDeviceGetAttribute(_POOLS, 0)))
 _TOTAL = context.device.total_memory()
-MOST_KEPT = _TOTAL // 64  # This module keeps at most so many bytes of idle blocks.
-MOST_IDLE = _TOTAL // 8  # The driver's pool keeps at most so many from other processes.
+MAX_KEPT = _TOTAL // 64  # This module keeps at most so many bytes of idle blocks.
+MAX_IDLE = _TOTAL // 8  # The driver's pool keeps at most so many from other processes.
 _SMALLEST = 2**18  # A kept block counts as at least this large, which bounds their number.
 MARGIN = 512  # Each block has this many spare bytes at either end, where stray writes are sought.
 
@@ -52,13 +52,13 @@ def pool() -> tuple[Any, StreamScope]:
     """Return the pool and its own stream, on which a block waits for its users before a free."""
     attach()
     if not has_pools:
-        return None, StreamScope(streams.create())
+        return None, StreamScope(context.create_stream())
     properties = driver.CUmemPoolProps()
     properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     made = ok(driver.cuMemPoolCreate(properties), "making a memory pool")
-    _keep_up_to(MOST_IDLE, made)
-    return made, StreamScope(streams.create())
+    _keep_up_to(MAX_IDLE, made)
+    return made, StreamScope(context.create_stream())
 
 
 def _keep_up_to(nbytes: int, handle: Any) -> None:
@@ -75,7 +75,7 @@ def keeping_all() -> Iterator[None]:
         yield
     finally:
         with suppress(DeviceError):  # This fails after a GPU fault, whose own error says more.
-            _keep_up_to(MOST_IDLE, pool()[0])
+            _keep_up_to(MAX_IDLE, pool()[0])
 
 
 class Block:
@@ -123,10 +123,10 @@ class Lease:
         block = self.block
         home = self._home
         leased.discard(block)
-        if home is None or exiting() or (home is _idle and block.size > MOST_KEPT):
+        if home is None or exiting() or (home is _idle and block.size > MAX_KEPT):
             return
         if home is _idle:
-            if _kept_bytes + block.size > MOST_KEPT:
+            if _kept_bytes + block.size > MAX_KEPT:
                 forget_idle()
             _kept_bytes += max(block.size, _SMALLEST)
         home.setdefault((block.usage.writers[0].handle, block.size), []).append(block)
@@ -139,7 +139,7 @@ def lease(nbytes: int, pooled: bool) -> Lease:
     size = -(-nbytes // 512) * 512
     capture = this_thread.capture
     stream = this_thread.stream
-    if stream and not capture and streams.capture_id(stream):
+    if stream and not capture and context.capture_id(stream):
         block = Block(size, captured=True)
         _in_foreign_graphs.append(block)
         return Lease(block, nbytes, None)
@@ -189,7 +189,7 @@ def _free(*blocks: tuple[int, int, Usage]) -> None:
                 usage.finish_before(own := pool()[1])
                 give(pointer, own.handle)
                 _unsettled_bytes += size
-                if _unsettled_bytes > MOST_KEPT and _settled(own.handle):
+                if _unsettled_bytes > MAX_KEPT and _settled(own.handle):
                     _unsettled_bytes = 0
         except (IndexError, RuntimeError):  # Another thread was quicker, or the GPU has faulted.
             return

@@ -1,4 +1,4 @@
-"""The GPU's context, shared with PyCUDA, PyTorch and CuPy, and usable from any thread."""
+"""The GPU's context, streams and events. PyCUDA, PyTorch, CuPy and all threads share them."""
 
 import atexit
 import ctypes
@@ -13,7 +13,7 @@ from typing import Any
 import pycuda.driver as pycuda
 from cuda.bindings import driver
 
-from gpukit.errors import DeviceError
+from gpukit.errors import DeviceError, DeviceFault
 
 pycuda.init()
 device = pycuda.Device(0)
@@ -61,9 +61,9 @@ def ok(result: tuple[Any, ...], doing: str = "a CUDA call") -> Any:
     reason = driver.cuGetErrorString(status)[1].decode()
     if int(status) in _FAULTS:
         suspects = ", ".join(dict.fromkeys(reversed(recent_kernels))) or "none of gpukit's"
-        raise DeviceError(
+        raise DeviceFault(
             f"The GPU faulted: {reason}. Suspect the kernels launched last, latest first: "
-            f"{suspects}. CUDA cannot recover: restart Python, or the notebook's kernel."
+            f"{suspects}."
         )
     hint = f". {TWO_CONTEXTS}" if adopted and primary_is_active() else ""
     raise DeviceError(f"{doing} failed: {reason}{hint}")
@@ -106,3 +106,47 @@ def pushed() -> Iterator[None]:
     finally:
         thread.on_stack = False
         context.pop()
+
+
+def create_stream(blocking: bool = False) -> int:
+    """Make a stream. A ``blocking`` one waits for the default stream, which waits for it too."""
+    attach()
+    return int(ok(driver.cuStreamCreate(int(not blocking))))
+
+
+def capture_id(stream: int) -> int:
+    if not stream:
+        return 0
+    attach()
+    if not ok(driver.cuStreamIsCapturing(stream)):
+        return 0
+    return int(driver.cuStreamGetCaptureInfo(stream)[2] or -1)
+
+
+def captured_nodes(stream: int) -> int:
+    """Count the nodes of the graph that a stream is being captured into."""
+    graph = driver.cuStreamGetCaptureInfo(stream)[3]
+    return int(ok(driver.cuGraphGetNodes(graph)))
+
+
+class Event:
+    handle = None
+
+    def __init__(self, stream: int) -> None:
+        attach()
+        self.handle = ok(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        ok(driver.cuEventRecord(self.handle, stream))
+
+    def __del__(self, destroy: Any = driver.cuEventDestroy) -> None:
+        if self.handle:
+            destroy(self.handle)
+
+
+def reached(event: Event) -> bool:
+    with relaxed():
+        return not driver.cuEventQuery(event.handle)[0]
+
+
+def wait(stream: int, event: Event) -> None:
+    attach()
+    ok(driver.cuStreamWaitEvent(stream, event.handle, 0))

@@ -1,4 +1,4 @@
-"""Finding out which parts of the CUDA stack are here, and what to do about those that are not."""
+"""Diagnosis out which parts of the CUDA stack are here, and what to do about those that are not."""
 
 import ctypes
 import functools
@@ -32,7 +32,7 @@ _TIMED_WITH = re.compile(
 )
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     part: str
     ok: bool
     detail: str
@@ -76,31 +76,31 @@ def is_exclusive() -> bool:
     return mode.value == _EXCLUSIVE_PROCESS and not shared.value
 
 
-def _hardware() -> Iterator[Finding]:
+def _hardware() -> Iterator[Diagnosis]:
     driver = _driver()
     remedy = "On a machine with an NVIDIA GPU, install driver 555 or newer."
     if driver is None:
-        yield Finding("driver", False, "no NVIDIA driver was found", remedy)
+        yield Diagnosis("driver", False, "no NVIDIA driver was found", remedy)
         return
     version = ctypes.c_int()
     major = ctypes.c_int()
     minor = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
     supports = f"the driver supports CUDA {version.value // 1000}.{version.value % 1000 // 10}"
-    yield Finding("driver", version.value >= OLDEST_CUDA, supports, remedy)
+    yield Diagnosis("driver", version.value >= OLDEST_CUDA, supports, remedy)
     if int((bindings := _installed("cuda-bindings") or "0").split(".")[0]) > version.value // 1000:
         detail = f"{supports}, and cuda-bindings is {bindings}"
-        yield Finding("libraries", False, detail, "Use the `cuda12` extra in a new environment.")
+        yield Diagnosis("libraries", False, detail, "Use the `cuda12` extra in a new environment.")
     if status := driver.cuInit(0):
         detail = "the driver sees no GPU" if status == _NO_DEVICE else f"CUDA error {status}"
-        yield Finding("GPU", False, detail, "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES.")
+        yield Diagnosis("GPU", False, detail, "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES.")
         return
     name = ctypes.create_string_buffer(256)
     driver.cuDeviceGetName(name, len(name), 0)
     driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), 0)
     detail = f"{name.value.decode()}, compute capability {major.value}.{minor.value}"
     new_enough = (major.value, minor.value) >= OLDEST_CAPABILITY
-    yield Finding("GPU", new_enough, detail, "gpukit needs compute capability 7.5 or higher.")
+    yield Diagnosis("GPU", new_enough, detail, "gpukit needs compute capability 7.5 or higher.")
 
 
 def _installed(package: str) -> str | None:
@@ -110,7 +110,7 @@ def _installed(package: str) -> str | None:
         return None
 
 
-def _toolkit() -> Finding:
+def _toolkit() -> Diagnosis:
     found = (
         "PyCUDA is built" if _installed("pycuda") else shutil.which("nvcc") and "nvcc is on PATH"
     )
@@ -118,7 +118,7 @@ def _toolkit() -> Finding:
         "Install the CUDA toolkit (developer.nvidia.com/cuda-downloads) and put its nvcc on PATH: "
         "PyCUDA is built against it."
     )
-    return Finding("toolkit", bool(found), found or "no CUDA toolkit was found", remedy)
+    return Diagnosis("toolkit", bool(found), found or "no CUDA toolkit was found", remedy)
 
 
 @functools.cache
@@ -129,24 +129,30 @@ def load(module: str = "", library: str = "") -> Any:
         path = library and finder.load_nvidia_dynamic_lib(library).abs_path
         return importlib.import_module(module) if module else path
     except (ImportError, RuntimeError) as error:
-        why = textwrap.shorten(str(error), 70)
         raise UnavailableError(
-            f"{module or library} does not load ({why}): see `gpukit doctor`"
+            f"{_not_loaded(module or library, error)}: see `gpukit doctor`"
         ) from error
 
 
-def _part(part: str, package: str = "", extra: str = "cuda", **loaded: str) -> Finding:
+def _not_loaded(name: str, error: object) -> str:
+    return f"{name} does not load ({textwrap.shorten(str(error), 70)})"
+
+
+def _part(
+    part: str, package: str = "", extra: str = "cuda", module: str = "", library: str = ""
+) -> Diagnosis:
+    if package and not _installed(package):
+        return Diagnosis(part, False, f"{package} is not installed", _INSTALL.format(extra))
     try:
-        if package and not _installed(package):
-            raise UnavailableError(f"{package} is not installed")
-        if loaded:
-            load(**loaded)
+        if module or library:
+            load(module, library)
     except UnavailableError as error:
-        return Finding(part, False, str(error).partition(": see `")[0], _INSTALL.format(extra))
-    return Finding(part, True, (package and _installed(package)) or "found")
+        why = _not_loaded(module or library, error.__cause__)
+        return Diagnosis(part, False, why, _INSTALL.format(extra))
+    return Diagnosis(part, True, (package and _installed(package)) or "found")
 
 
-def required() -> Iterator[Finding]:
+def required() -> Iterator[Diagnosis]:
     """Check what measuring needs, in the order in which to mend it."""
     yield from _hardware()
     yield _toolkit()
@@ -155,17 +161,17 @@ def required() -> Iterator[Finding]:
     yield _part("NVRTC", library="nvrtc")
 
 
-def _memory_pools() -> Iterator[Finding]:
+def _memory_pools() -> Iterator[Diagnosis]:
     driver = _driver()
     supported = ctypes.c_int()
     if driver and not driver.cuInit(0):
         driver.cuDeviceGetAttribute(ctypes.byref(supported), _MEMORY_POOLS, 0)
         detail = "the GPU has them" if supported else "the GPU has none, as some vGPUs do not"
         remedy = "gpukit works without, but a large result then makes its call wait for the GPU."
-        yield Finding("memory pools", bool(supported), detail, remedy)
+        yield Diagnosis("memory pools", bool(supported), detail, remedy)
 
 
-def optional() -> Iterator[Finding]:
+def optional() -> Iterator[Diagnosis]:
     yield from _memory_pools()
     yield _part("cuDNN", library="cudnn")
     yield _part("cuBLAS", "nvmath-python", module="nvmath.bindings.cublas", library="cublas")
@@ -175,14 +181,14 @@ def optional() -> Iterator[Finding]:
     yield _part("Slurm", "submitit", "slurm")
     compiler = shutil.which(os.environ.get("CXX", "g++"))
     detail = "a C++ compiler is on PATH" if compiler else "no C++ compiler was found"
-    yield Finding("emulator", bool(compiler), detail, "Install g++, or name a compiler in CXX.")
+    yield Diagnosis("emulator", bool(compiler), detail, "Install g++, or name a compiler in CXX.")
 
 
 def require_gpu() -> None:
-    for finding in required():
-        if not finding.ok:
+    for diagnosis in required():
+        if not diagnosis.ok:
             raise NoGPUError(
-                f"Cannot use a GPU: {finding.detail}. {finding.remedy} {WITHOUT_A_GPU}"
+                f"Cannot use a GPU: {diagnosis.detail}. {diagnosis.remedy} {WITHOUT_A_GPU}"
             )
 
 

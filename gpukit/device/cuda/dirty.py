@@ -13,9 +13,9 @@ import numpy as np
 from cuda.bindings import driver
 from pycuda import driver as pycuda
 
-from gpukit.backends.cuda import arrays, memory
-from gpukit.backends.cuda.context import attach, ok
 from gpukit.device.arrays import POISON, is_tensor
+from gpukit.device.cuda import arrays, memory
+from gpukit.device.cuda.context import attach, ok
 from gpukit.device.interface import Allocation, Ledger, Work
 from gpukit.device.ownership import running_torch
 

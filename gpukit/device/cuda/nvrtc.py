@@ -86,10 +86,10 @@ def _either_way(source: Source, options: list[str]) -> bytes:
 def _build(source: Source, options: list[str], headers: dict[str, str]) -> bytes:
     names, texts = ([each.encode() for each in part] for part in (headers, headers.values()))
     program = _ok(
-        nvrtc.nvrtcCreateProgram(source.whole.encode(), b"gpukit", len(names), texts, names)
+        nvrtc.nvrtcCreateProgram(source.text.encode(), b"gpukit", len(names), texts, names)
     )
     try:
-        name = f"static_cast<GpukitKernel>(&{source.name})".encode()  # See kinds.h.
+        name = f"static_cast<GpukitKernel>(&{source.name})".encode()  # See signature.h.
         _ok(nvrtc.nvrtcAddNameExpression(program, name))
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

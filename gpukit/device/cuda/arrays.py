@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from pycuda.gpuarray import GPUArray
 
-from gpukit.backends.cuda import context, memory
 from gpukit.device import dlpack, ownership, transfer
-from gpukit.device.arrays import upload, view_of
+from gpukit.device.arrays import permit_transfer, upload, view_of
+from gpukit.device.cuda import context, memory
 from gpukit.device.current import current
 from gpukit.device.ownership import DEFAULT, StreamScope, Usage, this_thread
-from gpukit.device.transfer_guard import permit_transfer
 
 
 class Array(GPUArray):  # type: ignore[misc]

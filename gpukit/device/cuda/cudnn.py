@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.backends import doctor
-from gpukit.backends.cuda.context import attach
+from gpukit.device import doctor
+from gpukit.device.cuda.context import attach
 from gpukit.device.ownership import this_thread
 from gpukit.errors import UnavailableError
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.backends import doctor
-from gpukit.backends.cuda import cupti_buffers
+from gpukit.device import doctor
+from gpukit.device.cuda import cupti_buffers
 from gpukit.device.current import current
 from gpukit.device.interface import Raw, Trace
 from gpukit.errors import UnavailableError
