@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, Field, ValidationError
 
 from gpukit import digests, files, fingerprint, parameters
-from gpukit.backends import doctor
+from gpukit.device import doctor
 from gpukit.errors import UnavailableError, UsageError
 from gpukit.fingerprint import Fingerprint
 from gpukit.lab import journal
