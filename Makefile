@@ -1,14 +1,17 @@
-# make reports, make lab and make test each set up .venv first.
+# Each target sets up .venv first.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python tools/install.py
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 READY := .venv/.base $(if $(HAS_GPU),cuda)
 
-.PHONY: reports lab test sanitize lint peers cuda
+.PHONY: reports atlas lab test sanitize lint peers cuda
 
 reports: $(READY)
 	$(BIN)/gpukit run $(ARGS)
+
+atlas: $(READY)
+	$(BIN)/gpukit run shape_atlas $(ARGS)
 
 lab: $(READY)
 	$(BIN)/gpukit lab $(ARGS)

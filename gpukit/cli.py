@@ -49,7 +49,7 @@ def run(
     strict: bool,
     sanitize: bool | None,
 ) -> None:
-    """Run notebooks, by default all that `gpukit list` shows, and write their reports."""
+    """Run notebooks, by default the five discussions, and write their reports."""
     from gpukit import fingerprint, parameters
     from gpukit.run import execution, notebooks
 
@@ -63,7 +63,10 @@ def run(
     all_sound = True
     for number, (notebook, values) in enumerate(plans, 1):
         progress = f", notebook {number} of {len(plans)}" if len(plans) > 1 else ""
-        print(f"Running {notebook.name}{progress}", flush=True)
+        home = notebook.path.parent
+        is_elsewhere = given and home not in (Path.cwd(), files.NOTEBOOKS)
+        place = f" in {os.path.relpath(home)}, where relative paths start" if is_elsewhere else ""
+        print(f"Running {notebook.name}{place}{progress}", flush=True)
         began = time.monotonic()
         try:
             summary = execution.run(notebook, values, folder, sanitize)
@@ -91,7 +94,7 @@ def list_notebooks() -> None:
     for notebook in map(notebooks.find, notebooks.bundled()):
         print(f"{notebook.name}: {notebook.title}")
         for name, parameter in notebook.parameters.items():
-            print(f"    {name} = {parameter.default!r}")
+            print(f"    {name} = {parameter.code}")
 
 
 @app.command("doctor")

@@ -1,22 +1,17 @@
-"""A notebook's parameters: finding them, and reading their values as people type them."""
+"""A notebook's parameters: those that a cell declares, and their values as people type them."""
 
 import ast
 import difflib
+import json
+import pathlib
 import re
+import reprlib
 import typing
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from types import UnionType
-from typing import (
-    Annotated,
-    Any,
-    Literal,
-    NamedTuple,
-    TypeVar,
-    Union,
-    get_args,
-    get_origin,
-)
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path, PurePath
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 import yaml
 from pydantic import Field, TypeAdapter, ValidationError
@@ -25,10 +20,10 @@ from gpukit.errors import UsageError
 
 PATHS = ("record", "out", "corpus")  # These parameters name a place, and are never published.
 SOURCES = ("auto", "gpu", "recorded")
-MOST_BYTES = 2**20  # This and the depth limit a parameter file, or a single value.
-MOST_DEPTH = 16
+INJECTED = "# Parameters\n"  # papermill starts the cell of given values so, and so does gpukit.
+MAX_BYTES = 2**20  # This limits a parameter file.
 
-# A parameter's annotation may use these types, as well as Python's own and Literal.
+# A parameter's annotation may use these types, as well as Python's own, Literal and Path.
 Item = TypeVar("Item")
 Size = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
@@ -38,84 +33,69 @@ Direction = Literal["forward", "backward"]
 
 # An annotation is evaluated with these names alone. They are the types that a record can hold.
 _TYPES: dict[str, Any] = {
-    **{kind.__name__: kind for kind in (int, float, str, bool, list, dict, tuple)},
-    **{name: getattr(typing, name) for name in ("Literal", "Optional", "List", "Tuple")},
+    **{kind.__name__: kind for kind in (int, float, str, bool, list, dict, tuple, Path)},
+    **{name: getattr(typing, name) for name in ("Literal", "Optional", "Union", "List", "Tuple")},
+    **{"Size": Size, "Count": Count, "NonEmpty": NonEmpty, "DType": DType, "Direction": Direction},
     "typing": typing,
-    "Size": Size,
-    "Count": Count,
-    "NonEmpty": NonEmpty,
-    "DType": DType,
-    "Direction": Direction,
+    "pathlib": pathlib,
 }
-_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
+# A default is evaluated with these. A PurePath cannot touch a file.
+_PURE = {"Path": PurePath, "pathlib": SimpleNamespace(Path=PurePath)}
+_UNKNOWN = object()
+_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d\d?")
+_WORDS = {"None": None, "null": None, "~": None, "True": True, "False": False}
+
+
+class Assignment(NamedTuple):
+    name: str
+    annotation: str
+    value: ast.expr
 
 
 class Parameter(NamedTuple):
-    default: Any
     type: Any
-    annotated: bool
-
-    @property
-    def constant(self) -> bool:
-        return not isinstance(self.default, _Expression)
-
-
-class _Expression:
-    """Stands for a default, such as ``2**20``, whose value only running the notebook can give."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def __repr__(self) -> str:
-        return self._text
+    annotation: str  # It is empty if the cell gives none that gpukit can read.
+    code: str  # This is the default as it is written.
+    reads: frozenset[str]  # The default is worked out from these names.
+    constant: bool  # The default is known without running the notebook.
+    default: Any
 
 
-def declared(cell: str) -> dict[str, Parameter]:
-    """Return the names that a cell sets. Without an annotation, the value gives the type."""
-    try:
-        statements = ast.parse(re.sub(r"(?m)^[%!].*$", "", cell)).body
-    except SyntaxError:
-        return {}
-    found: dict[str, Parameter] = {}
-    for statement in statements:
-        match statement:
-            case ast.AnnAssign(
-                target=ast.Name(id=name), annotation=note, value=ast.expr() as value
-            ):
-                kind = _annotated_type(note)
-            case ast.Assign(targets=[ast.Name(id=name)], value=value):
-                kind = None
-            case _:
-                continue
-        try:
-            default = ast.literal_eval(value)
-        except (ValueError, TypeError):
-            default = _Expression(ast.unparse(value))
-        if kind is None and name in found and found[name].annotated:
-            kind = found[name].type
-        found[name] = Parameter(default, kind or _type_of(default), kind is not None)
+def assignments(code: str) -> list[Assignment]:
+    """Return a cell's plain assignments. IPython must have turned its magics into Python."""
+    found = []
+    with suppress(SyntaxError):
+        for statement in ast.parse(code).body:
+            match statement:
+                case ast.AnnAssign(ast.Name(name), annotation, ast.expr() as value):
+                    found.append(Assignment(name, ast.unparse(annotation), value))
+                case ast.Assign([ast.Name(name)], value):
+                    found.append(Assignment(name, "", value))
     return found
 
 
-def _annotated_type(annotation: ast.expr) -> Any:
-    """Evaluate an annotation. Return None for a type that no record holds, such as an array's."""
+def declared(code: str) -> dict[str, Parameter]:
+    """Return the parameters that a cell sets. Without an annotation, the default gives the type."""
+    found: dict[str, Parameter] = {}
+    values: dict[str, Any] = dict(_PURE)
+    for name, annotation, node in assignments(code):
+        annotation = annotation or (found[name].annotation if name in found else "")
+        text = ast.unparse(node)
+        values[name] = value = _evaluate(text, values)
+        kind = _evaluate(annotation, _TYPES)
+        if kind is _UNKNOWN or isinstance(kind, str):
+            annotation, kind = "", _type_of(value)
+        reads = frozenset(n.id for n in ast.walk(node) if isinstance(n, ast.Name)) - set(_PURE)
+        constant = not reads and (value is None or _type_of(value) is not Any)
+        found[name] = Parameter(kind, annotation, text, reads, constant, value)
+    return found
+
+
+def _evaluate(code: str, names: dict[str, Any]) -> Any:
     try:
-        kind = eval(ast.unparse(annotation), {"__builtins__": {}, **_TYPES})
-    except (NameError, AttributeError, TypeError):
-        return None
-    return kind if _can_convert(kind) else None
-
-
-def _can_convert(kind: Any) -> bool:
-    """Say whether text has one reading as this type. For ``int | str`` it has two."""
-    kind = _bare(kind)
-    origin = get_origin(kind)
-    inside = [each for each in get_args(kind) if each not in (..., type(None))]
-    if origin in (Union, UnionType):
-        return len(inside) == 1 and _can_convert(inside[0])
-    if origin in (list, tuple):
-        return all(_can_convert(each) for each in inside)
-    return origin is Literal or kind in (int, float, str, bool, list, dict, tuple)
+        return eval(code, {"__builtins__": {}, **names})
+    except Exception:  # It needs a name that only the running notebook has.
+        return _UNKNOWN
 
 
 def _type_of(value: Any) -> Any:
@@ -123,114 +103,109 @@ def _type_of(value: Any) -> Any:
         kinds = {_type_of(item) for item in value}
         item: Any = kinds.pop() if len(kinds) == 1 else Any
         return list[item] if isinstance(value, list) else tuple[item, ...]
-    return type(value) if isinstance(value, int | float | str) else Any
+    if isinstance(value, PurePath):
+        return Path
+    return type(value) if isinstance(value, int | float | str | dict) else Any
 
 
 def convert(name: str, value: Any, kind: Any) -> Any:
     """Return ``value`` as ``kind``. For a list, ``"[1,64]"``, ``"1,64"`` and ``64`` all do."""
     try:
-        return TypeAdapter(kind).validate_python(_shaped(value, kind))
-    except (ValidationError, yaml.YAMLError, TypeError) as error:
-        text = f"parameter {name} must be {_spelled(kind)}, not {value!r}"
-        first: Any = error.errors()[0] if isinstance(error, ValidationError) else {"type": ""}
-        if first["type"] in ("greater_than_equal", "too_short"):
-            text += f": {first['msg'].lower().replace('input', 'a value').partition(' after')[0]}"
-        raise UsageError(text) from None
+        return TypeAdapter(kind).validate_python(_read_as(kind, value))
+    except ValidationError as error:
+        first = error.errors()[0]
+        why = first["msg"]
+        if first["type"] in ("string_type", "path_type") and isinstance(value, int | float):
+            why += ". papermill keeps text as it is with -r, and not with -p"
+    except (yaml.YAMLError, ValueError) as error:
+        why = getattr(error, "problem", None) or str(error)
+    raise UsageError(f"parameter {name} cannot be {reprlib.repr(value)}: {why}.")
 
 
 def _bare(kind: Any) -> Any:
     return get_args(kind)[0] if get_origin(kind) is Annotated else kind
 
 
-def _spelled(kind: Any) -> str:
-    """Write a type as an error message shows it."""
-    kind = _bare(kind)
-    origin = get_origin(kind)
-    inside = get_args(kind)
-    if origin is Literal:
-        return " or ".join(map(repr, inside))
-    if origin in (list, tuple):
-        return f"{origin.__name__}[{', '.join(map(_spelled, inside))}]"
-    if origin:
-        return f"{_spelled(_beside_none(kind))} or None"
-    return "..." if kind is ... else kind.__name__
-
-
-def _beside_none(kind: Any) -> Any:
-    """Return the ``X`` of ``X | None``."""
-    return next(each for each in get_args(kind) if each is not type(None))
-
-
-def _holds_many(kind: Any) -> bool:
+def _is_sequence(kind: Any) -> bool:
     return (get_origin(_bare(kind)) or kind) in (list, tuple)
 
 
-def _shaped(value: Any, kind: Any) -> Any:
+def _read_as(kind: Any, value: Any) -> Any:
     """Undo the ways in which people type a value, so that pydantic can check what is left."""
     kind = _bare(kind)
     if get_origin(kind) in (Union, UnionType):
         if value in (None, "None", "null", "~"):
             return None
-        return _shaped(value, _beside_none(kind))
+        others = [each for each in get_args(kind) if each is not NoneType]
+        return _read_as(others[0] if len(others) == 1 else Any, value)
     if get_origin(kind) is Literal:
         return next((each for each in get_args(kind) if str(each) == str(value).strip()), value)
-    if _holds_many(kind):
-        return _shaped_items(value, kind)
-    if kind is str:
-        return str(value) if isinstance(value, int | float) else value
+    if _is_sequence(kind):
+        return _read_items(kind, value)
     if kind in (int, float) and isinstance(value, bool):
-        raise TypeError
-    if kind is Any and isinstance(value, list):
-        return [_shaped(each, Any) for each in value]
-    if kind in (Any, dict) and isinstance(value, dict):
-        return {key: _shaped(each, Any) for key, each in value.items()}
-    if isinstance(value, str) and _EXPONENT.fullmatch(value.strip()):
-        number = float(value)
-        return int(number) if number.is_integer() and kind is not float else number
-    if isinstance(value, str) and value and kind in (Any, dict):
-        return _parse(value, as_text=False)
-    return value.strip() if isinstance(value, str) else value
+        raise ValueError("Input should be a number")
+    if kind in (str, Path):
+        return str(value) if isinstance(value, PurePath) else value
+    if isinstance(value, list):
+        return [_read_as(Any, each) for each in value]
+    if isinstance(value, dict):
+        return {key: _read_as(Any, each) for key, each in value.items()}
+    if not isinstance(value, str):
+        return value
+    if _EXPONENT.fullmatch(value.strip()):
+        return int(float(value)) if float(value).is_integer() else float(value)
+    return value.strip() if kind in (int, float, bool) else _read_untyped(value)
 
 
-def _shaped_items(value: Any, kind: Any) -> list[Any]:
+def _read_untyped(text: str) -> Any:
+    """Text becomes a number only if nothing is lost: ``1.10`` and ``007`` stay as they are."""
+    if text.startswith(("[", "{")):
+        return _read_as(Any, _parse(text))
+    with suppress(ValueError):
+        if json.dumps(value := json.loads(text)) == text and not isinstance(value, str):
+            return value
+    return _WORDS.get(text, text)
+
+
+def _read_items(kind: Any, value: Any) -> list[Any]:
     item_types = [each for each in get_args(kind) if each is not ...] or [Any]
     if isinstance(value, str):
-        text = value.strip()
-        if item_types != [str] or get_origin(kind) is tuple:
-            text = text.replace("(", "[").replace(")", "]")
-        value = _parse(f"[{text}]")
+        if item_types not in ([str], [Path]) or get_origin(kind) is tuple:
+            if re.search(r"\d,0\d\d\b", value):
+                raise ValueError("A comma separates items, and not thousands")
+            value = value.replace("(", "[").replace(")", "]")
+        value = _parse(f"[{value}]")
         if len(value) == 1 and isinstance(value[0], list):
             (value,) = value  # The text had brackets of its own.
     items = list(value) if isinstance(value, list | tuple | range) else [value]
-    if _holds_many(item_types[0]) and items and not isinstance(items[0], list | tuple):
+    if _is_sequence(item_types[0]) and items and not isinstance(items[0], list | tuple):
         items = [items]  # One shape was given, where a list of shapes is wanted.
     last = len(item_types) - 1
-    return [_shaped(item, item_types[min(n, last)]) for n, item in enumerate(items)]
+    return [_read_as(item_types[min(n, last)], item) for n, item in enumerate(items)]
 
 
-def _parse(text: str | bytes, as_text: bool = True) -> Any:
-    """Read YAML, once it is known to be of modest size. Aliases could make a small text huge."""
-    if len(text) > MOST_BYTES:
-        raise yaml.YAMLError(f"it is longer than {MOST_BYTES >> 20} MB")
-    depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MOST_DEPTH:
-            raise yaml.YAMLError(f"it is nested more than {MOST_DEPTH} deep")
-        if isinstance(event, yaml.AliasEvent):
-            raise yaml.YAMLError(f"it uses the alias *{event.anchor}: write the value out")
-    return yaml.load(text, _AsText if as_text else yaml.SafeLoader)
+def _parse(text: str | bytes) -> Any:
+    if len(text) > MAX_BYTES:
+        raise ValueError(f"it is longer than {MAX_BYTES >> 20} MB")
+    try:
+        return yaml.load(text, _TextLoader)
+    except RecursionError:
+        raise ValueError("it is nested too deep") from None
 
 
-class _AsText(yaml.BaseLoader):
+class _TextLoader(yaml.BaseLoader):
     """Leaves every scalar as text for its parameter's type to read: YAML itself would take
     ``010`` for 8, ``1:30`` for 90 and ``no`` for False."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):  # Aliases could make a small text huge.
+            raise ValueError("it uses an alias: write the value out")
+        return super().compose_node(parent, index)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping = super().construct_mapping(node, deep)
         if len(mapping) < len(node.value):
-            raise yaml.YAMLError("it gives a name twice")
+            raise ValueError("it gives a name twice")
         return mapping
 
 
@@ -238,7 +213,7 @@ def read_file(path: Path) -> dict[str, Any]:
     """Read a YAML or JSON file of names and values."""
     try:
         with path.open("rb") as file:
-            content = _parse(file.read(MOST_BYTES + 1))
+            content = _parse(file.read(MAX_BYTES + 1))
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
     except yaml.reader.ReaderError:
@@ -258,53 +233,3 @@ def unknown(what: str, name: str, known: Iterable[str]) -> UsageError:
     nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)
     hint = f" Did you mean {nearest[0]}? There are: {', '.join(names)}." if nearest else ""
     return UsageError(f"There is no {what} called {name!r}.{hint}")
-
-
-def injected(namespace: Mapping[str, Any]) -> dict[str, Parameter]:
-    """Return the parameters that papermill has set in a running notebook."""
-    cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
-    return declared(cells[-1]) if cells else {}
-
-
-def settle(namespace: dict[str, Any]) -> dict[str, Any]:
-    """Convert the parameters of a running notebook in place, and return them.
-
-    Plain papermill passes ``-p sizes "[1,64]"`` on as text, so the notebook has to read it.
-    A running notebook cannot see its cells' tags. So a parameter is a name that has an annotation,
-    one that papermill has set, or one of the five settings that every experiment reads.
-    """
-    known: dict[str, Parameter] = {}
-    for cell in namespace.get("In", []):
-        for name, found in declared(cell).items():
-            if found.annotated or name not in known:
-                known[name] = found
-    given = injected(namespace)
-    values = {}
-    for name, found in known.items():
-        if name not in namespace:
-            continue
-        if found.annotated or _is_setting(name, found.default, namespace[name]):
-            values[name] = namespace[name] = convert(name, namespace[name], found.type)
-        elif name in given and given[name].constant and name not in ("source", *PATHS):
-            values[name] = convert(name, given[name].default, found.type)
-            # A later cell may have put something else under the name, and that must stay.
-            if repr(namespace[name]) == repr(given[name].default):
-                namespace[name] = values[name]
-    return values
-
-
-def _is_setting(name: str, default: Any, value: Any) -> bool:
-    """Say whether a name without an annotation is one of the settings that an experiment reads.
-
-    The names are common ones: in somebody's notebook ``source`` may hold a kernel's text, and
-    ``out`` an array or the name of a plot.
-    """
-    if name in ("seed", "cold"):
-        return isinstance(default, int) and isinstance(value, int | float | str)
-    if not (isinstance(default, str) and isinstance(value, str)):
-        return False
-    if name == "source":
-        return default in SOURCES
-    if name == "record":
-        return default == "" or default.endswith(".json")
-    return name == "out" and default == ""

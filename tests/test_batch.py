@@ -105,7 +105,7 @@ def test_a_job_that_overruns_is_stopped(sweep):
         ("notebook: [mine.ipynb]", "Did you mean notebooks?"),
         ("notebooks: [mine.ipynb]\nslurm: {partiton: a}", "Did you mean partition?"),
         ("notebooks: [mine.ipynb]\ngrid: {sed: [1]}", "Did you mean seed?"),
-        ("notebooks: [mine.ipynb]\ngrid: {seed: [1, x]}", "seed must be int"),
+        ("notebooks: [mine.ipynb]\ngrid: {seed: [1, x]}", "seed cannot be 'x'"),
         ("notebooks: [mine.ipynb]\ngrid: {seed: 1}", "grid.seed"),
         ("notebooks: [mine.ipynb]\ngrid: {seed: []}", "0 jobs"),
         ("notebooks: [mine.ipynb]\ngrid: {seed: [1]}\nparameters: {seed: 2}", "two places"),

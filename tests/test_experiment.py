@@ -11,7 +11,7 @@ import gpukit
 from gpukit import reference
 from gpukit.device import doctor
 from gpukit.errors import RecordError, UsageError
-from gpukit.lab import display, record_source, session
+from gpukit.lab import display, session, settings
 from gpukit.measure import timer
 from gpukit.results import record
 from gpukit.results.record import load
@@ -20,7 +20,6 @@ from gpukit.results.timing import Race, Timing
 from tests.helpers import Outside, normal
 
 KERNEL = "__global__ void fill(float* y) { y[threadIdx.x] = 1; }"
-DECLARED = "source: str = ''; out: str = ''; record: str = ''; seed: int = 0; cold: bool = True"
 
 
 @pytest.fixture
@@ -46,9 +45,9 @@ def sweep(tmp_path, monkeypatch):
 
         outside.stop_at, outside.visited = stop_at, []
         sweep.set_up = outside.visited
-        lab = gpukit.Experiment(
-            "mine", {"In": [DECLARED], "source": "gpu", "out": "out"} | parameters
-        )
+        names = {"source": "gpu", "out": "out"} | parameters
+        cell = "; ".join(f"{key} = {value!r}" for key, value in names.items() if key != "cell")
+        lab = gpukit.Experiment("mine", names | {"In": [cell, names.get("cell", "")]})
         cases = lab.sweep("sizes", setup, size=sizes)
         lab.finish()
         return cases
@@ -112,7 +111,7 @@ def test_finished_cases_are_not_reused_after_a_change(sweep, tmp_path, change):
         sweep([1, 2], stop_at=2)
     if change == "kernel":
         (tmp_path / "fill.cu").write_text(KERNEL + "\n")
-    sweep([1, 2], **{"seed": {"seed": 1}, "cell": {"In": [DECLARED, "edited"]}}.get(change, {}))
+    sweep([1, 2], **{"seed": {"seed": 1}, "cell": {"cell": "edited"}}.get(change, {}))
     assert sweep.set_up == [1, 2]
 
 
@@ -193,7 +192,7 @@ def test_auto_stops_at_a_gpu_whose_software_is_broken(monkeypatch):
         doctor, "required", lambda: [doctor.Diagnosis("PyCUDA", False, "no pycuda")]
     )
     with pytest.raises(gpukit.NoGPUError, match="no pycuda"):
-        record_source.record_to_replay("softmax_dims", "auto", "")
+        settings.record_to_replay("softmax_dims", "auto", "")
 
 
 def test_a_figure_of_ones_own_gets_readable_logarithmic_ticks(tmp_path):

@@ -1,10 +1,20 @@
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import nbformat
 import pytest
 
+from gpukit.cli import main
 from gpukit.errors import UsageError
-from gpukit.parameters import convert, declared, read_file, settle
+from gpukit.parameters import convert, declared, read_file
+from gpukit.run import execution, notebooks
+from tests.test_cli import notebook
+from tests.test_jupyter import papermill
 
 CELL = """
-%matplotlib inline
 sizes: list[int] = [1]  # annotated
 shapes: list[list[int]] = [[1, 2]]
 peers: list[str] = []
@@ -24,6 +34,11 @@ tag: str | None = None
 limit: Optional[int] = None
 way: Literal["up", "down", 3] = "up"
 positive: NonEmpty[Size] = [1]
+folder = Path("data")
+files: list[pathlib.Path] = []
+release = os.getenv("RELEASE")
+width = count * 8
+options = {"tile": 8}
 weights: np.ndarray = np.ones(3)
 """
 
@@ -63,6 +78,13 @@ weights: np.ndarray = np.ones(3)
         ("limit", "1e3", 1000),
         ("way", "3", 3),
         ("positive", "7", [7]),
+        ("folder", "2024_01", Path("2024_01")),
+        ("files", "1.10,a (1)", [Path("1.10"), Path("a (1)")]),
+        *[("release", text, text) for text in ("1.10", "2024_01", "007", "no", "1:30", "a: b")],
+        ("anything", "16", 16),
+        ("anything", "1e-3", 0.001),
+        ("width", "1_000", 1000),
+        ("options", "{tile: 16, tag: 1.10}", {"tile": 16, "tag": "1.10"}),
     ],
 )
 def test_values_as_people_type_them(name, given, expected):
@@ -73,7 +95,9 @@ def test_values_as_people_type_them(name, given, expected):
     ("name", "given"),
     [
         *[("sizes", text) for text in ("a,b", "[1,", "1.5", "1 64", "1:30", "[[1,2],[3]]")],
+        ("sizes", "4,096"),
         ("count", True),
+        ("label", 1.1),  # This is what plain papermill makes of 1.10.
         ("cold", "maybe"),
         ("share", None),
         ("pair", "1,2,3"),
@@ -83,22 +107,60 @@ def test_values_as_people_type_them(name, given, expected):
     ],
 )
 def test_a_value_of_the_wrong_kind_names_its_parameter(name, given):
-    with pytest.raises(UsageError, match=f"parameter {name} must be"):
+    with pytest.raises(UsageError, match=f"parameter {name} cannot be"):
         convert(name, given, declared(CELL)[name].type)
 
 
-def test_a_notebook_converts_what_plain_papermill_injected():
-    namespace = {"In": [CELL, 'sizes = "1,64"'], "sizes": "1,64", "other": "1,64"}
-    namespace |= {"count": "3", "weights": object()}  # set twice, and not a parameter
-    assert settle(namespace) == {"sizes": [1, 64], "count": 3}
-    assert (namespace["sizes"], namespace["other"]) == ([1, 64], "1,64")
+def test_a_given_value_is_set_before_anything_uses_it(tmp_path):
+    cell = """!true
+from pathlib import Path
+from types import SimpleNamespace
+é = "é"; heads = 8
+gpus = !echo 0
+folder = Path(
+    "absent"
+)
+width = heads * 8
+if heads > 8:
+    name = folder.name"""
+    mine = notebooks.find(str(notebook(tmp_path / "mine.ipynb", cell)))
+    values = mine.values({"heads": "16", "folder": "2024_01"})
+    names = {"get_ipython": lambda: SimpleNamespace(system=str, getoutput=str)}
+    exec(mine.with_values(values).cells[0].source, names)
+    assert (names["width"], names["name"], names["é"]) == (128, "2024_01", "é")
 
 
-def test_which_names_are_parameters_without_an_annotation():
-    cells = ["seed = 0; cold = True; n = 1; m = 1; source = 'a kernel'; out = 'plot.png'"]
-    values = {"seed": "7", "cold": False, "n": "2", "m": 1, "source": "a kernel", "out": "plot.png"}
-    namespace = {"In": [*cells, "# Parameters\nseed = '7'\nn = '2'"], **values}
-    assert settle(namespace) == {"seed": 7, "cold": False, "n": 2}
+WORK = """import gpukit
+lab = gpukit.Experiment("mine", globals())
+print("it has", width, release, sizes, file=open(OUT, "a"))
+lab.finish()"""
+
+
+@pytest.mark.emulator
+@pytest.mark.slow
+def test_the_command_that_papermill_prints_repeats_the_run(tmp_path):
+    (folder := tmp_path / "sub").mkdir()
+    cell = "heads = 8\nwidth = heads * 8\nrelease = None\nsizes: list[int] = [1]\nout = 'results'"
+    notebook(folder / "other name.ipynb", cell, WORK.replace("OUT", repr(str(tmp_path / "ran"))))
+    options = ["-p", "heads", "16", "-r", "release", "1.10", "-p", "sizes", "1,64", "-k", "python3"]
+    run = papermill("sub/other name.ipynb", "out.ipynb", *options, "-l", "python", folder=tmp_path)
+    assert run.returncode == 0, run.stderr
+    shown = nbformat.read(tmp_path / "out.ipynb", 4).cells[-1].outputs[-1].data["text/plain"]
+    _, emulator, _, *arguments = shlex.split(shown.splitlines()[-1])
+    assert emulator == "GPUKIT_DEVICE=emulator"
+    subprocess.run([sys.executable, "-m", "gpukit", *arguments], cwd=folder, check=True)
+    assert (tmp_path / "ran").read_text().splitlines() == ["it has 128 1.10 [1, 64]"] * 2
+    assert {"mine.md", "other name.html"} <= {each.name for each in tmp_path.glob("results/*")}
+
+
+def test_a_run_says_where_relative_paths_start(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(execution, "run", lambda *_: None)
+    Path("sub").mkdir()
+    notebook(Path("sub/mine.ipynb"), "data = ''")
+    with pytest.raises(SystemExit):
+        main(["run", "sub/mine.ipynb", "-p", "data", "inputs"])
+    assert "Running mine in sub, where relative paths start" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gpukit import files
+from gpukit.device.current import emulator_requested
+from gpukit.parameters import PATHS
 from gpukit.paths import without_passwords
 
 
@@ -16,22 +19,26 @@ def to_measure_again(notebook: str, parameters: Mapping[str, Any]) -> str:
     return shlex.join(["gpukit", "run", notebook, *settings])
 
 
-def to_check_again(notebook: str, folder: Path) -> str:
-    """A run under the emulator leaves no record, so its report needs another such run."""
-    return shlex.join(["env", "GPUKIT_DEVICE=emulator", *_run_into(notebook, folder)])
+def to_report(notebook: Path, folder: Path, parameters: Mapping[str, Any]) -> str:
+    """Return the command that writes a run's report into ``folder``.
 
-
-def to_reanalyse(notebook: str, record: Path, settings: Mapping[str, Any]) -> str:
-    """Return the command that makes a report of ``record``, in the record's own folder."""
-    words = _run_into(notebook, record.parent) + _setting("record", os.path.relpath(record))
-    for key, value in settings.items():
+    It is to be run in the notebook's own folder, and its paths start there.
+    """
+    is_bundled = not notebook.exists() and (files.NOTEBOOKS / notebook.name).exists()
+    words = ["env", "GPUKIT_DEVICE=emulator"] * (
+        emulator_requested() and "record" not in parameters
+    )
+    words += ["gpukit", "run", notebook.stem if is_bundled else notebook.name]
+    words += ["--out", os.path.relpath(folder, notebook.parent)]
+    for key, value in parameters.items():
+        value = os.path.relpath(value, notebook.parent) if key in PATHS and value else value
         words += ["--source", value] if key == "source" else _setting(key, value)
     return shlex.join(words)
 
 
-def _run_into(notebook: str, folder: Path) -> list[str]:
-    return ["gpukit", "run", notebook, "--out", os.path.relpath(folder)]
-
-
 def _setting(key: str, value: Any) -> list[str]:
-    return ["-p", key, without_passwords(value if isinstance(value, str) else json.dumps(value))]
+    return [
+        "-p",
+        key,
+        without_passwords(value if isinstance(value, str) else json.dumps(value, default=str)),
+    ]

@@ -16,12 +16,12 @@ from gpukit.errors import UsageError
 from gpukit.lab import cells, commands, display, export, findings, journal, swept
 from gpukit.lab.findings import Finding, Findings
 from gpukit.lab.mistakes import in_one_line
-from gpukit.lab.record_source import parameters_and_record
 from gpukit.lab.replay import Replay
 from gpukit.lab.request import Bound, LiveCase, Provenance, Request
 from gpukit.lab.session import Session
+from gpukit.lab.settings import notebook_file, read_settings
 from gpukit.measure.trial import Trial
-from gpukit.parameters import PATHS, injected
+from gpukit.parameters import PATHS
 from gpukit.paths import in_code, without_paths
 from gpukit.report import comment
 from gpukit.results import claims, evidence
@@ -50,11 +50,10 @@ class Experiment:
         if not re.fullmatch(r"\w[\w .+-]*", name) or name == "index":
             raise UsageError(f"an experiment's name must be a plain file name, not {name!r}")
         self._shell = get_ipython()
-        if namespace is None:  # The parameters that papermill has set must still count.
-            namespace = self._shell.user_ns if self._shell and injected(self._shell.user_ns) else {}
-        given, replayed = parameters_and_record(name, namespace)
+        namespace, given, self._declared, self._injected, replayed = read_settings(
+            name, namespace, self._shell
+        )
         self.name = name
-        self._declared = list(given)
         self._given: dict[str, Any] = {"seed": 0, "cold": True} | given
         # These say where results come from and go to, and are no part of what is measured.
         places = self._given.keys() & {"source", *PATHS}
@@ -317,9 +316,8 @@ class Experiment:
         display.end(summary, sweeps, self._folder, self._command() if self._shell else "")
 
     @property
-    def _notebook(self) -> str:
-        notebook = Path(self._shell.user_ns.get("__session__") or "").name
-        return notebook if notebook.endswith(".ipynb") else f"{self.name}.ipynb"
+    def _notebook(self) -> Path:
+        return notebook_file(self.name) or Path(f"{self.name}.ipynb").resolve()
 
     def _command_to_measure(self, record: Record) -> str:
         """A branch moves, so the command names each revision by its commit."""
@@ -329,20 +327,20 @@ class Experiment:
         settings = {key: self._parameters[key] for key in self._declared if key in self._parameters}
         for key in settings.keys() & {"before", "after", "revision"}:
             settings[key] = commits.get(str(settings[key]), settings[key])
-        return commands.to_measure_again(self._notebook, settings)
+        return commands.to_measure_again(self._notebook.name, settings)
 
     def _command(self) -> str:
         """Return the command that makes a report of this very run, with the parameters in use."""
-        notebook = self._notebook
-        if not self._run.leaves_record:
-            return commands.to_check_again(notebook, self._folder)
-        settings = {"source": "recorded"} if self._given.get("source") == "gpu" else {}
-        for key, stored in self._parameters.items():
-            typed = plain(self._given[key])
-            # The record's values are the defaults, but it holds a path only by its name.
-            if stored != self.measured_with.get(key, stored) or stored != typed:
-                settings[key] = typed
-        return commands.to_reanalyse(notebook, self._folder / f"{self.name}.json", settings)
+        settings = {key: self._given[key] for key in self._injected if key != "out"}
+        if self._run.leaves_record and "record" in self._declared:
+            settings["record"] = self._folder / f"{self.name}.json"
+            if self._given.get("source") == "gpu":
+                settings["source"] = "recorded"
+            for key, stored in self._parameters.items():
+                # The record's values are the defaults, but it holds a path only by its name.
+                if stored != self.measured_with.get(key, stored) or stored != self._given[key]:
+                    settings[key] = self._given[key]
+        return commands.to_report(self._notebook, self._folder, settings)
 
 
 class _Measured(dict[str, Verdict]):

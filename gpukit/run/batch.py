@@ -75,7 +75,7 @@ class Job:
 
     @property
     def folder(self) -> Path:
-        identity = json.dumps([self.notebook.name, self.values], sort_keys=True)
+        identity = json.dumps([self.notebook.name, self.values], sort_keys=True, default=str)
         return self.root / f"{self.name}-{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
 
     @property
@@ -125,7 +125,7 @@ class Job:
         self.folder.mkdir(exist_ok=True)
         self.fingerprint_file.unlink(missing_ok=True)
         settings = self.folder / "parameters.yaml"
-        files.write_atomically(settings, json.dumps(self.values, ensure_ascii=False))
+        files.write_atomically(settings, json.dumps(self.values, ensure_ascii=False, default=str))
         command = [sys.executable, "-m", "gpukit", "run", str(self.notebook)]
         command += ["-f", str(settings), "--out", str(self.folder)]
         env = os.environ | journal.job_environment(

@@ -1,6 +1,5 @@
 """Running a notebook through papermill, and writing its report."""
 
-import json
 import logging
 import os
 import signal
@@ -11,25 +10,25 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from jupyter_core.utils import run_sync
-from papermill.translators import PythonTranslator, papermill_translators
+from pydantic_core import to_jsonable_python
 
 from gpukit import files
 from gpukit.errors import GpukitError, UsageError
 from gpukit.lab import commands
 from gpukit.lab.sanitizer import VARIABLE as SANITIZER_VARIABLE
+from gpukit.lab.settings import NOTEBOOK_VARIABLE
 from gpukit.parameters import PATHS
 from gpukit.paths import without_passwords, without_paths
 from gpukit.report import export
 from gpukit.results.summary import Summary
 from gpukit.run import sanitizer
-from gpukit.run.notebooks import Notebook
+from gpukit.run.notebooks import Notebook, parameters_cell
 
 # As it shuts down, ipykernel sometimes writes to a socket that it has closed, and logs a traceback.
 _QUIET = "__import__('logging').getLogger('tornado.general').setLevel(50)"
@@ -41,17 +40,14 @@ class RunError(GpukitError):
     """A notebook stopped at an error."""
 
 
-class _WithTuples(PythonTranslator):  # type: ignore[misc]
-    """papermill would pass a tuple on as text."""
+class _KernelManager(AsyncKernelManager):
+    """It adds variables to the kernel's environment. A blocking manager would wait for ever on a
+    kernel that has died."""
 
-    @classmethod
-    def translate(cls, value: Any) -> str:
-        if isinstance(value, tuple):
-            return f"tuple({cls.translate_list(value)})"
-        return str(super().translate(value))
+    variables: dict[str, str]
 
-
-papermill_translators.register("python", _WithTuples)
+    async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+        await super().start_kernel(**options | {"env": os.environ | self.variables})
 
 
 def _interruptibly(execute: Callable[[], Any], manager: AsyncKernelManager) -> Any:
@@ -72,9 +68,13 @@ def run(
     notebook: Notebook, values: dict[str, Any], folder: Path, sanitize: bool | None = None
 ) -> Summary | None:
     """Execute the notebook, and only then replace its page and executed copy in ``folder``."""
-    findings = sanitizer.check(notebook, values, sanitize).model_dump_json()
-    with patch.dict(os.environ, {SANITIZER_VARIABLE: findings, "GPUKIT_OUT": str(folder)}):
-        executed = _execute(notebook, values, folder)
+    variables = {
+        SANITIZER_VARIABLE: sanitizer.check(notebook, values, sanitize).model_dump_json(),
+        NOTEBOOK_VARIABLE: str(notebook.path),
+        "GPUKIT_OUT": str(folder),
+    }
+    executed = _execute(notebook, values, folder, variables)
+    parameters_cell(executed).source = notebook.cell  # The values may hold this machine's paths.
     executed.metadata.pop("papermill", None)  # It holds this machine's paths.
     summary = export.summary_of(executed)
     if summary and values.get("record"):  # The record's parameters were the defaults.
@@ -92,24 +92,29 @@ def run(
 def _command_to_repeat(notebook: Notebook, values: dict[str, Any]) -> str:
     """Return the command for a report's page. It names no folder of this machine."""
     bundled = notebook.path.parent == files.NOTEBOOKS
-    changed = {
-        key: without_paths(list(value) if isinstance(value, tuple) else value)
-        for key, value in values.items()
-        if key not in PATHS
-        and json.dumps(value) != json.dumps(notebook.parameters[key].default, default=repr)
-    }
+    changed = {}
+    for key, value in values.items():
+        parameter = notebook.parameters[key]
+        plain = to_jsonable_python(value, fallback=str)
+        is_default = parameter.constant and plain == to_jsonable_python(
+            parameter.default, fallback=str
+        )
+        if key not in PATHS and not is_default:
+            changed[key] = without_paths(plain)
     return commands.to_measure_again(notebook.name if bundled else notebook.path.name, changed)
 
 
-def _execute(notebook: Notebook, values: dict[str, Any], folder: Path) -> Any:
+def _execute(
+    notebook: Notebook, values: dict[str, Any], folder: Path, variables: dict[str, str]
+) -> Any:
     with tempfile.TemporaryDirectory(prefix="gpukit") as scratch:
         # With no folders to search, the only kernel is that of the environment that gpukit is in.
-        # A blocking manager would wait for ever on one that has died.
-        manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+        manager = _KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+        manager.variables = variables
         manager.transport = "ipc"
         manager.ip = str(Path(scratch) / "kernel")
         draft = Path(scratch) / "executed.ipynb"
-        source = nbformat.reads(notebook.path.read_text("utf-8-sig"), as_version=4)
+        source = notebook.with_values(values)
         source.metadata.setdefault("kernelspec", {"name": "python3", "display_name": "Python 3"})
         logging.getLogger("papermill").setLevel(logging.CRITICAL)
 
@@ -118,7 +123,6 @@ def _execute(notebook: Notebook, values: dict[str, Any], folder: Path) -> Any:
                 return papermill.execute_notebook(
                     source,
                     draft,
-                    parameters=values,
                     language="python",
                     cwd=notebook.path.parent,
                     progress_bar=False,

@@ -31,10 +31,10 @@ from gpukit.device.current import current
 from gpukit.errors import UnavailableError, UsageError
 from gpukit.lab import magic
 from gpukit.lab.experiment import Experiment
-from gpukit.lab.record_source import without_gpu
 from gpukit.lab.request import LiveCase, Provenance, Request, trial_of
 from gpukit.lab.sanitizer import SanitizerResult
 from gpukit.lab.session import Session
+from gpukit.lab.settings import without_gpu
 from gpukit.paths import label_of, without_paths
 from gpukit.processes import log_tail
 from gpukit.results.record import Case

@@ -59,7 +59,7 @@ def test_a_url_loses_its_password_and_nothing_else(text, shown):
 
 
 def test_a_command_for_reanalysis_has_no_password():
-    command = commands.to_reanalyse("mine.ipynb", Path("mine.json"), {"indexes": [URL]})
+    command = commands.to_report(Path("mine.ipynb"), Path("out"), {"indexes": [URL]})
     assert "https://***@example.invalid" in command and "hunter2" not in command
 
 
