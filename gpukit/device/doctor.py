@@ -41,7 +41,7 @@ class Diagnosis(NamedTuple):
 
 def _driver() -> ctypes.CDLL | None:
     try:
-        return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+        return ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
 

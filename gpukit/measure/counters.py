@@ -40,6 +40,8 @@ def counters(
     timing.timer()  # This refuses the emulator before any work is done.
     trial = Trial({"fn": fn}, inputs=inputs, reset=reset, args=args)
     trial.validate()
+    if trial.remote:
+        raise ValueError("an isolated function's counters are read in a race: give it to race")
     with checked(trial) as referee:
         (contender,) = referee.local
         if error := contender.entry.raised:

@@ -58,6 +58,8 @@ size_t count_of(std::vector<int> all) { return all.size(); }
 extern int tile_size;
 int elsewhere(int);
 int needs_data() { return tile_size; }
+namespace far { template <class T> T scaled(T); }
+int needs_template() { return far::scaled(1); }
 int needs_code() { return elsewhere(1); }
 int main() { exit(elsewhere(2)); }
 """  # noqa: E501

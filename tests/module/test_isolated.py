@@ -200,12 +200,12 @@ def test_inputs_that_differ_are_refused_although_results_might_agree(project):
         raced({"before": side(n=9), "after": side(n=9)}, None)
 
 
-def test_a_guest_beside_a_local_contender_and_work_in_place(project):
+def test_a_remote_beside_a_local_contender_and_work_in_place(project):
     side = gpukit.isolated("bench.py:in_place")
-    for check in ("local", "guest"):
+    for check in ("local", "remote"):
         np.random.seed(0)
         x = gpukit.random(40)
-        works = {"local": lambda x=x: gpukit.softmax(x), "guest": side(n=40)}
+        works = {"local": lambda x=x: gpukit.softmax(x), "remote": side(n=40)}
         assert results(raced(works, check)) == ["right", "right"]
     with pytest.raises(UsageError, match="give it to race"):
         raced({"wrapped": lambda: side(n=40)()}, None)

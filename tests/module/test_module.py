@@ -113,6 +113,7 @@ def test_names_that_cannot_be_had_say_why(either):
         ("function", "count_of", TypeError, r"C\+\+ object"),
         ("function", "needs_data", gpukit.CompileError, "needs tile_size"),
         ("function", "needs_code", gpukit.CompileError, "needs elsewhere"),
+        ("function", "needs_template", gpukit.CompileError, "needs far::scaled,"),
     ]:
         with pytest.raises(error, match=words):
             getattr(either, method)(name)
