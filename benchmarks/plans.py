@@ -10,17 +10,18 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 import gpukit
 from gpukit.device.current import current
-from gpukit.device.kernel import power_of_two
+from gpukit.device.kernel import WARP, power_of_two
 from gpukit.ops import layernorm, softmax
 from gpukit.ops.planners import launches, staging
-from gpukit.ops.planners.layernorm import WeightedJob
+from gpukit.ops.planners.layernorm import WeightedJob, _long_rows_launcher
 from gpukit.ops.planners.reduction import (
     DirectPlan,
     ReductionJob,
@@ -60,7 +61,7 @@ def spread_plans(job: ReductionJob) -> Iterator[DirectPlan]:
     item_counts = (most, 2 * most // 3, 2 * most // 5)
     for tile_width, threads, items in itertools.product(tile_widths, (128, 256, 512), item_counts):
         found = spread(job, tile_width, threads, items)
-        if found:
+        if found and found.spread_parts > 1:
             yield found
 
 
@@ -71,6 +72,33 @@ def staged_plans(job: ReductionJob) -> Iterator[StagedPlan]:
         fits_a_cluster = found.parts <= min(found.threads_per_slice, job.limits.cluster)
         if fits_a_cluster and resident_blocks(job, found):
             yield found
+
+
+def persistent_plans(job: ReductionJob) -> Iterator[DirectPlan]:
+    """Yield plans in which a warp stays for short row after short row, and keeps their weights."""
+    if isinstance(job, WeightedJob) and not job.ragged:
+        # A thread holds this row and the next, which takes the registers of two inputs.
+        two_rows = ReductionJob(job.slices, job.itemsize, job.alignment, 2, job.limits)
+        for found in direct_plans(two_rows):
+            if found.threads_per_slice <= WARP and found.items <= 6:
+                yield found._replace(prefetch=False)
+
+
+def candidates(kernel: launches.SliceKernel, job: ReductionJob) -> dict[str, launches.Launcher]:
+    """Return a launch for each plan, under its description. They are compiled side by side."""
+    ways: dict[str, tuple[Callable[..., Iterator[Any]], Callable[[Any], Any]]] = {
+        "direct": (direct_plans, lambda plan: launches.direct(kernel, plan, job)[0]),
+        "spread": (spread_plans, lambda plan: launches.spread(kernel, plan, job)),
+        "staged": (staged_plans, lambda plan: launches.staged(kernel, [plan], job)[0]),
+        "persistent": (persistent_plans, lambda plan: _long_rows_launcher(kernel, plan, job)),
+    }
+    with ThreadPoolExecutor(16) as threads:
+        built = {
+            f"{way} {plan}": threads.submit(build, plan)
+            for way, (plans, build) in ways.items()
+            for plan in plans(job)
+        }
+    return {label: each.result() for label, each in built.items() if each.result()}
 
 
 def contenders(name: str, shape: Slices, dtype: np.dtype) -> tuple[dict[str, Any], int]:
@@ -95,15 +123,7 @@ def contenders(name: str, shape: Slices, dtype: np.dtype) -> tuple[dict[str, Any
         else:
             launch(*pointers)
 
-    planned = {"chosen": launches.planned(kernel, job)}
-    for plan in direct_plans(job):
-        planned[str(plan)], _ = launches.direct(kernel, plan, job)
-    for plan in spread_plans(job):
-        over_the_chip = launches.spread(kernel, plan, job)
-        if over_the_chip:
-            planned[str(plan)] = over_the_chip
-    for only_pass in staged_plans(job):
-        planned[str(only_pass)], _ = launches.staged(kernel, [only_pass], job)
+    planned = {"chosen": launches.planned(kernel, job), **candidates(kernel, job)}
     calls = {label: functools.partial(run, launch) for label, launch in planned.items()}
     return calls, sum(array.nbytes for array in arrays)
 

@@ -44,9 +44,13 @@ def trial(
     """``fused`` adds the multiply by a weight and the add of a bias."""
     x = shifted((rows, length), dtype, seed, offset)
     affine = [random(length, dtype, seed + n) for n in (1, 2)] if fused else []
-    sample = Sample(Slices(rows, length), seed)
-    if not is_forward(direction):
-        return _backward(contenders, shifted(x.shape, dtype, seed + 3, offset), x, affine, sample)
+    if is_forward(direction):
+        return forward_trial(contenders, x, affine, seed)
+    return backward_trial(contenders, shifted(x.shape, dtype, seed + 3, offset), x, affine, seed)
+
+
+def forward_trial(contenders: Sequence[str], x: Any, affine: list[Any], seed: int = 0) -> Trial:
+    """``affine`` has the weight and the bias, or neither."""
 
     def ours(variant: str) -> Any:
         if variant in CAPS:
@@ -59,13 +63,15 @@ def trial(
 
     def native(way: Way, *tensors: Any) -> Work:
         layer_norm = library("torch.nn.functional").layer_norm
-        return way(lambda x, *affine: layer_norm(x, (length,), *affine, eps=EPS))(*tensors)
+        shape = x.shape[1:]
+        return way(lambda x, *affine: layer_norm(x, shape, *affine, eps=EPS))(*tensors)
 
     recipes = _recipes(native, from_liger)
+    sample = Sample(Slices(*x.shape), seed)
     rows_of_x = sample(x).astype(float)
     on_host = [to_host(array).astype(float) for array in affine]
-    terms = _spread(rows_of_x)[1] * np.abs(on_host[0] if fused else 1)
-    check = matches(reference.layernorm(rows_of_x, *on_host), atol=rounding_of(terms, dtype) / 2)
+    terms = _spread(rows_of_x)[1] * np.abs(on_host[0] if affine else 1)
+    check = matches(reference.layernorm(rows_of_x, *on_host), atol=rounding_of(terms, x.dtype) / 2)
     return Trial(
         named_contenders(contenders, [*VARIANTS, *CAPS], ours, recipes, [x, *affine]),
         check=on_part(check, sample),
@@ -73,8 +79,8 @@ def trial(
     )
 
 
-def _backward(
-    contenders: Sequence[str], dy: Any, x: Any, affine: list[Any], sample: Sample
+def backward_trial(
+    contenders: Sequence[str], dy: Any, x: Any, affine: list[Any], seed: int = 0
 ) -> Trial:
     """Peers get the mean and deviation that their forward would have saved. We get neither."""
 
@@ -93,6 +99,7 @@ def _backward(
         _, _, mean, rstd, *_ = ops.layer_norm_forward(x, weight, bias, EPS)
         return functools.partial(ops.layer_norm_backward, dy, x, weight, bias, mean, rstd)
 
+    sample = Sample(Slices(*x.shape), seed)
     weight = [to_host(array).astype(float) for array in affine[:1]]
     some_dy, some_x = (sample(array).astype(float) for array in (dy, x))
     deviation, reach = _spread(some_x)

@@ -37,6 +37,8 @@ __device__ inline float inverse_root(float x) { return rsqrtf(x); }
 __device__ inline double inverse_root(double x) { return rsqrt(x); }
 
 __host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
+// Returns the smallest power of two that is at least n.
+__host__ __device__ constexpr int power_of_two(int n) { return n <= 1 ? 1 : 2 * power_of_two((n + 1) / 2); }
 
 struct Sum {
   static constexpr Real identity = 0;

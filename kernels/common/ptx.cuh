@@ -104,17 +104,31 @@ __device__ void store_whole(Word* to, Word word) { *to = word; }
 
 __device__ inline unsigned shared_address(const void* variable) { return __cvta_generic_to_shared(variable); }
 
+// These return their argument, by way of a shuffle that the whole warp makes. The assembler cannot see
+// through that, so it keeps the value in a register instead of working it out again inside a loop.
+// A pointer must be to shared memory.
+template <class Number>
+__device__ Number in_register(Number number) { return __shfl_xor_sync(0xffffffff, number, 0); }
+template <class Value>
+__device__ Value* in_register(Value* shared) { return static_cast<Value*>(__cvta_shared_to_generic(in_register(shared_address(shared)))); }
+
 // These copy 16 bytes into shared memory, need no register, and do not wait. A thread commits
 // those that it has started as a batch, and awaits all but its PENDING latest batches.
 #if __CUDA_ARCH__ >= 800
 __device__ inline void copy_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
+// Behind an `if`, the compiler would work out both addresses afresh for each copy.
+__device__ inline void copy_async_if(bool wanted, void* to, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
+               ::"r"(shared_address(to)), "l"(from), "r"(unsigned(wanted)) : "memory");
+}
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING>
 __device__ void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 #else
 __device__ inline void copy_async(void* to, const void* from) { *(uint4*)to = __ldg((const uint4*)from); }
+__device__ inline void copy_async_if(bool wanted, void* to, const void* from) { if (wanted) copy_async(to, from); }
 __device__ inline void commit_copies() {}
 template <int PENDING>
 __device__ void await_copies() {}
@@ -181,6 +195,22 @@ __device__ inline void expect_bytes(ByteCounter* counter, unsigned bytes) {
 __device__ inline void await_bytes(ByteCounter* counter, unsigned phase) {
   asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
                "  @!done bra again; }" ::"r"(shared_address(counter)), "r"(phase % 2) : "memory");
+}
+
+// This is an mbarrier too. It counts arrivals within a block, and whoever awaits them sees what
+// was written before each.
+struct ArrivalCounter { unsigned long long state; };
+
+__device__ inline void open_counter(ArrivalCounter* counter, unsigned arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(counter)), "r"(arrivals) : "memory");
+}
+
+__device__ inline void count_arrival(ArrivalCounter* counter) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(counter)) : "memory");
+}
+
+__device__ inline void await_arrivals(ArrivalCounter* counter, unsigned phase) {
+  await_bytes(reinterpret_cast<ByteCounter*>(counter), phase);
 }
 
 // Writes block `rank`'s copy of the shared variable `slot`, and tells its copy of `counter`.

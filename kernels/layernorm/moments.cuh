@@ -22,10 +22,11 @@ struct Moments {
   __device__ Real mean_from(Real other) const { return (origin - other) + mean; }
 
   // Squares that overflowed would give 0 here, and a row of plausible zeros. The last term makes it NaN.
-  __device__ Real inverse_deviation(Real eps) const {
-    const Real variance = squares * inverse(count) + eps;
+  __device__ Real inverse_deviation(Real eps, Real inverse_count) const {
+    const Real variance = squares * inverse_count + eps;
     return inverse_root(variance) + (variance - variance);
   }
+  __device__ Real inverse_deviation(Real eps) const { return inverse_deviation(eps, inverse(count)); }
 };
 
 struct MergeMoments {

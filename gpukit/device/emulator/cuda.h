@@ -168,8 +168,10 @@ inline void prefetch_run(const void* start, int bytes) {  // Reading its ends sh
 }
 inline void await_earlier_launch() {}
 inline void forget(unsigned&) {}
+template <class V> V in_register(V value) { return value; }
 template <class V> void store_whole(V* to, V value) { *to = value; }
 inline void copy_async(void* to, const void* from) { *(uint4*)to = *(const uint4*)from, emulator::start_copy(to, from); }
+inline void copy_async_if(bool wanted, void* to, const void* from) { if (wanted) copy_async(to, from); }
 template <int PENDING> void await_copies() { emulator::finish_copies(PENDING); }
 inline void store_visibly(uint4* to, uint4 value) { *to = value; }
 inline uint4 load_afresh(const uint4* from) { return *from; }
@@ -202,6 +204,12 @@ struct ByteCounter {
 inline void open_counter(ByteCounter* counter) { *counter = {0, ByteCounter::UNARMED}; }
 inline void expect_bytes(ByteCounter* counter, int bytes) { counter->add(bytes - ByteCounter::UNARMED); }
 inline void await_bytes(ByteCounter* counter, unsigned phase) { emulator::wait_while(counter->phase, phase % 2); }
+struct ArrivalCounter { unsigned phase, expected, arrived; };
+inline void open_counter(ArrivalCounter* counter, unsigned arrivals) { *counter = {0, arrivals, 0}; }
+GPUKIT_UNINTERRUPTED inline void count_arrival(ArrivalCounter* counter) {
+  if (++counter->arrived == counter->expected) counter->phase ^= 1, counter->arrived = 0;
+}
+inline void await_arrivals(ArrivalCounter* counter, unsigned phase) { emulator::wait_while(counter->phase, phase % 2); }
 template <class Word>
 void send(Word* slot, Word word, ByteCounter* counter, int rank) {
   *static_cast<Word*>(emulator::in_block(slot, rank)) = word;
