@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -23,6 +24,22 @@ def library(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise UnavailableError(f"{name.partition('.')[0]} is not installed") from error
+
+
+def pytorch(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a contender for a race with ``args``, whose arrays ``function`` gets as tensors."""
+
+    def work(*arrays: Any) -> Any:
+        return function(*map(_torch_on_gpu().from_dlpack, arrays))
+
+    return work
+
+
+def _torch_on_gpu() -> Any:
+    torch = sys.modules.get("torch") or library("torch")
+    if not (on_gpu() and torch.cuda.is_available()):
+        raise UnavailableError("PyTorch has no GPU here")
+    return torch
 
 
 def eager(function: Callable[..., Any]) -> Recipe:
@@ -62,10 +79,7 @@ def peer(recipe: Recipe, arrays: Sequence[Any]) -> Work:
     raises its error, which makes that the peer's row.
     """
     try:
-        torch = library("torch")
-        if not (on_gpu() and torch.cuda.is_available()):
-            raise UnavailableError("PyTorch has no GPU here")
-        return recipe(*(torch.from_dlpack(array) for array in arrays))
+        return pytorch(recipe)(*arrays)
     except Exception as error:
         return functools.partial(_raise, error.with_traceback(None))
 

@@ -1,32 +1,16 @@
-import html
+import copy
 import json
 import os
-import re
 import subprocess
 import sys
 
 import nbformat
 import pytest
-from bs4 import BeautifulSoup
 
 from gpukit import files
 from gpukit.cli import main
-from gpukit.report.export import summary_of
-from gpukit.results.record import load
 from gpukit.run import execution, notebooks
-from tests import readme
 
-SMALL = {
-    "shape_atlas": "-p count 6 -p compiled 1 -p peers torch -p large_cases 2 -p lstms 2 -p crfs 1",
-    "crf_gpu_utilization": "-p tag_counts 8 -p step_counts 16 -p batch_sizes 10 -p shapes 64,10,64",
-    "lstm_backward": "-p step_counts 10 -p widths 64 -p shapes 16,128 -p dtypes float32",
-    "maxout_parallelism": "-p batch_sizes 64,1024,65536 -p output_counts 8 -p piece_counts 2 "
-    "-p shapes 1024,96,3 -p peers torch",
-    "softmax_dims": "-p sizes 64,256 -p drawn 24 -p matrices [] -p images [] -p long_rows [] "
-    "-p long_half_rows [] -p directions forward -p peers torch",
-    "layernorm_block_size": "-p lengths 512,2096 -p repeats 2 -p shapes 64,1024 -p long_shapes [] "
-    "-p half_shapes [] -p backward_shapes [] -p peers torch",
-}
 UNDRAWN = {"PYTHONSTARTUP": str(files.ROOT / "tests" / "undrawn.py")}
 
 
@@ -35,99 +19,19 @@ def gpukit(*arguments, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
+def in_view(page):
+    """Return the text of a parsed page that a reader sees without opening a fold."""
+    body = copy.copy(page.body)
+    for hidden in body.select("details > :not(summary), script"):
+        hidden.extract()
+    return body.get_text()
+
+
 def notebook(path, *cells, tags=("parameters",)):
     made = [nbformat.v4.new_code_cell(cell) for cell in cells]
     made[0].metadata.tags = list(tags)
     nbformat.write(nbformat.v4.new_notebook(cells=made), path)
     return path
-
-
-@pytest.mark.parametrize("name", sorted(path.stem for path in files.PUBLISHED.glob("*.json")))
-@pytest.mark.slow
-def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name):
-    out = tmp_path / "mes résultats $HOME"
-    run = gpukit("run", name, "--strict", "--out", out, GPUKIT_DEVICE="", CUDA_VISIBLE_DEVICES="")
-    assert run.returncode == 0, run.stderr
-    written = {path.name for path in out.iterdir()}
-    assert written == {
-        "index.html",
-        *(f"{name}.{end}" for end in ("html", "json", "csv", "md", "ipynb")),
-    }
-    assert (out / f"{name}.json").read_bytes() == (files.PUBLISHED / f"{name}.json").read_bytes()
-
-    page, summary = (
-        (out / f"{name}.html").read_text(),
-        summary_of(nbformat.read(out / f"{name}.ipynb", 4)),
-    )
-    assert "Nothing was measured in this run" in page and "H100" in summary.banner
-    assert "<i>Not measured" not in page
-    assert len(summary.verdicts) >= 3 and "not measured" not in {
-        v.outcome for v in summary.verdicts
-    }
-    assert len(re.findall(r'<img src="data:image/svg[^"]+" alt="[^"]{20,}"', page)) >= 5
-    assert not re.search(r"""(src|<link[^>]+href)=["']?(https?:)?//""", page)
-    assert str(tmp_path) not in page and str(files.ROOT) not in page and len(page.encode()) < 2e6
-
-    assert page.count("<summary>Its numbers") >= page.count("<figcaption>") - 1  # but for a tree
-    assert "</details>\n<details><summary>Code" not in page
-    assert len(summary.reply.split()) > 20 and summary.reply in html.unescape(page)
-    parsed = BeautifulSoup(page, "html.parser")
-    for verdict in summary.verdicts:
-        assert parsed.find("a", href=f"#{verdict.figure}")
-        (figure,) = parsed.find_all("figure", id=verdict.figure)
-        assert [cell.text for cell in figure.table.find_all("td")] == [
-            verdict.claimed,
-            verdict.found,
-        ]
-        assert verdict.claim in figure.text
-        if len(verdict.grounds) == 2 and not verdict.share:  # The two bars give the number.
-            first, second = (ground.us.value for ground in verdict.grounds)
-            assert (
-                min(abs(r / verdict.measured.value - 1) for r in (first / second, second / first))
-                < 0.03
-            )
-
-    readme.require_true(summary)
-    published = (files.PUBLISHED / f"{name}.html").read_text()
-    for verdict in summary.verdicts:
-        assert verdict.found in published and verdict.found in page
-        assert verdict.found.partition(" (")[0] in (out / "index.html").read_text()
-
-
-@pytest.mark.xdist_group("large")
-@pytest.mark.parametrize("name", SMALL)
-@pytest.mark.slow
-def test_a_few_cases_measured_on_a_gpu_or_else_taken_from_the_record(tmp_path, name):
-    on_gpu = os.environ.get("GPUKIT_DEVICE") != "emulator"
-    run = gpukit("run", name, "--strict", *SMALL[name].split(), "--out", tmp_path, **UNDRAWN)
-    assert run.returncode == 0, run.stderr
-    assert ("Measured on" in run.stdout) == on_gpu
-    assert f"gpukit run {name} -p" in (tmp_path / f"{name}.html").read_text()
-    statuses = {
-        t.status for case in load(tmp_path / f"{name}.json").cases for t in case.timings.values()
-    }
-    assert "timed" in statuses
-
-
-TINY = {
-    "shape_atlas": "-p count 6 -p megabytes 0.04 -p compiled 0 -p lstms 0 -p crfs 0",
-    "maxout_parallelism": "-p batch_sizes 8 -p output_counts 2 -p piece_counts 3 -p shapes 4,5,3",
-    "softmax_dims": "-p volume 3,4,8 -p classes 4,8 -p matrices [] -p images [] -p long_rows [] "
-    "-p long_half_rows [] -p sizes 8 -p drawn 0 -p directions forward",
-}
-
-
-@pytest.mark.emulator
-@pytest.mark.parametrize("name", TINY)
-@pytest.mark.slow
-def test_under_the_emulator_a_notebook_checks_and_claims_nothing(tmp_path, name):
-    run = gpukit("run", name, "--strict", "--source", "gpu", *TINY[name].split(), "--out", tmp_path)
-    assert run.returncode == 0, run.stderr
-    summary = summary_of(nbformat.read(tmp_path / f"{name}.ipynb", 4))
-    assert {verdict.outcome for verdict in summary.verdicts} == {"not measured"}
-    wrong = [each.contender for each in summary.problems]
-    assert wrong == ["ignores_axis"] * (name == "softmax_dims")
-    assert not (tmp_path / f"{name}.json").exists()
 
 
 @pytest.mark.slow

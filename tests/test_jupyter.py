@@ -19,7 +19,7 @@ def test_the_kernel_magic(tmp_path):
     text = "__global__ void fill(float* y) { y[threadIdx.x] = VALUE; }"
     shown, y = shell.run_cell_magic("kernel", "fill VALUE=3", text), gpukit.empty(2)
     shell.user_ns["fill"](y, grid=1, block=2)
-    assert y.get().tolist() == [3, 3] and re.search("registers|It compiles", shown._repr_html_())
+    assert y.get().tolist() == [3, 3] and re.search("registers|A GPU would", shown._repr_html_())
     with pytest.raises(gpukit.CompileError, match=r"<source>.2"):
         shell.run_cell_magic("kernel", "fill", text)
     with pytest.raises(gpukit.CompileError):

@@ -18,8 +18,10 @@ from gpukit.device.ownership import borrowing
 from gpukit.device.signature import Signature, declared_in
 from gpukit.device.source import Source, assemble
 from gpukit.device.watch import watcher
+from gpukit.errors import NoGPUError
 
 WARP = 32
+_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
 _NOT_DEFINES = ("options", "flags", "include", "include_dirs", "includes", "defines", "arch")
 _FLAG = re.compile(r"--[a-z][\w-]+(=|$| )|-O\d$|-(std|arch)=")
 _MAX_BLOCKS = (2**31 - 1, 65535, 65535)
@@ -89,9 +91,12 @@ class Kernel:
     def _repr_html_(self) -> str:
         import pandas as pd
 
-        table = pd.DataFrame({size: self.resources(size) for size in (32, 64, 128, 256, 512, 1024)})
+        try:
+            table = pd.DataFrame({size: self.resources(size) for size in _BLOCK_SIZES})
+        except NoGPUError:
+            table = pd.DataFrame()
         shown = table.rename_axis(columns="threads in a block").to_html(float_format="{:g}".format)
-        nothing = "<p>It compiles. A GPU would show its resources here.</p>"
+        nothing = "<p>A GPU would show its resources here.</p>"
         return f"<p><code>{escape(repr(self))}</code></p>{nothing if table.empty else shown}"
 
     def _load(self) -> tuple[Device, Source, Function, Signature]:

@@ -1,7 +1,6 @@
 """This displays an experiment's banner, figures, verdicts and summary in its notebook."""
 
 import base64
-import math
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -14,12 +13,12 @@ import pandas as pd
 from IPython.core.getipython import get_ipython
 from IPython.display import Markdown, display
 from markupsafe import Markup, escape
-from matplotlib.collections import PolyCollection
-from matplotlib.container import BarContainer
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatterMathtext
+from seaborn.axisgrid import Grid
 
-from gpukit.plots import narrow, parts, style
+from gpukit.plots import layout, style
 from gpukit.report.templating import macro
 from gpukit.results.claims import Verdict
 from gpukit.results.explanation import Explanation
@@ -29,7 +28,6 @@ from gpukit.results.summary import MIME, Problem, Summary, problems_in
 from gpukit.results.timing import NotMeasured
 from gpukit.results.timing.display import with_headings
 
-MOST_NUMBERS = 500  # The table under a figure has at most this many rows.
 NOTEBOOK_ONLY = {"gpukit": "notebook only"}  # The report already has these outputs at its top.
 
 
@@ -55,8 +53,16 @@ def begin(banner: str) -> None:
 
 
 def show_verdict(verdict: Verdict) -> None:
-    html = f'<div class="gpukit">{macro("evidence")(verdict)}</div>'
-    _html(html, f"{verdict}\n{verdict.account}")
+    """A report has the verdict in its table. This output tells it which figure came before."""
+    html = f"<p>{macro('ruling')(verdict)} {escape(verdict.claim)}<br>"
+    html += f"<small>{escape(verdict.account)}</small></p>"
+    metadata = {"gpukit block": ["claim", verdict.anchor]}
+    _html(_in_notebook(html), f"{verdict}\n{verdict.account}", metadata=metadata)
+
+
+def show_verdicts(verdicts: list[Verdict]) -> None:
+    html = _in_notebook(macro("verdict_table")(verdicts))
+    _html(html, "\n".join(map(str, verdicts)), metadata={"gpukit block": ["verdicts"]})
 
 
 def show_notice(notice: Problem) -> None:
@@ -80,7 +86,9 @@ def show(make: Callable[[], Any]) -> None:
                 _show_figure(drawn)
             _html(f"<p>{escape(' '.join(thing.sentences) if drawn else thing)}</p>", str(thing))
             return
-        thing = getattr(thing, "figure", thing)  # An Axes has one, as do seaborn's grids.
+        if isinstance(thing, Grid | Axes):
+            thing = layout.in_our_style(thing)
+        thing = getattr(thing, "figure", thing)
         if isinstance(thing, Figure):
             _show_figure(thing)
         elif isinstance(thing, pd.DataFrame):
@@ -105,49 +113,19 @@ def _table(table: pd.DataFrame) -> str:
 
 
 def _show_figure(figure: Figure) -> None:
-    title = figure.get_suptitle() or figure.axes[0].get_title("left") or figure.axes[0].get_title()
-    alt = " ".join(title.split()) or "A figure"
+    """The figure's title becomes a caption in HTML, which can wrap on a phone."""
+    caption = layout.take_title(figure)
     for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
         if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
             style.plain_numbers(axis)
-    details = {"alt": alt, "width": round(100 * figure.get_figwidth()), "caption": _caption(figure)}
-    numbers = parts.numbers_of(figure)
-    if not numbers.empty:
-        details["numbers"] = _thinned_table(numbers)
-    data = {"image/svg+xml": style.as_svg(figure), "text/plain": alt}
-    if not numbers.empty:  # It is one of ours, whose layout we know.
-        narrow.narrow(figure)
+    details = {"caption": caption, "width": round(100 * figure.get_figwidth())}
+    data = {"image/svg+xml": style.as_svg(figure), "text/plain": caption or "A figure"}
+    if layout.can_narrow(figure):
+        layout.narrow(figure)
         details["narrow"] = base64.b64encode(style.as_svg(figure).encode()).decode()
+    if caption and get_ipython():
+        _html(f"<p><b>{escape(caption)}</b></p>", "", metadata=NOTEBOOK_ONLY)
     _display(data, metadata={"image/svg+xml": details})
-
-
-def _caption(figure: Figure) -> str:
-    """The title says what a figure shows. The caption says how to read it."""
-    if own := figure.get_label():
-        return str(own)
-    axes = figure.axes[0]
-    x, y = (" ".join(label.split()) for label in (axes.get_xlabel(), axes.get_ylabel()))
-    has_bars = any(isinstance(each, BarContainer) for each in axes.containers)
-    has_named_rows = has_bars or axes.yaxis_inverted()
-    text = f"{y} against {x}" if x and y and not has_named_rows else x or y
-    if not text:
-        return ""
-    if "log" in (axes.get_xscale(), axes.get_yscale()):
-        text += ", on a logarithmic scale"
-    if any(isinstance(each, PolyCollection) for each in axes.collections):
-        text += ". A band is the 99% interval"
-    if any(
-        getattr(each, "has_xerr", 0) or getattr(each, "has_yerr", 0) for each in axes.containers
-    ):
-        text += ". A whisker is the 99% interval"
-    return f"{'Bars of' if has_bars else 'A plot of'} {text}."
-
-
-def _thinned_table(numbers: pd.DataFrame) -> str:
-    if len(numbers) <= MOST_NUMBERS:
-        return _table(numbers)
-    thinned = numbers[:: math.ceil(len(numbers) / MOST_NUMBERS)]
-    return f"<p>{len(thinned):,} of {len(numbers):,} rows, evenly spaced.</p>{_table(thinned)}"
 
 
 def end(summary: Summary, sweeps: Iterable[str], folder: Path, command: str) -> None:

@@ -99,7 +99,8 @@ class Experiment:
         setup: Callable[..., Trial],
         cases: Iterable[Mapping[str, Any]] = ({},),
         *,
-        contenders: Sequence[str] | None = None,
+        contenders: Sequence[str] | Mapping[str, Callable[..., Any]] | None = None,
+        small: Mapping[str, Any] | None = None,
         budget: float = 0.15,
         wrong_on_purpose: Collection[str] | Callable[..., Collection[str]] = (),
         **axes: Iterable[Any],
@@ -107,9 +108,13 @@ class Experiment:
         """Race ``setup(**case)`` for each of ``cases``, times every combination of ``axes``.
 
         ``setup`` also gets ``contenders`` if given, and ``seed`` if it has such a parameter.
-        It is not called when the times come from a record. ``wrong_on_purpose`` names contenders
-        that are there to show a bug, and that ``gpukit run --strict`` is to forgive. It may be a
-        function that gives their names for one case's parameters.
+        It is not called when the times come from a record.
+
+        contenders: their names, or the dict itself. A record then serves those that it holds.
+        small: values that make a case small enough for the CPU. With a record and no GPU, a new
+            contender or an edited set-up is checked with these in place of the case's own.
+        wrong_on_purpose: contenders that are there to show a bug, which ``--strict`` is to
+            forgive. It may be a function that gives their names for one case's parameters.
         """
         combinations = itertools.product(cases, itertools.product(*axes.values()))
         given = [{**case, **dict(zip(axes, v, strict=True))} for case, v in combinations]
@@ -119,7 +124,9 @@ class Experiment:
         swept.require_that_it_uses(setup, given)
         bound = _bound_cases(setup, given, shared)
         code = self._code.of(setup)
-        request = Request(name, setup, bound, code, contenders, self._given["cold"], budget)
+        request = Request(name, setup, bound, code, contenders, self._given["cold"], budget, small)
+        if isinstance(contenders, Mapping):
+            request.contender_code.update({k: self._code.of(v) for k, v in contenders.items()})
         finding = self._ask("sweep", request, self._run.sweep)
 
         for each in finding.cases:
@@ -153,12 +160,13 @@ class Experiment:
         serve: Callable[[Request], tuple[list[LiveCase], Provenance]],
     ) -> Finding:
         """Get the cases from the GPU or from the record, and keep them as a finding."""
-        digest = findings.digest_of_function(request.function)
+        digest = findings.digest_of_function(request.function, request.contenders)
         finding = Finding(kind, request.name, self._cell, code=digest)
-        names = {*code_digest.of(request.function).names, getattr(request.function, "__name__", "")}
+        code = request.function, request.contenders
+        names = {*code_digest.of(code).names, getattr(request.function, "__name__", "")}
         finding.definers = {n: cell for n, cell in self._findings.definers().items() if n in names}
         try:
-            with self._findings.measuring(finding.cell), self._code.measuring(request.function):
+            with self._findings.measuring(finding.cell), self._code.measuring(code):
                 finding.cases, finding.provenance = serve(request)
         except BaseException:
             if not finding.cell.in_order:  # A script that goes on has dealt with the error.
@@ -196,7 +204,7 @@ class Experiment:
         above: float | None = None,
         below: float | None = None,
         share: bool = False,
-        on: str = "an unnamed GPU",
+        on: str = "",
         reading: str = "",
         note: str = "",
         assuming: str = "",
@@ -212,7 +220,7 @@ class Experiment:
         assuming: what you chose where the claim left something open.
         otherwise: a measure for each other plausible choice, by its name. Each is judged too.
         why: sentences on why the result differs, or a function that gives them. They are shown
-            only if the claim is not reproduced. Without them, the verdict says that we do not know.
+            only if the claim is not reproduced.
         """
         text = in_code(text)
         stated: dict[str, Any] = {"about": about, "above": above, "below": below, "share": share}
@@ -220,12 +228,20 @@ class Experiment:
         labels |= {"claimed_on": on, "measured_on": self.machine.gpu, "assuming": assuming}
         finding = Finding("claim", text, self._cell, code=findings.digest_of_claim(measure, stated))
         current = self._current(measure, finding.rests_on)
-        labels["figure"] = f"claim-{digests.of_text(text)[:8]}"
         verdict = claims.judge(text, current, self._findings.cases, **stated, **labels)
-        claims.add_grounds(verdict, why, otherwise or {})
+        claims.add_reasons(verdict, why, otherwise or {})
         finding.value = verdict
         self._findings.add(finding)
         display.show_verdict(verdict)
+
+    def verdicts(self) -> None:
+        """Display the claims so far as one table. A report has its table of all claims here."""
+        display.show_verdicts(self._verdicts)
+
+    @property
+    def _verdicts(self) -> list[Verdict]:
+        verdicts = [each.value for each in self._findings.of("claim")]
+        return sorted(verdicts, key=lambda each: _number_of(each.claim))
 
     @in_one_line
     def answer(self, make: Callable[[Mapping[str, Verdict]], str], main: str = "") -> None:
@@ -234,8 +250,7 @@ class Experiment:
         ``make`` gets the verdicts that were measured, by the numbers that their claims start with.
         ``main`` is the number of the claim that the index shows.
         """
-        verdicts = [each.value for each in self._findings.of("claim")]
-        measured = _Measured({v.claim.partition(". ")[0]: v for v in verdicts if v.measured})
+        measured = _Measured({v.claim.partition(". ")[0]: v for v in self._verdicts if v.measured})
         finding = Finding("answer", "answer", self._cell, code=findings.digest_of_claim(make, main))
         finding.rests_on = self._findings.of("claim")
         finding.value = "", main
@@ -291,8 +306,7 @@ class Experiment:
             )
         if not self._findings.cases:
             export.require_nothing_to_lose(self._folder, self.name)
-        verdicts = [each.value for each in self._findings.of("claim")]
-        verdicts.sort(key=lambda each: _number_of(each.claim))
+        verdicts = self._verdicts
         reply, main = next((each.value for each in self._findings.of("answer")), ("", ""))
         numbers = [each.claim.partition(". ")[0] for each in verdicts]
 

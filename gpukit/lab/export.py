@@ -65,7 +65,11 @@ def write(summary: Summary, record: Record, folder: Path, command: str) -> None:
 
 def as_csv(record: Record) -> str:
     rows = [
-        beside(case, {"sweep": case.sweep, **row, "gpu": record.machine.gpu})
+        beside(
+            case,
+            {"sweep": case.sweep, **row, "gpu": record.machine.gpu},
+            as_cell=lambda value: value,
+        )
         for case in record.cases
         for row in case.rows()
     ]
@@ -81,7 +85,7 @@ def _cell(value: Any) -> Any:
     """A leading quote keeps a spreadsheet from taking text for a formula."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
-    return list(value) if isinstance(value, tuple) else value
+    return value
 
 
 def _conditions(record: Record) -> str:

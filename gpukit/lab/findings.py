@@ -244,13 +244,13 @@ def digest_of_parameters(namespace: dict[str, Any], names: list[str]) -> Digest:
     return lambda: code_digest.of([namespace.get(name) for name in names]).digest
 
 
-def digest_of_function(function: Callable[..., Any]) -> Digest:
+def digest_of_function(function: Callable[..., Any], contenders: object) -> Digest:
     """A cell that is run again defines a new function, so the name leads to the current one."""
     namespace = getattr(function, "__globals__", {})
     name = getattr(function, "__name__", "")
     if namespace.get(name) is function:
-        return lambda: code_digest.of(namespace.get(name)).digest
-    return lambda: code_digest.of(function).digest
+        return lambda: code_digest.of((namespace.get(name), contenders)).digest
+    return lambda: code_digest.of((function, contenders)).digest
 
 
 def digest_of_claim(measure: Callable[..., Any], bounds: object) -> Digest:

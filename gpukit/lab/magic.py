@@ -5,8 +5,16 @@ from typing import Any
 
 from gpukit.device.kernel import Kernel
 from gpukit.digests import track_reads
-from gpukit.errors import UsageError
+from gpukit.errors import NoGPUError, UsageError
 from gpukit.lab import cells
+
+
+def _compiled(kernel: Kernel) -> str:
+    """Compile the kernel, and return a digest of its machine code."""
+    with track_reads() as compiled:
+        kernel.resources()
+    ((_, digest),) = compiled.machine_code
+    return digest
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -21,9 +29,12 @@ def load_ipython_extension(shell: Any) -> None:
         # The blank line stands for the magic's own, so that errors count lines as the cell does.
         made = Kernel(f"\n{cell}", name, **dict(each.split("=", 1) for each in settings))
         shell.user_ns[name] = made
-        with track_reads() as compiled:
-            made.resources()  # This compiles it now, so that an error belongs to this cell.
-        ((_, new),) = compiled.machine_code
+        try:  # It is compiled now, so that an error belongs to this cell.
+            new = _compiled(made)
+        except NoGPUError:
+            from gpukit.lab.emulation import emulated
+
+            new = emulated(lambda: _compiled(made))
         if name in machine_code and not cells.running(shell).in_order:
             for listener in list(cells.listeners):
                 listener.kernel_defined(name, machine_code[name], new)

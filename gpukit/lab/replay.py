@@ -1,17 +1,22 @@
 """Serving an experiment's cases from a stored record, in place of a GPU.
 
-A record serves a case only to the code that made it. An edited trial is checked under the emulator.
+A record serves a case only to the code that made it. An edited set-up, and a contender that is
+new or edited, are checked under the emulator.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gpukit import digests
 from gpukit.errors import RecordError
 from gpukit.lab import emulation
 from gpukit.lab.request import LiveCase, Provenance, Request
 from gpukit.results.record import Case, Record, case_key, describe, listing, load, replace_record
 from gpukit.results.timing import COPIES, EMPTY, WHOLE_CASE, Timing
+
+# Version 3 knew a set-up from ``gpukit.ladders`` only by this name, which says nothing of its code.
+_ONLY_A_NAME = digests.of_text("trial")[:16]
 
 
 class Replay:
@@ -40,26 +45,32 @@ class Replay:
         )
         if changed := self.record.changed_sources():
             text += f" These sources have changed since: {', '.join(changed)}."
-        if not self.record.names_its_operations:
-            text += " It does not name gpukit's Python files, so an edit to those would not show."
-        if self.record.cases and not all(case.code for case in self.record.cases):
-            text += (
-                " It does not hold the code of its trials, so an edited cell would not be noticed."
-            )
+        lacks_code = any(case.code in (None, _ONLY_A_NAME) for case in self.record.cases)
+        if lacks_code or not self.record.names_its_operations:
+            text += " It lacks digests of some Python behind it, so an edit there would not show."
         return text
 
     def sweep(self, request: Request) -> tuple[list[LiveCase], Provenance]:
         served = [self._served(request, parameters) for parameters, _ in request.cases]
-        lacking = [each for each, case in zip(request.cases, served, strict=True) if case is None]
-        if lacking and self._knows_code:
-            stand_ins, outcome = emulation.check(request, lacking)
-            notice = f"was edited, or a value that it reads was, so it has no record. {outcome}"
-        else:
+        if not self._knows_code:
             note = f"the record is of another version of this notebook, and lacks {request.name!r}"
-            stand_ins = [_without_times(request, parameters, note) for parameters, _ in lacking]
-            notice = ""
-        cases = [LiveCase.of(case or stand_ins.pop(0)) for case in served]
-        return cases, Provenance(notice=notice)
+            pairs = zip(served, request.cases, strict=True)
+            whole = [case or _without_times(request, each, note) for case, (each, _) in pairs]
+            return list(map(LiveCase.of, whole)), Provenance()
+
+        cases, notice = [], ""
+        checker = emulation.Checker(request.small)
+        for case, (parameters, setup) in zip(served, request.cases, strict=True):
+            if case is None:
+                notice = "was edited, or a value that it reads was, so it has no record."
+                timings = checker.check(setup)
+                case = Case(sweep=request.name, parameters=parameters, timings=timings)
+            elif new := _lacking(case, request):
+                notice = notice or f"has no record of {', '.join(new)}."
+                case.timings = case.timings | checker.check(setup, new)
+            case.take_out_paths()
+            cases.append(LiveCase.of(case))
+        return cases, Provenance(notice=notice and f"{notice} {checker.outcome}")
 
     def observe(self, request: Request) -> tuple[list[LiveCase], Provenance]:
         ((parameters, _),) = request.cases
@@ -77,25 +88,24 @@ class Replay:
         if not any(_same_code(each.code, request.code) for each in of_sweep):
             return None
         if case is None:
-            return self._refuse(
+            if self._others_are_edits:
+                return None
+            raise RecordError(
                 f"The record has no case with {describe(parameters)}, and only a GPU can measure "
-                f"one. For {request.name!r} it holds {listing(self.record.cases, request.name)}."
+                f"one. For {request.name!r} it holds {listing(self.record.cases, request.name)}. "
+                f"{emulation.HOW_TO}"
             )
         if request.contenders is None or WHOLE_CASE in case.timings:
             return case
-        if missing := [name for name in request.contenders if name not in case.timings]:
-            return self._refuse(
+        missing = _lacking(case, request)
+        if missing and not (request.contender_code or self._others_are_edits):
+            raise RecordError(
                 f"The record has no contender {missing[0]!r} for {request.name!r}. "
-                f"It holds {', '.join(case.timings)}."
+                f"It holds {', '.join(case.timings)}. {emulation.HOW_TO}"
             )
-        wanted = (*request.contenders, *COPIES, EMPTY)
+        wanted = [name for name in (*request.contenders, *COPIES, EMPTY) if name not in missing]
         kept = {name: timing for name, timing in case.timings.items() if name in wanted}
         return case.model_copy(update={"timings": kept})
-
-    def _refuse(self, why: str) -> Case | None:
-        if self._others_are_edits:
-            return None
-        raise RecordError(f"{why} {emulation.HOW_TO}")
 
     def finish(self, cases: Sequence[Case], _: Provenance) -> Record:
         """The record goes to the folder unchanged. The result holds the cases that were used."""
@@ -103,8 +113,21 @@ class Replay:
         return self.record.model_copy(update={"cases": list(cases)})
 
 
-def _same_code(recorded: str | None, now: str) -> bool:
-    return not (recorded and now) or recorded == now
+def _same_code(recorded: str | None, now: str | None) -> bool:
+    return not (recorded and now) or recorded in (now, _ONLY_A_NAME)
+
+
+def _lacking(case: Case, request: Request) -> list[str]:
+    """List the contenders that the case does not hold, or holds of other code."""
+    if WHOLE_CASE in case.timings:
+        return []
+    recorded = case.contender_code or {}
+    return [
+        name
+        for name in request.contenders or ()
+        if name not in case.timings
+        or not _same_code(recorded.get(name), request.contender_code.get(name))
+    ]
 
 
 def _without_times(request: Request, parameters: dict[str, Any], why: str) -> Case:

@@ -1,6 +1,7 @@
 """An experiment makes a request of a GPU or of a record, and gets cases back."""
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from gpukit.results.record import Case
 from gpukit.results.timing import WHOLE_CASE, Timing
 
 # This pairs each case's parameters, as a record holds them, with a function bound to their values.
-Bound = list[tuple[dict[str, Any], Callable[[], Any]]]
+Bound = list[tuple[dict[str, Any], functools.partial[Any]]]
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,11 @@ class Request:
     function: Callable[..., Any]  # This is the set-up, or the function that observes.
     cases: Bound
     code: str  # A record keeps this digest of the function. It is empty if there is no source.
-    contenders: Sequence[str] | None = None
+    contenders: Collection[str] | None = None  # These are names, or a dict with their functions.
     cold: bool = True
     budget: float = 0
+    small: Mapping[str, Any] | None = None  # These values make a case small enough to emulate.
+    contender_code: dict[str, str] = field(default_factory=dict)  # It has a dict's digests.
 
 
 @dataclass

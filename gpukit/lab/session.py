@@ -153,6 +153,7 @@ class Session:
 
 def _case_of(request: Request, parameters: dict[str, Any], fields: dict[str, Any]) -> Case:
     case = Case(sweep=request.name, parameters=parameters, code=request.code or None, **fields)
+    case.contender_code = request.contender_code or None
     case.take_out_paths()
     return case
 

@@ -43,6 +43,11 @@ class Trial:
         first = next(iter(self.remote.values()), None)
         return first.start_all(self) if first else nullcontext([])
 
+    @property
+    def reference(self) -> str | None:
+        """The check holds the others to this contender, if it names one."""
+        return self.check if isinstance(self.check, str) else getattr(self.check, "contender", None)
+
     def named(self, option: str) -> set[str]:
         """Return the contenders that the option ``graph`` or ``wall`` applies to."""
         chosen = getattr(self, option)
@@ -69,11 +74,8 @@ class Trial:
             raise ValueError(f"nbytes must be positive, got {self.nbytes}")
         if self.flops is not None and not 0 < self.flops < float("inf"):
             raise ValueError(f"flops must be positive, got {self.flops}")
-        named = (
-            self.check if isinstance(self.check, str) else getattr(self.check, "contender", None)
-        )
-        if named is not None and named not in self.contenders:
-            raise ValueError(f"check names no contender: {named!r}")
+        if self.reference is not None and self.reference not in self.contenders:
+            raise ValueError(f"check names no contender: {self.reference!r}")
         if not (self.check is None or isinstance(self.check, str) or callable(self.check)):
             raise TypeError("check must be a function, such as gpukit.matches(expected), or a name")
         if not isinstance(self.args, tuple | list):

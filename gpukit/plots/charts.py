@@ -67,8 +67,7 @@ def bars(
     """Draw a group of horizontal bars for each case. The columns ``by`` name the cases."""
     table = table.dropna(subset=value)
     if value == "of_limit":
-        if not label and "tflop_per_s" in table:
-            label = "speed (% of the limit)"
+        label = label or f"speed (% of the {'limit' if 'tflop_per_s' in table else 'copy limit'})"
         table = table[table[hue] != style.COPY_LIMIT].assign(of_limit=100 * table.of_limit)
         level = 100
     numbers = table[_distinct(*by, hue, value)]

@@ -12,7 +12,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from gpukit.plots import narrow, style
+from gpukit.plots import layout, style
 from gpukit.plots.parts import canvas, keep_numbers, log_scale
 
 
@@ -40,7 +40,6 @@ def heat(
     axes.tick_params(axis="x", rotation=45)
     axes.grid(visible=False)
     axes.set_title(label)
-    axes.figure.set_label(f"Each cell is a case. Its number and its colour give the {scale}.")
     keep_numbers(axes.figure, grid.reset_index().assign(panel=label))
     _share_colour_bar(axes.figure, diverging, top, scale)
 
@@ -94,8 +93,7 @@ def decision_tree(tree: Any, classes: Sequence[str]) -> Figure:
     """Draw a scikit-learn tree that was fitted to a table, as indented rules that fit a phone."""
     rules = list(_rules(tree, classes, node=0, depth=0))
     figure, (axes,) = canvas(f"The tree's {tree.get_n_leaves()} leaves, as rules")
-    figure.set_size_inches(narrow.WIDTH, 0.5 + 0.22 * len(rules))
-    figure.set_label("Follow a case from the top. The name that it reaches is the tree's choice.")
+    figure.set_size_inches(layout.NARROW_WIDTH, 0.5 + 0.22 * len(rules))
     for row, (depth, text) in enumerate(rules):
         axes.text(depth, row, text, va="center", fontsize=9)
     axes.set(xlim=(0, 16), ylim=(len(rules) - 0.5, -0.5))

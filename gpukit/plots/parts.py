@@ -15,7 +15,7 @@ from gpukit.plots import style
 LABELS = {
     "us": "time (µs)",
     "gb_per_s": "bandwidth (GB/s)",
-    "of_limit": "speed (% of the copy limit)",
+    "of_limit": "share of the copy limit",
     "speedup": "speed-up (×)",
 }
 WITH_INTERVAL = ("us", "speedup")  # A table with one of these columns also has low and high.
@@ -42,19 +42,26 @@ def titled(figure: Figure, title: str) -> Figure:
 def legend(figure: Figure, show: bool = True) -> None:
     """Put one legend under the figure, in place of those of its panels."""
     entries = legend_entries(figure)
-    for axes in figure.axes:
-        if own := axes.get_legend():
-            own.remove()
+    for own in _legends(figure):
+        own.remove()
     if entries and show:
-        columns_that_fit = 90 // (max(map(len, entries)) + 6)
-        columns = max(min(len(entries), columns_that_fit), 1)
+        widths = [len(name) + 8 for name in entries]
+        columns = len(entries) if sum(widths) <= 105 else max(95 // max(widths), 1)
         place: Any = "outside lower center"
         names = [textwrap.fill(name, 80) for name in entries]
         figure.legend(list(entries.values()), names, loc=place, ncols=columns)
 
 
+def _legends(figure: Figure) -> list[Any]:
+    return [*figure.legends, *filter(None, (axes.get_legend() for axes in figure.axes))]
+
+
 def legend_entries(figure: Figure) -> dict[str, Any]:
+    """Return the entries of the legends that the figure has, and then its other labelled lines."""
     entries: dict[str, Any] = {}
+    for own in _legends(figure):
+        names = [text.get_text().replace("\n", " ") for text in own.get_texts()]
+        entries |= dict(zip(names, own.legend_handles, strict=True))
     for axes in figure.axes:
         handles, names = axes.get_legend_handles_labels()
         entries |= dict(zip(names, handles, strict=True))

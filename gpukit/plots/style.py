@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import warnings
 import zlib
 from collections.abc import Iterable
 from html import escape
@@ -125,7 +126,7 @@ def as_html_image(figure: Figure) -> str:
 def apply() -> None:
     settings = {
         "figure.constrained_layout.use": True,
-        "figure.figsize": (WIDTH, 3.8),
+        "figure.figsize": (WIDTH, 3.2),
         "axes.titlesize": 10,
         "grid.color": "#e6e6e6",
         "legend.frameon": False,
@@ -133,6 +134,8 @@ def apply() -> None:
         "svg.hashsalt": "gpukit",  # The same figure then gives the same SVG.
         "text.parse_math": False,  # A label with two dollar signs is still text.
     }
+    # seaborn's grids choose their own layout, and Matplotlib would say so each time.
+    warnings.filterwarnings("ignore", "The figure layout has changed to tight")
     sns.set_theme(
         "paper", "whitegrid", [BLUE, ORANGE, GREEN, VERMILION, SKY], font_scale=1.1, rc=settings
     )

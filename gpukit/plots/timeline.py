@@ -26,7 +26,6 @@ def draw(timelines: Mapping[str, Timeline], title: str, shared_time: bool) -> Fi
     size = (style.WIDTH, 1.3 + 1.05 * len(timelines))
     figure, panels = plt.subplots(len(timelines), figsize=size, sharex=shared_time, squeeze=False)
     parts.titled(figure, title)
-    figure.set_label("Time runs to the right. A gap in the row of kernels is an idle GPU.")
     colours = style.palette(span for timeline in timelines.values() for span in timeline.host)
     for axes, (name, timeline) in zip(panels[:, 0], timelines.items(), strict=True):
         # A copy may be far narrower than a pixel, so it gets an edge.

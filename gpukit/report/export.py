@@ -1,10 +1,9 @@
 """An executed notebook as one HTML file that needs no network, and the index of such files."""
 
 import base64
-import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -25,16 +24,19 @@ from gpukit.results.summary import MIME, Summary
 MOST_SOURCE_BYTES = 400_000  # A project that carries CUB would make a page of many megabytes.
 _EMBEDDED = re.compile(r'<script type="application/json" id="summary">(.*?)</script>')
 _RUN = re.compile(r'<a class="run" href="(.*?)">(.*?)</a>')
+_LINK = re.compile(r'<a href="(https://.*?)">(.*?)</a>', re.DOTALL)
+_FIRST_FIGURE = re.compile(r'<figure id="figure-1">.*?<img src="(data:image/[^"]+)"', re.DOTALL)
 _IMAGES = ("image/svg+xml", "image/png", "image/jpeg")
 
 
 class Block(NamedTuple):
-    """A piece of a report, whose kind is prose, code, text, figure or output."""
+    """A piece of a report: prose, code, text, output, a figure, a claim or the verdicts."""
 
     kind: str
-    content: str
+    content: str = ""  # A claim's content is its anchor.
     details: Mapping[str, Any] = {}  # Only a figure has details and a number.
     number: int = 0
+    tags: Sequence[str] = ()  # These are the tags of its cell.
 
 
 def summary_of(notebook: Any) -> Summary | None:
@@ -46,30 +48,36 @@ def summary_of(notebook: Any) -> Summary | None:
 
 
 def page(notebook: Any, path: Path, command: str, index: Path) -> str:
-    """Return the report. The opening Markdown cell is its question, and the answer follows."""
-    blocks = [block for cell in notebook.cells for block in _blocks(cell, path.parent)]
-    question = Markup(blocks.pop(0).content) if blocks and blocks[0].kind == "prose" else Markup()
-    title = _text_of("h1", question) or path.stem
+    """Return the report. The opening Markdown cell introduces it, and the answer follows."""
+    blocks = [
+        block._replace(tags=cell.metadata.get("tags", []))
+        for cell in notebook.cells
+        for block in _blocks(cell, path.parent)
+    ]
+    introduction = Markup(blocks.pop(0).content if blocks and blocks[0].kind == "prose" else "")
+    heading = re.search(r"(?s)<h1>(.*?)</h1>", introduction)
+    title = Markup(heading[1]).striptags() if heading else path.stem
     summary = summary_of(notebook)
     sources: dict[str, str] = {}
     untracked: list[str] = []
     times = b""
     if summary:
         summary.title = title
-        summary.question = _text_of("p", question)
+        if link := _LINK.search(introduction):
+            summary.link, summary.project = (Markup(each).striptags() for each in link.groups())
         sources, untracked = _sources(summary.sources, path.parent)
         untracked += summary.private
         table = index.parent / f"{summary.name}.csv"
         if table.is_file():
             times = table.read_bytes()
-    has_claim_chart = bool(summary and summary.verdicts)
-    blocks = list(_numbered(blocks, first=2 if has_claim_chart else 1))
-    text = render(
+    blocks = _numbered(blocks)
+    return render(
         "report.html",
         title=title,
-        question=question,
+        introduction=introduction,
         summary=summary,
-        blocks=blocks,
+        **_sections(blocks),
+        figures=_figures_of_claims(blocks),
         code=_code,
         sources=sources,
         untracked=sorted(untracked),
@@ -78,13 +86,55 @@ def page(notebook: Any, path: Path, command: str, index: Path) -> str:
         index=index.name,
         code_style=Markup(HtmlFormatter().get_style_defs(".highlight")),
     )
-    return _with_contents(text)
 
 
-def _text_of(tag: str, markup: Markup) -> str:
-    """Return the plain text of the first element with this tag, or "" if there is none."""
-    found = re.search(rf"(?s)<{tag}>(.*?)</{tag}>", markup)
-    return Markup(found[1]).striptags() if found else ""
+def _is_main(block: Block) -> bool:
+    return block.kind == "figure" and "main" in block.tags
+
+
+def _numbered(blocks: list[Block]) -> list[Block]:
+    """Number the figures as the page will have them, with the main one first."""
+    places = [place for place, block in enumerate(blocks) if block.kind == "figure"]
+    places.sort(key=lambda place: (not _is_main(blocks[place]), "appendix" in blocks[place].tags))
+    numbers = {place: number for number, place in enumerate(places, start=1)}
+    return [block._replace(number=numbers.get(place, 0)) for place, block in enumerate(blocks)]
+
+
+def _figures_of_claims(blocks: list[Block]) -> dict[str, int]:
+    """A claim goes with the last figure that the notebook showed before it."""
+    figures = {}
+    latest = 0
+    for block in blocks:
+        latest = block.number or latest
+        if block.kind == "claim" and latest:
+            figures[block.content] = latest
+    return figures
+
+
+def _sections(blocks: list[Block]) -> dict[str, list[Block]]:
+    """Sort the blocks into what follows the answer, the body and the folded appendix."""
+    sections: dict[str, list[Block]] = {"opening": [], "body": [], "appendix": []}
+    for block in (each for each in blocks if each.kind != "claim"):
+        name = "opening" if _is_main(block) else "appendix" if "appendix" in block.tags else "body"
+        sections[name].append(block)
+    if all(block.kind != "verdicts" for block in blocks):
+        sections["opening"].append(Block("verdicts"))
+    return {name: list(_with_code_folded(each)) for name, each in sections.items()}
+
+
+def _with_code_folded(blocks: list[Block]) -> Iterator[Block]:
+    """Gather the code under each heading into one fold, which ends that part of the page."""
+    code = []
+    for block in blocks:
+        if block.kind == "code":
+            code.append(block.content)
+            continue
+        if code and block.content.startswith("<h2>"):
+            yield Block("code", "\n\n\n".join(code))
+            code = []
+        yield block
+    if code:
+        yield Block("code", "\n\n\n".join(code))
 
 
 def _sources(labels: list[str], folder: Path) -> tuple[dict[str, str], list[str]]:
@@ -115,12 +165,15 @@ def _code(text: str, language: str) -> Markup:
 
 
 def _blocks(cell: Any, folder: Path) -> Iterator[Block]:
+    tags = cell.metadata.get("tags", [])
+    # Injected parameters may hold paths. The command at the foot of the page has the others.
+    if "notebook-only" in tags or "injected-parameters" in tags:
+        return
     if cell.cell_type == "markdown":
         yield Block("prose", in_code(as_html(cell.source, folder, cell.get("attachments"))))
-    # Injected parameters may hold paths. The command at the foot of the page has the others.
-    if cell.cell_type != "code" or "injected-parameters" in cell.metadata.get("tags", []):
+    if cell.cell_type != "code":
         return
-    if "unfolded" in cell.metadata.get("tags", []):
+    if "unfolded" in tags:
         yield Block("output", _code(in_code(cell.source), "python"))
     else:
         yield Block("code", in_code(cell.source))
@@ -129,43 +182,22 @@ def _blocks(cell: Any, folder: Path) -> Iterator[Block]:
         metadata = output.get("metadata", {})
         if metadata.get("gpukit") == "notebook only":
             continue
-        if output.get("name") == "stdout":  # Progress and warnings, on stderr, are left out.
+        if "gpukit block" in metadata:
+            yield Block(*metadata["gpukit block"])
+        elif output.get("name") == "stdout":  # Progress and warnings, on stderr, are left out.
             yield Block("text", in_code(strip_ansi(output.text)))
         elif kind := next((each for each in _IMAGES if each in data), None):
             image = base64.b64encode(data[kind].encode()).decode() if "svg" in kind else data[kind]
             yield Block("figure", f"{kind};base64,{image.strip()}", metadata.get(kind, {}))
         elif "text/html" in data and not any("plotly" in kind for kind in data):
-            yield Block("output", in_code(data["text/html"]))
+            html = in_code(data["text/html"])
+            yield Block("prose" if re.fullmatch("<p>.*</p>", html) else "output", html)
         elif text := data.get("text/markdown") or data.get("text/latex"):
             yield Block("prose", as_html(in_code(text), folder))
         elif any(kind.startswith("application/") for kind in data):
             yield Block("prose", "<p><i>An interactive output is left out of this page.</i></p>")
         elif "text/plain" in data:
             yield Block("text", in_code(strip_ansi(data["text/plain"])))
-
-
-def _numbered(blocks: list[Block], first: int) -> Iterator[Block]:
-    """Give the figures their numbers, and join neighbouring cells of code into one fold."""
-    numbers = itertools.count(first)
-    for kind, run in itertools.groupby(blocks, lambda block: block.kind):
-        if kind == "code":
-            yield Block(kind, "\n\n".join(block.content for block in run))
-        else:
-            yield from (b._replace(number=next(numbers)) if kind == "figure" else b for b in run)
-
-
-def _with_contents(text: str) -> str:
-    entries: list[str] = []
-
-    def anchored(heading: re.Match[str]) -> str:
-        name = f"section-{len(entries) + 1}"
-        entries.append(
-            Markup('<li><a href="#{}">{}</a></li>').format(name, Markup(heading[1]).striptags())
-        )
-        return f'<h2 id="{name}">{heading[1]}</h2>'
-
-    text = re.sub(r"<h2>(.*?)</h2>", anchored, text)
-    return text.replace("<ol>@CONTENTS@</ol>", f"<ol>{''.join(entries)}</ol>", 1)
 
 
 def summary_in(page: Path) -> Summary | None:
@@ -185,12 +217,14 @@ def reports_in(folder: Path) -> dict[str, Summary]:
 def write_index(folder: Path) -> None:
     """List every report in the folder, those of earlier runs too."""
     found = reports_in(folder)
-    # The atlas asks about our own kernels, and follows the discussions.
-    reports = dict(sorted(found.items(), key=lambda each: each[1].name == "shape_atlas"))
-    banners = {re.sub(r", [\d-]+\.$", ".", each.banner): None for each in reports.values()}
+    reports = dict(sorted(found.items(), key=lambda each: not each[1].verdicts))
+    # Each report's banner goes on to its own date and sources.
+    banners = {re.sub(r", \d+-\d+-\d+\..*", ".", each.banner): None for each in reports.values()}
+    figures = {file: _FIRST_FIGURE.search((folder / file).read_text("utf-8")) for file in reports}
     index = render(
         "index.html",
-        title="What was claimed, and what held",
+        title="GPU performance claims, measured again",
+        thumbnails={file: found and found[1] for file, found in figures.items()},
         reports=reports,
         banners=banners,
         elsewhere=_elsewhere(folder),

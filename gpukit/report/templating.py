@@ -4,8 +4,6 @@ from typing import Any
 
 import jinja2
 
-from gpukit.report import tracks
-
 _environment = jinja2.Environment(
     loader=jinja2.PackageLoader("gpukit.report"),
     autoescape=jinja2.select_autoescape(),
@@ -13,7 +11,6 @@ _environment = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_environment.globals["tracks"] = tracks
 
 
 def macro(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""This module judges a measured ratio against what was claimed. docs/method.md has the rules."""
+"""Judging a measured ratio against what was claimed. docs/method.md has the rules."""
 
 import itertools
 import math
@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from gpukit import digests
 from gpukit.results import evidence
-from gpukit.results.grounds import Ground, behind, pair_with
 from gpukit.results.statistics import Estimate, Speedup
 from gpukit.results.timing import WHOLE_CASE, NotMeasured, Race, Timing
 from gpukit.results.timing.race import SUSTAINED
@@ -21,6 +21,7 @@ Outcome = Literal[
     "larger than claimed",
     "smaller than claimed",
     "contradicted",
+    "no difference",
     "inconclusive",
     "wrong",
     "not measured",
@@ -31,6 +32,7 @@ BAND = (0.75, 1.25)  # An effect in this range is of about the claimed size.
 TRACE = 0.1  # A smaller effect than this bears out nothing.
 
 NO_DIFFERENCE = 0.02  # A ratio within this of 1 bears out a claim of no difference.
+NARROW = 0.05  # An interval round 1 that reaches no further than this shows that there is none.
 
 Measure = Callable[[], Estimate]
 Value = TypeVar("Value")
@@ -63,9 +65,6 @@ class Verdict(BaseModel):
     caveats: list[str] = []
     kernels_alone: float | None = None  # This is the kernels' own ratio, if launches weigh in it.
     bounds: dict[str, float] = {}  # The claim gave these values for about, above and below.
-    figure: str = ""  # This is the anchor of the figure that shows its evidence.
-    grounds: list[Ground] = []  # That figure has these times.
-    cases: int = 0  # The measure read this many cases.
     reading: str = ""  # These are the claim's words, where the bounds are our reading of them.
     note: str = ""  # This is anything else that there is to know of the claim itself.
     assuming: str = ""  # We chose this where the claim left something open.
@@ -73,39 +72,40 @@ class Verdict(BaseModel):
     why: str = ""  # This says why the measurement differs from the claim.
 
     @property
-    def found(self) -> str:
-        """This says what was measured, in the claim's own units, or why nothing was."""
-        if self.measured is None:
-            return self.reason
-        if self.share:
-            return self.measured.percent()
-        if self.kernels_alone:
-            return f"{self.measured} ({self.kernels_alone:.2f}× by the kernels alone)"
-        return str(self.measured)
+    def anchor(self) -> str:
+        """This is the id of the claim's row in its report."""
+        return f"claim-{digests.of_text(self.claim)[:8]}"
 
     @property
-    def account(self) -> str:
-        """Every page and the terminal give the verdict's grounds in these sentences."""
+    def number(self) -> str:
+        """This is the measurement with its interval, in the claim's own units, if there is one."""
         if self.measured is None:
-            return f"{self._bar()} It cannot be judged: {self.reason.removesuffix('.')}."
-        measurement = f"{self.quantity or 'The ratio'} is {self.found} on {self.measured_on}."
-        parts = [measurement, self._bar(), self.note, self._assumption(), self._difference()]
-        return " ".join(part for part in parts if part)
+            return ""
+        return self.measured.percent() if self.share else str(self.measured)
 
-    def _bar(self) -> str:
-        """Say what the measurement is held to, and whether that figure is the claim's or ours."""
-        if self.reading:
-            return (
-                f"The claim was made on {self.claimed_on}. "
-                f"The bar is ours: we read “{self.reading}” as {self.claimed}."
-            )
-        return f"The claim, made on {self.claimed_on}, is that it is {self.claimed}."
+    @property
+    def found(self) -> str:
+        """This says what was measured, or why nothing was."""
+        if self.kernels_alone and not self.share:
+            return f"{self.number} ({self.kernels_alone:.2f}× without launch overhead)"
+        return self.number or self.reason
 
-    def _assumption(self) -> str:
-        """Say what we assumed, and what the other assumptions make of the verdict."""
+    @property
+    def remark(self) -> str:
+        """This goes beside the outcome, and says what else a reader should know of it."""
+        precision = ""
+        if self.outcome == "inconclusive":
+            precision = "The interval is too wide to tell."
+        if self.outcome == "no difference" and self.measured:
+            precision = f"No difference beyond {_reach(self.measured):.1%}."
+        return " ".join(filter(None, [precision, self.why, self.note]))
+
+    @property
+    def assumption(self) -> str:
+        """This says what we assumed, and what the other assumptions make of the verdict."""
         if not (self.assuming and self.measured):
             return ""
-        assumed = f"We assumed {self.assuming}, which the claim leaves open."
+        assumed = f"We assumed {self.assuming}."
         if not self.alternatives:
             return assumed
         values = [self.measured.value, *(each.value for each in self.alternatives)]
@@ -121,16 +121,26 @@ class Verdict(BaseModel):
         others = [f"“{outcome}” with {' or '.join(names)}" for outcome, names in changed.items()]
         return f"{assumed} {span}, and the verdict would be {', and '.join(others)}."
 
-    def _difference(self) -> str:
-        """Say why the claim was not reproduced, as far as we know."""
-        if self.outcome == "reproduced":
-            return ""
-        if self.outcome == "inconclusive":
-            return f"The interval is too wide to tell. {self.why}".strip()
-        return self.why or "We do not know why it differs."
+    @property
+    def account(self) -> str:
+        """This is the claim's row of the table as sentences, for the terminal and the comment."""
+        if self.measured is None:
+            return f"It cannot be judged: {self.reason.removesuffix('.')}."
+        reading = f", as we read “{self.reading}”" if self.reading else ""
+        place = f" on {self.claimed_on}" if self.claimed_on else ""
+        numbers = (
+            f"{self.quantity or 'Measured'}: {self.found} on {self.measured_on}. "
+            f"The claim{place} was {self.claimed}{reading}."
+        )
+        return " ".join(filter(None, [numbers, self.remark, self.assumption]))
 
     def __str__(self) -> str:
         return f"{self.outcome:<20}  {self.claim}" + "".join(f" ({each})" for each in self.caveats)
+
+
+def _reach(ratio: Estimate) -> float:
+    """Return how far from 1 the interval reaches."""
+    return max(ratio.high - 1, 1 - ratio.low)
 
 
 def _shown(value: float, share: bool) -> str:
@@ -188,7 +198,10 @@ def _against_bounds(measured: Estimate, above: float | None, below: float | None
         return "reproduced"
     too_low = above is not None and high <= above
     too_high = below is not None and below <= low
-    return "contradicted" if too_low or too_high else "inconclusive"
+    if too_low or too_high:
+        return "contradicted"
+    is_any_gain_claimed = 1 in (above, below) and low <= 1 <= high
+    return "no difference" if is_any_gain_claimed and _reach(measured) <= NARROW else "inconclusive"
 
 
 def _outcome_of_share(
@@ -200,7 +213,10 @@ def _outcome_of_share(
         return math.inf if share >= 1 else max(share, 0) / (1 - share)
 
     bounds = [None if each is None else odds(each) for each in (about, above, below)]
-    return outcome_of(Estimate(*map(odds, measured)), *bounds)
+    outcome = outcome_of(
+        Estimate(odds(measured.value), odds(measured.low), odds(measured.high)), *bounds
+    )
+    return "inconclusive" if outcome == "no difference" else outcome
 
 
 def trusted(measure: Callable[[], Value]) -> Value:
@@ -268,7 +284,6 @@ def judge(
         everything: evidence.Used = [(race, name) for race in races for name in race.contenders]
         verdict.caveats = _caveats(used or everything, verdict.measured)
         verdict.kernels_alone = _kernels_alone(verdict.measured, used)
-        verdict.grounds, verdict.cases = behind(verdict.measured, list(used))
     return verdict
 
 
@@ -323,7 +338,7 @@ def _caveats_of_pairs(used: evidence.Used, measured: Estimate) -> set[str]:
         for one, other in itertools.combinations(filter(None, names), 2):
             slower = race.slower_call(one, other)
             found += [each for each in race.caveats(one, other) if each != slower]
-            if slower and pair_with(measured, race, [one, other]):
+            if slower and _is_speedup_of(measured, race, one, other):
                 found.append(slower)
             elif slower and len(names) == 2:
                 slower_calls[slower.partition(":")[0]].append(slower)
@@ -331,7 +346,14 @@ def _caveats_of_pairs(used: evidence.Used, measured: Estimate) -> set[str]:
     return set({each.partition(":")[0]: each for each in reversed(found)}.values())
 
 
-def add_grounds(
+def _is_speedup_of(measured: Estimate, race: Race, one: str, other: str) -> bool:
+    with suppress(NotMeasured):
+        ratios = race.speedup(one, other), race.speedup(other, one)
+        return any(math.isclose(ratio.value, measured.value) for ratio in ratios)
+    return False
+
+
+def add_reasons(
     verdict: Verdict, why: str | Callable[[], object], otherwise: Mapping[str, Measure]
 ) -> None:
     """Add to a measured verdict why it differs, and what other assumptions would make of it."""

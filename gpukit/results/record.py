@@ -61,6 +61,7 @@ class Case(Race):
     parameters: dict[str, Any]
     observation: Any = None
     code: str | None = None  # This is a digest of the source of the function that made the case.
+    contender_code: dict[str, str] | None = None  # These are of contenders that were given to it.
 
     def take_out_paths(self) -> None:
         """Remove this machine's folders from contenders' names and notes, which hold any text."""

@@ -86,7 +86,8 @@ def _detail(outcome: str, found: list[tuple[Case, Timing]]) -> str:
 class Summary(BaseModel):
     name: str
     title: str = ""
-    question: str = ""  # This is the notebook's first paragraph.
+    project: str = ""  # The discussion took place in this project, at ``link``.
+    link: str = ""
     reply: str = ""  # These sentences answer it, if the notebook has worked them out.
     main: int = 0  # This is the place of the main claim among the verdicts.
     all_right: str = ""  # A run that times nothing says here that its results were right.
@@ -108,9 +109,12 @@ class Summary(BaseModel):
     untimed: list[str]  # Each line names a contender that could not run here, and says why.
 
     @property
+    def outcomes(self) -> list[tuple[str, int]]:
+        return Counter[str](verdict.outcome for verdict in self.verdicts).most_common()
+
+    @property
     def tally(self) -> str:
-        counts = Counter(verdict.outcome for verdict in self.verdicts).most_common()
-        return ", ".join(f"{count} {outcome}" for outcome, count in counts) or "no claims"
+        return ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes) or "no claims"
 
     @property
     def answer(self) -> str:
@@ -118,10 +122,10 @@ class Summary(BaseModel):
         if self.reply or self.all_right or not self.verdicts:
             return self.reply or self.all_right
         first = self.main_verdict
-        claim = re.sub(r"^\d+[a-z]?\. ", "", first.claim).removesuffix(".")
-        text = f"“{claim}”, claimed on {first.claimed_on}: {first.outcome}"
+        claim = self.main_claim.removesuffix(".")
+        text = f"“{claim}”: {first.outcome}"
         if first.measured:
-            text += f", at {first.found.partition(' ')[0]} on {first.measured_on}"
+            text += f", at {first.number} on {first.measured_on}"
         if len(self.verdicts) > 1:
             return f"{text}. Of all {len(self.verdicts)} claims: {self.tally}."
         return f"{text}."
@@ -129,6 +133,11 @@ class Summary(BaseModel):
     @property
     def main_verdict(self) -> Verdict:
         return self.verdicts[self.main]
+
+    @property
+    def main_claim(self) -> str:
+        """This is the main claim's text, without its number."""
+        return re.sub(r"^\d+[a-z]?\. ", "", self.main_verdict.claim)
 
     def __str__(self) -> str:
         lines = []

@@ -1,6 +1,6 @@
 """A ``Sweep`` holds the cases of one sweep, and answers the questions that a notebook asks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -162,7 +162,14 @@ class Sweep:
         return display.warnings(problems) + str(table)
 
 
-def beside(case: Case, row: dict[str, Any]) -> dict[str, Any]:
+def _as_cell(value: Any) -> Any:
+    """A shape is text in a table, since seaborn cannot put tuples on an axis."""
+    return str(as_shown(value)) if isinstance(value, list) else value
+
+
+def beside(
+    case: Case, row: dict[str, Any], as_cell: Callable[[Any], Any] = _as_cell
+) -> dict[str, Any]:
     """Return a case's parameters followed by ``row``.
 
     If both have a column ``method``, say, the parameter's becomes ``parameter method``. Only
@@ -172,7 +179,7 @@ def beside(case: Case, row: dict[str, Any]) -> dict[str, Any]:
         row = {"check result" if key == "result" else key: value for key, value in row.items()}
     columns = {}
     for key, value in case.parameters.items():
-        columns[f"parameter {key}" if key in row else key] = as_shown(value)
+        columns[f"parameter {key}" if key in row else key] = as_cell(value)
     return columns | row
 
 

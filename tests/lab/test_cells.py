@@ -206,11 +206,11 @@ def reanalyse(cell, **edits):
 @pytest.mark.parametrize(
     ("edit", "outcome"),
     [
-        ({"s": ("empty(n)", "empty((n,))")}, "checked under the CPU emulator"),
+        ({"s": ("empty(n)", "empty((n,))")}, "is right under the CPU emulator"),
         ({"s": ("or y}", 'or y, "mine": lambda: 1 / 0}')}, "mine failed"),
         ({"s": ("block=n", "block=1")}, "before is wrong"),
         ({"s": ("y = gpukit", "y = gpukid")}, "NameError"),
-        ({"w": ("n=sizes", "n=[3, 7]")}, "checked under the CPU emulator"),
+        ({"w": ("n=sizes", "n=[3, 7]")}, "is right under the CPU emulator"),
         ({"k": (KERNEL, f"%%kernel fill VALUE=2\n{FILL}")}, "before is wrong"),
     ],
 )
@@ -248,7 +248,7 @@ def test_comments_and_layout_are_no_edit(cell, ran):
 
 @pytest.mark.emulator
 def test_an_edit_that_would_keep_the_emulator_for_ever_is_stopped(cell, ran, monkeypatch):
-    monkeypatch.setattr(emulation, "MOST_SECONDS_PER_SWEEP", 0.3)
+    monkeypatch.setattr(emulation, "MAX_SECONDS_PER_SWEEP", 0.3)
     shown = reanalyse(cell, s=("    y =", "    while True: pass\n    y ="))
     assert "did not finish it in 0.3 s" in shown["w"]
 

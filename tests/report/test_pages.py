@@ -3,14 +3,18 @@ import re
 import shutil
 
 import nbformat
+import numpy as np
 import pytest
+from bs4 import BeautifulSoup
 
 from gpukit import files
 from gpukit.cli import main
-from gpukit.report import export, tracks
+from gpukit.report import export
 from gpukit.report.prose import as_html
-from gpukit.results.claims import judge
+from gpukit.report.templating import macro
+from gpukit.results.claims import outcome_of
 from gpukit.results.statistics import Estimate
+from tests.test_cli import gpukit, in_view
 
 PIXELS = base64.b64encode(b"not really pixels").decode()
 
@@ -35,19 +39,56 @@ def test_a_file_that_is_no_image_stays_out(tmp_path):
     assert "data:" not in as_html("![](secret.txt) ![](attachment:none.png)", tmp_path)
 
 
-@pytest.mark.parametrize(
-    "claimed",
-    [{"about": 4.7}, {"about": 0.6}, {"about": 1}, {"below": 2}, {"about": 0.8, "share": True}],
-    ids=str,
-)
-def test_the_band_that_is_drawn_is_where_a_claim_is_reproduced(claimed):
-    for value in [0.05 * 1.03**n for n in range(100 if "share" in claimed else 200)]:
-        verdict = judge(
-            "", lambda v=value: Estimate(v, v, v), claimed_on="", measured_on="", **claimed
-        )
-        (low, high), ((scale, _),) = tracks.region(verdict), tracks.by_scale([verdict])
-        assert (low < value < high) == (verdict.outcome == "reproduced")
-        assert 0 < scale.at(value) < 100 and 1 <= len(scale.ticks) <= 8
+@pytest.mark.parametrize(("about", "low", "high"), [(10, 5.6, 18), (1.1, 1.07, 1.13)])
+def test_the_rule_beside_the_table_is_the_one_that_judges(about, low, high):
+    assert f"{about}×" in macro("verdict_key")() and f"{low}× to {high}×" in macro("verdict_key")()
+    values = np.geomspace(1, 30, 5000)
+    reproduced = [
+        v for v in values if outcome_of(Estimate(v, v, v), about, None, None) == "reproduced"
+    ]
+    assert (reproduced[0], reproduced[-1]) == pytest.approx((low, high), rel=0.015)
+
+
+ARTICLE = {
+    "": """
+import gpukit, pandas as pd, seaborn as sns
+lab = gpukit.Experiment("mine", {"out": "."})
+table = pd.DataFrame({"x": [1, 2, 1, 2], "us": [3, 4, 5, 6], "side": list("aabb")})
+lab.show(lambda: sns.lineplot(table, x="x", y="us").set_title("Shown first").axes)
+lab.claim("1. One.", lambda: gpukit.Estimate(2, 2, 2), about=2, assuming="a size")""",
+    "main": """
+grid = sns.relplot(table, x="x", y="us", hue="side", col="side")
+grid.figure.suptitle("<The answer>")
+lab.show(lambda: grid)
+lab.claim("2. Two.", lambda: gpukit.Estimate(1, 1, 1), about=2)""",
+    "notebook-only": "print('Try this')",
+    "appendix": "lab.show(lambda: 'A detail.'); lab.answer(lambda _: 'Half holds.'); lab.finish()",
+}
+
+
+@pytest.mark.emulator
+@pytest.mark.slow
+def test_tags_arrange_a_report_and_each_claim_leads_to_the_figure_before_it(tmp_path):
+    cells = [nbformat.v4.new_markdown_cell("# Mine\n\nSaid in [a project](https://example.com/1).")]
+    for tag, code in ARTICLE.items():
+        cells.append(nbformat.v4.new_code_cell(code, metadata={"tags": [tag] if tag else []}))
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "mine.ipynb")
+    run = gpukit("run", tmp_path / "mine.ipynb", "--out", tmp_path / "out")
+    assert run.returncode == 0, run.stderr
+
+    page = BeautifulSoup((tmp_path / "out" / "mine.html").read_text(), "html.parser")
+    captions = [each.text for each in page.find_all("figcaption")]
+    assert captions == ["Figure 1. <The answer>", "Figure 2. Shown first"]
+    assert len(page.find_all("source")) == 2  # Each is laid out again for a phone.
+    assert [row.a["href"] for row in page.select("tr[id^=claim]")] == ["#figure-2", "#figure-1"]
+    assert "Try this" not in page.text
+    assert all(
+        words in page.text and words not in in_view(page) for words in ("A detail", "a size")
+    )
+
+    (row,) = BeautifulSoup((tmp_path / "out" / "index.html").read_text(), "html.parser")("article")
+    assert row.img["src"] == page.img["src"] and row.find(href="https://example.com/1")
+    assert all(words in row.text for words in ("One.", "Half holds.", "1 contradicted"))
 
 
 def across(capsys, *folders):

@@ -9,6 +9,7 @@ from bs4 import BeautifulSoup
 import gpukit
 from gpukit import files
 from gpukit.report import across, export
+from tests import readme
 
 HOME = files.PUBLISHED.resolve().parent
 FOLDERS = [HOME / "h100", HOME / "h200"]
@@ -26,7 +27,7 @@ def test_the_page_across_gpus_has_every_claim_of_the_published_runs():
     links = {link["href"] for link in page.find_all("a")}
     for folder in FOLDERS:
         for name, summary in export.reports_in(folder).items():
-            assert {f"{folder.name}/{name}#{each.figure}" for each in summary.verdicts} <= links
+            assert {f"{folder.name}/{name}#{each.anchor}" for each in summary.verdicts} <= links
 
 
 def test_every_link_among_the_pages_leads_somewhere():
@@ -44,14 +45,18 @@ def test_every_link_among_the_pages_leads_somewhere():
 
 
 @each_gpu
-def test_each_verdict_leads_to_a_figure_of_its_own_numbers(folder):
+def test_each_verdict_leads_to_its_own_numbers(folder):
     reports = export.reports_in(folder)
     assert len(reports) == len(list((files.ROOT / "notebooks").glob("*.ipynb")))
     for name, summary in reports.items():
         for verdict in summary.verdicts:
-            figure = parsed(folder / name).find("figure", id=verdict.figure)
-            cells = [cell.text for cell in figure.table.find_all("td")]
-            assert cells == [verdict.claimed, verdict.found]
+            text = parsed(folder / name).find(id=verdict.anchor).text
+            assert verdict.claimed in text and verdict.number in text
+
+
+def test_the_readme_has_the_figures_of_the_published_runs():
+    for summary in export.reports_in(files.PUBLISHED).values():
+        readme.require_true(summary)
 
 
 @each_gpu

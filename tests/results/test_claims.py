@@ -3,7 +3,7 @@ import math
 import pytest
 
 from gpukit.results import standing, statistics
-from gpukit.results.claims import Verdict, add_grounds, assess, judge
+from gpukit.results.claims import Verdict, add_reasons, assess, judge
 from gpukit.results.record import Case
 from gpukit.results.statistics import Estimate
 from gpukit.results.sweep import Sweep
@@ -41,6 +41,10 @@ def verdict(measure, **claimed):
         (1.03, 1.05, {"about": 1}, "contradicted"),
         (1.01, math.inf, {"above": 1}, "reproduced"),
         (1, 1.2, {"above": 1}, "inconclusive"),
+        (0.989, 1.006, {"above": 1}, "no difference"),
+        (0.989, 1.006, {"below": 1}, "no difference"),
+        (0.99, 1.03, {"above": 1.02}, "inconclusive"),  # the claimed gain is inside the interval
+        (0.495, 0.505, {"above": 0.5, "share": True}, "inconclusive"),
         (0.2, 0.3, {"below": 0.25}, "inconclusive"),
         (10, 11, {"below": 0.25}, "contradicted"),
     ],
@@ -70,12 +74,9 @@ def missing():
 
 def test_a_verdict_names_both_gpus_and_whose_bar_it_is():
     theirs = verdict(exactly(4.5), about=4.7, quantity="The gain").account
-    assert theirs == (
-        "The gain is 4.50× [4.50, 4.50] on ours. "
-        "The claim, made on theirs, is that it is about 4.7×."
-    )
+    assert theirs == "The gain: 4.50× [4.50, 4.50] on ours. The claim on theirs was about 4.7×."
     ours = verdict(exactly(0.1), below=0.25, reading="barely").account
-    assert "made on theirs. The bar is ours: we read “barely” as below 0.25×." in ours
+    assert "The claim on theirs was below 0.25×, as we read “barely”." in ours
     assert verdict(missing, above=1).account.endswith("It cannot be judged: it did not run.")
 
 
@@ -84,29 +85,34 @@ def test_a_verdict_names_both_gpus_and_whose_bar_it_is():
     [
         (9, "It spills.", "It spills."),
         (9, lambda: "It spills.", "It spills."),
-        (9, missing, "We do not know why it differs."),
-        (9, "", "We do not know why it differs."),
+        (9, missing, "about 4.7×."),
+        (9, "", "about 4.7×."),
         (4.7, "It spills.", "about 4.7×."),
     ],
 )
-def test_a_verdict_that_differs_says_why_or_that_we_do_not_know(value, why, end):
+def test_a_verdict_that_differs_says_why(value, why, end):
     found = verdict(exactly(value), about=4.7)
-    add_grounds(found, why, {})
+    add_reasons(found, why, {})
     assert found.account.endswith(end)
 
 
 def test_a_verdict_says_what_another_assumption_would_make_of_it():
     found, same = (verdict(exactly(9), about=4.7, assuming="96 outputs") for _ in range(2))
     others = {"8": exactly(2), "16": missing, "32": exactly(4.6), "300": exactly(20)}
-    add_grounds(found, "", others)
+    add_reasons(found, "", others)
     assert (
-        "We assumed 96 outputs, which the claim leaves open. Over the values that we tried it runs "
+        "We assumed 96 outputs. Over the values that we tried it runs "
         "from 2× to 20×, and the verdict would be “smaller than claimed” with 8, and “reproduced” "
         "with 32."
     ) in found.account
-    add_grounds(same, "", {"300": exactly(20)})
+    add_reasons(same, "", {"300": exactly(20)})
     assert "from 9× to 20×, with the same verdict." in same.account
     assert Verdict.model_validate_json(found.model_dump_json()) == found
+
+
+def test_no_difference_comes_with_its_width():
+    found = verdict(lambda: Estimate(0.997, 0.989, 1.006), above=1)
+    assert found.remark == "No difference beyond 1.1%." and found.remark in found.account
 
 
 def test_a_share_is_shown_as_one():

@@ -1,0 +1,162 @@
+"""The bundled notebooks: from their records, at small sizes, and with a reader's own contender."""
+
+import base64
+import html
+import os
+import re
+from typing import NamedTuple
+
+import nbformat
+import pytest
+from bs4 import BeautifulSoup
+
+from gpukit import files
+from gpukit.report.export import summary_of
+from gpukit.results.record import load
+from tests.test_cli import UNDRAWN, gpukit, in_view
+
+pytestmark = pytest.mark.slow
+NO_GPU = {"GPUKIT_DEVICE": "", "CUDA_VISIBLE_DEVICES": ""}
+
+
+class Notebook(NamedTuple):
+    few: str  # These options choose a few of the recorded cases.
+    tiny: str  # These make every case small enough for the emulator.
+    not_yet_recorded: frozenset = frozenset()  # The published record lacks these claims' cases.
+    lacks_figures: bool = False  # It lacks what some figure or sentence needs.
+
+
+NOTEBOOKS = {
+    "maxout_parallelism": Notebook(
+        few="-p batch_sizes 64,1024,65536 -p output_counts 8 -p piece_counts 2 -p shapes 1024,96,3",
+        tiny="-p batch_sizes 8 -p output_counts 2 -p piece_counts 3 -p shapes 4,5,3",
+    ),
+    "softmax_dims": Notebook(
+        few="-p sizes 64,256 -p drawn 24 -p matrices [] -p images [] -p long_rows [] "
+        "-p long_half_rows [] -p directions forward -p peers torch",
+        tiny="-p volume 3,4,8 -p classes 4,8 -p matrices [] -p images [] -p long_rows [] "
+        "-p long_half_rows [] -p sizes 8 -p drawn 0 -p directions forward",
+    ),
+    "layernorm_block_size": Notebook(
+        few="-p lengths 512,2096 -p repeats 2 -p shapes 64,1024 -p long_shapes [] "
+        "-p half_shapes [] -p backward_shapes [] -p peers torch",
+        tiny="",
+    ),
+    "lstm_backward": Notebook(
+        few="-p step_counts 10 -p widths 64 -p shapes 16,128 -p dtypes float32",
+        tiny="",
+    ),
+    "crf_gpu_utilization": Notebook(
+        few="-p tag_counts 8 -p step_counts 16 -p batch_sizes 10 -p shapes 64,10,64",
+        tiny="",
+    ),
+    "shape_atlas": Notebook(
+        few="-p count 6 -p compiled 1 -p peers torch -p large_cases 2 -p lstms 2 -p crfs 1",
+        tiny="-p count 6 -p megabytes 0.04 -p compiled 0 -p lstms 0 -p crfs 0",
+    ),
+}
+WRITTEN = {name: nbformat.read(files.ROOT / "notebooks" / f"{name}.ipynb", 4) for name in NOTEBOOKS}
+ARTICLES = [name for name, notebook in WRITTEN.items() if "'example'" in str(notebook.cells)]
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name):
+    out = tmp_path / "mes résultats $HOME"
+    run = gpukit("run", name, "--strict", "--out", out, **NO_GPU)
+    assert run.returncode == 0, run.stderr
+    written = {path.name for path in out.iterdir()}
+    assert written == {
+        "index.html",
+        *(f"{name}.{end}" for end in ("html", "json", "csv", "md", "ipynb")),
+    }
+    assert (out / f"{name}.json").read_bytes() == (files.PUBLISHED / f"{name}.json").read_bytes()
+
+    page, summary = (
+        (out / f"{name}.html").read_text(),
+        summary_of(nbformat.read(out / f"{name}.ipynb", 4)),
+    )
+    assert "Nothing was measured in this run" in page and "H100" in summary.banner
+    unmeasured = {v.claim.partition(".")[0] for v in summary.verdicts if not v.measured}
+    assert unmeasured == NOTEBOOKS[name].not_yet_recorded
+    assert "<i>Not measured" not in page or NOTEBOOKS[name].lacks_figures
+    assert not re.search(r"""(src|<link[^>]+href)=["']?(https?:)?//""", page)
+    assert str(tmp_path) not in page and str(files.ROOT) not in page and len(page.encode()) < 2e6
+    assert len(summary.reply.split()) > 20 and summary.reply in html.unescape(page)
+    assert summary.reply in html.unescape((out / "index.html").read_text())
+
+    parsed = BeautifulSoup(page, "html.parser")
+    assert all(len(each.text.split()) > 5 for each in parsed.find_all("figcaption"))
+    for verdict in summary.verdicts:
+        (row,) = parsed.find_all("tr", id=verdict.anchor)
+        assert all(each in row.text for each in (verdict.claim, verdict.claimed, verdict.number))
+        assert not verdict.measured or parsed.find("figure", id=row.a["href"][1:])
+    if name in ARTICLES:
+        assert len(summary.verdicts) >= 3 and parsed.find("a", href=re.compile("github.com"))
+        assert 5 <= len(parsed.find_all("figure")) <= 8 and len(in_view(parsed).split()) <= 1600
+
+
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_few_cases_measured_on_a_gpu_or_else_taken_from_the_record(tmp_path, name):
+    on_gpu = os.environ.get("GPUKIT_DEVICE") != "emulator"
+    run = gpukit(
+        "run", name, "--strict", *NOTEBOOKS[name].few.split(), "--out", tmp_path, **UNDRAWN
+    )
+    assert run.returncode == 0, run.stderr
+    assert ("Measured on" in run.stdout) == on_gpu
+    assert f"gpukit run {name} -p" in (tmp_path / f"{name}.html").read_text()
+    statuses = {
+        t.status for case in load(tmp_path / f"{name}.json").cases for t in case.timings.values()
+    }
+    assert "timed" in statuses
+
+
+def with_its_example(name, folder):
+    """Paste the cells that the notebook offers, which add a contender called mine."""
+    cells = []
+    for cell in WRITTEN[name].cells:
+        cells.append(cell)
+        if "example" in cell.metadata.get("tags", []):
+            cells += map(
+                nbformat.v4.new_code_cell, re.findall(r"(?s)```\w+\n(.*?)```", cell.source)
+            )
+    path = folder / f"{name}.ipynb"
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), path)
+    return path
+
+
+@pytest.mark.parametrize("name", ARTICLES)
+def test_without_a_gpu_a_readers_kernel_is_checked_and_the_recorded_times_stay(tmp_path, name):
+    out = tmp_path / "out"
+    run = gpukit("run", with_its_example(name, tmp_path), "--out", out, **NO_GPU, **UNDRAWN)
+    assert run.returncode == 0, run.stderr
+    summary = summary_of(nbformat.read(out / f"{name}.ipynb", 4))
+    notices = [each.detail for each in summary.problems if not each.on_purpose]
+    assert notices and all("no record of mine. It is right" in each for each in notices), notices
+    unmeasured = {v.claim.partition(".")[0] for v in summary.verdicts if not v.measured}
+    assert unmeasured == NOTEBOOKS[name].not_yet_recorded
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("name", ARTICLES)
+def test_every_set_up_passes_its_check_and_a_readers_kernel_is_in_the_figures(tmp_path, name):
+    out = tmp_path / "out"
+    options = ["--strict", "--source", "gpu", "--out", out, *NOTEBOOKS[name].tiny.split()]
+    startup = str(files.ROOT / "tests" / "made_up_times.py")
+    run = gpukit("run", with_its_example(name, tmp_path), *options, PYTHONSTARTUP=startup)
+    assert run.returncode == 0, run.stdout + run.stderr
+    images = re.findall(
+        r'<img src="data:image/svg\+xml;base64,(.*?)"', (out / f"{name}.html").read_text()
+    )
+    assert any(b"mine" in base64.b64decode(image) for image in images)
+
+
+@pytest.mark.emulator
+def test_under_the_emulator_a_notebook_checks_and_claims_nothing(tmp_path):
+    name = "shape_atlas"
+    options = ["--strict", "--source", "gpu", "--out", tmp_path, *NOTEBOOKS[name].tiny.split()]
+    run = gpukit("run", name, *options)
+    assert run.returncode == 0, run.stderr
+    summary = summary_of(nbformat.read(tmp_path / f"{name}.ipynb", 4))
+    assert {each.outcome for each in summary.targets} == {"not measured"} and not summary.problems
+    assert not (tmp_path / f"{name}.json").exists()
