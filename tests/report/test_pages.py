@@ -50,9 +50,10 @@ def test_the_rule_beside_the_table_is_the_one_that_judges(about, low, high):
 
 
 ARTICLE = {
+    "parameters": "",
     "": """
 import gpukit, pandas as pd, seaborn as sns
-lab = gpukit.Experiment("mine", {"out": "."})
+lab = gpukit.Experiment("mine", globals())
 table = pd.DataFrame({"x": [1, 2, 1, 2], "us": [3, 4, 5, 6], "side": list("aabb")})
 lab.show(lambda: sns.lineplot(table, x="x", y="us").set_title("Shown first").axes)
 lab.claim("1. One.", lambda: gpukit.Estimate(2, 2, 2), about=2, assuming="a size")""",
