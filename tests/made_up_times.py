@@ -1,4 +1,4 @@
-"""Run first in a notebook's kernel: the emulator checks each race, and its times are made up."""
+"""A cell for a notebook: the emulator checks each race, and its times are made up."""
 
 import zlib as _zlib
 

@@ -11,8 +11,6 @@ from gpukit import files
 from gpukit.cli import main
 from gpukit.run import execution, notebooks
 
-UNDRAWN = {"PYTHONSTARTUP": str(files.ROOT / "tests" / "undrawn.py")}
-
 
 def gpukit(*arguments, **environment):
     command = [sys.executable, "-m", "gpukit", *map(str, arguments)]

@@ -13,7 +13,7 @@ from bs4 import BeautifulSoup
 from gpukit import files
 from gpukit.report.export import summary_of
 from gpukit.results.record import load
-from tests.test_cli import UNDRAWN, gpukit, in_view
+from tests.test_cli import gpukit, in_view
 
 pytestmark = pytest.mark.slow
 NO_GPU = {"GPUKIT_DEVICE": "", "CUDA_VISIBLE_DEVICES": ""}
@@ -99,9 +99,7 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_a_few_cases_measured_on_a_gpu_or_else_taken_from_the_record(tmp_path, name):
     on_gpu = os.environ.get("GPUKIT_DEVICE") != "emulator"
-    run = gpukit(
-        "run", name, "--strict", *NOTEBOOKS[name].few.split(), "--out", tmp_path, **UNDRAWN
-    )
+    run = gpukit("run", name, "--strict", *NOTEBOOKS[name].few.split(), "--out", tmp_path)
     assert run.returncode == 0, run.stderr
     assert ("Measured on" in run.stdout) == on_gpu
     assert f"gpukit run {name} -p" in (tmp_path / f"{name}.html").read_text()
@@ -111,7 +109,7 @@ def test_a_few_cases_measured_on_a_gpu_or_else_taken_from_the_record(tmp_path, n
     assert "timed" in statuses
 
 
-def with_its_example(name, folder):
+def with_its_example(name, folder, first=""):
     """Paste the cells that the notebook offers, which add a contender called mine."""
     cells = []
     for cell in WRITTEN[name].cells:
@@ -120,6 +118,7 @@ def with_its_example(name, folder):
             cells += map(
                 nbformat.v4.new_code_cell, re.findall(r"(?s)```\w+\n(.*?)```", cell.source)
             )
+    cells.insert(2, nbformat.v4.new_code_cell(first))  # It follows the title and the parameters.
     path = folder / f"{name}.ipynb"
     nbformat.write(nbformat.v4.new_notebook(cells=cells), path)
     return path
@@ -128,7 +127,7 @@ def with_its_example(name, folder):
 @pytest.mark.parametrize("name", ARTICLES)
 def test_without_a_gpu_a_readers_kernel_is_checked_and_the_recorded_times_stay(tmp_path, name):
     out = tmp_path / "out"
-    run = gpukit("run", with_its_example(name, tmp_path), "--out", out, **NO_GPU, **UNDRAWN)
+    run = gpukit("run", with_its_example(name, tmp_path), "--out", out, **NO_GPU)
     assert run.returncode == 0, run.stderr
     summary = summary_of(nbformat.read(out / f"{name}.ipynb", 4))
     notices = [each.detail for each in summary.problems if not each.on_purpose]
@@ -142,8 +141,8 @@ def test_without_a_gpu_a_readers_kernel_is_checked_and_the_recorded_times_stay(t
 def test_every_set_up_passes_its_check_and_a_readers_kernel_is_in_the_figures(tmp_path, name):
     out = tmp_path / "out"
     options = ["--strict", "--source", "gpu", "--out", out, *NOTEBOOKS[name].tiny.split()]
-    startup = str(files.ROOT / "tests" / "made_up_times.py")
-    run = gpukit("run", with_its_example(name, tmp_path), *options, PYTHONSTARTUP=startup)
+    made_up_times = (files.ROOT / "tests" / "made_up_times.py").read_text()
+    run = gpukit("run", with_its_example(name, tmp_path, first=made_up_times), *options)
     assert run.returncode == 0, run.stdout + run.stderr
     images = re.findall(
         r'<img src="data:image/svg\+xml;base64,(.*?)"', (out / f"{name}.html").read_text()

@@ -12,7 +12,7 @@ import pytest
 
 from gpukit import files
 from gpukit.report.export import summary_of
-from tests.test_cli import UNDRAWN, gpukit, notebook
+from tests.test_cli import gpukit, notebook
 
 RACE = """
 import gpukit
@@ -83,7 +83,7 @@ def test_a_records_own_parameters_are_the_defaults(tmp_path):
     (tmp_path / "mine.json").write_text(mine.replace('"outputs":96', '"outputs":97'))
     options = ["-p", "record", tmp_path / "mine.json", "--out", tmp_path / "out"]
     options += ["-p", "output_counts", "8", "-p", "shapes", "[]"]
-    run = gpukit("run", "maxout_parallelism", *options, **UNDRAWN)
+    run = gpukit("run", "maxout_parallelism", *options)
     assert run.returncode == 0, run.stderr
     page = (tmp_path / "out" / "maxout_parallelism.html").read_text()
     assert "-p outputs 97" in page and "-p seed 5" in page
@@ -99,7 +99,7 @@ def test_a_records_own_parameters_are_the_defaults(tmp_path):
 @pytest.mark.slow
 def test_a_claim_is_judged_on_its_own_case_or_not_at_all(tmp_path, arguments, unmeasured):
     name, *options = arguments.split()
-    run = gpukit("run", name, *options, "--source", "recorded", "--out", tmp_path, **UNDRAWN)
+    run = gpukit("run", name, *options, "--source", "recorded", "--out", tmp_path)
     assert run.returncode == 0, run.stderr
     verdicts = summary_of(nbformat.read(tmp_path / f"{name}.ipynb", 4)).verdicts
     found = [v.claim.partition(".")[0] for v in verdicts if v.outcome == "not measured"]

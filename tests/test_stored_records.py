@@ -9,7 +9,7 @@ import pytest
 from gpukit import files
 from gpukit.report.export import summary_of
 from gpukit.results.record import FIRST_TIMER, load
-from tests.test_cli import UNDRAWN, gpukit
+from tests.test_cli import gpukit
 
 COMMITS = {1: "bace42e", 2: "6b77070"}
 NOTEBOOKS = [
@@ -42,7 +42,7 @@ def test_todays_notebook_opens_an_earlier_record_and_judges_no_other_kernel(
     tmp_path, version, name
 ):
     record = released(version, name, tmp_path)
-    run = gpukit("run", name, "-p", "record", record, "--out", tmp_path / "out", **UNDRAWN)
+    run = gpukit("run", name, "-p", "record", record, "--out", tmp_path / "out")
     assert run.returncode == 0, run.stderr
     summary = summary_of(nbformat.read(tmp_path / "out" / f"{name}.ipynb", 4))
     assert summary.verdicts[0].outcome == "not measured"
