@@ -13,9 +13,9 @@ from IPython.core.getipython import get_ipython
 
 from gpukit import code_digest, digests, files, fingerprint
 from gpukit.errors import UsageError
-from gpukit.lab import cells, commands, display, export, findings, journal, swept
+from gpukit.lab import cells, commands, display, export, findings, journal
 from gpukit.lab.findings import Finding, Findings
-from gpukit.lab.mistakes import in_one_line
+from gpukit.lab.mistakes import in_one_line, require_that_it_uses
 from gpukit.lab.replay import Replay
 from gpukit.lab.request import Bound, LiveCase, Provenance, Request
 from gpukit.lab.session import Session
@@ -121,7 +121,7 @@ class Experiment:
         shared: dict[str, Any] = {} if contenders is None else {"contenders": contenders}
         if "seed" in inspect.signature(setup).parameters:
             shared["seed"] = self._given["seed"]
-        swept.require_that_it_uses(setup, given)
+        require_that_it_uses(setup, given)
         bound = _bound_cases(setup, given, shared)
         code = self._code.of(setup)
         request = Request(name, setup, bound, code, contenders, self._given["cold"], budget, small)

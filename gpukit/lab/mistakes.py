@@ -1,16 +1,20 @@
-"""A mistake in a notebook's own cell is shown as one line, in place of our frames."""
+"""Mistakes in a notebook's own cells, each of which is reported in one line."""
 
+import ast
 import functools
+import inspect
+import textwrap
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from gpukit.errors import GpukitError
+from gpukit.errors import GpukitError, UsageError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _PACKAGE = str(Path(__file__).parents[1])
+_SIZES = ("n", "size")  # Any other parameter may only number the repetitions of one case.
 
 
 def in_one_line(call: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -41,3 +45,39 @@ def _line_for(error: Exception) -> str:
         return text
     (place,) = traceback.StackSummary.extract(iter(in_cells[-1:]))
     return f"{text}, in line {place.lineno} of its cell: {place.line}"
+
+
+def require_that_it_uses(setup: Callable[..., Any], cases: Sequence[Mapping[str, Any]]) -> None:
+    """Refuse a set-up that ignores what is swept, whose rows would bear sizes that never ran."""
+    try:
+        (function,) = ast.parse(textwrap.dedent(inspect.getsource(setup))).body
+    except (OSError, TypeError, SyntaxError, ValueError):
+        return
+    if not isinstance(function, ast.FunctionDef) or function.decorator_list:
+        return
+    named = {each.arg for each in (*function.args.args, *function.args.kwonlyargs)}
+    for name in sorted(named & {key for case in cases for key in case}):
+        first = next(
+            (each for each in function.body if _reads(each, name) or _sets(each, name)), None
+        )
+        if first and not _reads(first, name):
+            raise UsageError(
+                f"{function.name} overwrites `{name}`, which is swept, so its rows would name "
+                f"values that never ran. Take out `{ast.unparse(first)}`, or rename that variable."
+            )
+        if not first and name in _SIZES and len({repr(case.get(name)) for case in cases}) > 1:
+            raise UsageError(
+                f"{function.name} never uses `{name}`, so every size would be the same."
+            )
+
+
+def _reads(statement: ast.stmt, name: str) -> bool:
+    if isinstance(statement, ast.AugAssign) and ast.unparse(statement.target) == name:
+        return True
+    names = (each for each in ast.walk(statement) if isinstance(each, ast.Name))
+    return any(each.id in (name, "locals") and isinstance(each.ctx, ast.Load) for each in names)
+
+
+def _sets(statement: ast.stmt, name: str) -> bool:
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return any(getattr(each, "id", "") == name for target in targets for each in ast.walk(target))

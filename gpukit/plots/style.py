@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 DPI = 260  # This applies to the few parts of a figure that are not drawn as vectors.
-MOST_POINTS = 1000  # A panel with more points is drawn as pixels, to keep the page small.
+MAX_POINTS = 1000  # A panel with more points is drawn as pixels, to keep the page small.
 WIDTH = 7.6  # inches
 
 # These two rows of a table of times are yardsticks, and are drawn unlike the contenders.
@@ -109,7 +109,7 @@ def as_svg(figure: Figure) -> str:
     for axes in figure.axes:
         points = [line.get_xydata() for line in axes.lines]
         points += [each.get_offsets() for each in axes.collections]
-        if sum(np.shape(each)[0] for each in points) > MOST_POINTS:
+        if sum(np.shape(each)[0] for each in points) > MAX_POINTS:
             plt.setp([*axes.lines, *axes.collections], rasterized=True)
     image = io.StringIO()
     figure.savefig(image, format="svg", dpi=DPI, metadata={"Date": None, "Creator": None})

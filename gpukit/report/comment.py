@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpukit.report.markdown import as_text, table
-from gpukit.report.templating import render
+from gpukit.report.templating import as_text, render, table
 from gpukit.results.record import Case, Record
 from gpukit.results.statistics import Estimate
 from gpukit.results.summary import Summary

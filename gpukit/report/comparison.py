@@ -9,8 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from gpukit.report.markdown import as_text, table as markdown_table
-from gpukit.report.templating import render
+from gpukit.report.templating import as_text, render, table as markdown_table
 from gpukit.results.compare import FAILURES, Comparison, Row
 from gpukit.results.timing import Timing
 

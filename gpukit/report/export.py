@@ -21,7 +21,7 @@ from gpukit.report.templating import render
 from gpukit.results.record import REFEREE, source_path
 from gpukit.results.summary import MIME, Summary
 
-MOST_SOURCE_BYTES = 400_000  # A project that carries CUB would make a page of many megabytes.
+MAX_SOURCE_BYTES = 400_000  # A project that carries CUB would make a page of many megabytes.
 _EMBEDDED = re.compile(r'<script type="application/json" id="summary">(.*?)</script>')
 _RUN = re.compile(r'<a class="run" href="(.*?)">(.*?)</a>')
 _LINK = re.compile(r'<a href="(https://.*?)">(.*?)</a>', re.DOTALL)
@@ -150,7 +150,7 @@ def _sources(labels: list[str], folder: Path) -> tuple[dict[str, str], list[str]
     users = {label: path for label, path in found.items() if not path.is_relative_to(files.KERNELS)}
     untracked = [label for label, path in users.items() if git.is_untracked(path)]
     texts = {}
-    room = MOST_SOURCE_BYTES
+    room = MAX_SOURCE_BYTES
     for label, path in sorted(found.items(), key=lambda each: each[1].suffix != ".cu"):
         room -= path.stat().st_size
         if label not in untracked and room >= 0:

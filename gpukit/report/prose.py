@@ -13,7 +13,7 @@ from latex2mathml.converter import convert_to_element
 from markupsafe import Markup
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
-MOST_IMAGE_BYTES = 16 * 2**20
+MAX_IMAGE_BYTES = 16 * 2**20
 _IMAGE = re.compile(r"""<img\b[^>]*?\bsrc=(["'])(.*?)\1[^>]*>""", re.IGNORECASE | re.DOTALL)
 
 
@@ -53,9 +53,7 @@ def as_html(
         path = folder / source
         if pasted := (attachments or {}).get(source.removeprefix("attachment:")):
             kind, data = next(iter(pasted.items()))
-        elif (
-            kind.startswith("image/") and path.is_file() and path.stat().st_size < MOST_IMAGE_BYTES
-        ):
+        elif kind.startswith("image/") and path.is_file() and path.stat().st_size < MAX_IMAGE_BYTES:
             data = base64.b64encode(path.read_bytes()).decode()
         else:
             return f"<i>(The image {html.escape(path.name)} is missing, or too large.)</i>"

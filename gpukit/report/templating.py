@@ -1,5 +1,7 @@
-"""The templates. Everything put into HTML is escaped unless it is marked as markup."""
+"""Putting text into HTML templates and into Markdown, in which a user's text stays text."""
 
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jinja2
@@ -19,3 +21,12 @@ def macro(name: str) -> Any:
 
 def render(template: str, **values: Any) -> str:
     return _environment.get_template(template).render(**values)
+
+
+def as_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$@#])", r"\\\1", " ".join(text.split()))
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [columns, ["---"] * len(columns), *([*map(as_text, row)] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)

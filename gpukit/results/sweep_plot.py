@@ -1,16 +1,21 @@
-"""This module arranges a sweep's cases in the panels of ``Sweep.plot``, and words its title."""
+"""``Sweep.plot``: time against one parameter, with a panel for each value of the others."""
 
+import math
+import textwrap
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
+import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
 from gpukit.parameters import unknown
-from gpukit.plots.sweep import time_panels
+from gpukit.plots import parts, style
 from gpukit.results.record import Case, as_shown, describe
 
-MOST_PANELS = 12
+MAX_PANELS = 12
+_MAX_TICKS = 24  # A row of panels has room for this many labels of categories.
 
 
 def time_against(x: str, cases: list[Case], times: pd.DataFrame) -> Figure:
@@ -41,11 +46,11 @@ def time_against(x: str, cases: list[Case], times: pd.DataFrame) -> Figure:
     for case, place in zip(cases, places, strict=True):
         timed = [row | {"place": place} for row in case.rows() if row["status"] == "timed"]
         panels[_describe(case, others)] += timed
-    too_many = len(panels) > MOST_PANELS
+    too_many = len(panels) > MAX_PANELS
     if too_many:
         panels = {"": [row for rows in panels.values() for row in rows]}
 
-    return time_panels(
+    return _draw_panels(
         panels,
         times,
         title=_title(last, [x, *others]),
@@ -86,3 +91,50 @@ def _title(case: Case, names: list[str]) -> str:
     if fastest and fastest != first:
         title += f": {case.speedup(fastest, first)} the speed of {first}"
     return title
+
+
+def _draw_panels(
+    panels: Mapping[str, list[dict[str, Any]]],
+    times: pd.DataFrame,
+    *,
+    title: str,
+    xlabel: str,
+    categories: list[str] | None,
+    joined: bool,
+) -> Figure:
+    """Draw each panel's rows at their "place", which is a number or an index of ``categories``."""
+    style.apply()
+    across = 2 if len(panels) == 4 else min(len(panels), 3)
+    down = math.ceil(len(panels) / across)
+    title_height = 0.2 * (len(title) // parts.TITLE_WIDTH)
+    figure = plt.figure(figsize=(style.WIDTH, 1.4 + 2.4 * down + title_height))
+    parts.titled(figure, title)
+    grid = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False)
+    colours = style.palette(times.contender)
+    for axes, (name, rows) in zip(grid.flat, panels.items(), strict=False):
+        parts.draw_series(axes, pd.DataFrame(rows), "place", "us", "contender", colours, joined)
+        axes.set_title(textwrap.fill(name, 90 // across))
+        axes.tick_params(labelbottom=True)
+        axes.set_xlabel(xlabel)
+        if categories is None:
+            parts.log_scale(axes, "x")
+        else:
+            _label_categories(axes, categories, across)
+    for axes in grid.flat[len(panels) :]:
+        axes.remove()
+    parts.log_scale(grid[0, 0], "y")
+    for axes in grid[:, 0]:
+        axes.set_ylabel(parts.LABELS["us"])
+    parts.keep_numbers(figure, times.loc[:, :"high"])
+    parts.legend(figure)
+    plt.close(figure)  # Otherwise Jupyter would show it twice.
+    return figure
+
+
+def _label_categories(axes: Any, categories: list[str], across: int) -> None:
+    step = math.ceil(len(categories) * across / _MAX_TICKS)
+    labels = [textwrap.fill(each, 30, max_lines=3) for each in categories[::step]]
+    crowded = len("".join(labels)) * across > 50
+    turned = {"rotation": 40, "ha": "right"} if crowded else {}
+    axes.set_xticks(range(0, len(categories), step), labels, **turned)
+    axes.set_xlim(-0.5, len(categories) - 0.5)
