@@ -1,7 +1,7 @@
 # Each target sets up .venv first.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python tools/install.py
+INSTALL := $(BIN)/python tools/install.py --pinned
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 READY := .venv/.base $(if $(HAS_GPU),cuda)
 

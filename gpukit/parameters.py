@@ -194,13 +194,19 @@ def _parse(text: str | bytes) -> Any:
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Leaves every scalar as text for its parameter's type to read: YAML itself would take
-    ``010`` for 8, ``1:30`` for 90 and ``no`` for False."""
+    """Leaves every scalar but null as text for its parameter's type to read: YAML itself would
+    take ``010`` for 8, ``1:30`` for 90 and ``no`` for False."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):  # Aliases could make a small text huge.
             raise ValueError("it uses an alias: write the value out")
         return super().compose_node(parent, index)
+
+    def construct_scalar(self, node: Any) -> Any:
+        if node.value in ("null", "~") and not node.style:
+            return None
+        # JSON escapes a character outside the basic plane as two halves.
+        return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping = super().construct_mapping(node, deep)

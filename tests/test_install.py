@@ -13,12 +13,11 @@ def show(command, **_):
     print(command[-1], open(command[command.index("-c") + 1]).read())
     return 1
 subprocess.call = show
-sys.argv[1:] = ["cuda"]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def planned(folder, packages, built_for=None, driver=13000):
+def planned(folder, packages, built_for=None, driver=13000, options=()):
     """What pip would be asked, in an environment that holds only these packages."""
     for name, version in packages.items():
         (info := folder / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
@@ -28,7 +27,8 @@ def planned(folder, packages, built_for=None, driver=13000):
     text = f'extern "C" void cuDriverGetVersion(int* version) {{ *version = {driver}; }}'
     build = ["g++", "-shared", "-x", "c++", "-", "-o", folder / "libcuda.so.1"]
     subprocess.run(build, input=text.encode(), check=True)
-    script = f"import sys; sys.argv = [{str(files.ROOT / 'tools' / 'install.py')!r}]{SHOW}"
+    arguments = [str(files.ROOT / "tools" / "install.py"), *options, "cuda"]
+    script = f"import sys; sys.argv = {arguments!r}{SHOW}"
     environment = {"PYTHONPATH": str(folder), "LD_LIBRARY_PATH": str(folder)}
     run = subprocess.run([sys.executable, "-S", "-c", script], env=environment, capture_output=True)
     return (run.stdout + run.stderr).decode()
@@ -49,8 +49,15 @@ def test_the_extra_fits_what_is_there(tmp_path, packages, built_for, driver, wor
     assert words in planned(tmp_path, packages, built_for, driver)
 
 
-def test_pytorchs_libraries_are_pinned_as_they_are(tmp_path):
+@pytest.mark.parametrize("options", [[], ["--pinned"]])
+def test_the_pins_apply_only_on_request(tmp_path, options):
+    pins = planned(tmp_path, {"ipython": "7.34.0"}, options=options)
+    assert ("ipython==" in pins) == bool(options) and "cuda-toolkit<" in pins
+
+
+@pytest.mark.parametrize("options", [[], ["--pinned"]])
+def test_pytorchs_libraries_are_pinned_as_they_are(tmp_path, options):
     theirs = {"torch": "2.16.0", "cuda-toolkit": "13.2.1", "nvidia-cudnn-cu13": "9.30"}
-    pins = planned(tmp_path, theirs, "13.2").splitlines()
+    pins = planned(tmp_path, theirs, "13.2", options=options).split()
     ours = [pin for pin in pins if pin.startswith(("torch", "cuda-toolkit", "nvidia-cudnn"))]
     assert sorted(ours) == sorted(f"{name}=={version}" for name, version in theirs.items())

@@ -1,3 +1,4 @@
+import json
 import shlex
 import subprocess
 import sys
@@ -171,6 +172,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     kinds = declared(CELL)
     found = {k: convert(k, v, kinds[k].type) for k, v in read_file(tmp_path / "p.yaml").items()}
     assert found == {"sizes": [1, 1000], "label": "é", "cold": False, "share": 0.25}
+
+
+def test_a_file_that_json_wrote_reads_back(tmp_path):
+    content = {"label": "é🙂", "tag": None, "word": "null"}
+    (tmp_path / "p.json").write_text(json.dumps(content))
+    assert read_file(tmp_path / "p.json") == content
 
 
 @pytest.mark.parametrize(

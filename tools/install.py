@@ -1,11 +1,13 @@
 """Install this checkout, with the given extras, into the Python that runs this.
 
-    python tools/install.py [cuda] [nvrtc] [peers] [slurm] [dev]
+    python tools/install.py [--pinned] [--no-editable] [cuda] [nvrtc] [peers] [slurm] [dev]
 
-`cuda` and `nvrtc` become their CUDA 12 forms where the installed PyTorch, or else the driver, is
-CUDA 12's. A PyTorch that is already there keeps its version, and so do its libraries.
+What is installed and new enough stays, unless `--pinned` asks for the versions in constraints.txt.
+A PyTorch that is already there always keeps its version, and so do its libraries. `cuda` and
+`nvrtc` become their CUDA 12 forms where that PyTorch, or else the driver, is CUDA 12's.
 """
 
+import argparse
 import ctypes
 import os
 import re
@@ -44,14 +46,15 @@ def cuda_version() -> int:
     return min(version.value // 1000, 13)
 
 
-def constraints(cuda: int) -> list[str]:
+def constraints(cuda: int, pinned: bool) -> list[str]:
     pins = (ROOT / "constraints.txt").read_text().splitlines()
-    if "torch" not in installed():
-        return pins + ["torch<2.11"] * (cuda == 12)  # later ones on PyPI are CUDA 13's
-    kept = [
-        f"{name}=={version}" for name, version in installed().items() if PYTORCHS.fullmatch(name)
-    ]
-    return [pin for pin in pins if not PYTORCHS.fullmatch(name_of(pin))] + kept
+    ours = [pin for pin in pins if pinned and not PYTORCHS.fullmatch(name_of(pin))]
+    present = {name: version for name, version in installed().items() if PYTORCHS.fullmatch(name)}
+    if "torch" in present:
+        return ours + [f"{name}=={version}" for name, version in present.items()]
+    if pinned or not present:  # These ranges choose the CUDA that gpukit is tested with.
+        ours += [pin for pin in pins if PYTORCHS.fullmatch(name_of(pin))]
+    return ours + ["torch<2.11"] * (cuda == 12)  # later ones on PyPI are CUDA 13's
 
 
 def toolkit_first() -> dict[str, str]:
@@ -61,15 +64,22 @@ def toolkit_first() -> dict[str, str]:
     return os.environ | {"PATH": os.pathsep.join([*folders, os.environ.get("PATH", "")])}
 
 
-def main(asked: list[str]) -> int:
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Install this checkout of gpukit.")
+    parser.add_argument("extras", nargs="*", help="cuda, nvrtc, peers, slurm or dev")
+    parser.add_argument("--pinned", action="store_true", help="use the versions in constraints.txt")
+    parser.add_argument("--no-editable", action="store_true", help="install a copy, and not a link")
+    options = parser.parse_args()
+    asked = options.extras
     cuda = cuda_version()
     if cuda < 12 and {"cuda", "nvrtc", "peers"} & set(asked):
         sys.exit(f"PyTorch or the driver here is CUDA {cuda}'s, and gpukit needs 12 or 13.")
     extras = [f"{each}12" if cuda == 12 and each in ("cuda", "nvrtc") else each for each in asked]
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as pins:
-        print(*constraints(cuda), sep="\n", file=pins, flush=True)
+        print(*constraints(cuda, options.pinned), sep="\n", file=pins, flush=True)
         wanted = f"{ROOT}[{','.join(extras)}]" if extras else str(ROOT)
-        status = subprocess.call([*PIP, "-c", pins.name, "-e", wanted], env=toolkit_first())
+        editable = [] if options.no_editable else ["-e"]
+        status = subprocess.call([*PIP, "-c", pins.name, *editable, wanted], env=toolkit_first())
     if not status and "cuda" in extras and sys.version_info >= (3, 14):
         # Its only builds for 3.14 ask for a newer CUPTI than PyTorch allows, and do not need it.
         return subprocess.call([*PIP, "--no-deps", "cupti-python==13.2.0"])
@@ -77,4 +87,4 @@ def main(asked: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
