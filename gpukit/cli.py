@@ -235,6 +235,7 @@ def _stop(number: int, _: Any) -> None:
 def main(arguments: list[str] | None = None) -> None:
     # jsonschema would import this optional parser, which takes seconds. Notebooks hold no IRIs.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+    os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")  # An older ipykernel would warn.
     if arguments is None:  # A caller in Python keeps its own handlers.
         for each in _SIGNALS:
             signal.signal(each, _stop)

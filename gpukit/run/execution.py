@@ -72,7 +72,6 @@ def run(
         SANITIZER_VARIABLE: sanitizer.check(notebook, values, sanitize).model_dump_json(),
         NOTEBOOK_VARIABLE: str(notebook.path),
         "GPUKIT_OUT": str(folder),
-        "PYDEVD_DISABLE_FILE_VALIDATION": "1",  # or an older ipykernel warns about its debugger
     }
     executed = _execute(notebook, values, folder, variables)
     parameters_cell(executed).source = notebook.cell  # The values may hold this machine's paths.
