@@ -51,8 +51,11 @@ NOTEBOOKS = {
         tiny="",
     ),
     "shape_atlas": Notebook(
-        few="-p count 6 -p compiled 1 -p peers torch -p large_cases 2 -p lstms 2 -p crfs 1",
-        tiny="-p count 6 -p megabytes 0.04 -p compiled 0 -p lstms 0 -p crfs 0",
+        few="-p count 6 -p compiled 1 -p peers torch -p lstms 2 -p crfs 1 -p halves [] "
+        "-p lstm_sizes 16,128 -p crf_sizes 10,64",
+        tiny="-p count 6 -p megabytes 0.04 -p compiled 0 -p lstms 0 -p crfs 0 -p halves [] "
+        "-p lstm_sizes [] -p crf_sizes []",
+        lacks_figures=True,
     ),
 }
 WRITTEN = {name: nbformat.read(files.ROOT / "notebooks" / f"{name}.ipynb", 4) for name in NOTEBOOKS}
@@ -157,5 +160,6 @@ def test_under_the_emulator_a_notebook_checks_and_claims_nothing(tmp_path):
     run = gpukit("run", name, *options)
     assert run.returncode == 0, run.stderr
     summary = summary_of(nbformat.read(tmp_path / f"{name}.ipynb", 4))
-    assert {each.outcome for each in summary.targets} == {"not measured"} and not summary.problems
+    (judged,) = (each for each in summary.targets if each.outcome != "not measured")
+    assert judged.text.startswith("Wrong") and judged.outcome == "met" and not summary.problems
     assert not (tmp_path / f"{name}.json").exists()

@@ -59,18 +59,11 @@ def draw(count: int, megabytes: float, seed: int) -> list[dict[str, Any]]:
     return cases
 
 
-def _bytes_for_each(operation: str, direction: str, dtype: str, **_: Any) -> float:
+def _bytes_for_each(operation: str, direction: str, dtype: str) -> float:
     arrays = 2.0 if direction == "forward" else 3.0
     if operation == "maxout":
         arrays = 1.5
     return arrays * np.dtype(dtype).itemsize
-
-
-def draw_large(count: int, least: float, megabytes: float, seed: int) -> list[dict[str, Any]]:
-    """Return the first cases of ``draw`` that move ``least`` megabytes or more."""
-    cases = draw(6 * count, megabytes, seed)
-    sizes = (_bytes_for_each(**c) * c["outer"] * c["length"] * c["inner"] / 1e6 for c in cases)
-    return [case for case, size in zip(cases, sizes, strict=True) if size >= least][:count]
 
 
 def draw_lstms(count: int, seed: int) -> list[dict[str, Any]]:
@@ -127,7 +120,7 @@ def trial(
     outer: int,
     length: int,
     inner: int,
-    offset: int,
+    offset: int = 0,
     seed: int = 0,
 ) -> Trial:
     """``offset`` is how many elements past an aligned address the large inputs start."""

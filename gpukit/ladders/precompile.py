@@ -93,7 +93,7 @@ def _crf(steps: int, batch: int, tags: int) -> None:
     crf_backward(crf_loss(empty((steps, batch, tags)), gold, empty((tags, tags))).state)
 
 
-def _slices(operation: str, direction: str, dtype: str, offset: int, **sizes: int) -> None:
+def _slices(operation: str, direction: str, dtype: str, offset: int = 0, **sizes: Any) -> None:
     shape = (sizes["outer"], sizes["length"], sizes["inner"])
     forward = direction == "forward"
     axes = shape if sizes["inner"] > 1 else shape[:2]
