@@ -59,9 +59,10 @@ def layernorm(
 ) -> Any:
     """Return ``(x - mean) / sqrt(variance + eps) * weight + bias`` over the axes from ``axis`` on.
 
-    ``block_size`` is the most threads that a block may have: a power of two from 32 to 1024.
-    None leaves it to the planner (256 for ``block_per_row``). ``"auto"`` times them all on the
-    first call with this shape, and remembers the winner on disk.
+    ``block_size`` is the most threads that a block may have: a power of two from 32 to 1024, or
+    for ``block_per_row`` any multiple of 32. None leaves it to the planner (256 for that variant).
+    ``"auto"`` times the powers of two on the first call with this shape, and remembers the winner
+    on disk.
     """
     choose(VARIANTS, variant)
     given = floating(x, "x")
@@ -72,7 +73,7 @@ def layernorm(
             affine[name] = like(array, name, given.dtype, row_shape)
     eps = checked_eps(eps, given.dtype)
     if block_size is not None and block_size != "auto":
-        block_size = _checked_block_size(block_size)
+        block_size = _checked_block_size(block_size, variant)
     flags = {"WEIGHT": weight is not None, "BIAS": bias is not None}
 
     def run(sources: list[View], y: View) -> None:
@@ -156,9 +157,11 @@ def checked_eps(eps: Any, dtype: np.dtype) -> float:
     return value
 
 
-def _checked_block_size(block_size: Any) -> int:
-    if isinstance(block_size, str) or integer(block_size, "block_size") not in BLOCK_SIZES:
-        raise ValueError(f"block_size must be 'auto' or one of {BLOCK_SIZES}, not {block_size!r}")
+def _checked_block_size(block_size: Any, variant: str) -> int:
+    sizes = BLOCK_SIZES if variant == "tuned" else range(WARP, 1024 + 1, WARP)
+    if isinstance(block_size, str) or integer(block_size, "block_size") not in sizes:
+        kind = "a power of two" if variant == "tuned" else f"a multiple of {WARP}"
+        raise ValueError(f"block_size must be 'auto' or {kind} from 32 to 1024, not {block_size!r}")
     return int(block_size)
 
 
@@ -238,6 +241,7 @@ DEFAULT_CAP = 256  # A block has at most this many threads, unless the caller sa
 KEPT_VECTORS = 256  # A thread keeps its share of the row only if that is smaller than this.
 KEEPS = "layernorm_keeps_the_row"
 READS_AGAIN = "layernorm_reads_again"
+WORDS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}  # by their size in bytes
 
 
 class Design(NamedTuple):
@@ -272,16 +276,17 @@ def block_per_row_kernel(
     """
     vector, threads, name = design(job, fused=any(affine.values()))
     length = job.slices.length
+    access = widest_vector(job.itemsize, job.alignment, vector)
     kernel = builtin(
         "layernorm/block_per_row.cu",
         name,
-        NAME=name,
         KEEPS=name == KEEPS,
         T=C_TYPES[dtype],
         LENGTH=length,
         THREADS=threads,
         VECTOR=vector,
-        ACCESS=widest_vector(job.itemsize, job.alignment, vector),
+        ACCESS=access,
+        BITS=WORDS[access * job.itemsize],
         COUNTER="unsigned" if length < 2**31 else "Index",
         **affine,
     )

@@ -113,6 +113,16 @@ def test_block_sizes(variant, block_size):
     assert {geometry.block[0] for *_, geometry in watch.launches} == {block_size}
 
 
+def test_the_discussions_kernel_takes_any_number_of_warps():
+    x = normal((3, 8200))
+    with watching() as watch:
+        y = gpukit.layernorm(x, variant="block_per_row", block_size=384)
+    assert_close(y, reference.layernorm(x))
+    assert watch.launches[0][2].block[0] == 384
+    with pytest.raises(ValueError, match="a multiple of 32"):
+        gpukit.layernorm(x, variant="block_per_row", block_size=100)
+
+
 def test_a_short_row_does_not_reach_the_cap():
     with watching() as watch:
         gpukit.layernorm(normal((2, 260)), variant="block_per_row", block_size=512)
