@@ -8,6 +8,7 @@ import shlex
 import signal
 import sys
 import time
+import warnings
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -235,7 +236,9 @@ def _stop(number: int, _: Any) -> None:
 def main(arguments: list[str] | None = None) -> None:
     # jsonschema would import this optional parser, which takes seconds. Notebooks hold no IRIs.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
-    os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")  # An older ipykernel would warn.
+    # Colab's ipykernel and jupyter_client would warn of things that are nothing to the user.
+    os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")
+    warnings.filterwarnings("ignore", "Parsing dates", DeprecationWarning)
     if arguments is None:  # A caller in Python keeps its own handlers.
         for each in _SIGNALS:
             signal.signal(each, _stop)
