@@ -143,10 +143,16 @@ def _groups(times: range, size: int) -> list[range]:
     return [times[first : first + size] for first in range(0, len(times), size)]
 
 
-def _step_kernel(name: str, problem: Problem, *arrays: View | None) -> tuple[Builtin, Geometry]:
+def _step_kernel(
+    name: str, problem: Problem, array: View, discussed: bool
+) -> tuple[Builtin, Geometry]:
+    """``array`` is the caller's own, and so may not be aligned for vectors."""
     units = problem.batch * problem.hidden
+    if discussed:
+        kernel = builtin("lstm/pointwise.cu", name, T=C_TYPES[problem.dtype])
+        return kernel, geometry_of(ceil_div(units, 128), 128)
     limits = current().limits
-    aligned = alignment(*map(address, arrays))
+    aligned = alignment(address(array))
     # A small step is over as soon as its slowest thread is, so each should have little to do.
     most = 4 if units >= 1024 * limits.multiprocessors else 1
     vector = min(widest_vector(problem.dtype.itemsize, aligned, problem.hidden), most)
@@ -170,7 +176,7 @@ def stepwise_forward(
 
     Otherwise that product is already in ``segment.gates``, and the steps are replayed from a graph.
     """
-    kernel, geometry = _step_kernel("lstm_step", problem, problem.bias)
+    kernel, geometry = _step_kernel("lstm_step", problem, problem.bias, discussed)
     sizes = (problem.batch, problem.hidden)
     w_ih, w_hh = _repacked(problem) if discussed else (None, problem.w_hh)
 
@@ -207,8 +213,8 @@ def stepwise_backward(
     carried: Cell,
     dx: View | None = None,
 ) -> None:
-    """Fill ``dgates`` and update ``carried``. With ``dx``, that is found on the way."""
-    kernel, geometry = _step_kernel("lstm_step_backward", problem, dy)
+    """Fill ``dgates`` and update ``carried``. With ``dx``, go as the discussion did and fill it."""
+    kernel, geometry = _step_kernel("lstm_step_backward", problem, dy, discussed=dx is not None)
     sizes = (problem.batch, problem.hidden)
 
     def steps(times: range = segment.times[::-1]) -> None:

@@ -330,5 +330,7 @@ def test_bad_arguments_are_named():
 def launch_every_kernel():
     for dtype, hidden in [("float16", 32), ("bfloat16", 700), ("float64", 128), ("float32", 2048)]:
         x, weight = gpukit.empty((2, 16, hidden), dtype), gpukit.empty((4 * hidden, hidden), dtype)
-        y, _, _, state = gpukit.lstm(x, weight, weight, gpukit.empty(4 * hidden, dtype))
-        gpukit.lstm_backward(y, state)
+        bias = gpukit.empty(4 * hidden, dtype)
+        for variant in ("tuned", "saved_state"):
+            y, _, _, state = gpukit.lstm(x, weight, weight, bias, variant=variant)
+            gpukit.lstm_backward(y, state)
