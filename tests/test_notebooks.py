@@ -43,8 +43,8 @@ NOTEBOOKS = {
         tiny="",
     ),
     "lstm_backward": Notebook(
-        few="-p step_counts 10 -p widths 64 -p shapes 16,128 -p dtypes float32",
-        tiny="",
+        few="-p step_counts 10 -p widths 64 -p shapes 16,128",
+        tiny="-p steps 3 -p batch 2 -p hidden 8 -p step_counts 3 -p widths 8 -p shapes 2,8",
     ),
     "crf_gpu_utilization": Notebook(
         few="-p tag_counts 8 -p step_counts 16 -p batch_sizes 10 -p shapes 64,10,64",
