@@ -4,9 +4,18 @@
 #pragma once
 #include "../common/numbers.cuh"
 
-struct Largest : Max { __device__ static Real of(Real x) { return x; } };
-struct Total : Sum { __device__ static Real of(Real x) { return x; } };
-struct TotalExp : Sum { __device__ static Real of(Real x) { return Math::exp_of(x); } };
+struct Largest {
+  static constexpr Real identity = LOWEST;  // the most negative finite value
+  __device__ static Real of(Real x) { return x; }
+  __device__ static Real combine(Real a, Real b) { return fmax(a, b); }
+};
+struct Total {
+  static constexpr Real identity = 0;
+  __device__ static Real of(Real x) { return x; }
+  __device__ static Real combine(Real a, Real b) { return a + b; }
+};
+struct TotalExp : Total { __device__ static Real of(Real x) { return Math::exp_of(x); } };
+
 struct Subtract { __device__ static Real of(Real x, Real, Real peak) { return x - peak; } };
 struct SubtractExp { __device__ static Real of(Real x, Real, Real peak) { return Math::exp_of(x - peak); } };
 struct SubtractLog { __device__ static Real of(Real x, Real, Real sum) { return x - Math::log_of(sum); } };
