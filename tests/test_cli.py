@@ -73,7 +73,7 @@ def test_a_users_notebook_runs_in_this_python_and_its_text_stays_text(tmp_path):
         ("run maxout_parallelism -p pieces -1", "parameter pieces"),
         ("run maxout_parallelism -p shapes 4,5", "shapes cannot be '4,5'"),
         ("run maxout_parallelism -p dtype half", "'float16' or 'bfloat16'"),
-        ("run softmax_dims -p directions Forward", "'forward' or 'backward'"),
+        ("run softmax_dims -p volume 4,5", "volume cannot be '4,5'"),
         ("run layernorm_block_size -p block_sizes []", "at least 1 item"),
         ("run twice.ipynb -p n 3", "sets n again"),
         ("run twice.ipynb -p m 3", "outside its first parameters cell"),

@@ -32,10 +32,8 @@ NOTEBOOKS = {
         tiny="-p batch_sizes 8 -p output_counts 2 -p piece_counts 3 -p shapes 4,5,3",
     ),
     "softmax_dims": Notebook(
-        few="-p sizes 64,256 -p drawn 24 -p matrices [] -p images [] -p long_rows [] "
-        "-p long_half_rows [] -p directions forward -p peers torch",
-        tiny="-p volume 3,4,8 -p classes 4,8 -p matrices [] -p images [] -p long_rows [] "
-        "-p long_half_rows [] -p sizes 8 -p drawn 0 -p directions forward",
+        few="-p sizes 64,256 -p drawn 24",
+        tiny="-p volume 3,4,8 -p classes 4,8 -p sizes 8 -p drawn 0",
     ),
     "layernorm_block_size": Notebook(
         few="-p lengths 512,2096 -p repeats 2 -p shapes 64,1024 -p long_shapes [] "

@@ -93,7 +93,7 @@ def test_a_records_own_parameters_are_the_defaults(tmp_path):
     ("arguments", "unmeasured"),
     [
         ("layernorm_block_size -p block_sizes 256,512 -p few 8192", ["1", "2a", "2b", "6"]),
-        ("softmax_dims -p sizes 64 -p directions backward", ["4a", "4b"]),
+        ("softmax_dims -p sizes 64", ["4a", "4b"]),
     ],
 )
 @pytest.mark.slow
