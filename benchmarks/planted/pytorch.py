@@ -1,5 +1,3 @@
-# ruff: noqa: ANN001, ANN201
-# mypy: ignore-errors
 """Twenty changes in PyTorch and Triton for ``causes.py``: ten of one kernel, and ten of several.
 
 What each should give is model-labelled from its code alone, and not from any explanation of it.
@@ -18,6 +16,7 @@ N = 2**26
 BLOCK = 1024
 SIDE = 4096
 ROW = 16384
+Work = Callable[[], Any]
 PRODUCT = "gemm|nvjet|xmma|cutlass"
 SPILLING = {"spills", "registers limit occupancy", "extra traffic"}
 
@@ -25,12 +24,14 @@ SPILLING = {"spills", "registers limit occupancy", "extra traffic"}
 class Pair(NamedTuple):
     kernel: str  # The first row of the table must match this pattern.
     true_causes: set[str]  # Any other cause is false. To give none is never false.
-    clean: Callable[[], Any]
-    planted: Callable[[], Any]
+    clean: Work
+    planted: Work
 
 
 @triton.jit
-def permute(x, y, load_rows: tl.constexpr, store_rows: tl.constexpr, n: tl.constexpr):
+def permute(
+    x: tl.tensor, y: tl.tensor, load_rows: tl.constexpr, store_rows: tl.constexpr, n: tl.constexpr
+) -> None:
     """Copy, going down the columns of a matrix of so many rows. One row is a plain copy."""
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     values = tl.load(x + at % load_rows * (n // load_rows) + at // load_rows)
@@ -38,7 +39,7 @@ def permute(x, y, load_rows: tl.constexpr, store_rows: tl.constexpr, n: tl.const
 
 
 @triton.jit
-def series(x, y, dtype: tl.constexpr):
+def series(x: tl.tensor, y: tl.tensor, dtype: tl.constexpr) -> None:
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     value = tl.load(x + at).to(dtype)
     total = value
@@ -48,21 +49,21 @@ def series(x, y, dtype: tl.constexpr):
 
 
 @triton.jit
-def scale(x, y, n):
+def scale(x: tl.tensor, y: tl.tensor, n: tl.tensor) -> None:
     for first in range(tl.program_id(0) * 1024, n, tl.num_programs(0) * 1024):
         at = first + tl.arange(0, 1024)
         tl.store(y + at, 2 * tl.load(x + at))
 
 
 @triton.jit
-def accumulate(x, sums, spacing: tl.constexpr):
+def accumulate(x: tl.tensor, sums: tl.tensor, spacing: tl.constexpr) -> None:
     """Add each element to a sum of its own, or with a spacing of 0 to one of 32."""
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     tl.atomic_add(sums + at % 32 + at // 32 * spacing, tl.load(x + at), sem="relaxed")
 
 
 @triton.jit
-def normalize(x, y, length: tl.constexpr):
+def normalize(x: tl.tensor, y: tl.tensor, length: tl.constexpr) -> None:
     at = tl.program_id(0) * length + tl.arange(0, length)
     row = tl.load(x + at).to(tl.float32)
     centred = row - tl.sum(row) / length
@@ -71,7 +72,7 @@ def normalize(x, y, length: tl.constexpr):
 
 
 @triton.jit
-def add_digits(x, y, base, is_known: tl.constexpr):
+def add_digits(x: tl.tensor, y: tl.tensor, base: tl.tensor, is_known: tl.constexpr) -> None:
     """Add the digits of each index. A known base is divided by with a shift."""
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     divisor = tl.cast(4 if is_known else base, tl.uint32)
@@ -83,8 +84,8 @@ def add_digits(x, y, base, is_known: tl.constexpr):
     tl.store(y + at, total)
 
 
-def _launch(kernel, programs, *args, **options):
-    def work():
+def _launch(kernel: Any, programs: int, *args: Any, **options: int) -> Work:
+    def work() -> None:
         kernel[programs,](*args, **options)
 
     return work
@@ -93,7 +94,7 @@ def _launch(kernel, programs, *args, **options):
 def of_one_kernel(device: str = "cuda") -> dict[str, Pair]:
     x, y = torch.randn(N, device=device), torch.zeros(N, device=device)
 
-    def copy(load_rows, store_rows):
+    def copy(load_rows: int, store_rows: int) -> Work:
         return _launch(permute, N // BLOCK, x, y, load_rows, store_rows, N)
 
     aligned, odd = (torch.randn(n, n, device=device).half() for n in (SIDE, SIDE - 1))
@@ -152,26 +153,26 @@ def of_one_kernel(device: str = "cuda") -> dict[str, Pair]:
 
 
 def of_several_kernels(device: str = "cuda") -> dict[str, Pair]:
-    def randn(*shape):
+    def randn(*shape: int) -> Any:
         return torch.randn(shape, device=device).bfloat16()
 
     x, up, down = randn(SIDE, 1024), randn(ROW, 1024) / 32, randn(1024, ROW) / 128
 
-    def mlp(middle):
+    def mlp(middle: Callable[[Any], Any]) -> Work:
         return lambda: fn.linear(middle(fn.linear(x, up)), down).tanh()
 
-    def in_place(kernel, programs, *args, **options):
-        def middle(hidden):
+    def in_place(kernel: Any, programs: int, *args: Any, **options: int) -> Callable[[Any], Any]:
+        def middle(hidden: Any) -> Any:
             _launch(kernel, programs, hidden, hidden, *args, **options)()
             return hidden
 
         return middle
 
-    def twice():
+    def twice() -> Any:
         fn.linear(x, up)
         return mlp(fn.gelu)()
 
-    def convolution(layout):
+    def convolution(layout: Any) -> Work:
         image, weight = (each.contiguous(memory_format=layout) for each in pictures)
         return lambda: fn.conv2d(image, weight, padding=1).relu()
 

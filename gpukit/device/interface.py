@@ -80,6 +80,7 @@ class Ledger:
         default_factory=list
     )  # These were handed out during the call.
     update: Callable[[], None] = lambda: None  # This adds what another library has handed out.
+    peaks: dict[str, int] = field(default_factory=dict)  # By library, the most new bytes at once.
 
     def note(self, fresh: Allocation) -> None:
         """Note an allocation that was made during the call, and poisoned with its margins."""

@@ -82,9 +82,9 @@ def show(make: Callable[[], Any]) -> None:
     try:
         thing = make()
         if isinstance(thing, Explanation):
+            _html(thing.html(), str(thing))
             if drawn := thing.figure:
                 _show_figure(drawn)
-            _html(f"<p>{escape(' '.join(thing.sentences) if drawn else thing)}</p>", str(thing))
             return
         if isinstance(thing, Grid | Axes):
             thing = layout.in_our_style(thing)

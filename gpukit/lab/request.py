@@ -1,7 +1,7 @@
 """An experiment makes a request of a GPU or of a record, and gets cases back."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,7 @@ from pydantic import PrivateAttr
 
 from gpukit.digests import FilesRead
 from gpukit.errors import OutOfMemoryError, UnavailableError
-from gpukit.measure.counters import NOT_ALONE
 from gpukit.measure.trial import Trial
-from gpukit.results.explanation import Explanation
 from gpukit.results.record import Case
 from gpukit.results.timing import WHOLE_CASE, Timing
 
@@ -48,16 +46,11 @@ class Provenance:
 class LiveCase(Case):
     """A case of a running experiment reads hardware counters when they are first asked for."""
 
-    _count: Callable[[list[str]], None] | None = PrivateAttr(None)
     _finding: Any = PrivateAttr(None)  # This Finding holds the case.
 
     @classmethod
     def of(cls, case: Case) -> "LiveCase":
         return cls.model_construct(**dict(case))
-
-    @property
-    def can_count(self) -> bool:
-        return self._count is not None
 
     def rows(self) -> list[dict[str, Any]]:
         why = self._finding and self._finding.say_if_out_of_date()
@@ -68,26 +61,6 @@ class LiveCase(Case):
         if self._finding:
             self._finding.say_if_out_of_date()
         return super()._trusted(name)
-
-    def explain(self, name: str, over: str) -> Explanation:
-        self.speedup(name, over)  # If there is no speed-up, this raises before any GPU work.
-        self._read_counters([name, over])
-        return super().explain(name, over)
-
-    def counters(self, *contenders: str) -> Any:
-        self._read_counters(contenders or self.contenders)
-        return super().counters(*contenders)
-
-    def _read_counters(self, names: Iterable[str]) -> None:
-        timed = [name for name in dict.fromkeys(names) if self.timed(name)]
-        lacking = [name for name in timed if _worth_counting(self[name])]
-        if lacking and self._count:
-            self._finding.require_current()  # Another build's counters would explain nothing.
-            self._count(lacking)
-
-
-def _worth_counting(timing: Timing) -> bool:
-    return not timing.counted and timing.uncounted in (None, NOT_ALONE)
 
 
 def trial_of(setup: Callable[[], Any]) -> Trial:

@@ -74,9 +74,7 @@ class Session:
             seed = self.record.seed + len(self._bytes)
             trial = self._sanitizer.apply(request.name, trial)
             if self.leaves_record:
-                # Other contenders' counters are read later, if they are asked for.
-                counters = bool(trial.remote)
-                race, watches = measure(trial, request.cold, request.budget, seed, counters)
+                race, watches = measure(trial, request.cold, request.budget, seed)
             else:
                 race, watches = verify(trial)
             return dict(race) | {"twins": change.twins_in(trial, watches)}
@@ -86,7 +84,7 @@ class Session:
         )
         cases, provenance = self._each(request, pending, run)
         for case, (_, setup) in zip(cases, request.cases, strict=True):
-            case._count = functools.partial(_count, case, setup)
+            case._count = functools.partial(_count, setup)
         return cases, provenance
 
     def observe(self, request: Request) -> tuple[list[LiveCase], Provenance]:
@@ -163,12 +161,10 @@ def _may_be_reused(case: Case) -> bool:
     return not any(timing.status in ("failed", "skipped") for timing in case.timings.values())
 
 
-def _count(case: Case, setup: Callable[[], Trial], names: list[str]) -> None:
+def _count(setup: Callable[[], Trial], case: LiveCase, names: list[str]) -> None:
+    case._finding.require_current()  # Another build's counters would explain nothing.
     current().make_room()
-    trial = setup()
-    # An isolated side can be counted only during its race.
-    local = [name for name in names if name not in trial.remote]
-    add_counters(case, trial, local)
+    add_counters(setup(), case, names)
     case.take_out_paths()
 
 

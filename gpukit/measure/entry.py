@@ -45,6 +45,8 @@ class Measurements:
     function: str | None = None
     launches: list[Launch] = field(default_factory=list)
     extra_bytes: int | None = None
+    peak_bytes: int | None = None
+    ran_eagerly: bool = False
     host_us: float | None = None
     wall_us: float | None = None
     method: Literal["gated", "graph", "ungated"] = "gated"
@@ -55,7 +57,9 @@ class Measurements:
     tick: float = 0
     doubt: str = ""
     kernels: list[KernelRun] | None = None
+    copies: list[KernelRun] | None = None
     uncounted: str | None = None
+    counted_beside_others: bool = False
 
 
 @dataclass(eq=False)
@@ -87,6 +91,7 @@ class Entry:
 
     passed: bool = False  # It has passed a check that can fail.
     checked: bool = False  # Nothing has cast doubt on that.
+    is_reference: bool = False  # The others are held to its result.
     is_excused: bool = False  # It is outside the tolerance, for a reason that has been shown.
     error: float | None = None  # The check measured this error.
     dropout: Dropout | None = None  # This says why it left the race.
@@ -137,6 +142,7 @@ class Entry:
             status=self._status(),
             note=self.note,
             checked=self.checked,
+            is_reference=self.is_reference,
             error=self.error,
             **vars(self.measured),
         )

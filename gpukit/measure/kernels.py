@@ -20,7 +20,7 @@ from gpukit.results.kernels import KernelRun
 
 MAX_COUNTED = 256  # Later launches are taken to be like earlier ones of the same kernel.
 _MARK = "gpukit_mark"
-_LONGEST_NAME = 140
+_MAX_NAME = 240  # PyTorch names the operation deep in a template's arguments.
 _RESOURCES = ("registers", "shared_bytes", "local_bytes")
 _QUICK_US = 2000  # Work that is quicker than this is traced three times, and the median is kept.
 
@@ -34,6 +34,7 @@ class Subject:
         self._cold = cold
         self.repeats = 3 if us < _QUICK_US else 1
         self.order: list[Any] = []  # Tracing fills in the name and geometry of each launch.
+        self.copies: list[KernelRun] = []  # It also lists the copies and memsets.
 
     def prepare(self) -> None:
         if not self._cold:
@@ -71,7 +72,7 @@ def trace(subjects: Sequence[Subject]) -> list[list[KernelRun]]:
     for raw in sorted(seen.activities, key=lambda raw: (raw.call, raw.start)):
         if raw.name == _MARK:
             stretches.append([])
-        elif raw.kind == "kernel":
+        else:
             stretches[-1].append(raw)
     if len(stretches) != 1 + 2 * sum(subject.repeats for subject in subjects):
         raise UnavailableError(
@@ -82,21 +83,24 @@ def trace(subjects: Sequence[Subject]) -> list[list[KernelRun]]:
     for subject in subjects:
         repeated = [next(calls) for _ in range(subject.repeats)]
         repeated.sort(key=lambda call: sum(raw.end - raw.start for raw in call))
-        found.append(_distinct(subject, repeated[len(repeated) // 2]))
+        call = repeated[len(repeated) // 2]
+        launches = [raw for raw in call if raw.kind == "kernel"]
+        subject.order = [(raw.name, raw.launch) for raw in launches]
+        subject.copies = _distinct([raw for raw in call if raw.kind != "kernel"])
+        found.append(_distinct(launches))
     return found
 
 
-def _distinct(subject: Subject, call: list[Raw]) -> list[KernelRun]:
+def _distinct(call: list[Raw]) -> list[KernelRun]:
     kernels: dict[Any, KernelRun] = {}
-    subject.order = [(raw.name, raw.launch) for raw in call]
-    for key, raw in zip(subject.order, call, strict=True):
-        if key not in kernels:
-            sizes: Any = dict(zip(_RESOURCES, raw.launch[6:], strict=True))
-            sizes |= {"grid": raw.launch[:3], "block": raw.launch[3:6]}
-            sizes |= _occupancy(
-                math.prod(sizes["block"]), sizes["registers"], sizes["shared_bytes"]
-            )
-            name = raw.name.removeprefix("void ")[:_LONGEST_NAME]
+    for raw in call:
+        if (key := (raw.name, raw.launch)) not in kernels:
+            launch = raw.launch or (0,) * 9
+            sizes: Any = dict(zip(_RESOURCES, launch[6:], strict=True))
+            sizes |= {"grid": launch[:3], "block": launch[3:6]}
+            if threads := math.prod(sizes["block"]):
+                sizes |= _occupancy(threads, sizes["registers"], sizes["shared_bytes"])
+            name = raw.name.removeprefix("void ")[:_MAX_NAME]
             kernels[key] = KernelRun(name=name, calls=0, us=0, **sizes)
         kernels[key].calls += 1
         kernels[key].us = round(kernels[key].us + (raw.end - raw.start) / 1000, 3)
@@ -150,7 +154,7 @@ def _require_no_fault() -> None:
     try:
         current().synchronize()
     except DeviceError as fault:
-        when = "It happened while CUPTI read the counters, which counters=False leaves out."
+        when = "It happened while CUPTI read the counters, and not in a timed call."
         raise DeviceError(f"{fault} {when}") from None
 
 

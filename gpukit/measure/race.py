@@ -12,7 +12,7 @@ from gpukit.measure import other_processes, timer as timing
 from gpukit.measure.baselines import baselines_for, outruns_the_copies, peak_for
 from gpukit.measure.check.matching import Check
 from gpukit.measure.check.referee import Referee, checked
-from gpukit.measure.counters import record_kernels
+from gpukit.measure.counters import count_when_asked, let_go_of_earlier_races, record_all_kernels
 from gpukit.measure.entry import Entry
 from gpukit.measure.harness.contender import Contender
 from gpukit.measure.rounds import Sampled, sample_rounds
@@ -55,7 +55,7 @@ def race(
     wall: bool | Collection[str] = False,
     budget: float = 1.0,
     seed: int | None = None,
-    counters: bool = True,
+    counters: bool | None = None,
 ) -> Race:
     """Time functions that each queue the same work on the GPU and return its output.
 
@@ -72,18 +72,20 @@ def race(
     wall: likewise, those whose time should include the host's, as a caller would feel it.
     budget: seconds of sampling after which to stop, even if the intervals are still wide.
     seed: for the order within rounds.
-    counters: read each contender's hardware counters afterwards, which ``explain`` needs.
+    counters: True reads hardware counters now, and False never. By default ``explain`` reads them
+        by calling the contenders again, so the result holds on to those and to ``args``.
     """
     trial = Trial(contenders, check, nbytes, graph, wall, inputs, reset, flops, outputs, args)
     return measure(trial, cold, budget, seed, counters)[0]
 
 
 def measure(
-    trial: Trial, cold: bool, budget: float, seed: int | None, counters: bool = False
+    trial: Trial, cold: bool, budget: float, seed: int | None, counters: bool | None = False
 ) -> tuple[Race, list[Watch]]:
     """Run a race, step by step. Return its result, and what each contender launched."""
     timing.timer()  # This refuses the emulator before any work is done.
     trial.validate()
+    let_go_of_earlier_races()
     with current().keeping_memory(), ExitStack() as stack:
         try:
             referee = stack.enter_context(checked(trial))
@@ -109,7 +111,8 @@ def measure(
                 # An array was changing between samples. From now on it is restored.
                 conditions = _time(everyone, cold, budget, seed, heavy)
                 referee.check_again(timed_forms)
-            _record_kernels(referee, cold, counters)
+            record_all_kernels(referee, cold, bool(counters))
+        held_bytes = sum(each.view.nbytes for each in referee.state.snapshot.values)
         for contender in referee.remaining:
             contender.leave_results()
 
@@ -123,6 +126,8 @@ def measure(
     if flops:
         result.flops = float(flops)
         result.peak = _arithmetic_peak(referee)
+    if counters is None:
+        count_when_asked(result, trial, held_bytes)
     return result, _watches(trial, referee)
 
 
@@ -187,14 +192,6 @@ def _time(
     if conditions:
         conditions.other_processes = other_processes.without_workers(conditions.other_processes)
     return conditions
-
-
-def _record_kernels(referee: Referee, cold: bool, counters: bool) -> None:
-    """Each process traces its own contenders, all at once."""
-    allies = len(other_processes.workers)  # A side has as many: ourselves, and the other sides.
-    record_kernels(referee.remaining, cold, counters, allies)
-    for remote in referee.remote:
-        remote.record_kernels(cold, counters, allies)
 
 
 def _arithmetic_peak(referee: Referee) -> Peak:

@@ -107,7 +107,8 @@ def _sample_eager_calls(runners: Sequence[Sampled], shuffler: np.random.Generato
         and runner.entry.measured.method != "ungated"
         and runner.entry.name not in (*COPIES, EMPTY)
     }
-    if all((each.entry.measured.host_us or 0) < MAY_BIND * us for each, us in gpu_us.items()):
+    gated = [each for each in gpu_us if each.entry.measured.method == "gated"]
+    if all((each.entry.measured.host_us or 0) < MAY_BIND * gpu_us[each] for each in gated):
         return
     samples: dict[Sampled, list[float]] = {runner: [] for runner in gpu_us}
     order = list(samples)

@@ -84,7 +84,7 @@ class Runner:
     def sample_eager(self, gpu_us: float) -> float:
         if self.entry.in_race:
             with self.entry.dropping_out_on_error():
-                us = timing.eager_sample(self.contender.work, self._prepare, gpu_us)
+                us = timing.eager_sample(self.work, self._prepare, gpu_us)
                 self._leaves_threads = self._leaves_threads and host_threads.await_rest()
                 return round(us, 2)
         return math.nan

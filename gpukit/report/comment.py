@@ -1,17 +1,20 @@
 """The comment for a pull request, which sets each contender of a small run against the first."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpukit.report.templating import as_text, render, table
 from gpukit.results.record import Case, Record
-from gpukit.results.statistics import Estimate
+from gpukit.results.statistics import Estimate, readable, simultaneous
 from gpukit.results.summary import Summary
 from gpukit.results.timing import NotMeasured, Timing
 
 MAX_ROWS = 40  # A run with more pairs than this lists none, so that its comment stays short.
 MAX_EXPLAINED = 4
+MAX_KERNELS = 3
+SLOWER_EAGER = 1.1  # A host is noisy, so eager calls must surely take this many times as long.
 
 
 class Pair(NamedTuple):
@@ -27,10 +30,6 @@ class Pair(NamedTuple):
             return self.case.speedup(self.name, self.baseline)
         except NotMeasured:
             return None
-
-    @property
-    def is_slower(self) -> bool:
-        return self.speedup is not None and self.speedup.high < 1
 
 
 def pairs_in(cases: Sequence[Case]) -> list[Pair]:
@@ -64,14 +63,34 @@ def of_run(summary: Summary, record: Record, command: str) -> str:
         functions=list(dict.fromkeys(filter(None, functions))),
         tables=list(_tables(pairs, several_sweeps)) if len(pairs) <= MAX_ROWS else [],
         notes=list(dict.fromkeys(_notes(pairs))),
-        explanations=[Case.explain(p.case, p.name, p.baseline) for p in to_explain(record.cases)],
+        explanations=[_explanation(pair) for pair in to_explain(record.cases)],
         command=command,
         text=as_text,
     )
 
 
 def _slower(pairs: Sequence[Pair]) -> list[Pair]:
-    return sorted((pair for pair in pairs if pair.is_slower), key=lambda pair: pair.speedup or ())
+    """Return the pairs that lost, the worst first. Of many that are alike, none does by luck."""
+    timed = [(pair, s) for pair in pairs if pair.name != pair.baseline and (s := pair.speedup)]
+    if not timed:
+        return []
+    _, _, highs = simultaneous([speedup for _, speedup in timed]).T
+    _, _, eager_highs = simultaneous([speedup.eager or speedup for _, speedup in timed]).T
+    is_slower = (highs < 1) | (eager_highs < 1 / SLOWER_EAGER)
+    lost = sorted(itertools.compress(timed, is_slower), key=lambda each: _worst(each[1]))
+    return [pair for pair, _ in lost]
+
+
+def _worst(speedup: Estimate) -> float:
+    return min(speedup.value, (speedup.eager or speedup).value)
+
+
+def _explanation(pair: Pair) -> str:
+    found = pair.case.explain_as_recorded(pair.name, pair.baseline)
+    rows = found.first_rows(MAX_KERNELS)
+    kernels = table([*map(as_text, rows[0])], ([*row.values()] for row in rows)) if rows else ""
+    parts = [as_text(f"{found.headline}."), kernels.strip(), as_text(" ".join(found.sentences))]
+    return "\n\n".join(filter(None, parts))
 
 
 def _label(case: Case, with_sweep: bool) -> str:
@@ -81,6 +100,8 @@ def _label(case: Case, with_sweep: bool) -> str:
 def _loss(pair: Pair, with_sweep: bool) -> str:
     ratio = pair.case.speedup(pair.baseline, pair.name)
     takes = f"at {_label(pair.case, with_sweep)}, {pair.name} takes"
+    if ratio.eager:
+        return f"{takes} this many times as long as {pair.baseline}: {ratio}"
     if ratio.value >= 2:
         times, least, most = (f"{each:.2f}×" for each in ratio)
         return f"{takes} {times} as long as {pair.baseline} [{least}, {most}]"
@@ -101,12 +122,16 @@ def _row(pair: Pair, with_sweep: bool) -> dict[str, str]:
     shares = {row["contender"]: row.get("of_limit", math.nan) for row in case.rows()}
     both = list(dict.fromkeys([baseline, name]))
     error = case[name].error
-    limit = " → ".join(f"{shares[each]:.0%}" for each in both) if pair.speedup else ""
+    speedup = pair.speedup
+    peaks = [case[each].peak_bytes or 0 for each in both]
+    memory = " → ".join(readable(each / 1e6) for each in peaks) if speedup and all(peaks) else ""
+    limit = " → ".join(f"{shares[each]:.0%}" for each in both) if speedup else ""
     return {
         "Case": _label(case, with_sweep),
         "Inputs": case.inputs or "",
         **{f"Time of {n}": _time(case, n, timing) for n, timing in case.alike(*both).items()},
-        "Speed-up [99% interval]": str(pair.speedup or "") if name != baseline else "",
+        "Speed-up [99% interval]": speedup.in_words() if speedup and name != baseline else "",
+        "Peak memory (MB)": memory,
         "Relative error": "" if error is None else f"{error:.2g}",
         "Share of the limit": "" if "nan" in limit else limit,
     }
@@ -122,4 +147,4 @@ def _notes(pairs: Sequence[Pair]) -> Iterator[str]:
         yield from (f"At {case.label}, {each}." for each in case.caveats(*names) if case.label)
         for name in names:
             notes = case[name].note.split("; ") if case[name].result == "right" else []
-            yield from (f"{name}: {n}." for n in notes if n and "held to its result" not in n)
+            yield from (f"{name}: {note}." for note in notes if note)

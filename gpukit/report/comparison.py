@@ -3,7 +3,6 @@
 import base64
 import math
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from gpukit.results.compare import FAILURES, Comparison, Row
 from gpukit.results.timing import Timing
 
 COLUMNS = ("case", "contender", "old µs", "new µs", "change", "interval", "verdict")
+KERNELS = "kernels, old / new"
 
 
 def _time(timing: Timing | None) -> str:
@@ -24,8 +24,8 @@ def _time(timing: Timing | None) -> str:
     return f"{timing.time.value:,.2f}"
 
 
-def cells(comparison: Comparison) -> Iterator[list[str]]:
-    """Yield the table's rows: new faults first, and then the largest changes."""
+def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
+    """Return the table's columns and rows: new faults first, and then the largest changes."""
 
     def place(row: Row) -> tuple[Any, ...]:
         size = abs(math.log(row.ratio.value)) if row.ratio else 0
@@ -33,22 +33,33 @@ def cells(comparison: Comparison) -> Iterator[list[str]]:
         is_quiet = row.verdict in ("no difference", "not timed")
         return not is_new_fault, row.verdict not in FAILURES, is_quiet, -size
 
-    for case, contender, old, new, ratio, verdict, _ in sorted(comparison.shown, key=place):
+    rows = []
+    for row in sorted(comparison.shown, key=place):
+        case, contender, old, new, ratio, verdict, _ = row
         change, low, high = (f"{each - 1:+.1%}" for each in ratio) if ratio else ("", "", "")
         interval = f"{low} to {high}" if ratio and comparison.same_gpu else ""
-        yield [case, contender, _time(old), _time(new), change, interval, verdict]
+        times = _time(old), _time(new)
+        rows.append([case, contender, *times, change, interval, row.other_kernels, verdict])
+    if any(row[-2] for row in rows):
+        return [*COLUMNS[:-1], KERNELS, COLUMNS[-1]], rows
+    return [*COLUMNS], [[*row[:-2], row[-1]] for row in rows]
 
 
 def terminal(comparison: Comparison) -> str:
-    rows = [[re.sub(r"[\x00-\x1f\x7f]", " ", cell) for cell in row] for row in cells(comparison)]
-    widths = [max(map(len, column)) for column in zip(COLUMNS, *rows, strict=True)]
+    columns, rows = cells(comparison)
+    rows = [[_printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
     rule = ["-" * width for width in widths]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (COLUMNS, rule, *rows)]
-    return "\n".join([*lines, "", comparison.headline])
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, rule, *rows)]
+    return "\n".join([*lines, "", _printable(comparison.headline)])
+
+
+def _printable(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f]", " ", text)
 
 
 def markdown(comparison: Comparison) -> str:
-    return f"{as_text(comparison.headline)}\n\n{markdown_table(COLUMNS, cells(comparison))}"
+    return f"{as_text(comparison.headline)}\n\n{markdown_table(*cells(comparison))}"
 
 
 def names_of(old: Path, new: Path) -> tuple[str, str]:
@@ -64,8 +75,8 @@ def html(comparison: Comparison, names: tuple[str, str] = ("old", "new")) -> str
     image, alt = _side_by_side(comparison, timed) if timed else ("", "")
     gpus = comparison.old_gpu, comparison.new_gpu
     runs = zip(("Old", "New"), names, gpus, comparison.dates or (), strict=False)
-    rows = list(cells(comparison))
-    values = {"headline": comparison.headline, "columns": COLUMNS, "rows": rows, "runs": runs}
+    columns, rows = cells(comparison)
+    values = {"headline": comparison.headline, "columns": columns, "rows": rows, "runs": runs}
     return render("comparison.html", title="Two runs compared", image=image, alt=alt, **values)
 
 

@@ -1,24 +1,24 @@
-"""A table of rules over hardware counters says why one contender is slower than another.
+"""A table of rules over hardware counters says why one kernel is slower than its counterpart.
 
 A rule looks at the slower and the faster. If it applies, it gives the microseconds of the slower's
 time that its cause can explain, and a sentence. That time is mostly the product of three things:
 
-    the kernels' time  ×  how far they wait on some unit  ×  the share of its work that is excess
+    the kernel's time  ×  how far it waits on some unit  ×  the share of its work that is excess
 
 So stores that are badly coalesced, but are a thousandth of the traffic, explain next to nothing.
-Causes are ranked by that time. Those that account for the difference keep the table's order, which
-puts the specific before their symptoms.
+The cause is the first rule that explains most of the difference: the table puts the specific before
+their symptoms. A rule that needs a counter which was not read does not apply.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from gpukit.results.kernels import SECTOR_BYTES
+from gpukit.results.kernels import SECTOR_BYTES, KernelRun, combined
 from gpukit.results.statistics import readable
 
-Counts = defaultdict[str, float]  # These are the counters, with times and launches added.
+Counts = dict[str, float]  # These are one kernel's counters, with its time and its launch added.
 Found = tuple[float, str] | None  # A rule that applies gives its microseconds and a sentence.
 
 UNITS = {
@@ -32,37 +32,28 @@ UNITS = {
     "special_pct": "exponentials and conversions",
     "issue_pct": "issuing instructions",
 }
-_STALLS = {
-    "memory": "for loads to return",
-    "memory_queue": "for room to queue a load or a store",
-    "shared": "for shared memory",
-    "shared_queue": "for room to queue a use of shared memory",
-    "barrier": "at barriers",
-    "arithmetic": "for an arithmetic unit",
-    "dependency": "for the instruction before",
-}
 BUSY = 60  # A unit that is at this per cent of its peak is what bounds a kernel.
-ENOUGH = 0.6  # A cause that explains this share of the difference accounts for it.
-TOO_LITTLE = 0.15  # One that explains less than this share is not named.
+ENOUGH = 0.5  # What explains this share of a difference accounts for it.
 _MEMORY_STALLS = ("stall_memory_pct", "stall_memory_queue_pct")
 _SHARED_STALLS = ("stall_shared_pct", "stall_shared_queue_pct")
 
 
-def bound(counts: Counts) -> str:
-    """Say what holds one contender back."""
-    outside = 1 - counts["kernel_us"] / counts["us"]
-    if outside > 0.5:
-        return (
-            f"spends {outside:.0%} of its time outside its kernels: on launches, copies or the host"
-        )
-    unit = max(UNITS, key=counts.__getitem__)
-    if counts[unit] >= BUSY:
-        return f"is bound by {UNITS[unit]}, at {counts[unit]:.0f}% of the peak"
-    stall = max(_STALLS, key=lambda name: counts[f"stall_{name}_pct"])
-    return (
-        f"keeps no unit over {math.ceil(counts[unit])}% busy, and its warps wait {_STALLS[stall]} "
-        f"{counts[f'stall_{stall}_pct']:.0f}% of the time"
-    )
+def _counts(kernel: KernelRun) -> Counts:
+    counts = combined([kernel]) | {
+        "kernel_us": kernel.us,
+        "blocks": math.prod(kernel.grid),
+        "registers": kernel.registers,
+        "shared_bytes": kernel.shared_bytes,
+        "resident_blocks": kernel.resident_blocks or 0,
+        "room_pct": kernel.room_pct or 0,
+        f"limited by {kernel.limited_by}": 1,
+    }
+    return counts | {"threads_pct": threads_pct(counts)}
+
+
+def threads_pct(counts: Counts) -> float:
+    """Return how much of the whole GPU's room for threads was filled, on average."""
+    return counts.get("occupancy_pct", 0) * counts.get("multiprocessors_pct", 0) / 100
 
 
 def _ratio(a: float, b: float) -> float:
@@ -71,36 +62,13 @@ def _ratio(a: float, b: float) -> float:
     return math.inf if a else 1
 
 
-def _launches(slow: Counts, fast: Counts) -> Found:
-    launches = f"makes {slow['launches']:,.0f} launches against {fast['launches']:,.0f}"
-    difference = slow["us"] - fast["us"]
-    if slow["repeated_us"] >= difference / 2:
-        return math.inf, (
-            f"{launches}: it runs the same kernels {slow['repeated_launches']:,.0f} more times, "
-            f"which takes {slow['repeated_us']:,.0f} µs, where the two differ by {difference:,.0f}"
-        )
-    idle = _idle_us(slow)
-    # One launch has no gaps, so its idle time is only the timer's own.
-    if slow["launches"] > 1 and idle - _idle_us(fast) >= difference / 2:
-        idling = f"runs no kernel for {idle:,.0f} of its {slow['us']:,.0f} µs"
-        return math.inf, f"{launches}, and {idling}"
-    us_each = slow["kernel_us"] / slow["launches"]
-    if slow["launches"] >= max(1.2 * fast["launches"], 8) and us_each < 5:
-        return math.inf, f"{launches}, too short at {us_each:.1f} µs each to keep the GPU busy"
-    return None
-
-
-def _idle_us(counts: Counts) -> float:
-    return counts["us"] - counts["kernel_us"]
-
-
 # How far a kernel waits on each kind of unit, from 0 to 1.
 
 
 def _on_memory(counts: Counts) -> float:
     waits = sum(counts[stall] for stall in _MEMORY_STALLS)
     l1_pct = counts["l1_pct"] * (1 - _shared_share_of_l1(counts))
-    return min(max(counts["dram_pct"], counts["l2_pct"], l1_pct, waits) / 100, 1)
+    return min(max(counts.get("dram_pct", 0), counts.get("l2_pct", 0), l1_pct, waits) / 100, 1)
 
 
 def _on_shared(counts: Counts) -> float:
@@ -236,16 +204,20 @@ def _occupancy(limit: str) -> Callable[[Counts, Counts], Found]:
         if filled > min(theirs / 1.3, 50) or not _is_waiting(slow):
             return None
         is_held_back = slow["blocks"] > slow["resident_blocks"] > 0 and slow["room_pct"] <= 50
-        limits = [each for each in ("registers", "shared memory") if slow[f"limited by {each}"]]
+        limits = [each for each in ("registers", "shared memory") if f"limited by {each}" in slow]
         if limit != (limits[0] if is_held_back and limits else ""):
             return None
+        if limit:  # It must be something in which the two differ.
+            size = "registers" if limit == "registers" else "shared_bytes"
+            if slow[size] <= fast[size] or slow["room_pct"] >= fast["room_pct"]:
+                return None
         why = {
-            "registers": f"with {slow['registers']:.0f} registers each",
-            "shared memory": f"with {slow['shared_bytes'] / 1024:.0f} kB of shared memory a block",
-            "": f"in {slow['blocks']:,.0f} blocks",
+            "registers": f"with {slow['registers']:.0f} registers each, ",
+            "shared memory": f"with {slow['shared_bytes'] / 1024:.0f} kB shared in a block, ",
+            "": f"in {slow['blocks']:,.0f} blocks, " * (slow["blocks"] < fast["blocks"]),
         }
         return _saving(slow, _ratio(theirs, filled)), (
-            f"runs too few threads at once: {why[limit]}, they fill {filled:.2g}% of the GPU's "
+            f"runs too few threads at once: {why[limit]}they fill {filled:.2g}% of the GPU's "
             f"room for threads, against {theirs:.2g}%"
         )
 
@@ -287,7 +259,7 @@ def _coalescing(kind: str) -> Callable[[Counts, Counts], Found]:
         is_worst = slow[f"sectors_per_{kind}"] > 24
         if not 1.5 <= more < math.inf or not _is_scattered(slow, fast, kind):
             return None
-        if _is_just_more_data(slow, fast, more) and not is_worst:
+        if not is_worst and _is_just_more_data(slow, fast, more):
             return None
         return us, (
             f"has uncoalesced {kind}s: a warp's {kind} touches {slow[f'sectors_per_{kind}']:.3g} "
@@ -298,13 +270,12 @@ def _coalescing(kind: str) -> Callable[[Counts, Counts], Found]:
 
 
 def _traffic(slow: Counts, fast: Counts) -> Found:
-    moved = _dram_bytes(slow)
-    more = _ratio(moved, _dram_bytes(fast))
+    more = _ratio(_dram_bytes(slow), _dram_bytes(fast))
     if not 1.2 <= more < math.inf or slow["dram_pct"] < 20:
         return None
     sentence = f"moves {more:.1f}× as many bytes to and from DRAM"
-    if moved > slow["nbytes"] > 0:
-        sentence += f", and {moved / slow['nbytes']:.1f}× the bytes that it needs"
+    if 0 < _sectors(slow) < 1.1 * _sectors(fast):
+        sentence += ", as more of its accesses miss the cache"
     return _on_memory(slow) * _saving(slow, more), sentence
 
 
@@ -388,62 +359,68 @@ RULES = {
     "bank conflicts": (_bank_conflicts, "padding each row by one element"),
     "uncoalesced loads": (_coalescing("load"), "giving adjacent threads adjacent elements"),
     "uncoalesced stores": (_coalescing("store"), "turning the tile round in shared memory"),
-    "extra traffic": (_traffic, "fusing its passes, so that each byte moves once"),
+    "extra traffic": (_traffic, "using each byte, and its neighbours, while they are cached"),
     "repeated loads": (_repeated_loads, "keeping a tile in shared memory or in registers"),
     "divergence": (_divergence, "arranging the work so that a warp takes one branch"),
     "shared memory traffic": (_shared_traffic, "more results for each thread, kept in registers"),
     "too few bytes in flight": (_bytes_in_flight, "loads of 16 bytes, and unrolling the loop"),
-    "more instructions": (_instructions, "taking divisions and indexing out of the inner loop"),
+    "more instructions": (_instructions, "less work in the inner loop"),
     "barriers": (_barriers, "fewer barriers, or an equal share of work between them"),
 }
-# Each of these shows in the counters whenever one of its causes is at work, and is then not named.
-_SYMPTOMS = {
-    "uneven blocks": {"a nearly empty last wave"},
-    "too few threads": {"a nearly empty last wave", "uneven blocks"},
-    "too few bytes in flight": {"uncoalesced loads", "uncoalesced stores"},
-    "shared memory traffic": {"atomics on shared memory"},
-    "extra traffic": {"spills"},
-    "more instructions": {"divergence", "float64", "no tensor cores", "atomics on shared memory"},
+# These show that one kernel does the same work worse, so they mean nothing between two algorithms.
+_OF_ONE_ALGORITHM = {
+    *("bank conflicts", "repeated loads", "divergence", "shared memory traffic"),
+    *("too few bytes in flight", "more instructions", "barriers"),
+    *("registers limit occupancy", "shared memory limits occupancy"),
 }
-_AGAINST_LAUNCHES = "fusing kernels, keeping what is computed twice, or replaying a graph"
+# Where the tensor cores are what bounds a kernel, only idle multiprocessors can slow it further.
+_BESIDE_TENSOR_CORES = {"a nearly empty last wave", "uneven blocks"}
 
 
 class Cause(NamedTuple):
     name: str
-    us: float  # It can explain this much of the slower's time.
-    sentence: str
-    remedy: str
+    sentence: str  # This lacks its subject.
+    advice: str = ""
 
 
-def causes(slower: Counts, faster: Counts, counted: bool = True) -> list[Cause]:
-    """Return up to three causes, the weightiest first.
-
-    A difference in launches shows in the kernels' durations, so it needs nothing ``counted``.
-    """
-    if launches := _launches(slower, faster):  # Counters cannot compare kernels so unlike.
-        return [Cause("launches", *launches, _AGAINST_LAUNCHES)]
-    if not counted:
-        return []
-    hits = ((name, rule(slower, faster), remedy) for name, (rule, remedy) in RULES.items())
-    difference = slower["us"] - faster["us"]
-    found = [Cause(name, *hit, remedy) for name, hit, remedy in hits if hit]
-    found = [cause for cause in found if cause.us >= TOO_LITTLE * difference]
-    found.sort(key=lambda cause: -min(cause.us, ENOUGH * difference))
-    named: list[Cause] = []
-    for cause in found:
-        if not _SYMPTOMS.get(cause.name, set()) & {each.name for each in named}:
-            named.append(cause)
-    return named[:3]
+def cause_of(slower: KernelRun, faster: KernelRun, same_algorithm: bool) -> Cause | None:
+    """Return the cause of most of the difference between two counted kernels, if a rule knows."""
+    slow, fast = _counts(slower), _counts(faster)
+    for name, (rule, advice) in RULES.items():
+        if name in _OF_ONE_ALGORITHM and not same_algorithm:
+            continue
+        if slow.get("tensor_pct", 0) >= BUSY and name not in _BESIDE_TENSOR_CORES:
+            continue
+        with suppress(KeyError):
+            if (found := rule(slow, fast)) and found[0] >= ENOUGH * (slower.us - faster.us):
+                return Cause(name, found[1], advice)
+    return None
 
 
-def largest_differences(slower: Counts, faster: Counts, names: Iterable[str]) -> list[str]:
-    """Describe the counters that differ most. How busy a unit is follows from those."""
-    ratios = {
-        name: _ratio(slower[name], faster[name])
-        for name in names
-        if name.startswith(("stall", "occupancy")) or not name.endswith("_pct")
-        if max(slower[name], faster[name]) >= (5 if name.endswith("_pct") else 1)
-    }
-    spread = {name: max(ratio, _ratio(1, ratio)) for name, ratio in ratios.items()}
-    chosen = sorted((n for n in spread if spread[n] >= 1.1), key=lambda n: -spread[n])[:3]
+def extra_traffic(slower: Sequence[KernelRun], faster: Sequence[KernelRun]) -> Found:
+    """Bytes are all that can be added up over unlike kernels. They cost time where DRAM binds."""
+    with suppress(KeyError):
+        mine, theirs = (_dram_bytes(combined(each)) if each else 0 for each in (slower, faster))
+        bound = [each for each in slower if (each.counters or {})["dram_pct"] >= BUSY]
+        if bound and mine > theirs:
+            share = min((mine - theirs) / _dram_bytes(combined(bound)), 1)
+            return share * sum(each.us for each in bound), (
+                f"moves {readable((mine - theirs) / 1e6)} MB more to and from DRAM"
+            )
+    return None
+
+
+def largest_differences(slower: Counts, faster: Counts) -> list[str]:
+    """Describe the counters in which the slower is worse by most, leaving out the negligible."""
+    worse = {}
+    for name in slower.keys() & faster.keys() - {"thread_instructions", "threads_pct"}:
+        mine, theirs = slower[name], faster[name]
+        if name in ("occupancy_pct", "multiprocessors_pct", "active_threads"):
+            worse[name] = _ratio(theirs, mine)
+        elif name.endswith("_pct"):  # How busy a unit is follows from the others.
+            if name.startswith("stall") and mine > theirs + 10:
+                worse[name] = _ratio(mine, theirs)
+        elif name.startswith("sectors_per") or mine > slower.get("instructions", 0) / 100:
+            worse[name] = _ratio(mine, theirs)
+    chosen = sorted((n for n in worse if worse[n] >= 1.1), key=lambda n: (-worse[n], n))[:3]
     return [f"{name} {readable(slower[name])} against {readable(faster[name])}" for name in chosen]

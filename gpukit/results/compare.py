@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from statistics import NormalDist
+from statistics import NormalDist, median
 from typing import NamedTuple
 
 from gpukit.errors import RecordError
-from gpukit.results.record import Case, Record, load
+from gpukit.results.kernels import matched
+from gpukit.results.record import REFEREE, Case, Record, load
 from gpukit.results.statistics import CONFIDENCE, Estimate
 from gpukit.results.timing import COPIES, EMPTY, Timing
 
@@ -30,6 +31,7 @@ FALSE_ALARMS = 0.01  # A whole comparison of unchanged code shows a difference t
 TOO_WIDE_SHARE = 0.25
 TOO_WIDE_US = 5
 
+MAX_NAMED = 4  # The headline names this many edited files.
 FAILURES = ("slower", "newly wrong", "newly failed")
 OTHER_METHOD = "timed differently"
 OTHER_CLOCK = "within the clocks' difference"
@@ -46,6 +48,22 @@ class Row(NamedTuple):
     ratio: Estimate | None  # This is the new time over the old.
     verdict: str
     in_one_run: bool = False  # The other run lacks the whole case, and not only this contender.
+
+    @property
+    def other_kernels(self) -> str:
+        """This says how the new run's kernels differ from the old's, if both have any."""
+        if not (self.old and self.old.kernels and self.new and self.new.kernels):
+            return ""
+        changes = []
+        for match in matched(self.old.kernels, self.new.kernels):
+            one, other = match
+            differences = match.differences(("old", "new"))
+            if one and other and one.calls != other.calls:
+                differences = f"calls {one.calls:,} / {other.calls:,}, {differences}".strip(", ")
+            if differences or (one and other and one.function != other.function):
+                changes.append((abs(match.extra_us), f"{match.name}: {differences}".strip(": ")))
+        more = f", and {len(changes) - 1} more" if changes[1:] else ""
+        return max(changes)[1] + more if changes else ""
 
     @property
     def doubt(self) -> str:
@@ -78,6 +96,7 @@ class Comparison:
     other_processes: bool = False  # Another process used the GPU during either run.
     dates: tuple[datetime, datetime] | None = None  # The old and the new run were begun then.
     clocks: tuple[int, int] | None = None  # These are the old and the new MHz, if they differ.
+    changed_sources: Sequence[str] = ()  # Both runs used these files, which were edited between.
 
     @property
     def same_gpu(self) -> bool:
@@ -114,11 +133,22 @@ class Comparison:
     def headline(self) -> str:
         verdicts = Counter(row.verdict for row in self.shown).most_common()
         tally = ", ".join(f"{n} {verdict}" for verdict, n in verdicts) or "no case in common"
+        ratios = [row.ratio.value for row in self.rows if row.ratio]
         if self.same_gpu:
             text = f"On {self.new_gpu}, with a threshold of {100 * self.threshold:g}%: {tally}."
+        elif ratios:
+            text = (
+                f"At the median, the new run on {self.new_gpu} takes {median(ratios):.2f}× the "
+                f"time of the old on {self.old_gpu} ({min(ratios):.2f}× to {max(ratios):.2f}×). "
+                f"Two GPUs get no regression verdict: {tally}."
+            )
         else:
-            gpus = f"Old on {self.old_gpu}, new on {self.new_gpu}"
-            text = f"{gpus}, so no regression verdict: {tally}."
+            text = f"Old on {self.old_gpu}, new on {self.new_gpu}: {tally}."
+        if edited := self.changed_sources:
+            more = f", and {len(edited) - MAX_NAMED} more" if edited[MAX_NAMED:] else ""
+            text += f" The runs' code differs in {', '.join(edited[:MAX_NAMED])}{more}."
+        if count := sum(bool(row.other_kernels) for row in self.rows):
+            text += f" Kernels or their launches differ in {count:,} of the rows."
         for side in ("only in new", "only in old"):
             cases = {row.case for row in self.rows if row.in_one_run and row.verdict == side}
             if cases:
@@ -253,9 +283,18 @@ def compare(old: Sequence[Record], new: Sequence[Record], threshold: float) -> C
     differing = [each for each in clocks.values() if each and old_gpu == new_gpu]
     furthest = max(differing, key=lambda mhz: max(mhz) / min(mhz), default=None)
     dates = min(each.created for each in old), min(each.created for each in new)
+    edited = _changed_sources(old, new)
     return Comparison(
-        old_gpu, new_gpu, threshold, rows, first_timers, other_processes, dates, furthest
+        old_gpu, new_gpu, threshold, rows, first_timers, other_processes, dates, furthest, edited
     )
+
+
+def _changed_sources(old: Sequence[Record], new: Sequence[Record]) -> list[str]:
+    """Kernels come before the Python that launches them. A file without a digest is passed over."""
+    was, now = ({k: v for each in run for k, v in each.sources.items() if v} for run in (old, new))
+    edited = [name for name in was.keys() & now.keys() if was[name] != now[name]]
+    edited = [name for name in edited if not name.startswith(REFEREE)]
+    return sorted(edited, key=lambda name: (name.endswith(".py"), name))
 
 
 def _is_sustained(case: Case) -> bool:

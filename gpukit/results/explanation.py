@@ -1,163 +1,273 @@
-"""``race.explain`` gives these sentences and this figure, which say why two contenders differ."""
+"""Why two contenders differ: first their kernels side by side, and then one cause if there is one.
 
-import math
-from collections import defaultdict
-from dataclasses import dataclass
+A false cause is worse than none. So the rules of ``causes.py`` see only a pair of kernels that
+accounts for the difference, and never sums over unlike ones.
+"""
+
+from dataclasses import dataclass, field
 from html import escape
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from gpukit.results import causes
-from gpukit.results.kernels import KernelRun, combined
-from gpukit.results.statistics import Estimate
+from gpukit.results.causes import ENOUGH, Cause, Counts
+from gpukit.results.kernels import KernelRun, Match, combined, function_of, matched
+from gpukit.results.statistics import readable
 
-LEAST_RATIO = 1.03  # A smaller difference than this is not worth a cause.
-WIDEST_LEVEL = 1.2  # An interval whose ends are further apart does not show that two are level.
+if TYPE_CHECKING:
+    from gpukit.results.timing import Race
 
-# The figure of counters may show these, each under its label.
+MIN_RATIO = 1.03  # A smaller difference than this is not worth a cause.
+SHORT_US = 5  # A kernel that is shorter than this is mostly the cost of starting and ending one.
+MAX_UNCOUNTED_SHARE = 0.05  # Kernels without counters may take this share of a group's time.
+MIN_OUTSIDE = 0.02  # The time outside kernels gets a row if it differs by this share of the whole.
+SHOWN_ROWS = 6
+OUTSIDE = "(outside kernels)"
 _DRAWN = causes.UNITS | {"threads_pct": "the GPU's room for threads"}
-_LEAST_DRAWN_PCT = 3
+_MIN_DRAWN_PCT = 3
 
 
-class Side(NamedTuple):
-    """This is what is known of one of the two contenders."""
-
-    us: float
-    kernels: list[KernelRun]
-    uncounted: str  # This says why its counters cannot speak for it. It is empty if they can.
-
-
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False)
 class Explanation:
     headline: str
-    sentences: list[str]
-    causes: list[str]  # These name what slows the slower one, the weightiest first.
-    counters: dict[str, dict[str, float]]  # Each contender has its counters here, or neither has.
-    sides: dict[str, Side]
-    reason: str = ""  # These are the sentences that give the causes.
+    rows: list[dict[str, Any]]  # These set the kernels side by side.
+    reason: str = ""  # This one sentence gives the cause, or else the kernel that differs.
+    sentences: list[str] = field(default_factory=list)  # These are all that follow the table.
+    causes: list[str] = field(default_factory=list)  # This has the cause's name, if there is one.
+    counters: dict[str, Counts] = field(default_factory=dict)  # The figure draws these.
+
+    def first_rows(self, count: int = SHOWN_ROWS) -> list[dict[str, str]]:
+        """Return as text the rows that differ most, either way, in the table's order."""
+        largest = sorted(self.rows, key=lambda row: -abs(row["difference (µs)"]))[:count]
+        rows = [row for row in self.rows if row in largest]
+        columns = [column for column in next(iter(rows), ()) if any(r[column] for r in rows)]
+        return [{column: _as_text(column, row[column]) for column in columns} for row in rows]
 
     @property
     def figure(self) -> Any:
-        """The figure shows launches if they are the cause, or else counters if there are any."""
-        from gpukit.plots import launches, limits
+        """The figure shows how busy the two kernels keep each unit, if they were counted."""
+        from gpukit.plots import limits
 
-        if self.causes == ["launches"]:
-            kernels = [
-                (kernel.name, name, kernel.calls, kernel.us)
-                for name, side in self.sides.items()
-                for kernel in side.kernels
-            ]
-            idle_us = {
-                name: max(side.us - sum(kernel.us for kernel in side.kernels), 0)
-                for name, side in self.sides.items()
-            }
-            return launches.launches(kernels, idle_us, self.headline)
-        if self.counters:
-            return limits.utilisation(self._units_in_use(), self.headline)
-        return None
-
-    def _units_in_use(self) -> list[tuple[str, str, float]]:
-        """List how busy each contender keeps DRAM, and each other unit that either one uses."""
         rows = []
         for unit, label in _DRAWN.items():
-            busy = {name: counters.get(unit, 0) for name, counters in self.counters.items()}
-            if unit == "dram_pct" or max(busy.values()) >= _LEAST_DRAWN_PCT:
+            busy = {name: each[unit] for name, each in self.counters.items() if unit in each}
+            if busy and (unit == "dram_pct" or max(busy.values()) >= _MIN_DRAWN_PCT):
                 rows += [(label.removeprefix("the "), name, pct) for name, pct in busy.items()]
-        return rows
+        return limits.utilisation(rows, self.headline) if rows else None
+
+    def _table(self) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame(self.first_rows())
 
     def __str__(self) -> str:
-        return " ".join([f"{self.headline}.", *self.sentences])
+        table = self._table().to_string(index=False) if self.rows else ""
+        return "\n".join(filter(None, [f"{self.headline}.", table, " ".join(self.sentences)]))
 
     __repr__ = __str__
+
+    def html(self) -> str:
+        """Return all but the figure."""
+        table = self._table().to_html(index=False, border=0) if self.rows else ""
+        return f"<p>{escape(self.headline)}.</p>{table}<p>{escape(' '.join(self.sentences))}</p>"
 
     def _repr_html_(self) -> str:
         from gpukit.plots import style
 
         figure = self.figure
-        image = style.as_html_image(figure) if figure else ""
-        return f"{image}<p>{escape(str(self))}</p>"
+        return self.html() + (style.as_html_image(figure) if figure else "")
 
 
-def _counts(side: Side, rival: Side, nbytes: int | None) -> causes.Counts:
-    """Gather what the rules ask about one contender: its counters, times and launches."""
-    longest = max(side.kernels, key=lambda kernel: kernel.us)
-    counts = defaultdict(float, combined(side.kernels))
-    counts["us"] = side.us
-    counts["kernel_us"] = sum(kernel.us for kernel in side.kernels)
-    counts["launches"] = sum(kernel.calls for kernel in side.kernels)
-    counts["blocks"] = math.prod(longest.grid)
-    counts["registers"] = longest.registers
-    counts["shared_bytes"] = longest.shared_bytes
-    counts["resident_blocks"] = longest.resident_blocks or 0
-    counts["room_pct"] = longest.room_pct or 0
-    counts[f"limited by {longest.limited_by}"] = 1
-    counts["nbytes"] = nbytes or 0
-    counts["threads_pct"] = counts["occupancy_pct"] * counts["multiprocessors_pct"] / 100
-
-    # A launch is repeated if the rival runs the very same kernel, but fewer times.
-    rivals_calls = {kernel.key: kernel.calls for kernel in rival.kernels}
-    for kernel in side.kernels:
-        extra_calls = kernel.calls - rivals_calls.get(kernel.key, kernel.calls)
-        counts["repeated_launches"] += extra_calls
-        counts["repeated_us"] += extra_calls * kernel.us / kernel.calls
-    return counts
+def _as_text(column: str, value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if column == "share":
+        return f"{round(100 * value)}%"
+    return f"{value:,}" if isinstance(value, int) else f"{value:z,.1f}"
 
 
-def explain(
-    name: str,
-    over: str,
-    speedup: Estimate,
-    sides: dict[str, Side],
-    nbytes: int | None,
-    label: str,
-) -> Explanation:
-    """Explain the ``speedup`` of ``name``. ``label`` names the case, if the race is in a sweep."""
-    if speedup.value > 1:
-        slower, faster = over, name
-        beyond_noise = speedup.low > 1
-    else:
-        slower, faster = name, over
-        beyond_noise = speedup.high < 1
-    ratio = max(speedup.value, 1 / speedup.value)
-    differ = beyond_noise and ratio >= LEAST_RATIO
-    uncounted = sides[name].uncounted or sides[over].uncounted
+class Difference:
+    """This sets the slower of two timings against the faster, kernel by kernel."""
 
-    counts = {}
-    if sides[name].kernels and sides[over].kernels:
-        counts[name] = _counts(sides[name], sides[over], nbytes)
-        counts[over] = _counts(sides[over], sides[name], nbytes)
-    found = []
-    if counts and differ:
-        found = causes.causes(counts[slower], counts[faster], counted=not uncounted)
-    counters = {} if uncounted else {each: dict(counts[each]) for each in counts}
+    def __init__(self, race: "Race", name: str, over: str) -> None:
+        self.names = (over, name) if race.speedup(name, over).value >= 1 else (name, over)
+        self.slower, self.faster = self.names
+        self.speedup = race.speedup(self.faster, self.slower)
+        timings = race.alike(name, over)
+        self.slow, self.fast = timings[self.slower], timings[self.faster]
+        sustained = race.conditions and race.conditions.sustained
+        is_traced = self.slow.kernels is not None and self.fast.kernels is not None
+        self.matches = matched(self.slow.work, self.fast.work) if is_traced else []
+        # At the power cap the clock is slower than in a trace, and that would pass for gaps.
+        self.outside_us = [
+            0.0 if sustained else max(each.time.value - sum(k.us for k in each.work), 0.0)
+            for each in (self.slow, self.fast)
+        ]
+        self.extra_outside_us = self.outside_us[0] - self.outside_us[1]
+        self.us = sum(match.extra_us for match in self.matches) + self.extra_outside_us
+        self.has_shares = self.speedup.low > 1 and self.us > 0
 
-    reasons: list[str] = []
-    for cause in found:
-        subject = "It also" if reasons else slower
-        reasons.append(f"{subject} {cause.sentence}; try {cause.remedy}.")
-    sentences = [f"{each} {causes.bound(counts[each])}." for each in counters]
-    if found:
-        sentences += reasons
-    elif uncounted:
-        sentences.append(f"Without counters there is no telling why: {uncounted.rstrip('.?')}.")
-    elif differ and counts:
-        read = combined(sides[slower].kernels)
-        if largest := causes.largest_differences(counts[slower], counts[faster], read):
-            listed = "; ".join(largest)
-            sentences.append(f"No rule names a cause. {slower} differs most in these: {listed}.")
-        else:
-            sentences.append(
-                "No counter differs by a tenth, so they do not tell why one is slower."
-            )
+    def rows(self) -> list[dict[str, Any]]:
+        """Return a row for each kernel or pair of kernels, by its share of the difference."""
+        rows = []
+        for match in self.matches:
+            sides = [(each.calls, each.us) if each else (None, None) for each in match]
+            rows.append(self._row(match.name, sides, match.extra_us, match.differences(self.names)))
+        if rows and abs(self.extra_outside_us) > max(MIN_OUTSIDE * self.slow.time.value, 1):
+            outside = [(None, us) for us in self.outside_us]
+            rows.append(self._row(OUTSIDE, outside, self.extra_outside_us, ""))
+        return sorted(rows, key=lambda row: -row["difference (µs)"])
 
-    if differ:
-        headline = f"{slower} takes {ratio:.2f}× as long as {faster}"
-    elif speedup.high > WIDEST_LEVEL * speedup.low:
-        headline = f"The noise hides any difference between {name} and {over}: {speedup}"
-    else:
-        headline = f"{name} and {over} take about as long: {speedup}"
-    if found:
-        headline += f" ({found[0].name})"
-    if label:
-        headline += f", at {label}"
-    names = [cause.name for cause in found]
-    return Explanation(headline, sentences, names, counters, sides, " ".join(reasons))
+    def _row(self, kernel: str, sides: Any, extra_us: float, launch: str) -> dict[str, Any]:
+        row: dict[str, Any] = {"kernel": kernel}
+        for name, (calls, us) in zip(self.names, sides, strict=True):
+            row |= {f"{name}: calls": calls, f"{name}: µs": us}
+        share = extra_us / self.us if self.has_shares else None
+        return row | {"difference (µs)": extra_us, "share": share, "launch": launch}
+
+    def explain(self, label: str) -> Explanation:
+        """``label`` names the case, if the race is in a sweep."""
+        found = Explanation(self._headline(), self.rows())
+        if not self.matches:
+            why = self.slow.uncounted or self.fast.uncounted or "none were recorded"
+            found.sentences = [f"Their kernels are not known: {why.rstrip('.')}."]
+        elif self.has_shares and self._is_worth_a_cause():
+            self._find_cause(found)
+        found.headline += "".join(f" ({cause})" for cause in found.causes)
+        found.headline += f", at {label}" if label else ""
+        return found
+
+    def _is_worth_a_cause(self) -> bool:
+        """A small part of a long call may have changed much."""
+        first = self.matches[0]
+        has_changed_much = first.one is not None and first.extra_us > max(first.one.us / 10, 1)
+        return has_changed_much or self.speedup.value >= MIN_RATIO
+
+    def _headline(self) -> str:
+        speedup = self.speedup
+        if speedup.low <= 1:
+            return f"{self.faster} over {self.slower} is {speedup.in_words()}"
+        takes = f"{self.slower} takes {speedup.value:.2f}× as long as {self.faster}"
+        if not speedup.eager:
+            return takes
+        eager = f"{speedup.eager.value:.2f}×"
+        if speedup.eager_differs:
+            takes = f"{self.slower} takes {eager} as long as {self.faster} in eager calls"
+            return f"{takes}, and {speedup.value:.2f}× on the GPU"
+        return f"{takes} on the GPU, and {eager} in eager calls"
+
+    def _find_cause(self, found: Explanation) -> None:
+        if cause := self._launches():
+            return _give(found, self.slower, cause)
+        if self.extra_outside_us >= max(ENOUGH * self.us, self.matches[0].extra_us):
+            found.reason = f"Most of the time that {self.slower} loses is outside its kernels."
+            return found.sentences.append(found.reason)
+
+        pair = self._accounting_pair()
+        changed = [match for match in self.matches if self._has_changed(match)]
+        slow, fast = ([m[n] for m in ([pair] if pair else changed) if m[n]] for n in (0, 1))
+        is_counted = _is_counted(slow) and _is_counted(fast)
+        if is_counted and slow and fast:
+            for name, kernels in zip(self.names, (slow, fast), strict=True):
+                counts = combined(kernels)
+                found.counters[name] = counts | {"threads_pct": causes.threads_pct(counts)}
+
+        if pair and is_counted:
+            if cause := causes.cause_of(slow[0], fast[0], self._is_one_algorithm(slow[0], fast[0])):
+                advice = cause.advice if slow[0].is_users else ""
+                subject = f"In {self.slower}, {slow[0].short_name}"
+                return _give(found, subject, cause._replace(advice=advice))
+        elif cause := (self._traffic(slow, fast) if is_counted else None) or self._repeats():
+            return _give(found, self.slower, cause)
+
+        if len(self.matches) > 1:
+            found.reason = self._first_kernel()
+            found.sentences.append(found.reason)
+        if is_counted or not all(each.is_copy or each.counters for each in slow + fast):
+            found.sentences += self._without_a_cause(found.counters, is_counted)
+        return None
+
+    def _has_changed(self, match: Match) -> bool:
+        """The same launch is changed if its time is, as it is by other data or other code."""
+        return not match.is_same_launch or abs(match.extra_us) > 0.1 * self.us
+
+    def _accounting_pair(self) -> Match | None:
+        """Return the first match, unless its work may have moved to or from other kernels."""
+        first, *others = self.matches
+        if not all(first) or _is_repeat(first) or first.extra_us < ENOUGH * self.us:
+            return None
+        moved_us = sum(abs(each.extra_us) for each in others if not all(each) or each.extra_us < 0)
+        return first if moved_us < ENOUGH * first.extra_us else None
+
+    def _is_one_algorithm(self, slow: KernelRun, fast: KernelRun) -> bool:
+        """A library chooses among algorithms by name. Kernels that are written by hand may not."""
+        launched = {function_of(each.kernel) for each in self.slow.launches + self.fast.launches}
+        by_hand = all(each.is_users or each.function in launched for each in (slow, fast))
+        return by_hand or slow.name == fast.name
+
+    def _launches(self) -> Cause | None:
+        """Launches cost the gaps between them, and the whole time of those that are short."""
+        mine, theirs = (sum(k.calls for k in each.work) for each in (self.slow, self.fast))
+        short_us, their_short_us = (
+            sum(k.us for k in each.work if k.us < SHORT_US * k.calls)
+            for each in (self.slow, self.fast)
+        )
+        us = min(short_us - their_short_us + self.extra_outside_us, SHORT_US * (mine - theirs))
+        if mine < 1.2 * theirs or us < ENOUGH * self.us:
+            return None
+        return Cause("launches", f"makes {mine:,} launches against {theirs:,}")
+
+    def _traffic(self, slow: list[KernelRun], fast: list[KernelRun]) -> Cause | None:
+        us, sentence = causes.extra_traffic(slow, fast) or (0, "")
+        return Cause("extra traffic", sentence) if us >= ENOUGH * self.us else None
+
+    def _repeats(self) -> Cause | None:
+        repeats = list(filter(_is_repeat, self.matches))
+        us = sum(match.extra_us for match in repeats)
+        calls = sum(one.calls - other.calls for one, other in repeats if one and other)
+        times = "once more" if calls == 1 else f"{calls:,} more times"
+        sentence = f"runs the same kernels {times}, which takes {readable(us)} µs"
+        return Cause("repeated kernels", sentence) if us >= ENOUGH * self.us else None
+
+    def _first_kernel(self) -> str:
+        first = self.matches[0]
+        us = f"{readable(first.extra_us)} µs"
+        if not first.other:
+            return f"Only {self.slower} runs {first.name}, which takes {us}."
+        return f"In {self.slower}, {first.name} takes {us} longer."
+
+    def _without_a_cause(self, counters: dict[str, Counts], is_counted: bool) -> list[str]:
+        if not is_counted:
+            why = self.slow.uncounted or self.fast.uncounted or "none were recorded"
+            if self.slow.counted and self.fast.counted:
+                why = "it makes too many launches to count"
+            return [f"Without counters there is no telling why: {why.rstrip('.?')}."]
+        if not counters:
+            return []
+        largest = "; ".join(causes.largest_differences(*counters.values()))
+        sentences = [
+            f"No rule names a cause. {self.slower} differs most in these: {largest}."
+            if largest
+            else "No counter is worse by a tenth, so they do not tell why."
+        ]
+        if not all("l2_sectors" in each for each in counters.values()):
+            sentences.append("Those of L2 and DRAM are left out, as the GPU may be shared.")
+        return sentences
+
+
+def _give(found: Explanation, subject: str, cause: Cause) -> None:
+    found.causes = [cause.name]
+    found.reason = f"{subject} {cause.sentence}."
+    found.sentences = [found.reason, *[f"Try {cause.advice}."] * bool(cause.advice)]
+
+
+def _is_counted(kernels: list[KernelRun]) -> bool:
+    uncounted_us = sum(each.us for each in kernels if not each.counters)
+    return uncounted_us <= MAX_UNCOUNTED_SHARE * sum(each.us for each in kernels)
+
+
+def _is_repeat(match: Match) -> bool:
+    """Say whether the first makes the same launch more often, and each takes about as long."""
+    one, other = match
+    if not (one and other and match.is_same_launch and one.calls > other.calls):
+        return False
+    return 0.75 * other.us / other.calls < one.us / one.calls < other.us / other.calls / 0.75

@@ -71,11 +71,6 @@ class Case(Race):
             timing.uncounted = without_paths(timing.uncounted)
 
     @property
-    def can_count(self) -> bool:
-        """A stored case cannot read counters that it lacks."""
-        return False
-
-    @property
     def observed(self) -> Any:
         evidence.note(self, None)
         if self.observation is None:

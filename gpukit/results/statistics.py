@@ -83,17 +83,20 @@ class Estimate(_Interval):
 
     @property
     def eager_differs(self) -> bool:
-        """Eager calls tell another story if they are off by 5%, and by a quarter of the gain."""
-        if not self.eager:
+        """Eager calls tell another story if surely off by 5%, and by a quarter of the gain."""
+        eager = self.eager
+        if not eager or (eager.has_interval and eager.low <= self.value <= eager.high):
             return False
-        off = abs(math.log(self.eager.value / self.value))
+        off = abs(math.log(eager.value / self.value))
         return off > max(0.05, abs(math.log(self.value)) / 4)
 
-    @property
-    def no_difference_beyond(self) -> float | None:
-        """Return how far the interval reaches from 1, if it holds 1 and is narrow."""
+    def in_words(self) -> str:
+        """Write a speed-up, and say what follows if its interval holds 1."""
+        if not self.low <= 1 <= self.high:
+            return str(self)
         reach = max(self.high - 1, 1 - self.low)
-        return reach if self.low <= 1 <= self.high and reach <= NARROW else None
+        finding = f"no difference beyond {reach:.1%}" if reach <= NARROW else "too wide to tell"
+        return f"{self}: {finding}{' on the GPU' if self.eager else ''}"
 
     def over(self, other: "Estimate") -> "Estimate":
         """Return the ratio of two independent positive estimates, with a cautious interval."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gpukit.errors import UsageError
 from gpukit.paths import without_paths
 from gpukit.results import evidence
 from gpukit.results.explanation import Explanation
@@ -77,7 +78,10 @@ class Sweep:
         """Return the only case that has these parameters."""
         cases = self.where(**wanted).some()
         if len(cases) > 1:
-            raise ValueError(f"{len(cases)} cases have {describe(wanted)}: name more parameters")
+            first, second = (case.parameters for case in cases[:2])
+            differing = (key for key, value in first.items() if second.get(key) != value)
+            example = ", ".join(f"{key}={as_shown(first[key])!r}" for key in differing)
+            raise UsageError(f"{len(cases)} cases match: choose one, as with {example}")
         return cases[0]
 
     def speedup(self, name: str, over: str, **wanted: Any) -> Estimate:
@@ -144,6 +148,10 @@ class Sweep:
         """
         from gpukit.results.sweep_plot import time_against, with_other_runs
 
+        for name, other in others.items():
+            if not isinstance(other, Sweep):
+                sweep = self.some()[0].sweep
+                raise UsageError(f"{name}= takes one sweep of a run, as in {name}=run[{sweep!r}]")
         if others:
             cases = with_other_runs(self.some(), {k: each.some() for k, each in others.items()})
             return Sweep(cases).plot(x)

@@ -13,7 +13,7 @@ def timed(monkeypatch):
     fake = FakeTimer()
     monkeypatch.setattr(timer, "timer", lambda: fake)
     monkeypatch.setattr(timer, "eager_times", lambda work, prepare: (1.0, 2.0))
-    monkeypatch.setattr(race, "record_kernels", lambda *_, **__: None)
+    monkeypatch.setattr(race, "record_all_kernels", lambda *_, **__: None)
     monkeypatch.setattr(session, "on_gpu", lambda: True)
     return fake
 

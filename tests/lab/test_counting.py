@@ -1,9 +1,13 @@
-"""A sweep reads a case's counters when they are asked for. The counters here are made up."""
+"""Counters are read when they are asked for. The counters here are made up."""
+
+import pickle
+import weakref
 
 import pytest
 
 import gpukit
 from gpukit import files
+from gpukit.device.current import current
 from gpukit.measure import counters, kernels, race
 from gpukit.results.kernels import KernelRun
 
@@ -23,9 +27,9 @@ def refusals(monkeypatch, timed):
     def count(subject, found):
         if reasons:
             raise gpukit.UnavailableError(reasons.pop(0))
-        found[0].counters = {"dram_read_bytes": 64}
+        found[0].counters = {"dram_read_bytes": 64, "instructions": 8}
 
-    monkeypatch.setattr(race, "record_kernels", counters.record_kernels)
+    monkeypatch.setattr(race, "record_all_kernels", counters.record_all_kernels)
     monkeypatch.setattr(kernels, "trace", trace)
     monkeypatch.setattr(kernels, "count", count)
     return reasons
@@ -41,20 +45,65 @@ def case(refusals, timed, tmp_path):
     return case
 
 
-def test_a_case_is_counted_once_the_other_process_has_gone(case, timed, monkeypatch):
+def test_beside_another_process_only_what_it_can_disturb_waits(case, timed, monkeypatch):
     timed.reported = {"other_processes": 1}
+    assert "dram_read_bytes" not in case.counters() and list(case.counters().instructions) == [8]
     with monkeypatch.context() as patch:
-        patch.setattr(kernels, "count", lambda *_: pytest.fail("the counters were read"))
-        assert "dram_read_bytes" not in case.counters()
-    assert case["only"].uncounted == counters.NOT_ALONE
+        patch.setattr(kernels, "count", lambda *_: pytest.fail("the counters were read again"))
+        case.counters()
     timed.reported = {"other_processes": 0}
-    assert list(case.counters().dram_read_bytes) == [64]
-    assert case["only"].uncounted is None
+    assert list(case.counters().dram_read_bytes) == [64] and not case["only"].lacks_counters
 
 
-def test_counts_are_dropped_if_another_process_came_meanwhile(refusals, timed, monkeypatch):
+def race_on(x, timed, **options):
+    works = {"a": lambda x: timed.takes(20), "b": lambda x: timed.takes(10)}
+    return gpukit.race(works, args=(x,), budget=0, **options)
+
+
+@pytest.mark.parametrize("option", [None, True, False])
+def test_a_race_is_counted_when_somebody_asks_why(refusals, timed, option):
+    found = race_on(gpukit.random(16), timed, counters=option)
+    assert len(found.kernels()) == 2 and found["a"].counted == bool(option)
+    assert pickle.loads(pickle.dumps(found)).timings == found.timings
+    found.explain("b", over="a")
+    assert found["a"].counted == found["b"].counted == (option is not False)
+
+
+def test_races_that_are_kept_hold_only_so_much_memory(refusals, timed, monkeypatch):
+    monkeypatch.setattr(counters, "HELD_SHARE", 2.5 * 4096 / current().memory_bytes)
+    races, arrays = [], []
+    for _ in range(5):
+        x = gpukit.random(1024)
+        arrays.append(weakref.ref(x))
+        races.append(race_on(x, timed))
+    assert [each() is not None for each in arrays] == [False, False, True, True, True]
+    assert "counters=True" in races[0]["a"].uncounted and "instructions" in races[2].counters()
+    del x, races
+    assert not any(each() for each in arrays)
+
+
+def test_counters_of_work_that_has_changed_since_are_refused(refusals, timed):
+    found = race_on(gpukit.random(16), timed)
+    found["a"].kernels[0].us = 50
+    assert "no longer run as they did" in str(found.explain("b", "a")) and not found["a"].counted
+
+
+@pytest.mark.parametrize("maker", ["Kernel", "Module", "gpukit"])
+def test_the_users_own_kernels_are_told_from_others(refusals, timed, tmp_path, maker):
+    path = tmp_path / "mine.cu"
+    path.write_text("__global__ void __launch_bounds__(32) kernel(float* x) { x[0] = 1; }")
+    x = gpukit.random(16)
+    own = (
+        gpukit.Module(path).kernel("kernel") if maker == "Module" else gpukit.Kernel(path, "kernel")
+    )
+    work = gpukit.softmax if maker == "gpukit" else lambda x: own(x, grid=1, block=1)
+    (kernel,) = gpukit.race({"a": work}, args=(x,), budget=0, counters=True)["a"].kernels
+    assert kernel.is_users == (maker != "gpukit")
+
+
+def test_shared_counts_are_dropped_if_another_process_came_meanwhile(refusals, timed, monkeypatch):
     def count(subject, found):
-        found[0].counters = {"dram_read_bytes": 64}
+        found[0].counters = {"dram_read_bytes": 64, "instructions": 8}
         timed.reported = {"other_processes": 1}
 
     monkeypatch.setattr(kernels, "count", count)
@@ -82,7 +131,7 @@ def case(n):
 """
 
 
-def test_an_isolated_side_that_was_refused_is_explained_without_counters(
+def test_an_isolated_side_is_counted_in_its_process_when_asked(
     refusals, timed, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("PYTHONPATH", str(files.ROOT), prepend=":")
@@ -93,8 +142,10 @@ def test_an_isolated_side_that_was_refused_is_explained_without_counters(
         return gpukit.Trial({"before": side(n=n), "after": side(n=n)}, "before")
 
     (case,) = gpukit.Experiment("sides", {"out": str(tmp_path)}).sweep("sizes", setup, n=[16])
-    case["before"].uncounted = case["after"].uncounted = counters.NOT_ALONE
-    assert counters.NOT_ALONE in str(case.explain("after", over="before"))
+    case["before"].uncounted = case["after"].uncounted = None
+    case.counters()
+    assert "the emulator cannot be profiled" in case["before"].uncounted
+    assert "the emulator cannot be profiled" in str(case.explain("after", over="before"))
 
 
 def test_a_refusal_that_will_last_is_not_tried_again(case, refusals):

@@ -37,7 +37,7 @@ def clock(monkeypatch):
     fake = FakeTimer()
     monkeypatch.setattr(timer, "timer", lambda: fake)
     monkeypatch.setattr(timer, "eager_times", lambda work, prepare: (1.0, 2.0))
-    monkeypatch.setattr(race, "record_kernels", lambda *_, **__: None)
+    monkeypatch.setattr(race, "record_all_kernels", lambda *_, **__: None)
     copies, memcpy = baselines._copies, {"memcpy": lambda: fake.takes(fake.copy)}
     monkeypatch.setattr(baselines, "_copies", lambda nbytes: copies(nbytes) | memcpy)
     return fake

@@ -61,11 +61,25 @@ def test_the_kernels_of_every_library_are_recorded(allowed, torch):
     array = cupy.ones(N, "float32")
     works = {"torch": lambda: (tensor.cos(), tensor.cos()), "cupy": lambda: cupy.sin(array)}
     race = gpukit.race(works | {"ours": lambda: gpukit.softmax(tensor.view(-1, 256))}, budget=0)
+    assert not race["torch"].counted and len(race.counters()) == 3
     for name, word, calls in [("torch", "cos", 2), ("cupy", "sin", 1), ("ours", "softmax", 1)]:
         (kernel,) = race[name].kernels
         assert word in kernel.name and kernel.calls == calls and kernel.registers > 0
         assert kernel.counters["load_sectors"] == calls * N // 8
-    assert race.explain("cupy", over="torch").counters.keys() == {"cupy", "torch"}
+        assert not kernel.is_users
+    assert "cos" in race.explain("cupy", over="torch").rows[0]["kernel"]
+
+
+def test_peak_memory_and_copies_are_recorded_for_every_library(torch):
+    cupy, tensor = pytest.importorskip("cupy"), torch.ones(N, device="cuda")
+    array = cupy.ones(N, "float32")
+    works = {"torch": lambda: tensor.clone().cos().sin(), "cupy": lambda: cupy.sin(cupy.cos(array))}
+    torch.empty(4 * N, device="cuda")
+    users_peak = torch.cuda.max_memory_allocated()
+    race = gpukit.race(works, budget=0)
+    assert [race[name].peak_bytes for name in works] == pytest.approx([8 * N] * 2, rel=0.01)
+    assert torch.cuda.max_memory_allocated() >= users_peak
+    assert race.kernels("torch").kernel.iloc[-1] == "[copy device to device]"
 
 
 def test_where_counters_are_not_allowed_the_race_goes_on_and_says_so_once(allowed, monkeypatch):
@@ -77,23 +91,24 @@ def test_where_counters_are_not_allowed_the_race_goes_on_and_says_so_once(allowe
     x = gpukit.random(2**16)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        race = gpukit.race({"a": adding(x), "b": adding(x)}, inputs=[x], budget=0)
+        race = gpukit.race({"a": adding(x), "b": adding(x)}, inputs=[x], budget=0, counters=True)
     assert sum("not for you" in str(each.message) for each in said) == 1
     assert race.timed("a") and race["a"].kernel_us
-    assert "not for you" in str(race.explain("a", over="b"))
+    assert "not for you" in race["a"].uncounted
 
 
 NEIGHBOUR = "import gpukit; print(gpukit.random(1).get(), flush=True); input()"
 
 
-def test_nothing_is_counted_until_another_process_has_left_the_gpu(allowed):
+def test_dram_is_not_counted_until_another_process_has_left_the_gpu(allowed):
     x = gpukit.random(N)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], **pipes) as neighbour:
         assert neighbour.stdout.readline()
         _warn_once.cache_clear()
         with pytest.warns(RuntimeWarning, match="another process"):
-            assert "dram_read_bytes" not in gpukit.counters(adding(x))
+            beside = gpukit.counters(adding(x))
+        assert "dram_read_bytes" not in beside and list(beside.load_sectors) == [N // 8]
         neighbour.communicate("\n")
     time.sleep(0.5)  # NVML's last answer is kept for a moment.
     (read,) = gpukit.counters(adding(x)).dram_read_bytes
@@ -147,7 +162,7 @@ def test_a_sweep_reads_counters_when_asked_and_its_record_keeps_them(allowed, tm
     lab.finish()
     stored = gpukit.load(tmp_path / "counted.json")
     assert str(stored["sizes"].explain("once", over="twice", n=N)) == str(live)
-    assert set(stored.counters().n) == {N} and live.counters["twice"]["load_sectors"] == N // 4
+    assert set(stored.counters().n) == {N} and live.rows[0]["twice: calls"] == 2
 
 
 def test_a_profile_works_after_pytorchs_profiler_and_is_refused_during_it(torch):

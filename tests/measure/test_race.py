@@ -46,6 +46,13 @@ def test_the_limit_is_the_faster_copy_and_small_work_shows_an_empty_launch(clock
     assert race.fastest() == "work"
 
 
+def test_peak_memory_is_given_beside_the_time(clock):
+    works = {"one": gpukit.softmax, "two": lambda x: gpukit.softmax(gpukit.softmax(x))}
+    race = gpukit.race(works, args=(gpukit.random((4, 250)),), budget=0)
+    assert [race[name].peak_bytes for name in works] == [4000, 8000]
+    assert "0.008 MB at its peak" in str(race) and race.table().peak_mb["one"] == 0.004
+
+
 def test_wrong_missing_and_oversized_contenders_win_nothing(clock):
     x = gpukit.to_device(normal((4, 8)))
     kept = gpukit.softmax(x)

@@ -180,6 +180,7 @@ def test_a_speedup_says_what_a_caller_gains(clock, host, host_us, eager, opening
     assert len([*speedup]) == 3 and pickle.loads(pickle.dumps(speedup)).eager == speedup.eager
     stored = Verdict.model_validate_json(verdict(race).model_dump_json())
     assert str(stored.measured) == str(speedup)
+    assert f"b over a is {speedup}" in str(race)
     assert str(race.time("a")) == "1,300.00 µs [1,300.00, 1,300.00]"
 
 

@@ -253,3 +253,29 @@ def test_a_bias_before_a_norm_has_a_gradient_of_noise_alone():
         }
         assert results(True, args, **works) == ["right", "right"]
         assert results(False, args, **works)[1] in ("right", "unchecked")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_function_that_ran_eagerly_is_said_to_have():
+    def inner(x):
+        return x.sin() + 1
+
+    def ran_eagerly(n):
+        works = {
+            "eager": inner,
+            "compiled": compiled,
+            "in part": lambda x: 0 * other(x) + compiled(x),
+        }
+        race, _ = verify(gpukit.Trial(works, "eager", args=(randn(n),)))
+        assert {race[name].result for name in works} == {"right"}
+        return [name for name in works if "ran it eagerly" in str(race[name])]
+
+    compiled, other = (
+        torch.compile(each, backend="eager", dynamic=False) for each in (inner, lambda x: x.sum())
+    )
+    with torch._dynamo.config.patch(cache_size_limit=2):
+        assert ran_eagerly(4) == []
+        compiled(randn(5)), compiled(randn(6))  # It has given up before the race.
+        assert ran_eagerly(7) == ["compiled", "in part"] and ran_eagerly(4) == []
+    with torch.compiler.set_stance("force_eager"):
+        assert ran_eagerly(4) == ["compiled", "in part"]

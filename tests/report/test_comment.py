@@ -5,6 +5,9 @@ import pytest
 
 import gpukit
 from gpukit.lab import session
+from gpukit.report import comment as comments
+from gpukit.results.record import Case
+from gpukit.results.timing import Timing
 from tests.measure.conftest import clock  # noqa: F401
 
 pytestmark = pytest.mark.emulator
@@ -46,3 +49,38 @@ def test_the_size_that_lost_most_is_said_first(comment):
     assert lines[1].startswith("**SLOWER**: at n 8, after takes 20.0% longer than before")
     assert lines[2].startswith("**SLOWER**: at n 4, after takes 7.0% longer than before")
     assert "SLOWER" not in lines[3]
+
+
+def test_no_difference_is_said_as_a_finding(comment):
+    assert "1.000× [1.000, 1.000]: no difference beyond 0.0%" in comment({4: 100}, False)
+
+
+def made_up(after_us, **fields):
+    """Return a case for each time of "after", where "before" takes 100 µs, with 1% of noise."""
+    rng = np.random.default_rng(0)
+
+    def timing(us, **more):
+        return Timing(status="timed", checked=True, samples=us * rng.normal(1, 0.01, 24), **more)
+
+    return [
+        Case(
+            sweep="s",
+            parameters={"n": n},
+            timings={"before": timing(100), "after": timing(us, **fields)},
+        )
+        for n, us in enumerate(after_us)
+    ]
+
+
+def test_many_cases_that_are_alike_have_none_that_is_slower():
+    pairs = comments.pairs_in(made_up([100] * 1000))
+    assert any(pair.speedup.high < 1 for pair in pairs) and comments._slower(pairs) == []
+    (found,) = comments._slower(comments.pairs_in(made_up([*[100] * 299, 110])))
+    assert found.case.parameters == {"n": 299}
+
+
+def test_a_change_that_only_a_caller_loses_by_is_slower():
+    (case,) = made_up([80], eager_samples=[150] * 12)
+    case["before"].eager_samples = [100] * 12
+    (pair,) = comments._slower(comments.pairs_in([case]))
+    assert "before: 1.50× [1.50, 1.50] in eager calls, and 0.80×" in comments._loss(pair, False)

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from gpukit.cli import main
+from gpukit.report import comparison
 from gpukit.results.compare import RUN_NOISE_SHARE, compare
+from gpukit.results.kernels import KernelRun
 from gpukit.results.record import FIRST_TIMER
 from gpukit.results.timing import Conditions
 
@@ -74,6 +76,7 @@ def test_two_gpus_get_a_figure_and_no_regression_verdict(run, tmp_path, cases):
     status, text = run(old, new, "--out", str(tmp_path / "out"), new_gpu="Another GPU")
     page = (tmp_path / "out" / "compare.html").read_text()
     assert status == 0 and "slower" not in text and "Another GPU" in text
+    assert "\nAt the median, the new run on Another GPU takes 3.00× the time" in text
     assert 'alt="At the median, the new run takes 3.0' in page
 
 
@@ -130,3 +133,16 @@ def test_a_slower_clock_alone_is_no_regression(made_up):
             case.conditions = Conditions(sm_mhz=mhz, throttled=[], other_processes=0)
     assert verdicts(old, new) == ["within the clocks' difference", "slower"]
     assert "old: 1,980 MHz; new: 1,860" in compare([old], [new], 0.01).headline
+
+
+def test_a_change_of_source_or_of_kernels_is_said(made_up):
+    old, new = made_up({1: 100, 2: 100}), made_up({1: 130, 2: 100})
+    assert "differ " not in comparison.terminal(compare([old], [new], 0.01))
+    launch = {"grid": (1, 1, 1), "block": (32, 1, 1), "shared_bytes": 0, "local_bytes": 0}
+    for record, digest, registers in ((old, "a", (32, 32)), (new, "b", (64, 32))):
+        record.sources = {"scale.cu": digest, "same.cu": "c"}
+        for case, each in zip(record.cases, registers, strict=True):
+            case["kernel"].kernels = [KernelRun(name="f", calls=1, us=9, registers=each, **launch)]
+    text = comparison.terminal(compare([old], [new], 0.01))
+    assert "code differs in scale.cu. Kernels or their launches differ in 1 of the rows" in text
+    assert text.count("f: registers 32 / 64") == 1

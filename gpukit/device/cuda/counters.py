@@ -10,7 +10,7 @@ from gpukit.device.cuda.metrics import call, names_of, schedule, span
 from gpukit.device.cuda.monitor import Monitor, nvml_for
 from gpukit.device.current import current
 from gpukit.device.interface import Work
-from gpukit.errors import UnavailableError
+from gpukit.results.kernels import without_shared_units
 
 _AUTO_RANGE = 1
 _USER_REPLAY = 3
@@ -73,7 +73,6 @@ def count(prepare: Work, work: Work, launches: int) -> list[dict[str, float]]:
             where = (*span(data), c_size_t(n), *span(names), span(values)[0])
             call("ProfilerHostEvaluateToGpuValues", host, *where)
             found.append(dict(zip(known, values, strict=True)))
-    # This is asked last, because CUPTI's own reasons for refusing say more.
     if not Monitor(nvml_for(context.device.pci_bus_id())).processes():
-        raise UnavailableError("NVML lists no processes here, so another might change the counts")
+        return list(map(without_shared_units, found))  # There is no telling who else is here.
     return found

@@ -75,9 +75,12 @@ def _tracing_pytorch(torch: Any, ledger: Ledger) -> Iterator[None]:
     """Note what PyTorch allocates. A history that the user is recording is left switched on."""
 
     def update() -> None:
-        for event in torch.cuda.memory._snapshot()["device_traces"][0]:
+        events = torch.cuda.memory._snapshot()["device_traces"][0]
+        for event in events:
             if event["action"] in ("alloc", "segment_free", "segment_unmap"):
                 ledger.claimed.append((event["addr"], event["addr"] + event["size"]))
+        if ours:  # The user's history has earlier work too.
+            ledger.peaks["torch"] = _peak_bytes(events)
 
     ledger.update = update
     record = torch.cuda.memory._record_memory_history
@@ -89,6 +92,20 @@ def _tracing_pytorch(torch: Any, ledger: Ledger) -> Iterator[None]:
     finally:
         if ours:
             record(None)
+
+
+def _peak_bytes(events: list[dict[str, Any]]) -> int:
+    """PyTorch's own peak would have to be reset for this, and the user may be reading that."""
+    sizes: dict[int, int] = {}
+    held = peak = 0
+    for event in events:
+        if event["action"] == "alloc":
+            sizes[event["addr"]] = event["size"]
+            held += event["size"]
+            peak = max(peak, held)
+        elif event["action"] == "free_requested":
+            held -= sizes.pop(event["addr"], 0)
+    return peak
 
 
 def poison_like(array: Any) -> Work | None:
@@ -113,11 +130,14 @@ def _poisoned(nbytes: int, is_ours: bool) -> Any:
 def _padding_cupy(cupy: Any, ledger: Ledger) -> Any:
     """CuPy does not list its free blocks, so each is poisoned as it is handed out, with margins."""
     allocate = cupy.cuda.get_allocator()
+    used_bytes = cupy.get_default_memory_pool().used_bytes
+    before = used_bytes()
 
     def padded(nbytes: int) -> Any:
         whole = allocate(nbytes + 2 * _GRANULE)
         whole.memset_async(POISON, nbytes + 2 * _GRANULE, cupy.cuda.get_current_stream())
         inner = whole + _GRANULE
+        ledger.peaks["cupy"] = max(ledger.peaks.get("cupy", 0), used_bytes() - before)
         ledger.note(Allocation(inner.ptr, inner.ptr + nbytes, _GRANULE, _GRANULE))
         return inner
 

@@ -182,8 +182,7 @@ class Referee:
             )
         if entry.doubt:
             entry.leave_unchecked(entry.doubt)
-        elif contender is self._reference:
-            entry.add_note("the others are held to its result")
+        entry.is_reference = contender is self._reference
 
     def _take_as_the_answer(self, reference: Checked, outcome: Outcome) -> str:
         """Make the check from the reference's result, or say why that cannot be one."""

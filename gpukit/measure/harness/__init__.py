@@ -4,7 +4,8 @@ Nothing here decides what is right: the check does, from the outcomes of these c
 
 - ``state.py`` has all that the calls of a race share, and ``contender.py`` makes the calls.
 - ``arguments.py`` is the private copy of ``args``, and the ways to alter it.
-- ``snapshot.py`` saves and restores the user's objects, and ``settings.py`` PyTorch's switches.
+- ``snapshot.py`` saves and restores the user's objects.
+- ``pytorch.py`` does so for PyTorch's switches, and tells whether torch.compile ran eagerly.
 - ``guards.py`` makes a call in dirty memory, and watches for stray writes.
 - ``parts.py`` takes a result apart into arrays.
 """

@@ -16,7 +16,7 @@ from gpukit.device.interface import Work
 from gpukit.device.watch import Watch, for_nsight
 from gpukit.errors import UsageError
 from gpukit.measure.entry import Entry, Raised, WrongResult
-from gpukit.measure.harness import guards, settings
+from gpukit.measure.harness import guards, pytorch
 from gpukit.measure.harness.arguments import AS_GIVEN, Arguments, Variation
 from gpukit.measure.harness.parts import Parts, Signature, buffers_in, parts_of, signature_of
 from gpukit.measure.harness.snapshot import Binding
@@ -126,7 +126,7 @@ class Contender:
 
     def run(self, work: Work | None = None) -> Any:
         """Call it with everything as it is, under its own settings, and wait."""
-        settings.apply(self.state.settings | self.entry.switched)
+        pytorch.apply_settings(self.state.settings | self.entry.switched)
         result = (work or self.work)()
         current().synchronize()
         return result
@@ -153,7 +153,7 @@ class Contender:
                 self.entry.changes_the_module = holders[0]
         self.writes = set(state.dirty)
         self.reach += self.writes.difference(self.reach)
-        self.entry.switched = settings.switched_since(state.settings)
+        self.entry.switched = pytorch.switched_since(state.settings)
         state.any_switches |= bool(self.entry.switched)
         if result is None and self.args and not state.results:
             state.results = state.arguments.names_over([*self.writes, *state.outputs])
@@ -241,8 +241,9 @@ class Contender:
         margins = state.arguments.allocations
         watched = guards.Watched(self.reach, self.outputs, state.private, margins)
         with self._turn(self.outputs), for_nsight(self.entry.name):
-            settings.apply(state.settings | self.entry.switched)
-            result, watch, stray = guards.call_guarded(work or self.work, watched, order)
+            pytorch.apply_settings(state.settings | self.entry.switched)
+            noted, called = pytorch.noting_calls(work or self.work)
+            result, watch, stray = guards.call_guarded(noted, watched, order)
         if stray:
             del result  # The traceback would keep its memory.
             raise WrongResult(stray)
@@ -250,6 +251,7 @@ class Contender:
             self._accepted = self._signature(result)
             self.entry.draws = state.snapshot.drew()
             self._record(result, watch)
+            self.entry.measured.ran_eagerly = pytorch.ran_eagerly(called)
         return self._outcome(result)
 
     def _state(self, arguments: Arguments | None = None, every: bool = False) -> dict[str, Parts]:
@@ -291,6 +293,7 @@ class Contender:
             )
             for source, function, geometry in launches.values()
         ]
+        measured.peak_bytes = watch.peak + sum(watch.ledger.peaks.values()) or None
         if launches:
             measured.extra_bytes = max(watch.peak - entry.result_bytes, 0)
         # This names the function of a Module that it calls, or the one that it was made from.
@@ -306,7 +309,7 @@ class Contender:
         """
         state, last = self.state, self.state.last
         if state.any_switches:
-            settings.apply(state.settings | self.entry.switched)
+            pytorch.apply_settings(state.settings | self.entry.switched)
         if last:
             state.dirty = state.unexplained | last._to_restore
             if last is not self and last.outputs:

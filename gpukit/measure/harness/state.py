@@ -9,7 +9,7 @@ from gpukit.device.buffers import Buffer, buffers_of
 from gpukit.device.current import current
 from gpukit.device.find_arrays import search
 from gpukit.errors import DeviceError
-from gpukit.measure.harness import settings
+from gpukit.measure.harness import pytorch
 from gpukit.measure.harness.arguments import Arguments, names_for
 from gpukit.measure.harness.snapshot import Snapshot
 from gpukit.measure.trial import Trial
@@ -30,7 +30,7 @@ class RaceState:
         found.variables = list(self.arguments.values)
         self.private = [b for b in buffers_of(found.arrays) if not b.overlaps(self.originals)]
 
-        self.settings = settings.read()
+        self.settings = pytorch.read_settings()
         self.snapshot = Snapshot()
         self.snapshot.add(found, is_private=True)
         self.snapshot.save(buffers_of(found.arrays))
@@ -61,7 +61,7 @@ class RaceState:
     def __exit__(self, *_: Any) -> None:
         with suppress(DeviceError):  # After a device fault there is nothing to put back.
             self.snapshot.put_back(self.filled)
-        settings.apply(self.settings)
+        pytorch.apply_settings(self.settings)
         self.snapshot.values.clear()  # A traceback may keep this object for long.
         self.last = None
 

@@ -14,6 +14,8 @@ HEADINGS = {
     "tflop_per_s": "arithmetic (TFLOP/s)",
     "speedup": "speed-up (×)",
     "wall_us": "eager call (µs)",
+    "eager_us": "in an eager loop (µs)",
+    "peak_mb": "peak memory (MB)",
     "kernel_us": "kernels alone (µs)",
     "us_with_host": "with the host (µs)",
     "joules": "energy (J)",

@@ -1,12 +1,15 @@
 """A ``Race`` compares the timings of contenders that ran in the same rounds."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from html import escape
 from typing import Any, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, PrivateAttr, model_validator
 
-from gpukit.results import evidence, explanation
+from gpukit.results import evidence
+from gpukit.results.explanation import Difference, Explanation
 from gpukit.results.statistics import Estimate, Speedup, median, paired_ratio
 from gpukit.results.timing import display
 from gpukit.results.timing.schema import (
@@ -48,6 +51,7 @@ class Race(BaseModel):
     conditions: Conditions | None = None
     flops: float | None = Field(default=None, gt=0)  # The work has to do this much arithmetic.
     peak: Peak | None = None
+    _count: Callable[[Any, list[str]], None] | None = PrivateAttr(None)  # This adds counters.
 
     @model_validator(mode="after")
     def _rounds_agree(self) -> Self:
@@ -111,9 +115,8 @@ class Race(BaseModel):
         methods = {self[name].method, self[over].method}
         if "ungated" in methods and len(methods) > 1:
             found.append("both times include the host's")
-        if slower := self.slower_call(name, over):
-            found.append(slower)
-        return found
+        eager = (each for each in (name, over) if self[each].ran_eagerly)
+        return found + [f"torch.compile ran {each} eagerly" for each in eager]
 
     def slower_call(self, name: str, over: str) -> str:
         """Say so if the one that is faster on the GPU is slower with the host's time."""
@@ -172,31 +175,54 @@ class Race(BaseModel):
         """This is the time that ``flops`` takes at the peak rate, or 0 if either is unknown."""
         return self.flops / self.peak.tflop_per_s / 1e6 if self.flops and self.peak else 0
 
+    def kernels(self, name: str | None = None, over: str | None = None) -> Any:
+        """Return a pandas row for each kernel and copy of one contender, or of all.
+
+        With ``over``, two contenders' kernels are side by side, by their share of the difference.
+        """
+        import pandas as pd
+
+        if name and over:
+            return pd.DataFrame(Difference(self, name, over).rows())
+        names = [name] if name else self.contenders
+        return pd.DataFrame({"contender": n} | k.short_row() for n in names for k in self[n].work)
+
     def counters(self, *contenders: str) -> Any:
         """Return a pandas row with the counters of each kernel of these contenders, or of all."""
         import pandas as pd
 
+        self._read_counters(contenders or self.contenders)
         rows = []
         for name in contenders or self.contenders:
             rows += [{"contender": name} | kernel.row() for kernel in self[name].kernels or ()]
         return pd.DataFrame(rows)
 
-    def explain(self, name: str, over: str) -> explanation.Explanation:
-        """Say what bounds each of the two, and what the counters show of the difference."""
-        speedup = self.speedup(name, over)
-        sides = {}
-        for each, timing in self.alike(name, over).items():
-            sides[each] = explanation.Side(
-                timing.time.value, timing.kernels or [], timing.why_counters_fall_short()
-            )
-        found = explanation.explain(name, over, speedup, sides, self.nbytes, self.label)
-        kernels_alone = self.kernel_speedup(name, over)
-        if kernels_alone and name != over:
-            found.sentences.append(
-                f"By their kernels alone, {name} is {kernels_alone:.2f}× as fast."
-            )
-        found.sentences.extend(f"{each[0].upper()}{each[1:]}." for each in self.caveats(name, over))
+    def explain(self, name: str, over: str) -> Explanation:
+        """Set the kernels of the two side by side, and say why they differ if the counters tell."""
+        self.speedup(name, over)  # If there is no speed-up, this raises before any GPU work.
+        self._read_counters([name, over])
+        return self.explain_as_recorded(name, over)
+
+    def explain_as_recorded(self, name: str, over: str) -> Explanation:
+        found = Difference(self, name, over).explain(self.label)
+        found.sentences += [f"Note that {each}." for each in self.caveats(name, over)]
         return found
+
+    @property
+    def can_count(self) -> bool:
+        """A race that was run in this process may still be able to read counters that it lacks."""
+        return self._count is not None
+
+    def _read_counters(self, names: Collection[str]) -> None:
+        timed = (name for name in self.contenders if name in names and self.timed(name))
+        lacking = [name for name in timed if self[name].lacks_counters]
+        if lacking and self._count:
+            self._count(self, lacking)
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """The contenders' functions, with which counters are read, may not survive pickling."""
+        state = super().__getstate__()
+        return state | {"__pydantic_private__": state["__pydantic_private__"] | {"_count": None}}
 
     @property
     def label(self) -> str:
@@ -255,17 +281,27 @@ class Race(BaseModel):
                 rates["of_limit"] = self.arithmetic_us / computing_us
         return rates
 
+    def _findings(self) -> list[str]:
+        """Set each contender against the first."""
+        found = []
+        timed = list(filter(self.timed, self.contenders))
+        for name in timed[1:]:
+            with suppress(NotMeasured):
+                found.append(f"{name} over {timed[0]} is {self.speedup(name, timed[0]).in_words()}")
+        if self.conditions and self.conditions.sustained:
+            found.append("The work holds the power cap, and was timed in sustained use.")
+        return found
+
     def __str__(self) -> str:
         problems_first = self.problems() | self.timings
         lines = [f"{name}: {timing}" for name, timing in problems_first.items()]
-        if self.conditions and self.conditions.sustained:
-            lines.append("The work holds the power cap, and was timed in sustained use.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._findings()])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return display.warnings(self.problems()) + display.table(self.rows())
+        findings = "<br>".join(map(escape, self._findings()))
+        return f"{display.warnings(self.problems())}<p>{findings}</p>{display.table(self.rows())}"
 
 
 def _doubt_impossible_times(

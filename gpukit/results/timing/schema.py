@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, model_validator
 from gpukit.errors import GpukitError
 from gpukit.results import evidence
 from gpukit.results.kernels import KernelRun
-from gpukit.results.statistics import Estimate, Time, median
+from gpukit.results.statistics import Estimate, Time, median, readable
 from gpukit.results.timing import display
 
 # These names appear in a race or its table beside those of the contenders.
@@ -18,11 +18,8 @@ ARITHMETIC = "arithmetic limit"
 EMPTY = "empty launch"
 WHOLE_CASE = "whole case"  # This stands for every contender of a case that did not run.
 
-# Counters explain a call only if the kernels without them take at most this share of its kernels'
-# time.
-MAX_UNCOUNTED_SHARE = 0.05
-
 HOST_BOUND = 1.1  # The host binds a contender whose eager call takes this many times its GPU time.
+RAN_EAGERLY = "torch.compile ran it eagerly, as it does once a function has had too many shapes"
 
 Status = Literal["timed", "checked", "unchecked", "wrong", "failed", "unavailable", "skipped"]
 Microseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -72,6 +69,8 @@ class Timing(BaseModel):
     status: Status
     note: str = ""
     checked: bool = False  # It passed a check that can fail, or is a copy or an empty launch.
+    is_reference: bool = False  # The others were checked against its result.
+    ran_eagerly: bool = False  # It calls a function of torch.compile's, which ran uncompiled.
     function: str | None = None  # This names the user's function that it calls, if that is known.
     error: float | None = None  # The check measured this error.
     on_purpose: bool = False  # The notebook expects the contender to be wrong.
@@ -87,9 +86,12 @@ class Timing(BaseModel):
     wall_us: float | None = None  # An eager call takes this long until the GPU has finished.
     host_us: float | None = None  # An eager call takes this long to return.
     extra_bytes: int | None = None  # gpukit held at most this much at once, beyond the results.
+    peak_bytes: int | None = None  # A call held at most this much new memory, results included.
     launches: list[Launch] = []  # These are the distinct launches that went through gpukit.
     kernels: list[KernelRun] | None = None  # These kernels ran, whoever launched them.
+    copies: list[KernelRun] | None = None  # These copies and memsets ran beside them.
     uncounted: str | None = None  # This says why the kernels or their counters could not be read.
+    counted_beside_others: bool = False  # The counters of what processes share are left out.
 
     @model_validator(mode="after")
     def _samples_match_status(self) -> Self:
@@ -125,7 +127,8 @@ class Timing(BaseModel):
         """A call takes this long in a plain loop, where the host and the GPU work side by side."""
         if self.eager_samples:
             return median(self.eager_samples).value
-        return max(self.host_us or 0, median(self.samples).value)
+        host_us = self.host_us if self.method == "gated" else 0  # A graph's caller replays it.
+        return max(host_us or 0, median(self.samples).value)
 
     @property
     def is_host_bound(self) -> bool:
@@ -144,14 +147,21 @@ class Timing(BaseModel):
         """This is true if hardware counters were read for any of the kernels."""
         return any(each.counters for each in self.kernels or ())
 
-    def why_counters_fall_short(self) -> str:
-        """Say why the counters cannot speak for the whole call, or return "" if they can."""
-        if not self.counted:
-            return self.uncounted or "none were recorded"
-        uncounted_us = sum(each.us for each in self.kernels or () if not each.counters)
-        if uncounted_us > MAX_UNCOUNTED_SHARE * (self.kernel_us or 0):
-            return "it makes too many launches to count"
-        return ""
+    @property
+    def lacks_counters(self) -> bool:
+        """This is true if another try may give more counters. A refusal would only be repeated."""
+        return self.counted_beside_others or not (self.counted or self.uncounted)
+
+    @property
+    def work(self) -> list[KernelRun]:
+        """This is all that a call ran on the GPU."""
+        return [*(self.kernels or ()), *(self.copies or ())]
+
+    @property
+    def remarks(self) -> str:
+        """This is the note, with what the fields add to it."""
+        role = "the others are held to its result" if self.is_reference and self.checked else ""
+        return "; ".join(filter(None, [RAN_EAGERLY * self.ran_eagerly, role, self.note]))
 
     def add_note(self, note: str) -> None:
         self.note = f"{self.note}; {note}" if self.note else note
@@ -170,12 +180,16 @@ class Timing(BaseModel):
             "gb_per_s": math.nan,
             "of_limit": math.nan,
             **rates,
-            "note": self.doubt or self.note,
+            "note": self.doubt or self.remarks,
             "error": self.error,
             "method": self.method,
             "wall_us": self.wall_us,
             "result": self.result,
         }
+        if self.peak_bytes and self.samples:
+            row["peak_mb"] = self.peak_bytes / 1e6
+        if self.is_host_bound:
+            row["eager_us"] = self.eager_us
         if self.kernels:
             row["kernel_us"] = self.kernel_us
         if self.samples_with_host:
@@ -191,18 +205,22 @@ class Timing(BaseModel):
 
     def __str__(self) -> str:
         if not self.samples:
-            return f"{self.status}: {self.note}" if self.note else self.status
+            return f"{self.status}: {self.remarks}" if self.remarks else self.status
         time = median(self.samples, tick=self.tick)
         text = f"{time.value:.2f} µs [{time.low:.2f}, {time.high:.2f}], {len(self.samples)} samples"
         if self.samples_with_host:
             text += f", and {median(self.samples_with_host).value:.2f} µs with the host's time"
+        if self.is_host_bound:
+            text += f", but {self.eager_us:.0f} µs in a loop of eager calls"
+        if self.peak_bytes:
+            text += f", {readable(self.peak_bytes / 1e6)} MB at its peak"
         if self.joules:
             text += f", {self.joules:.3g} J a call"
         if self.doubt:
             return f"in doubt: {self.doubt} ({text})"
         if self.result == "unchecked":
             text = f"unchecked: {text}"
-        return f"{text} ({self.note})" if self.note else text
+        return f"{text} ({self.remarks})" if self.remarks else text
 
     __repr__ = __str__
 
