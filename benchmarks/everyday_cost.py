@@ -23,6 +23,7 @@ from triton.testing import do_bench
 
 import gpukit
 from gpukit.results.timing import NotMeasured
+from gpukit.results.timing.schema import HOST_BOUND
 
 MAX_COST = 3  # In the median, a race may take this many times as long as do_bench does for both.
 MAX_OFF = 0.15  # The eager ratio may be this far from a plain loop's.
@@ -44,7 +45,7 @@ def loop(work: Callable[[], Any]) -> None:
 
 
 def one_race(name: str, profile: cProfile.Profile | None) -> tuple[float, float]:
-    """Return its cost over do_bench's, and the gain that it says a caller has over the loop's."""
+    """Return its cost over do_bench's, and where the host binds, its ratio over the loop's."""
     torch.compiler.reset()
     reference, rival, _, args = RACES[name]("cuda")
     works = {"reference": reference, "rival": rival}
@@ -68,7 +69,12 @@ def one_race(name: str, profile: cProfile.Profile | None) -> tuple[float, float]
         f"{name}: {seconds:.2f} s against {theirs:.2f}, {len(race['rival'].samples)} rounds, "
         f"{method}\n  {speedup}; a plain loop gains {in_a_loop:.2f}×"
     )
-    return seconds / theirs, (speedup.eager or speedup).value / in_a_loop
+    loop_us = [1e6 * min(each) / LOOP_CALLS for each in zip(*loops, strict=True)]
+    is_bound = any(
+        us > HOST_BOUND * race.time(n).value for n, us in zip(works, loop_us, strict=True)
+    )
+    said = (speedup.eager or speedup).value
+    return seconds / theirs, said / in_a_loop if is_bound or speedup.eager else 1
 
 
 def main(names: list[str], with_profile: bool) -> bool:

@@ -6,15 +6,12 @@ accounts for the difference, and never sums over unlike ones.
 
 from dataclasses import dataclass, field
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from gpukit.results import causes
 from gpukit.results.causes import ENOUGH, Cause, Counts
-from gpukit.results.kernels import KernelRun, Match, combined, function_of, matched
-from gpukit.results.statistics import readable
-
-if TYPE_CHECKING:
-    from gpukit.results.timing import Race
+from gpukit.results.kernels import KernelRun, Match, combined, matched
+from gpukit.results.statistics import Estimate, readable
 
 MIN_RATIO = 1.03  # A smaller difference than this is not worth a cause.
 SHORT_US = 5  # A kernel that is shorter than this is mostly the cost of starting and ending one.
@@ -85,21 +82,26 @@ def _as_text(column: str, value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:z,.1f}"
 
 
-class Difference:
-    """This sets the slower of two timings against the faster, kernel by kernel."""
+class Side(NamedTuple):
+    """This is what is known of one of the two contenders."""
 
-    def __init__(self, race: "Race", name: str, over: str) -> None:
-        self.names = (over, name) if race.speedup(name, over).value >= 1 else (name, over)
-        self.slower, self.faster = self.names
-        self.speedup = race.speedup(self.faster, self.slower)
-        timings = race.alike(name, over)
-        self.slow, self.fast = timings[self.slower], timings[self.faster]
-        sustained = race.conditions and race.conditions.sustained
-        is_traced = self.slow.kernels is not None and self.fast.kernels is not None
-        self.matches = matched(self.slow.work, self.fast.work) if is_traced else []
+    name: str
+    us: float
+    work: list[KernelRun]  # These are its kernels and copies.
+    launched: set[str]  # These functions were launched through gpukit.
+    uncounted: str  # This says why, if a kernel has no counters.
+
+
+class Difference:
+    """This sets the slower of two contenders against the faster, kernel by kernel."""
+
+    def __init__(self, slow: Side, fast: Side, speedup: Estimate, sustained: bool) -> None:
+        self.slow, self.fast, self.speedup = slow, fast, speedup
+        self.slower, self.faster = self.names = slow.name, fast.name
+        self.matches = matched(slow.work, fast.work) if slow.work and fast.work else []
         # At the power cap the clock is slower than in a trace, and that would pass for gaps.
         self.outside_us = [
-            0.0 if sustained else max(each.time.value - sum(k.us for k in each.work), 0.0)
+            0.0 if sustained else max(each.us - sum(k.us for k in each.work), 0.0)
             for each in (self.slow, self.fast)
         ]
         self.extra_outside_us = self.outside_us[0] - self.outside_us[1]
@@ -112,7 +114,7 @@ class Difference:
         for match in self.matches:
             sides = [(each.calls, each.us) if each else (None, None) for each in match]
             rows.append(self._row(match.name, sides, match.extra_us, match.differences(self.names)))
-        if rows and abs(self.extra_outside_us) > max(MIN_OUTSIDE * self.slow.time.value, 1):
+        if rows and abs(self.extra_outside_us) > max(MIN_OUTSIDE * self.slow.us, 1):
             outside = [(None, us) for us in self.outside_us]
             rows.append(self._row(OUTSIDE, outside, self.extra_outside_us, ""))
         return sorted(rows, key=lambda row: -row["difference (µs)"])
@@ -128,8 +130,7 @@ class Difference:
         """``label`` names the case, if the race is in a sweep."""
         found = Explanation(self._headline(), self.rows())
         if not self.matches:
-            why = self.slow.uncounted or self.fast.uncounted or "none were recorded"
-            found.sentences = [f"Their kernels are not known: {why.rstrip('.')}."]
+            found.sentences = [f"Their kernels are not known: {self._why_uncounted()}."]
         elif self.has_shares and self._is_worth_a_cause():
             self._find_cause(found)
         found.headline += "".join(f" ({cause})" for cause in found.causes)
@@ -163,27 +164,29 @@ class Difference:
             return found.sentences.append(found.reason)
 
         pair = self._accounting_pair()
-        changed = [match for match in self.matches if self._has_changed(match)]
-        slow, fast = ([m[n] for m in ([pair] if pair else changed) if m[n]] for n in (0, 1))
+        changed = [pair] if pair else list(filter(self._has_changed, self.matches))
+        slow = [match.one for match in changed if match.one]
+        fast = [match.other for match in changed if match.other]
         is_counted = _is_counted(slow) and _is_counted(fast)
         if is_counted and slow and fast:
-            for name, kernels in zip(self.names, (slow, fast), strict=True):
-                counts = combined(kernels)
+            for name, counts in zip(self.names, map(combined, (slow, fast)), strict=True):
                 found.counters[name] = counts | {"threads_pct": causes.threads_pct(counts)}
 
         if pair and is_counted:
             if cause := causes.cause_of(slow[0], fast[0], self._is_one_algorithm(slow[0], fast[0])):
-                advice = cause.advice if slow[0].is_users else ""
-                subject = f"In {self.slower}, {slow[0].short_name}"
-                return _give(found, subject, cause._replace(advice=advice))
+                cause = cause if slow[0].is_users else cause._replace(advice="")
+                return _give(found, f"In {self.slower}, {slow[0].short_name}", cause)
         elif cause := (self._traffic(slow, fast) if is_counted else None) or self._repeats():
             return _give(found, self.slower, cause)
 
         if len(self.matches) > 1:
             found.reason = self._first_kernel()
             found.sentences.append(found.reason)
-        if is_counted or not all(each.is_copy or each.counters for each in slow + fast):
-            found.sentences += self._without_a_cause(found.counters, is_counted)
+        if found.counters:
+            found.sentences += self._largest_differences(*found.counters.values())
+        elif not all(each.is_copy or each.counters for each in slow + fast):
+            why = self._why_uncounted()
+            found.sentences.append(f"Without counters there is no telling why: {why}.")
         return None
 
     def _has_changed(self, match: Match) -> bool:
@@ -200,7 +203,7 @@ class Difference:
 
     def _is_one_algorithm(self, slow: KernelRun, fast: KernelRun) -> bool:
         """A library chooses among algorithms by name. Kernels that are written by hand may not."""
-        launched = {function_of(each.kernel) for each in self.slow.launches + self.fast.launches}
+        launched = self.slow.launched | self.fast.launched
         by_hand = all(each.is_users or each.function in launched for each in (slow, fast))
         return by_hand or slow.name == fast.name
 
@@ -235,21 +238,18 @@ class Difference:
             return f"Only {self.slower} runs {first.name}, which takes {us}."
         return f"In {self.slower}, {first.name} takes {us} longer."
 
-    def _without_a_cause(self, counters: dict[str, Counts], is_counted: bool) -> list[str]:
-        if not is_counted:
-            why = self.slow.uncounted or self.fast.uncounted or "none were recorded"
-            if self.slow.counted and self.fast.counted:
-                why = "it makes too many launches to count"
-            return [f"Without counters there is no telling why: {why.rstrip('.?')}."]
-        if not counters:
-            return []
-        largest = "; ".join(causes.largest_differences(*counters.values()))
-        sentences = [
-            f"No rule names a cause. {self.slower} differs most in these: {largest}."
-            if largest
-            else "No counter is worse by a tenth, so they do not tell why."
-        ]
-        if not all("l2_sectors" in each for each in counters.values()):
+    def _why_uncounted(self) -> str:
+        if why := self.slow.uncounted or self.fast.uncounted:
+            return why.rstrip(".?")
+        if all(any(each.counters for each in side.work) for side in (self.slow, self.fast)):
+            return "it makes too many launches to count"
+        return "none were recorded"
+
+    def _largest_differences(self, slow: Counts, fast: Counts) -> list[str]:
+        sentences = ["No counter is worse by a tenth, so they do not tell why."]
+        if largest := "; ".join(causes.largest_differences(slow, fast)):
+            sentences = [f"No rule names a cause. {self.slower} differs most in these: {largest}."]
+        if "l2_sectors" not in slow.keys() & fast.keys():
             sentences.append("Those of L2 and DRAM are left out, as the GPU may be shared.")
         return sentences
 

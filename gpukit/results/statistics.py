@@ -41,7 +41,7 @@ class Estimate(_Interval):
     eager: "Estimate | None" = None
 
     def __new__(
-        cls, value: float, low: float, high: float, eager: "Estimate | None" = None
+        cls, value: float, low: float, high: float, *, eager: "Estimate | None" = None
     ) -> Self:
         estimate = super().__new__(cls, value, low, high)
         estimate.eager = eager
@@ -112,7 +112,7 @@ def _from_flat(numbers: Sequence[float | str]) -> Estimate:
     if isinstance(numbers, Estimate):
         return numbers
     value, low, high, *eager = map(float, numbers)
-    return Estimate(value, low, high, _from_flat(eager) if eager else None)
+    return Estimate(value, low, high, eager=_from_flat(eager) if eager else None)
 
 
 class Time(Estimate):

@@ -27,6 +27,7 @@ def refusals(monkeypatch, timed):
     def count(subject, found):
         if reasons:
             raise gpukit.UnavailableError(reasons.pop(0))
+        subject.run()
         found[0].counters = {"dram_read_bytes": 64, "instructions": 8}
 
     monkeypatch.setattr(race, "record_all_kernels", counters.record_all_kernels)

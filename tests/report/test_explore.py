@@ -7,7 +7,7 @@ import pytest
 import gpukit
 from gpukit import figures, files
 from gpukit.errors import GpukitError, RecordError
-from gpukit.plots import launches, parts, style
+from gpukit.plots import parts, style
 from gpukit.results.record import Case
 from gpukit.results.sweep import Sweep
 from gpukit.results.timing import NotMeasured, Race, Timing
@@ -133,16 +133,6 @@ def test_a_listing_takes_the_lines_between_its_marks_and_cannot_close_its_fence(
     assert shown.splitlines()[2:] == ["two // ```", "<b>three", "````"]
     with pytest.raises(ValueError, match="no line with 'five'"):
         gpukit.figures.source(path, end="five")
-
-
-def test_a_kernel_is_labelled_with_its_own_name():
-    names = {
-        "std::enable_if<!(false), void>::type gemv<int>(Params)": "gemv<int>",
-        "at::(anonymous namespace)::add(float*)": "at::add",
-        "at::(anonymous namespace)::mul(float*)": "at::mul",
-    }
-    figure = launches.launches([(name, "one", 1, 5) for name in names], {"one": 0}, "A title")
-    assert set(parts.numbers_of(figure).kernel) == {*names.values(), "no kernel running"}
 
 
 def test_a_table_of_untimed_cases_shows_no_empty_columns():

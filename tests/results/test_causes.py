@@ -225,6 +225,7 @@ def test_a_slower_clock_at_the_power_cap_is_not_taken_for_gaps():
             "vectorized_elementwise_kernel<MulFunctor>",
         ),
         ("(anonymous namespace)::softmax_warp_forward<c10::Half, 1>(int)", "softmax_warp_forward"),
+        ("std::enable_if<!(false), void>::type gemv<int>(Params)", "gemv"),
         ("scale(float const*, at::Half*)", "scale"),
     ],
 )

@@ -9,7 +9,8 @@ from typing import Any, Self
 from pydantic import BaseModel, Field, PrivateAttr, model_validator
 
 from gpukit.results import evidence
-from gpukit.results.explanation import Difference, Explanation
+from gpukit.results.explanation import Difference, Explanation, Side
+from gpukit.results.kernels import function_of
 from gpukit.results.statistics import Estimate, Speedup, median, paired_ratio
 from gpukit.results.timing import display
 from gpukit.results.timing.schema import (
@@ -183,7 +184,7 @@ class Race(BaseModel):
         import pandas as pd
 
         if name and over:
-            return pd.DataFrame(Difference(self, name, over).rows())
+            return pd.DataFrame(self._difference(name, over).rows())
         names = [name] if name else self.contenders
         return pd.DataFrame({"contender": n} | k.short_row() for n in names for k in self[n].work)
 
@@ -204,9 +205,21 @@ class Race(BaseModel):
         return self.explain_as_recorded(name, over)
 
     def explain_as_recorded(self, name: str, over: str) -> Explanation:
-        found = Difference(self, name, over).explain(self.label)
+        found = self._difference(name, over).explain(self.label)
         found.sentences += [f"Note that {each}." for each in self.caveats(name, over)]
         return found
+
+    def _difference(self, name: str, over: str) -> Difference:
+        slower, faster = (over, name) if self.speedup(name, over).value >= 1 else (name, over)
+        timings = self.alike(name, over)
+
+        def side(name: str) -> Side:
+            timing = timings[name]
+            launched = {function_of(each.kernel) for each in timing.launches}
+            return Side(name, timing.time.value, timing.work, launched, timing.uncounted or "")
+
+        sustained = bool(self.conditions and self.conditions.sustained)
+        return Difference(side(slower), side(faster), self.speedup(faster, slower), sustained)
 
     @property
     def can_count(self) -> bool:
