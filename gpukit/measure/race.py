@@ -15,7 +15,7 @@ from gpukit.measure.check.referee import Referee, checked
 from gpukit.measure.counters import count_when_asked, let_go_of_earlier_races, record_all_kernels
 from gpukit.measure.entry import Entry
 from gpukit.measure.harness.contender import Contender
-from gpukit.measure.rounds import Sampled, sample_rounds
+from gpukit.measure.rounds import Sampled, sample_eager_calls, sample_rounds
 from gpukit.measure.sampling import BaselineRunner, Runner
 from gpukit.measure.trial import Trial
 from gpukit.results.timing import COPIES, Conditions, Peak, Race, Timing
@@ -107,6 +107,7 @@ def measure(
             # Work that declares bytes and no arithmetic seldom reaches the power cap.
             heavy = bool(flops) or not declared_bytes
             conditions = _time(everyone, cold, budget, seed, heavy)
+            sample_eager_calls(list(runners.values()), seed)
             if not referee.check_again(timed_forms):
                 # An array was changing between samples. From now on it is restored.
                 conditions = _time(everyone, cold, budget, seed, heavy)

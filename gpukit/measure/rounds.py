@@ -11,7 +11,7 @@ from gpukit.measure import timer as timing
 from gpukit.measure.entry import Entry
 from gpukit.measure.power import REPORTING_LAG, THROTTLED, TRYING_SECONDS, ThrottleMonitor, typical
 from gpukit.results.statistics import MIN_AVERAGES, median
-from gpukit.results.timing import COPIES, EMPTY, Conditions
+from gpukit.results.timing import Conditions
 
 MIN_ROUNDS = 12
 USUAL_ROUNDS = 24
@@ -93,25 +93,22 @@ def sample_rounds(
             measured.samples_with_host = None if np.isnan(with_host).any() else with_host.tolist()
             measured.tick = max(measured.tick, timing.timer().tick)
             measured.doubt = measured.doubt or doubt
-    conditions = monitor.conditions(dropped_rounds=taken - len(rounds))
-    _sample_eager_calls(runners, shuffler)
-    return conditions
+    return monitor.conditions(dropped_rounds=taken - len(rounds))
 
 
-def _sample_eager_calls(runners: Sequence[Sampled], shuffler: np.random.Generator) -> None:
+def sample_eager_calls(runners: Sequence[Sampled], seed: int | None) -> None:
     """Time plain calls if the host may bind anybody. A host has slow spells, so this has rounds."""
     gpu_us = {
         runner: median(runner.entry.measured.samples).value
         for runner in runners
-        if runner.entry.in_race
-        and runner.entry.measured.method != "ungated"
-        and runner.entry.name not in (*COPIES, EMPTY)
+        if runner.entry.in_race and runner.entry.measured.method != "ungated"
     }
     gated = [each for each in gpu_us if each.entry.measured.method == "gated"]
     if all((each.entry.measured.host_us or 0) < MAY_BIND * gpu_us[each] for each in gated):
         return
     samples: dict[Sampled, list[float]] = {runner: [] for runner in gpu_us}
     order = list(samples)
+    shuffler = np.random.default_rng(seed)
     deadline = time.perf_counter() + EAGER_SECONDS
     for done in range(1, MIN_ROUNDS + 1):
         for runner in (order[index] for index in shuffler.permutation(len(order))):

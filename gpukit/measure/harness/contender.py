@@ -242,8 +242,9 @@ class Contender:
         watched = guards.Watched(self.reach, self.outputs, state.private, margins)
         with self._turn(self.outputs), for_nsight(self.entry.name):
             pytorch.apply_settings(state.settings | self.entry.switched)
-            noted, called = pytorch.noting_calls(work or self.work)
-            result, watch, stray = guards.call_guarded(noted, watched, order)
+            work = work or self.work
+            work, called = pytorch.noting_calls(work) if order == 1 else (work, [])
+            result, watch, stray = guards.call_guarded(work, watched, order)
         if stray:
             del result  # The traceback would keep its memory.
             raise WrongResult(stray)

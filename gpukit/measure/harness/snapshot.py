@@ -53,6 +53,9 @@ class Binding:
         self.key = self._key(self.held)
 
     def changed(self) -> bool:
+        """This runs before every sample, and most of a module's bindings are empty containers."""
+        if not self.held:
+            return len(self.holder) > 0
         return bool(self._key(self._read()) != self.key)
 
     def new_arrays(self) -> list[Any]:
@@ -84,6 +87,8 @@ class Binding:
         return [type(holder)]  # A lazy module changes its class.
 
     def _key(self, held: list[Any]) -> list[Any]:
+        if isinstance(self.holder, dict):
+            return list(map(id, held))
         if is_generator(self.holder):
             return [pickle.dumps(held[0].tolist() if is_tensor(held[0]) else held[0])]
         if is_tensor(self.holder):
