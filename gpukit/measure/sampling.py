@@ -217,6 +217,10 @@ class Runner:
 class BaselineRunner(Runner):
     """A copy or an empty launch gives a limit, and needs no turn at the power cap."""
 
+    def __init__(self, contender: Contender) -> None:
+        super().__init__(contender)
+        self.entry.measured.host_us = None  # Nobody calls it in a loop.
+
     @property
     def _can_keep_the_gpu_busy(self) -> bool:
         return False
