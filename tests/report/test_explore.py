@@ -7,7 +7,7 @@ import pytest
 import gpukit
 from gpukit import figures, files
 from gpukit.errors import GpukitError, RecordError
-from gpukit.plots import parts, style
+from gpukit.plots import style
 from gpukit.results.record import Case
 from gpukit.results.sweep import Sweep
 from gpukit.results.timing import NotMeasured, Race, Timing
