@@ -69,6 +69,8 @@ def one_race(name: str, profile: cProfile.Profile | None) -> tuple[float, float]
         f"{name}: {seconds:.2f} s against {theirs:.2f}, {len(race['rival'].samples)} rounds, "
         f"{method}\n  {speedup}; a plain loop gains {in_a_loop:.2f}×"
     )
+    if race["rival"].ran_eagerly:
+        print("  torch.compile ran the rival eagerly, so this race says nothing of its kernels")
     loop_us = [1e6 * min(each) / LOOP_CALLS for each in zip(*loops, strict=True)]
     is_bound = any(
         us > HOST_BOUND * race.time(n).value for n, us in zip(works, loop_us, strict=True)
