@@ -122,6 +122,15 @@ def test_a_notebook_without_a_record_does_not_stop_the_others(tmp_path, monkeypa
     assert "Leaving out softmax_dims" in capsys.readouterr().out
 
 
+def test_the_atlas_runs_only_when_it_is_named(tmp_path):
+    def planned(*names):
+        plans, _ = notebooks.prepare(names, {"source": "recorded"}, tmp_path)
+        return [notebook.name for notebook, _ in plans]
+
+    assert len(planned()) == 5 and "shape_atlas" not in planned()
+    assert planned("shape_atlas") == ["shape_atlas"]
+
+
 def test_list_and_doctor():
     assert "batch_sizes = [64," in gpukit("list").stdout
     doctor = gpukit("doctor", CUDA_VISIBLE_DEVICES="")

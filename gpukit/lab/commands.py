@@ -25,10 +25,9 @@ def to_report(notebook: Path, folder: Path, parameters: Mapping[str, Any]) -> st
     It is to be run in the notebook's own folder, and its paths start there.
     """
     is_bundled = not notebook.exists() and (files.NOTEBOOKS / notebook.name).exists()
-    words = ["env", "GPUKIT_DEVICE=emulator"] * (
-        emulator_requested() and "record" not in parameters
-    )
-    words += ["gpukit", "run", notebook.stem if is_bundled else notebook.name]
+    words = ["gpukit", "run", notebook.stem if is_bundled else notebook.name]
+    if emulator_requested() and "record" not in parameters:
+        words = ["env", "GPUKIT_DEVICE=emulator", *words]
     words += ["--out", os.path.relpath(folder, notebook.parent)]
     for key, value in parameters.items():
         value = os.path.relpath(value, notebook.parent) if key in PATHS and value else value
@@ -37,8 +36,5 @@ def to_report(notebook: Path, folder: Path, parameters: Mapping[str, Any]) -> st
 
 
 def _setting(key: str, value: Any) -> list[str]:
-    return [
-        "-p",
-        key,
-        without_passwords(value if isinstance(value, str) else json.dumps(value, default=str)),
-    ]
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    return ["-p", key, without_passwords(text)]

@@ -118,7 +118,7 @@ def _apply(
             # A later cell may have put something else under the name, and that must stay.
             if namespace[name] is typed or repr(namespace[name]) == repr(typed):
                 namespace[name] = value
-        elif not (is_setting(name, value) if name in _SETTINGS else parameter.constant):
+        elif not (is_setting(name, value) if name in _SETTINGS else _is_numeric(parameter)):
             continue
         values[name] = to_jsonable_python(value, fallback=str)
     return {name: values[name] for name in cell if name in values}
@@ -126,6 +126,11 @@ def _apply(
 
 def _value_of(name: str, parameter: Parameter, namespace: dict[str, Any]) -> Any:
     return parameter.default if parameter.constant else namespace.get(name)
+
+
+def _is_numeric(parameter: Parameter) -> bool:
+    """Text that nobody annotated or gave stays out of the record, since it may be a token."""
+    return parameter.constant and not re.search("['\"]", parameter.code)
 
 
 def is_setting(name: str, value: Any) -> bool:

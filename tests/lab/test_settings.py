@@ -9,7 +9,7 @@ from gpukit.results.record import load
 from tests.test_cli import notebook
 
 BEGIN = 'import gpukit\nlab = gpukit.Experiment("mine", globals())'
-PARAMETERS = 'n = 4\nsource = "gpu"\nrecord: str = ""\nout = "results"\ntoken = str("secret")'
+PARAMETERS = 'n = 4\nsource = "gpu"\nrecord: str = ""\nout = "results"\ntoken = "secret"'
 
 
 @pytest.fixture(autouse=True)
