@@ -9,6 +9,7 @@ import pytest
 import gpukit
 from gpukit import reference
 from gpukit.device.current import current
+from gpukit.measure.race import verify
 from tests.helpers import assert_close, normal
 
 COPY = "__global__ void copy(const float* from, float* to) { to[threadIdx.x] = from[threadIdx.x]; }"
@@ -106,6 +107,13 @@ def test_a_graph_keeps_its_inputs_and_replays_launches_not_python():
     others += [gpukit.to_device(np.full((3, 500), 7, "float32")) for _ in range(8)]
     assert_close(result.get(), reference.softmax(reference.softmax(values)))
     assert len(calls) == 2 and all((each.get() == 7).all() for each in others)
+
+
+def test_a_graph_that_allocates_can_be_checked():
+    x = gpukit.to_device(normal((3, 5)))
+    graph = gpukit.Graph(lambda: gpukit.softmax(gpukit.softmax(x)))
+    check = gpukit.matches(reference.softmax(reference.softmax(x.get())))
+    assert verify(gpukit.Trial({"graph": graph}, check))[0]["graph"].result == "right"
 
 
 def test_a_graph_refuses_the_hosts_arrays_and_the_next_one_works():

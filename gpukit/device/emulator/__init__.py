@@ -203,12 +203,12 @@ class Emulator(Device):
         for guard in (pages[:page], pages[-page:]):
             _LIBC.mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0)
         start = page + (usable - nbytes) // 16 * 16
-        if this_thread.capture:
-            this_thread.capture.idle.setdefault("memory", []).append(pages)
         if nbytes % 16:
             _padded[pages.ctypes.data, start + nbytes, page + usable] = pages
         array = EmulatedArray(pages[start : start + nbytes].view(dtype).reshape(shape))
         _allocations[self.allocation_of(array)] = pages
+        if this_thread.capture:  # A race reads what a graph holds, so that has no guard pages.
+            this_thread.capture.idle.setdefault("memory", []).append(array)
         return array
 
     def allocation_of(self, array: EmulatedArray) -> Allocation:
