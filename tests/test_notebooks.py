@@ -24,6 +24,7 @@ class Notebook(NamedTuple):
     tiny: str  # These make every case small enough for the emulator.
     not_yet_recorded: frozenset = frozenset()  # The published record lacks these claims' cases.
     lacks_figures: bool = False  # It lacks what some figure or sentence needs.
+    stand_ins: tuple = ()  # With the tiny options, these cells run first, beside the made-up times.
 
 
 NOTEBOOKS = {
@@ -45,8 +46,12 @@ NOTEBOOKS = {
         tiny="-p steps 3 -p batch 2 -p hidden 8 -p step_counts 3 -p widths 8 -p shapes 2,8",
     ),
     "crf_gpu_utilization": Notebook(
-        few="-p tag_counts 8 -p step_counts 16 -p batch_sizes 10 -p shapes 64,10,64",
-        tiny="",
+        few="-p shapes 64,10,64 -p sentence_counts 20",
+        tiny=f"-p corpus {files.ROOT}/tests/tagger -p batch 2 -p layers 1 -p profiled 1 "
+        "-p their_batch 3 -p sentence_counts 1 -p shapes 6,3,5",
+        not_yet_recorded=frozenset({"1b"}),
+        lacks_figures=True,
+        stand_ins=("made_up_profiles.py", "tagger/small_model.py"),
     ),
     "shape_atlas": Notebook(
         few="-p count 6 -p compiled 1 -p peers torch -p lstms 2 -p crfs 1 -p halves [] "
@@ -142,13 +147,18 @@ def test_without_a_gpu_a_readers_kernel_is_checked_and_the_recorded_times_stay(t
 def test_every_set_up_passes_its_check_and_a_readers_kernel_is_in_the_figures(tmp_path, name):
     out = tmp_path / "out"
     options = ["--strict", "--source", "gpu", "--out", out, *NOTEBOOKS[name].tiny.split()]
-    made_up_times = (files.ROOT / "tests" / "made_up_times.py").read_text()
-    run = gpukit("run", with_its_example(name, tmp_path, first=made_up_times), *options)
+    cells = ["made_up_times.py", *NOTEBOOKS[name].stand_ins]
+    first = "\n".join((files.ROOT / "tests" / cell).read_text() for cell in cells)
+    run = gpukit("run", with_its_example(name, tmp_path, first=first), *options)
     assert run.returncode == 0, run.stdout + run.stderr
     images = re.findall(
         r'<img src="data:image/svg\+xml;base64,(.*?)"', (out / f"{name}.html").read_text()
     )
     assert any(b"mine" in base64.b64decode(image) for image in images)
+    if NOTEBOOKS[name].stand_ins:  # What the published record lacks has now run too.
+        summary = summary_of(nbformat.read(out / f"{name}.ipynb", 4))
+        assert all(each.measured for each in summary.verdicts) and summary.reply
+        assert "<i>Not measured" not in (out / f"{name}.html").read_text()
 
 
 @pytest.mark.emulator

@@ -33,7 +33,7 @@ class Vocabulary:
         self.labels = sorted({role for example in examples for role in example.roles})
 
     def encode(self, example: Example) -> np.ndarray:
-        """Return a row for each word: its features, and then its tag. An unseen role has tag 0."""
+        """Return a row for each word: its features, and then its tag."""
         words = [self._rows.get(("word", word.lower()), UNKNOWN) for word in example.words]
         at = example.predicate
         rows = np.empty((len(words), FEATURES + 1), np.int32)
@@ -41,7 +41,7 @@ class Vocabulary:
         rows[:, 1:6] = [BEYOND, BEYOND, *words, BEYOND, BEYOND][at : at + 5]
         rows[:, 6] = self._rows.get(("lemma", example.lemma), UNKNOWN)
         rows[:, 7] = np.where(abs(np.arange(len(words)) - at) <= 2, MARKED, UNMARKED)
-        rows[:, 8] = [self.labels.index(r) if r in self.labels else 0 for r in example.roles]
+        rows[:, 8] = [self.labels.index(role) for role in example.roles]
         return rows
 
 

@@ -23,14 +23,12 @@ with warnings.catch_warnings(action="ignore"):  # In a notebook, its progress ba
     import pooch
 
 NO_ROLE = "_"
+_NAME = "en_ewt-up-dev.conllu"
 _URL = (
     "https://raw.githubusercontent.com/UniversalPropositions/UP-1.0/"
-    "b955f2aa8295834fcd0256c131de641116a8443a/UP_English-EWT/"
+    f"b955f2aa8295834fcd0256c131de641116a8443a/UP_English-EWT/{_NAME}"
 )
-_SHA256 = {
-    "dev": "70588297850e6ce287d220dc1c24f4511268eb7c9000b9aa93ab9d2a56224c6a",
-    "test": "f511b4b39cf9525945fbb89660757b401d339d2deee805a36c3b4fc9ea2cd8b7",
-}
+_SHA256 = "70588297850e6ce287d220dc1c24f4511268eb7c9000b9aa93ab9d2a56224c6a"
 _OPENERS: dict[str, Any] = {".conllu": open, ".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 _SENSE = 10  # A predicate's sense is in this column. A column of roles for each predicate follows.
 
@@ -46,42 +44,34 @@ class Example(NamedTuple):
 
 class Corpus(NamedTuple):
     train: list[Example]
-    test: list[Example]
     description: str
-    generated: bool = False
 
 
 def load(folder: str = "") -> Corpus:
-    """Train on the files with ``dev`` in their name, and test on those with ``test``.
+    """Read the folder's files that have ``dev`` in their name.
 
-    With no folder, the published files are fetched once. If that fails, sentences are generated.
+    With no folder, the published file is fetched once. If that fails, sentences are generated.
     """
     if folder:
-        train, test = (_read_split(Path(folder), split) for split in ("dev", "test"))
-        return Corpus(train, test, f"the files in {Path(folder).resolve().name}")
+        return Corpus(_read_folder(Path(folder)), f"the files in {Path(folder).resolve().name}")
     try:
-        train, test = (read(_fetch(split)) for split in ("dev", "test"))
+        path = pooch.retrieve(_URL, _SHA256, _NAME, files.cache_folder("corpus"))
     except OSError:
         return generated()
-    return Corpus(train, test, "the English Universal Proposition Bank")
+    return Corpus(read(Path(path)), "the English Universal Proposition Bank")
 
 
-def _fetch(split: str) -> Path:
-    name = f"en_ewt-up-{split}.conllu"
-    return Path(pooch.retrieve(_URL + name, _SHA256[split], name, files.cache_folder("corpus")))
-
-
-def _read_split(folder: Path, split: str) -> list[Example]:
+def _read_folder(folder: Path) -> list[Example]:
     paths = [
         path
-        for path in sorted(folder.glob(f"*{split}*.conllu*"))
+        for path in sorted(folder.glob("*dev*.conllu*"))
         if path.suffix in _OPENERS and not path.name.startswith(".")
     ]
     # A file that is there both plain and compressed counts once.
     distinct = {path.name.partition(".conllu")[0]: path for path in paths}
     examples = [example for path in distinct.values() for example in read(path)]
     if not examples:
-        raise ValueError(f"{folder} has no *{split}*.conllu file with a predicate in it")
+        raise ValueError(f"{folder} has no *dev*.conllu file with a predicate in it")
     return examples
 
 
@@ -157,5 +147,5 @@ def generated(count: int = 5000) -> Corpus:
         predicate = int(rng.integers(length))
         return Example(words, predicate, words[predicate], roles)
 
-    train, test = ([example() for _ in range(count)] for _ in range(2))
-    return Corpus(train, test, "generated sentences, since the corpus could not be fetched", True)
+    examples = [example() for _ in range(count)]
+    return Corpus(examples, "generated sentences, since the corpus could not be fetched")

@@ -47,10 +47,6 @@ def _layers(weights: Weights) -> range:
     return range(sum(name.startswith("bias") for name in weights))
 
 
-def _chain(weights: Weights) -> list[Any]:
-    return [weights[name] for name in ("transitions", "start", "end")]
-
-
 def emissions_of(ops: Any, weights: Weights, features: Any, lengths: Any) -> tuple[Any, list[Any]]:
     """Return the CRF's input, and what backward needs of the way there."""
     embedded = ops.embed(weights["table"], features)
@@ -65,19 +61,15 @@ def emissions_of(ops: Any, weights: Weights, features: Any, lengths: Any) -> tup
     return mixed, tape
 
 
-def decode(ops: Any, weights: Weights, features: Any, lengths: Any, variant: str) -> Any:
-    emissions, _ = emissions_of(ops, weights, features, lengths)
-    return gpukit.crf_decode(emissions, *_chain(weights), lengths=lengths, variant=variant).tags
-
-
 def gradients(
     ops: Any, weights: Weights, features: Any, tags: Any, lengths: Any, variant: str
 ) -> tuple[Any, Weights]:
     """Return each sequence's loss and their sum's gradient. As the discussion's did, it decodes."""
     emissions, (embedded, *tape) = emissions_of(ops, weights, features, lengths)
     options: dict[str, Any] = {"lengths": lengths, "variant": variant}
-    loss, chain = gpukit.crf_loss(emissions, tags, *_chain(weights), **options)
-    gpukit.crf_decode(emissions, *_chain(weights), **options)
+    scores = [weights[name] for name in ("transitions", "start", "end")]
+    loss, chain = gpukit.crf_loss(emissions, tags, *scores, **options)
+    gpukit.crf_decode(emissions, *scores, **options)
 
     found: Weights = {}
     dmixed, found["transitions"], found["start"], found["end"] = gpukit.crf_backward(chain)

@@ -2,15 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import gpukit
+from gpukit.device import transfer
+from gpukit.device.arrays import view_of
 from gpukit.tagger import cpu, gpu, model
-from gpukit.tagger.batches import FEATURES, Batch, Vocabulary, pad
-from gpukit.tagger.corpus import Example
+from gpukit.tagger.batches import FEATURES, Batch, Vocabulary
 
 CPU_ONLY = "CPU only"
 GRAPH = "tuned, from a graph"
@@ -31,7 +32,6 @@ class Trainer:
         sizes: model.Sizes,
         seed: int = 0,
     ) -> None:
-        self.vocabulary = vocabulary
         self._way = way
         self._steps = steps
         self._rate = rate
@@ -57,13 +57,13 @@ class Trainer:
             cpu.adam(self.weights, gradients, self._moments, rate)
             self._history[number] = loss.sum()
             return loss
-        inbox, update = self.prepare(batch)
+        inbox, update = self._prepare(batch)
         with gpukit.span("send the batch"):
             extras = np.array([number, np.float32(rate).view(np.int32)], np.int32)
             inbox.set(np.concatenate([*(array.ravel() for array in batch), extras]))
         return update()
 
-    def prepare(self, batch: Batch) -> tuple[Any, Callable[[], Any]]:
+    def _prepare(self, batch: Batch) -> tuple[Any, Callable[[], Any]]:
         """Return the buffer that batches of this shape are sent to, and the work that reads it."""
         time, size = shape = batch.tags.shape
         if shape not in self._ready:
@@ -106,24 +106,16 @@ class Trainer:
             finally:
                 self.weights, self._moments, self._history = kept
 
-        return gpukit.Graph(update, warm_up=rehearsal)
+        graph = gpukit.Graph(update, warm_up=rehearsal)
+        return lambda: _copy_of(graph())  # The next replay overwrites the graph's own result.
 
     def losses(self) -> np.ndarray:
         """Return the summed loss of each step so far."""
         history = self._history if self._way == CPU_ONLY else self._history.get()
         return np.array(history[: self._taken])
 
-    def predict(self, examples: Sequence[Example], size: int = 200) -> list[list[str]]:
-        predicted = []
-        for first in range(0, len(examples), size):
-            some = [self.vocabulary.encode(example) for example in examples[first : first + size]]
-            features, _, lengths = pad(some, len(some))
-            ops = cpu if self._way == CPU_ONLY else gpu
-            place = self._place
-            tags = model.decode(ops, self.weights, place(features), place(lengths), self._variant)
-            paths = (tags if self._way == CPU_ONLY else tags.get()).T
-            labels = self.vocabulary.labels
-            predicted += [
-                [labels[tag] for tag in path[:n]] for path, n in zip(paths, lengths, strict=True)
-            ]
-        return predicted
+
+def _copy_of(array: Any) -> Any:
+    copy = gpukit.empty(array.shape, array.dtype)
+    transfer.copy(view_of(array, "array"), view_of(copy, "copy", writes=True))
+    return copy

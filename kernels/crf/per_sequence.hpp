@@ -16,8 +16,8 @@ static T normalise(T* values, int count) {
 
 // Fills `exps` and `alpha`, which backward needs. `log_z` must start as zeros, and gets the logarithm of
 // the sum over all paths.
-void crf_forward(const T* emissions, const T* factors, const int* lengths, int batch, int tags, T* exps, T* alpha,
-                 double* log_z) {
+void crf_forward(const T* emissions, const T* factors, const int* lengths, int batch, int tags,
+                 T* exps, T* alpha, double* log_z) {
   const long long step = 1ll * batch * tags;
   const T* start = factors + tags * tags;
   const T* end = start + tags;
@@ -25,7 +25,8 @@ void crf_forward(const T* emissions, const T* factors, const int* lengths, int b
     for (int t = 0; t < lengths[sequence]; ++t) {
       const long long here = t * step + 1ll * sequence * tags;
       T peak = emissions[here];
-      for (int tag = 1; tag < tags; ++tag) peak = emissions[here + tag] > peak ? emissions[here + tag] : peak;
+      for (int tag = 1; tag < tags; ++tag)
+        peak = emissions[here + tag] > peak ? emissions[here + tag] : peak;
       for (int tag = 0; tag < tags; ++tag) {
         T incoming = t == 0 ? start[tag] : 0;
         for (int from = 0; t > 0 && from < tags; ++from)

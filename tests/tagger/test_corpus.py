@@ -4,7 +4,7 @@ import lzma
 
 import pytest
 
-from gpukit.tagger import corpus, scoring
+from gpukit.tagger import corpus
 from gpukit.tagger.corpus import Example
 
 
@@ -41,10 +41,8 @@ EXPECTED = [
     ],
 )
 def test_a_folder_reads_the_same_however_it_was_saved(tmp_path, suffix, save):
-    for split in ("dev", "test"):
-        (tmp_path / f"my-{split}.conllu{suffix}").write_bytes(save(TEXT))
-    found = corpus.load(str(tmp_path))
-    assert found.train == found.test == EXPECTED and not found.generated
+    (tmp_path / f"my-dev.conllu{suffix}").write_bytes(save(TEXT))
+    assert corpus.load(str(tmp_path)) == (EXPECTED, f"the files in {tmp_path.name}")
 
 
 @pytest.mark.parametrize(
@@ -79,18 +77,5 @@ def test_offline_the_sentences_are_generated_and_say_so(monkeypatch):
 
     monkeypatch.setattr(corpus.pooch, "retrieve", offline)
     found = corpus.load()
-    assert found.generated and "generated" in found.description
+    assert "generated" in found.description
     assert 19 < sum(len(example.words) for example in found.train) / len(found.train) < 23
-
-
-def test_f1_leaves_out_the_predicate_and_no_role():
-    guesses = [["ARG0", "ARG1", "ARG2"], ["_", "_", "V"]]
-    assert scoring.labelled_scores(EXPECTED, guesses) == {
-        "precision": 0.5,
-        "recall": 1 / 3,
-        "F1": 0.4,
-    }
-
-
-def test_the_baseline_guesses_by_distance():
-    assert scoring.by_distance(EXPECTED, EXPECTED)[0] == ["ARG0", "V", "ARG1"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.tagger import batches, cpu, gpu, model, scoring
+from gpukit.tagger import batches, cpu, gpu, model
 from gpukit.tagger.corpus import Example
 from gpukit.tagger.training import CPU_ONLY, GRAPH, Trainer
 
@@ -55,13 +55,15 @@ def test_every_way_trains_alike(way):
     for trainer, batch in itertools.product(trainers, first_batches(4)):
         trainer.step(batch)
     np.testing.assert_allclose(trainers[1].losses(), trainers[0].losses(), rtol=1e-3)
-    assert trainers[1].predict(EXAMPLES[:3]) == trainers[0].predict(EXAMPLES[:3])
 
 
-def test_it_learns_what_the_baseline_cannot():
+def test_it_learns_to_tag_sentences_that_it_has_not_seen():
     trainer = Trainer(VOCABULARY, CPU_ONLY, 80, 0.02, SIZES)
     for batch in first_batches(80, size=7):
         trainer.step(batch)
     unseen = [sentence(np.random.default_rng(seed)) for seed in range(100, 150)]
-    assert scoring.labelled_scores(unseen, trainer.predict(unseen))["F1"] > 0.95
-    assert scoring.labelled_scores(unseen, scoring.by_distance(EXAMPLES, unseen))["F1"] < 0.6
+    features, tags, lengths = batches.pad([VOCABULARY.encode(each) for each in unseen], 50)
+    emissions, _ = model.emissions_of(cpu, trainer.weights, features, lengths)
+    scores = (trainer.weights[name] for name in ("transitions", "start", "end"))
+    found = gpukit.crf_decode(emissions, *scores, lengths=lengths, variant="host").tags
+    assert (found == tags).sum() / lengths.sum() > 0.97
