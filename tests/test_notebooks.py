@@ -37,9 +37,9 @@ NOTEBOOKS = {
         tiny="-p volume 3,4,8 -p classes 4,8 -p sizes 8 -p drawn 0",
     ),
     "layernorm_block_size": Notebook(
-        few="-p lengths 512,2096 -p repeats 2 -p shapes 64,1024 -p long_shapes [] "
-        "-p half_shapes [] -p backward_shapes [] -p peers torch",
-        tiny="",
+        few="-p lengths 512,2096 -p shapes 64,1024 -p long_shapes []",
+        tiny="-p few 2 -p many 3 -p lengths 70 -p block_sizes 256,512 -p shapes 3,70 "
+        "-p long_shapes []",
     ),
     "lstm_backward": Notebook(
         few="-p step_counts 10 -p widths 64 -p shapes 16,128",
@@ -140,6 +140,16 @@ def test_without_a_gpu_a_readers_kernel_is_checked_and_the_recorded_times_stay(t
     assert notices and all("no record of mine. It is right" in each for each in notices), notices
     unmeasured = {v.claim.partition(".")[0] for v in summary.verdicts if not v.measured}
     assert unmeasured == NOTEBOOKS[name].not_yet_recorded
+
+
+def test_without_a_gpu_another_block_size_is_checked_at_a_small_size(tmp_path):
+    name = "layernorm_block_size"
+    run = gpukit("run", name, "-p", "block_sizes", "128,256,384,512", "--out", tmp_path, **NO_GPU)
+    assert run.returncode == 0, run.stderr
+    summary = summary_of(nbformat.read(tmp_path / f"{name}.ipynb", 4))
+    (notice,) = (each.detail for each in summary.problems)
+    assert "no record of cap 384. It is right under the CPU emulator" in notice
+    assert summary.verdicts[0].outcome == "reproduced"
 
 
 @pytest.mark.emulator

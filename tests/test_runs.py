@@ -92,7 +92,7 @@ def test_a_records_own_parameters_are_the_defaults(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "unmeasured"),
     [
-        ("layernorm_block_size -p block_sizes 256,512 -p few 8192", ["1", "2a", "2b", "6"]),
+        ("layernorm_block_size -p block_sizes 256,512 -p few 8192", ["1", "2a", "2b", "6a", "6b"]),
         ("softmax_dims -p sizes 64", ["4a", "4b"]),
     ],
 )

@@ -123,6 +123,7 @@ __device__ inline Vector normalise(Vector vector, Statistics row, const T* weigh
 }
 
 #if KEEPS
+// The first form reads the row once.
 extern "C" __global__ void __launch_bounds__(THREADS)
 layernorm_keeps_the_row(const T* x, const T* weight, const T* bias, T* y, Real eps) {
   x += size_t(blockIdx.x) * LENGTH;
@@ -149,6 +150,7 @@ layernorm_keeps_the_row(const T* x, const T* weight, const T* bias, T* y, Real e
   }
 }
 #else
+// The second form reads it twice.
 extern "C" __global__ void __launch_bounds__(THREADS)
 layernorm_reads_again(const T* x, const T* weight, const T* bias, T* y, Real eps) {
   x += size_t(blockIdx.x) * LENGTH;
