@@ -47,7 +47,7 @@ def test_todays_notebook_opens_an_earlier_record_and_judges_no_other_kernel(
     summary = summary_of(nbformat.read(tmp_path / "out" / f"{name}.ipynb", 4))
     assert summary.verdicts[0].outcome == "not measured"
     assert {"met", "reproduced"} & {each.outcome for each in (*summary.targets, *summary.verdicts)}
-    assert run.stdout.count("an edited cell would not be noticed") == 1
+    assert run.stdout.count("an edit there would not show") == 1
 
 
 @pytest.mark.parametrize("version", COMMITS)
