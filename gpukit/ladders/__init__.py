@@ -1,1 +1,1 @@
-"""For each operation, the trial that sets its variants beside the peers."""
+"""The atlas's cases, and for each operation the trial that sets it beside the peers."""

@@ -1,25 +1,22 @@
 """Compiling many cases' kernels on all cores at once, where one by one would take minutes."""
 
 import contextlib
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from gpukit.device.arrays import empty
-from gpukit.device.current import current
 from gpukit.errors import OutOfMemoryError
 from gpukit.ladders.atlas import without_clusters
 from gpukit.measure.timer import on_gpu
 from gpukit.ops.crf import crf_backward, crf_loss
-from gpukit.ops.layernorm import BLOCK_SIZES, block_per_row_kernel, layernorm, layernorm_backward
+from gpukit.ops.layernorm import layernorm, layernorm_backward
 from gpukit.ops.lstm import lstm, lstm_backward
 from gpukit.ops.maxout import maxout, maxout_backward
-from gpukit.ops.planners.reduction import ReductionJob, Slices
 from gpukit.ops.softmax import softmax, softmax_backward
 from gpukit.peers import library
 
@@ -35,31 +32,18 @@ def compile_cases(
     cases: Sequence[Case], no_clusters: Sequence[Case] = (), peers: Sequence[str] = ()
 ) -> int:
     """Call each case's operation once, on whatever its memory holds, and count the calls."""
-    count = _in_parallel(_call, cases, peers)
-    return count + int(without_clusters(lambda: _in_parallel(_call, no_clusters, ())))
+    count = _in_parallel(cases, peers)
+    return count + int(without_clusters(lambda: _in_parallel(no_clusters, ())))
 
 
-def compile_caps(rows: Sequence[int], lengths: Sequence[int], peers: Sequence[str] = ()) -> int:
-    """Compile every cap for these float32 shapes on all cores, and return the number of kernels.
-
-    A kernel that keeps a long row is unrolled so far that it takes seconds to compile.
-    """
-    kernels = set()
-    for count, length, cap, fused in itertools.product(rows, lengths, BLOCK_SIZES, (False, True)):
-        job = ReductionJob(Slices(count, length), 4, 16, 1, current().limits, cap)
-        affine = {"WEIGHT": fused, "BIAS": fused}
-        kernels.add(block_per_row_kernel(np.dtype("float32"), affine, job)[0])
-    return _in_parallel(lambda kernel: kernel.function, kernels, peers)
-
-
-def _in_parallel(job: Callable[[Any], Any], items: Iterable[Any], peers: Sequence[str]) -> int:
-    """Do the job for each item on up to 16 cores, and return the number of items.
+def _in_parallel(cases: Sequence[Case], peers: Sequence[str]) -> int:
+    """Call the cases on up to 16 cores, and return their number.
 
     Meanwhile this thread imports what the peers need, which takes many seconds too.
     """
     _import(["torch"] if peers else [])  # An operation must never meet it half imported.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
-        results = threads.map(job, items)
+        results = threads.map(_call, cases)
         _import(peers)
         return len(list(results))
 
@@ -76,8 +60,6 @@ def _call(case: Case) -> None:
             _lstm(**case)
         elif "tags" in case:
             _crf(**case)
-        elif "variant" in case:
-            softmax(empty(case["shape"], case["dtype"]), case["axis"], variant=case["variant"])
         else:
             _slices(**case)
 

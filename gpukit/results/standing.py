@@ -12,7 +12,6 @@ from gpukit.results.sweep import Sweep, beside
 from gpukit.results.timing import LIMIT, NotMeasured
 
 OURS = "tuned"
-LARGE_BYTES = 200e6
 
 
 def _with_fastest_peer(
@@ -69,28 +68,6 @@ def behind(
         ours = theirs / case.speedup(name, peer).value
         count += ours - theirs > max(share * theirs, us)
     return count
-
-
-def least_of_limit(sweep: Sweep, nbytes: float = LARGE_BYTES) -> float:
-    """Return our lowest share of the copy limit, over the cases that move at least ``nbytes``."""
-    large = [case for case in sweep.timed(OURS, LIMIT) if (case.nbytes or 0) >= nbytes]
-    if not large:
-        raise NotMeasured(f"no timed case moves {nbytes / 1e6:.0f} MB")
-    return min(case.speedup(OURS, LIMIT).value for case in large)
-
-
-def most_extra_memory(sweep: Sweep) -> float:
-    """Return the most extra memory that we hold in any case, as a share of the input.
-
-    The input is at least a third of the bytes that a case moves, so this errs on the high side.
-    """
-    cases = sweep.timed(OURS).some()
-    return max(3 * (case[OURS].extra_bytes or 0) / (case.nbytes or 1) for case in cases)
-
-
-def most_host_us(sweep: Sweep) -> float:
-    """Return the longest that one of our calls keeps the host."""
-    return max(case[OURS].host_us or 0 for case in sweep.timed(OURS).some())
 
 
 def table(sweep: Sweep, peers: Sequence[str]) -> pd.DataFrame:

@@ -157,7 +157,8 @@ def test_targets_count_losses():
     )
     assert standing.behind(sweep, ["a", "b"]) == 1
     assert standing.over_peers(sweep, ["a", "b"]) == pytest.approx((1.1 * 1.02 * 1.04) ** (-1 / 3))
-    target = assess("limit", lambda: standing.least_of_limit(sweep), 0.93, None, "{:.0%}")
+    lowest = min(case.speedup("tuned", "copy limit").value for case in sweep if case.nbytes > 1e6)
+    target = assess("limit", lambda: lowest, 0.93, None, "{:.0%}")
     assert (target.outcome, target.reached, target.goal) == ("missed", "75%", "at least 93%")
     with pytest.raises(NotMeasured):
         standing.behind(sweep, [])
@@ -186,7 +187,11 @@ def test_a_tables_share_of_the_limit_is_the_one_that_titles_and_targets_give():
     samples = {"tuned": [10, 20, 40], "memcpy": [9, 10, 36]}  # medians alone would give a half
     timings = {name: Timing(status="timed", samples=each) for name, each in samples.items()}
     sweep = Sweep([Case(sweep="s", parameters={}, nbytes=10**9, timings=timings)])
-    assert sweep.table().of_limit[0] == standing.least_of_limit(sweep) == pytest.approx(0.9)
+    assert (
+        sweep.table().of_limit[0]
+        == sweep.speedup("tuned", "copy limit").value
+        == pytest.approx(0.9)
+    )
 
 
 def test_a_copy_limit_that_did_not_fit_says_so():
