@@ -26,8 +26,8 @@ from typing import Any
 import torch
 
 import gpukit
+from gpukit.device.current import on_gpu
 from gpukit.measure.race import verify
-from gpukit.measure.timer import on_gpu
 from gpukit.results.timing import Race
 
 PROCESSES = min(os.cpu_count() or 1, 6)

@@ -25,8 +25,8 @@ from typing import Any
 import numpy as np
 
 import gpukit
+from gpukit.device import timer
 from gpukit.ladders import layernorm, maxout, softmax
-from gpukit.measure import timer
 from gpukit.results import compare
 from gpukit.results.record import Record, load
 

@@ -1,4 +1,6 @@
 from . import figures as figures, peers as peers, reference as reference
+from .check.matching import matches as matches
+from .check.trial import Trial as Trial
 from .device.arrays import empty as empty, no_transfers as no_transfers, to_device as to_device
 from .device.graph import Graph as Graph
 from .device.kernel import Kernel as Kernel
@@ -15,13 +17,11 @@ from .errors import (
     UnavailableError as UnavailableError,
 )
 from .lab.experiment import Experiment as Experiment
-from .measure.check.matching import matches as matches
-from .measure.counters import counters as counters
 from .measure.inputs import random as random
-from .measure.profiler import profile as profile
 from .measure.race import bench as bench, race as race
-from .measure.trial import Trial as Trial
-from .measure.tuner import tune as tune
+from .measure.tools.counters import counters as counters
+from .measure.tools.profiler import profile as profile
+from .measure.tools.tuner import tune as tune
 from .ops.crf import crf_backward as crf_backward, crf_decode as crf_decode, crf_loss as crf_loss
 from .ops.layernorm import layernorm as layernorm, layernorm_backward as layernorm_backward
 from .ops.lstm import lstm as lstm, lstm_backward as lstm_backward

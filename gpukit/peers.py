@@ -8,10 +8,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpukit.device.current import current
+from gpukit.device.current import current, on_gpu
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
-from gpukit.measure.timer import on_gpu
 
 # Given the inputs as tensors, prepares the peer outside the timing and returns the work to time.
 Recipe = Callable[..., Work]

@@ -16,4 +16,4 @@ def _measure(trial, *_, **__):
 
 
 _session.measure = _measure
-_session.on_gpu = lambda: True
+_session.can_time = lambda: True

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from gpukit import files
+from gpukit.device import timer
 from gpukit.device.current import current
-from gpukit.measure import timer
 from gpukit.run import batch
 from tests.measure.conftest import FakeTimer
 

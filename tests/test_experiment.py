@@ -9,10 +9,9 @@ import pytest
 
 import gpukit
 from gpukit import reference
-from gpukit.device import doctor
+from gpukit.device import doctor, timer
 from gpukit.errors import RecordError, UsageError
 from gpukit.lab import display, session, settings
-from gpukit.measure import timer
 from gpukit.results import record
 from gpukit.results.record import load
 from gpukit.results.statistics import Estimate
@@ -33,7 +32,7 @@ def sweep(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(session, "measure", measure)
-    monkeypatch.setattr(session, "on_gpu", lambda: True)
+    monkeypatch.setattr(session, "can_time", lambda: True)
     (tmp_path / "fill.cu").write_text(KERNEL)
     outside = Outside()
 

@@ -38,6 +38,11 @@ def current() -> Device:
     return _device
 
 
+def on_gpu() -> bool:
+    """Return False under the emulator, which checks results and has no speed."""
+    return not current().emulated
+
+
 @contextmanager
 def limited_to(**limits: Any) -> Iterator[None]:
     """Plan launches as if the device had these limits, such as ``cluster=1`` for no clusters."""

@@ -40,7 +40,7 @@ _NOT_SEARCHED_PACKAGES = (
     *(
         "gpukit.lab.",
         "gpukit.review.",
-        "gpukit.measure.harness.",
+        "gpukit.check.harness.",
         "IPython.",
         "ipykernel.",
         "_pytest.",

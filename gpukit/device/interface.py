@@ -120,32 +120,6 @@ class Trace:
     called_at: dict[int, int] = field(default_factory=dict)
 
 
-class Timer(Protocol):
-    tick: float  # The clock counts in steps of this many microseconds.
-
-    def sample(
-        self, work: Work, patience: float, cold: bool, every_stream: bool = True
-    ) -> float | None:
-        """Return the microseconds that one call of ``work`` keeps the GPU, on any of its streams.
-
-        ``patience`` is how many seconds the gate waits for the host, and 0 means no gate.
-        The sample is None if the gate gave way, because it then includes the host's pace.
-        Without ``every_stream``, the time ends with the work of the current stream.
-        """
-
-    def flush(self) -> None:
-        """Empty the L2 cache, as before a cold sample."""
-
-    def unpin_cache(self) -> None:
-        """Make ordinary the cache lines that a kernel asked to be evicted last."""
-
-    def joules(self) -> float | None:
-        """Return the energy that the GPU has used so far, where that can be known."""
-
-    def conditions(self) -> dict[str, Any] | None:
-        """Return clocks, throttling and other users of the GPU, where these can be known."""
-
-
 class Device:
     """The defaults are those of a device with no streams or clock, as the emulator is."""
 
@@ -236,7 +210,7 @@ class Device:
         ``work`` is called inside ``owning()``.
         """
 
-    def timer(self) -> Timer:
+    def timer(self) -> Any:
         raise UnavailableError("the emulator cannot be timed: its speed says nothing of a GPU's")
 
     def keeping_memory(self) -> AbstractContextManager[None]:

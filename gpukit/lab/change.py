@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpukit import code_digest, digests, git
+from gpukit.check.trial import Trial
 from gpukit.device.watch import Watch
 from gpukit.digests import FilesRead
-from gpukit.measure.trial import Trial
 from gpukit.paths import Checkout, asked, folder_of, home_of, label_of
 
 MAX_DIFF = 500_000  # A record keeps this many characters of the diff.

@@ -14,11 +14,11 @@ from collections.abc import Callable, Collection, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from gpukit.check.trial import Trial
 from gpukit.device import current
 from gpukit.errors import GpukitError, UnavailableError
 from gpukit.lab.request import fields_from, trial_of
 from gpukit.measure.race import verify
-from gpukit.measure.trial import Trial
 from gpukit.results.record import describe
 from gpukit.results.timing import WHOLE_CASE, Timing
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from IPython.core.getipython import get_ipython
 
 from gpukit import code_digest, digests, files, fingerprint
+from gpukit.check.trial import Trial
 from gpukit.errors import UsageError
 from gpukit.lab import cells, commands, display, export, findings, journal
 from gpukit.lab.findings import Finding, Findings
@@ -20,7 +21,6 @@ from gpukit.lab.replay import Replay
 from gpukit.lab.request import Bound, LiveCase, Provenance, Request
 from gpukit.lab.session import Session
 from gpukit.lab.settings import notebook_file, read_settings
-from gpukit.measure.trial import Trial
 from gpukit.parameters import PATHS
 from gpukit.paths import in_code, without_paths
 from gpukit.report import comment

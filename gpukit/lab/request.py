@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import PrivateAttr
 
+from gpukit.check.trial import Trial
 from gpukit.digests import FilesRead
 from gpukit.errors import OutOfMemoryError, UnavailableError
-from gpukit.measure.trial import Trial
 from gpukit.results.record import Case
 from gpukit.results.timing import WHOLE_CASE, Timing
 

@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from pydantic import BaseModel
 
-from gpukit.measure.entry import WrongResult
-from gpukit.measure.trial import Trial
+from gpukit.check.entry import WrongResult
+from gpukit.check.trial import Trial
 
 VARIABLE = "GPUKIT_SANITIZER_RESULT"
 

@@ -13,18 +13,18 @@ from pydantic_core import to_jsonable_python
 from tqdm import tqdm
 
 from gpukit import code_digest, digests, files, git, paths
+from gpukit.check.trial import Trial
 from gpukit.device import doctor
 from gpukit.device.current import current
+from gpukit.device.timer import can_time
 from gpukit.errors import UnavailableError
 from gpukit.lab import change
 from gpukit.lab.journal import Entry, Journal
 from gpukit.lab.request import LiveCase, Provenance, Request, fields_from, trial_of
 from gpukit.lab.sanitizer import SanitizerResult
 from gpukit.measure import other_processes
-from gpukit.measure.counters import add_counters
 from gpukit.measure.race import measure, verify
-from gpukit.measure.timer import on_gpu
-from gpukit.measure.trial import Trial
+from gpukit.measure.tools.counters import add_counters
 from gpukit.paths import in_code, without_paths
 from gpukit.results.record import Case, Machine, Record, Revision, bytes_of, case_key, describe
 from gpukit.results.sweep import plain
@@ -46,7 +46,7 @@ class Session:
         inputs: Sequence[Path] = (),
     ) -> None:
         device = current()
-        self.leaves_record = on_gpu()
+        self.leaves_record = can_time()
         self.record = Record(
             notebook=name,
             created=datetime.now(UTC).replace(microsecond=0),

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from gpukit.check.trial import Trial
 from gpukit.device.current import limited_to
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
 from gpukit.ladders import layernorm, maxout, softmax
-from gpukit.measure.trial import Trial
 from gpukit.peers import impatient
 from gpukit.results.timing import Timing
 

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from gpukit import reference
+from gpukit.check.matching import matches, on_part, rounding_of
+from gpukit.check.trial import Trial
 from gpukit.device.arrays import C_TYPES, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Work
@@ -18,9 +20,7 @@ from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.device.transfer import to_host
 from gpukit.errors import UnavailableError
 from gpukit.ladders.contenders import is_forward, liger, named_contenders
-from gpukit.measure.check.matching import matches, on_part, rounding_of
 from gpukit.measure.inputs import Sample, random, shifted
-from gpukit.measure.trial import Trial
 from gpukit.ops.layernorm import BLOCK_SIZES, VARIANTS, layernorm, layernorm_backward
 from gpukit.ops.planners.reduction import Slices
 from gpukit.peers import Recipe, compiled, eager, library

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from gpukit import reference
+from gpukit.check.matching import Check, matches, on_part
+from gpukit.check.trial import Trial
 from gpukit.device.arrays import to_device
 from gpukit.device.interface import Work
 from gpukit.device.transfer import to_host
 from gpukit.ladders.contenders import named_contenders
-from gpukit.measure.check.matching import Check, matches, on_part
 from gpukit.measure.inputs import random
-from gpukit.measure.trial import Trial
 from gpukit.ops.lstm import VARIANTS, lstm, lstm_backward
 from gpukit.peers import library
 

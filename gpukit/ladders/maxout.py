@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpukit import reference
+from gpukit.check.matching import matches, on_part
+from gpukit.check.trial import Trial
 from gpukit.device.interface import Work
 from gpukit.ladders.contenders import is_forward, named_contenders
-from gpukit.measure.check.matching import matches, on_part
 from gpukit.measure.inputs import Sample, shifted
-from gpukit.measure.trial import Trial
 from gpukit.ops.maxout import VARIANTS, maxout, maxout_backward
 from gpukit.ops.planners.reduction import Slices
 from gpukit.peers import compiled, eager, library

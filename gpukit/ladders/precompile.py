@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from gpukit.device.arrays import empty
+from gpukit.device.current import current, on_gpu
 from gpukit.errors import OutOfMemoryError
 from gpukit.ladders.atlas import without_clusters
-from gpukit.measure.timer import on_gpu
 from gpukit.ops.crf import crf_backward, crf_loss
 from gpukit.ops.layernorm import layernorm, layernorm_backward
 from gpukit.ops.lstm import lstm, lstm_backward

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from gpukit.check.entry import Entry
+from gpukit.device import timer as timing
 from gpukit.device.arrays import C_TYPES, allocate, view_of
 from gpukit.device.buffers import saved
 from gpukit.device.current import current
 from gpukit.device.interface import Gemm, Work
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.errors import OutOfMemoryError
-from gpukit.measure import timer as timing
-from gpukit.measure.entry import Entry
 from gpukit.measure.inputs import random
 from gpukit.measure.rounds import Sampled
 from gpukit.results.timing import COPIES, EMPTY, Peak, Timing

@@ -4,8 +4,8 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from gpukit.device import timer as timing
 from gpukit.errors import UnavailableError
-from gpukit.measure import timer as timing
 from gpukit.results.timing import Conditions
 
 # These are gpukit's own other processes, each of which uses the GPU only in its turn.

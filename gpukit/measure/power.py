@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from gpukit.device import timer as timing
 from gpukit.device.current import current
-from gpukit.measure import timer as timing
 from gpukit.results.timing import Conditions
 
 SHORTEST_US = 200  # Python cannot keep the GPU busy with shorter calls, so they get no turns.

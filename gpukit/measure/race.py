@@ -4,20 +4,25 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from gpukit.check.entry import Entry
+from gpukit.check.harness.contender import Contender
+from gpukit.check.matching import Check
+from gpukit.check.referee import Referee, checked
+from gpukit.check.trial import Trial
+from gpukit.device import timer as timing
 from gpukit.device.current import current
 from gpukit.device.watch import Watch
 from gpukit.digests import ignore_edits
 from gpukit.errors import OutOfMemoryError
-from gpukit.measure import other_processes, timer as timing
+from gpukit.measure import other_processes
 from gpukit.measure.baselines import baselines_for, outruns_the_copies, peak_for
-from gpukit.measure.check.matching import Check
-from gpukit.measure.check.referee import Referee, checked
-from gpukit.measure.counters import count_when_asked, let_go_of_earlier_races, record_all_kernels
-from gpukit.measure.entry import Entry
-from gpukit.measure.harness.contender import Contender
 from gpukit.measure.rounds import Sampled, sample_eager_calls, sample_rounds
 from gpukit.measure.sampling import BaselineRunner, Runner
-from gpukit.measure.trial import Trial
+from gpukit.measure.tools.counters import (
+    count_when_asked,
+    let_go_of_earlier_races,
+    record_all_kernels,
+)
 from gpukit.results.timing import COPIES, Conditions, Peak, Race, Timing
 
 

@@ -7,8 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from gpukit.measure import timer as timing
-from gpukit.measure.entry import Entry
+from gpukit.check.entry import Entry
+from gpukit.device import timer as timing
 from gpukit.measure.power import REPORTING_LAG, THROTTLED, TRYING_SECONDS, ThrottleMonitor, typical
 from gpukit.results.statistics import MIN_AVERAGES, median
 from gpukit.results.timing import Conditions
@@ -19,7 +19,9 @@ MAX_ROUNDS = 200
 # If a round takes longer than SLOW_SECONDS, the fewest rounds that give an interval are enough.
 SLOW_ROUNDS = 8
 SLOW_SECONDS = 0.1
-NARROW = 0.005  # Sampling may stop when every interval is narrower than this share of its median.
+NARROW_ENOUGH = (
+    0.005  # Sampling may stop when every interval is narrower than this share of its median.
+)
 MAY_BIND = 0.7  # The host may bind a contender if it takes this share of its time on the GPU.
 EAGER_SECONDS = 0.1
 HEAVY_US = 1000  # Work that takes this long is tried for whether it holds the power cap.
@@ -150,5 +152,5 @@ def _enough(rounds: list[np.ndarray], taken: int, monitor: ThrottleMonitor, budg
 
 def _has_settled(samples: np.ndarray) -> bool:
     middle, low, high = median(samples)
-    too_wide = high - low > max(NARROW * middle, 1.1 * timing.timer().tick)
+    too_wide = high - low > max(NARROW_ENOUGH * middle, 1.1 * timing.timer().tick)
     return not too_wide  # A contender that dropped out has NaN, and holds nobody up.

@@ -5,15 +5,16 @@ import statistics
 import sys
 from typing import Any
 
+from gpukit.check.entry import Raised
+from gpukit.check.harness.contender import Contender
+from gpukit.device import timer as timing
 from gpukit.device.arrays import view_of
 from gpukit.device.buffers import is_jax, is_packed
 from gpukit.device.find_arrays import search
 from gpukit.device.graph import Graph
 from gpukit.device.interface import Work
 from gpukit.errors import GpukitError
-from gpukit.measure import host_threads, power, timer as timing
-from gpukit.measure.entry import Raised
-from gpukit.measure.harness.contender import Contender
+from gpukit.measure import host_threads, power
 
 # A rival's kernels push a contender's out of the instruction caches, which costs it up to 1 µs.
 # So work that is short enough to notice is run once, untimed, before each of its samples.
@@ -84,7 +85,7 @@ class Runner:
     def sample_eager(self, gpu_us: float) -> float:
         if self.entry.in_race:
             with self.entry.dropping_out_on_error():
-                us = timing.eager_sample(self.work, self._prepare, gpu_us)
+                us = timing.timer().eager_sample(self.work, self._prepare, gpu_us)
                 self._leaves_threads = self._leaves_threads and host_threads.await_rest()
                 return round(us, 2)
         return math.nan
@@ -123,7 +124,7 @@ class Runner:
     def _choose_method(self, graph: bool, wall: bool) -> None:
         measured = self.entry.measured
         threads_were_busy = host_threads.watch()
-        host_us, wall_us = timing.eager_times(self.contender.work, self._prepare)
+        host_us, wall_us = timing.timer().eager_times(self.contender.work, self._prepare)
         measured.host_us, measured.wall_us = round(host_us, 2), round(wall_us, 2)
         self._leaves_threads = threads_were_busy() and host_threads.await_rest()
         if graph:

@@ -10,7 +10,7 @@ import numpy as np
 from gpukit import reference
 from gpukit.device import sanitizer, transfer
 from gpukit.device.arrays import C_TYPES, View, allocate
-from gpukit.device.current import current
+from gpukit.device.current import current, on_gpu
 from gpukit.device.interface import Limits
 from gpukit.device.kernel import WARP, Builtin, builtin, ceil_div, geometry_of
 from gpukit.device.transfer import to_host
@@ -211,10 +211,9 @@ def best_block_size(
     Return None under the emulator or compute-sanitizer, where there is no speed to tune.
     """
     # The tuner brings pandas, which other calls should not have to wait for.
-    from gpukit.measure.check.matching import matches
+    from gpukit.check.matching import matches
     from gpukit.measure.inputs import Sample, random
-    from gpukit.measure.timer import on_gpu
-    from gpukit.measure.tuner import tune
+    from gpukit.measure.tools.tuner import tune
 
     if not on_gpu() or sanitizer.active():
         return None

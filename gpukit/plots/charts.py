@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from gpukit.plots import parts, style
-from gpukit.plots.parts import LABELS, canvas, keep_numbers, legend, legend_label, log_scale
+from gpukit.plots.parts import LABELS, canvas, legend, legend_label, log_scale
 
 _POINT_MARKERS = "os^DXvP*"
 
@@ -48,8 +48,6 @@ def lines(
     else:
         all_axes[0].set_ylim(bottom=0)
     all_axes[0].set_ylabel(ylabel or LABELS.get(y, y))
-    interval = ["low", "high"] if y in parts.WITH_INTERVAL else []
-    keep_numbers(figure, table[_distinct(panels, hue, x, y, *interval)])
     legend(figure)
     return figure
 
@@ -70,9 +68,6 @@ def bars(
         label = label or f"speed (% of the {'limit' if 'tflop_per_s' in table else 'copy limit'})"
         table = table[table[hue] != style.COPY_LIMIT].assign(of_limit=100 * table.of_limit)
         level = 100
-    numbers = table[_distinct(*by, hue, value)]
-    if value == "of_limit" or (label and value not in LABELS):
-        numbers = numbers.rename(columns={value: label or LABELS[value]})
     cases = [" · ".join(map(str, row)) for row in table[list(by)].itertuples(index=False)]
     colours = {legend_label(name): colour for name, colour in style.palette(table[hue]).items()}
     table = table.assign(group=[textwrap.fill(case, 44) for case in cases])
@@ -93,7 +88,6 @@ def bars(
     axes.set_xlabel(label or LABELS.get(value, value))
     axes.set_ylabel(" · ".join(by) if len(by) > 1 else "")
     axes.margins(x=0.07)
-    keep_numbers(figure, numbers)
     legend(figure, show=side_by_side > 1)
     return figure
 
@@ -107,7 +101,6 @@ def stacked(table: pd.DataFrame, title: str, label: str) -> Figure:
     axes.invert_yaxis()
     axes.grid(visible=False, axis="y")
     axes.set(xlabel=label, ylabel="")
-    keep_numbers(figure, table.reset_index(names=""))
     legend(figure)
     return figure
 
@@ -172,7 +165,6 @@ def points(
     if named:
         first.set_yticks(range(len(names)), list(names))
         first.set_ylim(len(names) - 0.5, -0.5)
-    keep_numbers(figure, table)
     legend(figure, show=bool(hue))
     return figure
 

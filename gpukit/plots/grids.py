@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from gpukit.plots import layout, style
-from gpukit.plots.parts import canvas, keep_numbers, log_scale
+from gpukit.plots.parts import canvas, log_scale
 
 
 def heat(
@@ -40,7 +40,6 @@ def heat(
     axes.tick_params(axis="x", rotation=45)
     axes.grid(visible=False)
     axes.set_title(label)
-    keep_numbers(axes.figure, grid.reset_index().assign(panel=label))
     _share_colour_bar(axes.figure, diverging, top, scale)
 
 

@@ -46,7 +46,6 @@ def roofline(rows: list[dict[str, Any]], tb_per_s: float, peaks: Mapping[str, fl
     axes.set(xlabel="arithmetic for each byte that must move (FLOP/byte)", ylabel="TFLOP/s")
     parts.log_scale(axes, "x")
     parts.log_scale(axes, "y")
-    parts.keep_numbers(figure, table[["contender", _INTENSITY, "tflop_per_s", "of_limit"]])
     parts.legend(figure)
     plt.close(figure)  # Otherwise Jupyter would show it twice.
     return figure

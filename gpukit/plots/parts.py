@@ -1,7 +1,6 @@
-"""Every figure is built from these parts: a title, a legend, axes, and the numbers it shows."""
+"""Every figure is built from these parts: a title, a legend and axes."""
 
 import textwrap
-import weakref
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -23,7 +22,6 @@ TITLE_WIDTH = 78  # characters
 _MARKERS = "osD^vP*X"
 # A logarithmic axis that spans less than this ratio gets these ticks in each decade.
 _TICKS_BY_SPAN = {8: (1, 1.5, 2, 3, 5, 7), 20: (1, 2, 5), 100: (1, 3)}
-_numbers = weakref.WeakKeyDictionary[Figure, list[pd.DataFrame]]()
 
 
 def canvas(title: str, panels: int = 1, height: float = 3.8, **options: Any) -> tuple[Figure, Any]:
@@ -71,16 +69,6 @@ def legend_entries(figure: Figure) -> dict[str, Any]:
 def legend_label(name: Any) -> str:
     """Indent a name that starts with an underscore, which matplotlib would leave out."""
     return f" {name}" if str(name).startswith("_") else str(name)
-
-
-def keep_numbers(figure: Any, table: pd.DataFrame) -> None:
-    """Add rows to the table that a report folds away under the figure."""
-    _numbers.setdefault(figure, []).append(table)
-
-
-def numbers_of(figure: Figure) -> pd.DataFrame:
-    """Return the table that the figure was drawn from. One drawn by other code has none."""
-    return pd.concat(_numbers[figure]) if figure in _numbers else pd.DataFrame()
 
 
 def log_scale(axes: Axes, which: str) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
-import pandas as pd
 from matplotlib.figure import Figure
 
 from gpukit.plots import parts, style
@@ -40,8 +39,6 @@ def draw(timelines: Mapping[str, Timeline], title: str, shared_time: bool) -> Fi
             axes.set_title(f"{name}: GPU busy {timeline.busy:.0%}", loc="left")
     panels[-1, 0].set_xlabel("time (ms)")
     parts.legend(figure)
-    totals = [(name, each.wall_us, 100 * each.busy) for name, each in timelines.items()]
-    parts.keep_numbers(figure, pd.DataFrame(totals, columns=["profile", "µs", "GPU busy, %"]))
     return figure
 
 

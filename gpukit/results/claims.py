@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -12,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 
 from gpukit import digests
 from gpukit.results import evidence
-from gpukit.results.statistics import Estimate, Speedup
+from gpukit.results.statistics import NARROW, Estimate, Speedup
 from gpukit.results.timing import WHOLE_CASE, NotMeasured, Race, Timing
 from gpukit.results.timing.race import SUSTAINED
 
@@ -32,7 +31,6 @@ BAND = (0.75, 1.25)  # An effect in this range is of about the claimed size.
 TRACE = 0.1  # A smaller effect than this bears out nothing.
 
 NO_DIFFERENCE = 0.02  # A ratio within this of 1 bears out a claim of no difference.
-NARROW = 0.05  # An interval round 1 that reaches no further than this shows that there is none.
 
 Measure = Callable[[], Estimate]
 Value = TypeVar("Value")
@@ -97,7 +95,7 @@ class Verdict(BaseModel):
         if self.outcome == "inconclusive":
             precision = "The interval is too wide to tell."
         if self.outcome == "no difference" and self.measured:
-            precision = f"No difference beyond {_reach(self.measured):.1%}."
+            precision = f"No difference beyond {self.measured.reach:.1%}."
         return " ".join(filter(None, [precision, self.why, self.note]))
 
     @property
@@ -129,18 +127,13 @@ class Verdict(BaseModel):
         reading = f", as we read “{self.reading}”" if self.reading else ""
         place = f" on {self.claimed_on}" if self.claimed_on else ""
         numbers = (
-            f"{self.quantity or 'Measured'}: {self.found} on {self.measured_on}. "
+            f"{self.quantity or 'Measured'}, on {self.measured_on}: {self.found}. "
             f"The claim{place} was {self.claimed}{reading}."
         )
         return " ".join(filter(None, [numbers, self.remark, self.assumption]))
 
     def __str__(self) -> str:
         return f"{self.outcome:<20}  {self.claim}" + "".join(f" ({each})" for each in self.caveats)
-
-
-def _reach(ratio: Estimate) -> float:
-    """Return how far from 1 the interval reaches."""
-    return max(ratio.high - 1, 1 - ratio.low)
 
 
 def _shown(value: float, share: bool) -> str:
@@ -201,7 +194,7 @@ def _against_bounds(measured: Estimate, above: float | None, below: float | None
     if too_low or too_high:
         return "contradicted"
     is_any_gain_claimed = 1 in (above, below) and low <= 1 <= high
-    return "no difference" if is_any_gain_claimed and _reach(measured) <= NARROW else "inconclusive"
+    return "no difference" if is_any_gain_claimed and measured.reach <= NARROW else "inconclusive"
 
 
 def _outcome_of_share(
@@ -282,7 +275,7 @@ def judge(
         rule = _outcome_of_share if share else outcome_of
         verdict.outcome = rule(verdict.measured, about, above, below)
         everything: evidence.Used = [(race, name) for race in races for name in race.contenders]
-        verdict.caveats = _caveats(used or everything, verdict.measured)
+        verdict.caveats = _caveats(used or everything)
         verdict.kernels_alone = _kernels_alone(verdict.measured, used)
     return verdict
 
@@ -304,7 +297,7 @@ def _kernels_alone(measured: Estimate, used: evidence.Used) -> float | None:
     return None
 
 
-def _caveats(used: evidence.Used, measured: Estimate) -> list[str]:
+def _caveats(used: evidence.Used) -> list[str]:
     found = set()
     for race, name in used:
         if race.conditions and race.conditions.other_processes:
@@ -319,38 +312,18 @@ def _caveats(used: evidence.Used, measured: Estimate) -> list[str]:
             found.add(f"{name} is unchecked")
         elif timing.has_problem:
             found.add(f"cases are left out ({name}: {timing.shown_status})")
-    return sorted(found | _caveats_of_pairs(used, measured))
+    return sorted(found | _caveats_of_pairs(used))
 
 
-def _caveats_of_pairs(used: evidence.Used, measured: Estimate) -> set[str]:
-    """Give each kind of caveat once, as the first race that has it words it.
-
-    That the host's time points the other way is said of the pair that decided, or of a pair of
-    which it is true in most of the races.
-    """
-    races = {id(race): race for race, _ in used}
-    found = []
-    slower_calls = defaultdict(list)
-    for race in races.values():
-        names = [*dict.fromkeys(n for each, n in used if each is race and n in race.contenders)]
+def _caveats_of_pairs(used: evidence.Used) -> set[str]:
+    found = set()
+    for race in {id(race): race for race, _ in used}.values():
+        names = {name for each, name in used if each is race and name in race.contenders}
         if race.conditions and race.conditions.sustained and names:
-            found.append(SUSTAINED)
+            found.add(SUSTAINED)
         for one, other in itertools.combinations(filter(None, names), 2):
-            slower = race.slower_call(one, other)
-            found += [each for each in race.caveats(one, other) if each != slower]
-            if slower and _is_speedup_of(measured, race, one, other):
-                found.append(slower)
-            elif slower and len(names) == 2:
-                slower_calls[slower.partition(":")[0]].append(slower)
-    found += [each[0] for each in slower_calls.values() if 2 * len(each) > len(races)]
-    return set({each.partition(":")[0]: each for each in reversed(found)}.values())
-
-
-def _is_speedup_of(measured: Estimate, race: Race, one: str, other: str) -> bool:
-    with suppress(NotMeasured):
-        ratios = race.speedup(one, other), race.speedup(other, one)
-        return any(math.isclose(ratio.value, measured.value) for ratio in ratios)
-    return False
+            found.update(race.caveats(one, other))
+    return found
 
 
 def add_reasons(

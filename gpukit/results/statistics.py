@@ -82,6 +82,11 @@ class Estimate(_Interval):
         return (self.low, self.high) != (0, math.inf)
 
     @property
+    def reach(self) -> float:
+        """A ratio's interval reaches this far from 1."""
+        return max(self.high - 1, 1 - self.low)
+
+    @property
     def eager_differs(self) -> bool:
         """Eager calls tell another story if surely off by 5%, and by a quarter of the gain."""
         eager = self.eager
@@ -94,8 +99,8 @@ class Estimate(_Interval):
         """Write a speed-up, and say what follows if its interval holds 1."""
         if not self.low <= 1 <= self.high:
             return str(self)
-        reach = max(self.high - 1, 1 - self.low)
-        finding = f"no difference beyond {reach:.1%}" if reach <= NARROW else "too wide to tell"
+        is_narrow = self.reach <= NARROW
+        finding = f"no difference beyond {self.reach:.1%}" if is_narrow else "too wide to tell"
         return f"{self}: {finding}{' on the GPU' if self.eager else ''}"
 
     def over(self, other: "Estimate") -> "Estimate":
@@ -269,7 +274,10 @@ def _combined(combine: Callable[[list[Estimate]], np.ndarray], parts: list[Estim
         return parts[0]
     estimate = Estimate(*combine(parts).tolist())
     if any(getattr(each, "eager", None) for each in parts):
-        estimate.eager = Estimate(*combine([each.eager or each for each in parts]).tolist())
+        eager = [each.eager or each for each in parts]
+        value, low, high = combine(eager).tolist()
+        is_known = all(each.has_interval for each in eager)
+        estimate.eager = Estimate(value, low, high) if is_known else Estimate(value, 0, math.inf)
     return estimate
 
 

@@ -125,7 +125,7 @@ class Summary(BaseModel):
         claim = self.main_claim.removesuffix(".")
         text = f"“{claim}”: {first.outcome}"
         if first.measured:
-            text += f", at {first.number} on {first.measured_on}"
+            text += f". On {first.measured_on} it is {first.number}"
         if len(self.verdicts) > 1:
             return f"{text}. Of all {len(self.verdicts)} claims: {self.tally}."
         return f"{text}."

@@ -125,7 +125,6 @@ def _draw_panels(
     parts.log_scale(grid[0, 0], "y")
     for axes in grid[:, 0]:
         axes.set_ylabel(parts.LABELS["us"])
-    parts.keep_numbers(figure, times.loc[:, :"high"])
     parts.legend(figure)
     plt.close(figure)  # Otherwise Jupyter would show it twice.
     return figure

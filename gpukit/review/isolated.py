@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from gpukit import digests, paths
+from gpukit.check.entry import Entry, Raised, RemoteError, WrongResult
+from gpukit.check.harness.arguments import AS_GIVEN, Variation
+from gpukit.check.harness.contender import Outcome
+from gpukit.check.trial import RemoteWork, Trial
 from gpukit.device import doctor
+from gpukit.device.current import on_gpu
 from gpukit.errors import GpukitError, UsageError
-from gpukit.measure.entry import Entry, Raised, RemoteError, WrongResult
-from gpukit.measure.harness.arguments import AS_GIVEN, Variation
-from gpukit.measure.harness.contender import Outcome
-from gpukit.measure.timer import on_gpu
-from gpukit.measure.trial import RemoteWork, Trial
 from gpukit.review import revisions
 from gpukit.review.origins import Places
 from gpukit.review.revisions import Build

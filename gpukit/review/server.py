@@ -22,19 +22,19 @@ from typing import Any
 import numpy as np
 
 from gpukit import digests
+from gpukit.check.entry import Entry, Raised, RemoteError, WrongResult, dropout_for
+from gpukit.check.harness.arguments import Variation
+from gpukit.check.harness.contender import Contender, Outcome
+from gpukit.check.harness.state import RaceState
+from gpukit.check.other_inputs import ANOTHER_SEED
+from gpukit.check.outputs import warm_up
+from gpukit.check.trial import Trial
 from gpukit.device.buffers import Buffer
 from gpukit.device.copies import private_copy
 from gpukit.device.current import current
 from gpukit.errors import DeviceFault, GpukitError, UsageError
-from gpukit.measure.check.following import ANOTHER_SEED
-from gpukit.measure.check.outputs import warm_up
-from gpukit.measure.counters import record_kernels
-from gpukit.measure.entry import Entry, Raised, RemoteError, WrongResult, dropout_for
-from gpukit.measure.harness.arguments import Variation
-from gpukit.measure.harness.contender import Contender, Outcome
-from gpukit.measure.harness.state import RaceState
 from gpukit.measure.sampling import Runner
-from gpukit.measure.trial import Trial
+from gpukit.measure.tools.counters import record_kernels
 from gpukit.review.origins import Origins, Places, loaded_libraries
 from gpukit.review.worker import Input, Sender
 

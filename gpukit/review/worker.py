@@ -21,13 +21,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukit import digests, files, processes
+from gpukit.check.entry import RemoteError
+from gpukit.check.harness.parts import parts_of
 from gpukit.device import sanitizer, transfer
 from gpukit.device.arrays import is_array, to_device, view_of
 from gpukit.device.buffers import fingerprints
 from gpukit.errors import UsageError
 from gpukit.measure import other_processes
-from gpukit.measure.entry import RemoteError
-from gpukit.measure.harness.parts import parts_of
 from gpukit.processes import log_tail
 from gpukit.review.origins import Places
 

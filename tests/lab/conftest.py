@@ -2,8 +2,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import gpukit
-from gpukit.lab import session
-from gpukit.measure import race, timer
+from gpukit.device import timer
 from tests.measure.conftest import FakeTimer
 
 
@@ -12,9 +11,6 @@ def timed(monkeypatch):
     """Experiments write a record, of made-up times."""
     fake = FakeTimer()
     monkeypatch.setattr(timer, "timer", lambda: fake)
-    monkeypatch.setattr(timer, "eager_times", lambda work, prepare: (1.0, 2.0))
-    monkeypatch.setattr(race, "record_all_kernels", lambda *_, **__: None)
-    monkeypatch.setattr(session, "on_gpu", lambda: True)
     return fake
 
 

@@ -8,7 +8,8 @@ import pytest
 import gpukit
 from gpukit import files
 from gpukit.device.current import current
-from gpukit.measure import counters, kernels, race
+from gpukit.measure import race
+from gpukit.measure.tools import counters, kernels
 from gpukit.results.kernels import KernelRun
 
 pytestmark = [pytest.mark.emulator, pytest.mark.filterwarnings("ignore:gpukit goes on without")]
@@ -30,7 +31,7 @@ def refusals(monkeypatch, timed):
         subject.run()
         found[0].counters = {"dram_read_bytes": 64, "instructions": 8}
 
-    monkeypatch.setattr(race, "record_all_kernels", counters.record_all_kernels)
+    timed.can_trace = True
     monkeypatch.setattr(kernels, "trace", trace)
     monkeypatch.setattr(kernels, "count", count)
     return reasons
@@ -120,7 +121,7 @@ def test_isolated_sides_are_no_strangers(case, timed, monkeypatch, others, count
 
 SIDE = """
 import gpukit
-from gpukit.measure import timer
+from gpukit.device import timer
 from tests.measure.conftest import FakeTimer
 
 clock = FakeTimer()

@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
 
-from gpukit.measure import baselines, race, timer
+from gpukit.device import timer
+from gpukit.measure import baselines
 
 
-class FakeTimer:
+class FakeTimer(timer.Timer):
     """Made-up times: a contender says how long it took by calling `takes`."""
 
     tick, idle, copy, reported = 0.001, 3.0, 2.0, None
+    can_trace = False
 
     def __init__(self):
         self.rng, self.noise, self.order, self._took = np.random.default_rng(0), 0.01, [], 3.0
@@ -22,22 +24,17 @@ class FakeTimer:
         self.order.append(self._took)
         return self._took * (1 + self.noise * self.rng.standard_normal())
 
+    def eager_times(self, work, prepare):
+        return 1.0, 2.0
+
     def conditions(self):
         return self.reported
-
-    def joules(self):
-        return None
-
-    def unpin_cache(self):
-        pass
 
 
 @pytest.fixture
 def clock(monkeypatch):
     fake = FakeTimer()
     monkeypatch.setattr(timer, "timer", lambda: fake)
-    monkeypatch.setattr(timer, "eager_times", lambda work, prepare: (1.0, 2.0))
-    monkeypatch.setattr(race, "record_all_kernels", lambda *_, **__: None)
     copies, memcpy = baselines._copies, {"memcpy": lambda: fake.takes(fake.copy)}
     monkeypatch.setattr(baselines, "_copies", lambda nbytes: copies(nbytes) | memcpy)
     return fake

@@ -9,7 +9,7 @@ import pytest
 import gpukit
 from gpukit.device.current import current
 from gpukit.measure import other_processes
-from gpukit.measure.counters import _warn_once
+from gpukit.measure.tools.counters import _warn_once
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 N = 2**24

@@ -7,7 +7,7 @@ import pytest
 
 import gpukit
 from gpukit.device.cuda import cupti, cupti_buffers
-from gpukit.measure.timer import empty_launch
+from gpukit.device.timer import empty_launch
 
 
 class Library:

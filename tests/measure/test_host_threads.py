@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import gpukit
-from gpukit.measure import host_threads, timer
+from gpukit.measure import host_threads
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def host(clock, monkeypatch):
     modelled = SimpleNamespace(perf_counter=tick, process_time=lambda: host.others, thread_time=int)
     monkeypatch.setattr(host_threads, "time", modelled)
     monkeypatch.setattr(host_threads, "_ignored_until", 0.0)
-    monkeypatch.setattr(timer, "eager_times", eager_times)
+    clock.eager_times = eager_times
     return host
 
 

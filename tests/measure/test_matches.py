@@ -3,9 +3,9 @@ import pytest
 
 import gpukit
 from gpukit import reference
+from gpukit.check import comparing, on_device
 from gpukit.device.arrays import view_of
 from gpukit.device.buffers import hash_on_device
-from gpukit.measure.check import comparing, on_device
 from tests.helpers import DTYPES, normal
 
 

@@ -11,7 +11,8 @@ import pytest
 import gpukit
 from gpukit.device.cuda.monitor import Monitor
 from gpukit.errors import DeviceError, UnavailableError
-from gpukit.measure import baselines, kernels, power, timer as timing
+from gpukit.measure import baselines, power
+from gpukit.measure.tools import kernels
 from gpukit.results import statistics
 from tests.measure.test_timer import CALM, verdict
 
@@ -42,7 +43,7 @@ def capped(clock, monkeypatch):
     """
     gpu = SimpleNamespace(demand=0.0, us=0.0, now=0.0, began=0.0, last=None)
     monkeypatch.setattr(power, "time", SimpleNamespace(perf_counter=lambda: gpu.now, sleep=int))
-    monkeypatch.setattr(timing, "eager_times", lambda work, prepare: (10.0, 1500.0))
+    clock.eager_times = lambda work, prepare: (10.0, 1500.0)
 
     def call(demand):
         if demand != gpu.last:

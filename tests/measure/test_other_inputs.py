@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import gpukit
+from gpukit.check.harness import snapshot
 from gpukit.device import find_arrays
-from gpukit.measure.harness import snapshot
 from gpukit.measure.race import verify
 from tests.helpers import normal
 from tests.measure.test_referee import HOST, TWICE, N, axpy, results

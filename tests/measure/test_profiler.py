@@ -10,7 +10,7 @@ from gpukit.device import doctor
 from gpukit.device.cuda import cupti
 from gpukit.device.watch import HostSpan
 from gpukit.ladders import lstm
-from gpukit.measure.profiler import fill
+from gpukit.measure.tools.profiler import fill
 from gpukit.results.profile import Profile
 
 

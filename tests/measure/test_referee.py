@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.measure.harness import snapshot
+from gpukit.check.harness import snapshot
 from gpukit.measure.race import verify
 from tests.helpers import normal
 

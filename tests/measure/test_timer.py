@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import gpukit
+from gpukit.device import timer
 from gpukit.device.current import current
-from gpukit.measure import other_processes, power, rounds, timer
+from gpukit.measure import other_processes, power, rounds
 from gpukit.results.claims import Verdict, judge
 
-EAGER_TIMES = timer.eager_times
 CALM = {"sm_mhz": 1980, "memory_mhz": 2619, "celsius": 40, "throttled": [], "other_processes": 0}
 
 
@@ -148,7 +148,7 @@ def host(clock, monkeypatch):
     """Make a contender from its time on the GPU and its times on a made-up clock of the host's."""
     now = SimpleNamespace(seconds=0.0)
     monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: now.seconds))
-    monkeypatch.setattr(timer, "eager_times", EAGER_TIMES)
+    monkeypatch.setattr(type(clock), "eager_times", timer.Timer.eager_times)
 
     def contender(gpu_us, *host_us):
         each = itertools.cycle(host_us)

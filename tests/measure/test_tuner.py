@@ -164,7 +164,7 @@ def test_the_automatic_block_size_is_the_tuners_winner(clock, monkeypatch):
         y = gpukit.layernorm(*arrays, variant=variant, block_size=block_size)
         return clock.takes(100 + abs(block_size - 128), y)
 
-    monkeypatch.setattr("gpukit.measure.timer.on_gpu", lambda: True)
+    monkeypatch.setattr("gpukit.ops.layernorm.on_gpu", lambda: True)
     case = Slices(2, 64), np.dtype("float32"), "block_per_row", ("bias",)
     assert best_block_size(run, (64, 128, 256), *case) == 128
 

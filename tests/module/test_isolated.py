@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 import gpukit
+from gpukit.device.current import on_gpu
 from gpukit.errors import UsageError
 from gpukit.measure.race import verify
-from gpukit.measure.timer import on_gpu
 from tests.measure.conftest import clock  # noqa: F401
 
 # The project has a compiled part, with the same names in every revision.
@@ -171,7 +171,7 @@ def test_a_closure_gets_other_inputs_from_another_seed(project):
 MADE_UP_TIMES = f"""import sys
 sys.path.append({str(Path(__file__).parents[2])!r})
 import gpukit
-from gpukit.measure import timer
+from gpukit.device import timer
 from tests.measure.conftest import FakeTimer
 clock = FakeTimer()
 clock.noise = 0

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.device import doctor
+from gpukit.device import doctor, timer
+from gpukit.device.current import on_gpu
 from gpukit.device.module import compiler
-from gpukit.measure import timer
 from tests.measure.conftest import FakeTimer
 
 
@@ -206,7 +206,7 @@ def test_hopper_and_cublas_on_a_gpu(tmp_path):
 
 @pytest.fixture
 def timed(monkeypatch):
-    if not timer.on_gpu():
+    if not on_gpu():
         monkeypatch.setattr(timer, "timer", FakeTimer)
 
 

@@ -5,8 +5,9 @@ import nbformat
 import pytest
 
 import gpukit as package
+from gpukit.device import timer
+from gpukit.device.current import on_gpu
 from gpukit.errors import UsageError
-from gpukit.measure import timer
 from gpukit.results.record import load
 from gpukit.review import scaffold
 from tests.measure.conftest import FakeTimer
@@ -99,9 +100,8 @@ def test_a_pull_request_is_judged_with_no_edit(git):
 def test_a_colleague_needs_only_the_notebook_and_the_record(git, tmp_path, monkeypatch, nvcc):
     commits = git.commit(FILES), git.commit({"src/square.cu": SQUARE + "// faster\n"})
     (notebook,) = scaffold.new_experiment("change", "src/square.cu:square")
-    if not timer.on_gpu():
+    if not on_gpu():
         monkeypatch.setattr(timer, "timer", FakeTimer)
-        monkeypatch.setattr("gpukit.lab.session.on_gpu", lambda: True)
     parameters, sweep, claim = code_of(notebook)
     names = {"In": [parameters]}
     for cell in (parameters, "before, after, sizes = 'HEAD~', 'HEAD', [64, 999]", sweep, claim):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.lab import session
 from gpukit.report import comment as comments
 from gpukit.results.record import Case
 from gpukit.results.timing import Timing
@@ -15,8 +14,6 @@ pytestmark = pytest.mark.emulator
 
 @pytest.fixture
 def comment(clock, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(session, "on_gpu", lambda: True)
-
     def comment(after_us, with_bytes):
         def setup(n):
             x = np.arange(1.0, n + 1)

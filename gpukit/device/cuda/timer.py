@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import threading
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
@@ -16,6 +17,7 @@ from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.device.kernel import builtin, geometry_of
 from gpukit.device.ownership import this_thread
+from gpukit.device.timer import Timer
 from gpukit.errors import UsageError
 from gpukit.results.statistics import tick_of
 
@@ -23,14 +25,12 @@ _ONE_THREAD = geometry_of(1, 1)
 _EVERY_STREAM = "timing every stream, which cannot be done while one is captured,"
 
 
-class EventTimer:
+class EventTimer(Timer):
     """The timer. A process has one for all its life, so nothing that it holds is ever freed."""
 
     def __init__(self) -> None:
         attach()
-        monitor = Monitor(nvml_for(context.device.pci_bus_id()))
-        self.conditions = monitor.conditions
-        self.joules = monitor.joules
+        self._monitor = Monitor(nvml_for(context.device.pci_bus_id()))
         flags = (0, 0, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         self._start, self._end, self._done = (ok(driver.cuEventCreate(each)) for each in flags)
         # Two integers that the host and the gate both see, at the same address.
@@ -46,6 +46,12 @@ class EventTimer:
         sizes = np.geomspace(1, self._zeros.shape[0], 64).astype(int).tolist()
         probes = (functools.partial(self._read, size) for size in sizes)
         self.tick = tick_of(self.sample(probe, 0.02, cold=False) or 0 for probe in probes)
+
+    def conditions(self) -> dict[str, Any] | None:
+        return self._monitor.conditions()
+
+    def joules(self) -> float | None:
+        return self._monitor.joules()
 
     def unpin_cache(self) -> None:
         """Make cache lines that were loaded with the evict_last policy ordinary again.

@@ -27,19 +27,12 @@ from gpukit.results.timing.schema import (
 
 # Where more than this share of a time lies outside kernels, their own ratio is given beside it.
 LAUNCH_SHARE = 0.2
-# An eager call is slower than a rival's if it takes this many times as long, and this much more.
-LONGER_CALL = 1.1
-LONGER_CALL_US = 10
 SUSTAINED = "it was timed in sustained use, at the power cap"
 # No kernel is far quicker than an empty one. Two events with nothing between them read 0.4 of it.
 MIN_OF_EMPTY = 0.6
 # Work that only reads reaches 1.1 times the copy limit. In a warm cache it can do better.
 MAX_OF_LIMIT_COLD = 2
 MAX_OF_LIMIT_WARM = 4
-
-
-def is_longer_call(us: float, rivals_us: float) -> bool:
-    return us > LONGER_CALL * rivals_us + LONGER_CALL_US
 
 
 class Race(BaseModel):
@@ -118,19 +111,6 @@ class Race(BaseModel):
             found.append("both times include the host's")
         eager = (each for each in (name, over) if self[each].ran_eagerly)
         return found + [f"torch.compile ran {each} eagerly" for each in eager]
-
-    def slower_call(self, name: str, over: str) -> str:
-        """Say so if the one that is faster on the GPU is slower with the host's time."""
-        if not all(self.timed(each) and self[each].method == "gated" for each in (name, over)):
-            return ""
-        faster, slower = sorted((name, over), key=lambda each: self[each].time.value)
-        longer, shorter = self[faster].eager_us, self[slower].eager_us
-        if not is_longer_call(longer, shorter):
-            return ""
-        return (
-            f"the call of {faster} is slower than that of {slower} with the host's time: "
-            f"{longer:,.0f} µs against {shorter:,.0f}"
-        )
 
     def time(self, name: str) -> Estimate:
         """Return a contender's median in microseconds, with its interval."""

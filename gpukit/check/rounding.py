@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukit.check.comparing import Bound, Differences
+from gpukit.check.expected import Expected
 from gpukit.device import transfer
 from gpukit.device.arrays import View
 from gpukit.device.buffers import is_integer
-from gpukit.measure.check.comparing import Bound, Differences
-from gpukit.measure.check.expected import Expected
 
 MAX_ERROR = 0.25  # Rounding does not make a larger error than this share of an array's size.
 MAX_FLIPPED = 0.02  # Near ties can change this share of a result's indices.

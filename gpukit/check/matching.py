@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from gpukit.check.comparing import Differences
+from gpukit.check.expected import NOISE, Expected, Tolerances, precision
+from gpukit.check.harness.parts import Parts, parts_of
+from gpukit.check.rounding import Standard, bias_of, looks_like_rounding, relative_error
 from gpukit.device import transfer
 from gpukit.device.arrays import View, is_tensor, view_of
 from gpukit.device.buffers import is_integer, is_jax
 from gpukit.errors import UsageError
-from gpukit.measure.check.comparing import Differences
-from gpukit.measure.check.expected import NOISE, Expected, Tolerances, precision
-from gpukit.measure.check.rounding import Standard, bias_of, looks_like_rounding, relative_error
-from gpukit.measure.harness.parts import Parts, parts_of
 
 # A check takes a contender's result. It refuses it by raising AssertionError or by returning
 # False, and it may return the error that it measured.

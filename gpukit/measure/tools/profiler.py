@@ -9,9 +9,9 @@ import numpy as np
 from gpukit.device.arrays import allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Trace
+from gpukit.device.timer import empty_launch
 from gpukit.device.watch import HostSpan, recording_spans
 from gpukit.errors import UnavailableError
-from gpukit.measure.timer import empty_launch
 from gpukit.results.profile import Activity, Profile, Span
 
 

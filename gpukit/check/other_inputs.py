@@ -11,13 +11,13 @@ such as packed weights. So where results disagree, the arguments are altered one
 from collections.abc import Sequence
 from typing import Protocol
 
-from gpukit.measure.check.answer import Answer, Callee, Excused, attempt
-from gpukit.measure.check.expected import Tolerances
-from gpukit.measure.check.matching import Inconclusive
-from gpukit.measure.entry import Entry, WrongResult, one_line
-from gpukit.measure.harness.arguments import AS_GIVEN, Variation
-from gpukit.measure.harness.contender import Outcome
-from gpukit.measure.harness.parts import Signature
+from gpukit.check.answer import Answer, Callee, Excused, attempt
+from gpukit.check.entry import Entry, WrongResult, one_line
+from gpukit.check.expected import Tolerances
+from gpukit.check.harness.arguments import AS_GIVEN, Variation
+from gpukit.check.harness.contender import Outcome
+from gpukit.check.harness.parts import Signature
+from gpukit.check.matching import Inconclusive
 
 MAX_RIVALS = 3  # So many run straight before each contender. The rest have done so earlier.
 ROUGHLY = Tolerances(rtol=0.05)  # A rival that nobody named as the reference is agreed with so.

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from gpukit.check import on_device
+from gpukit.check.harness.parts import Parts, buffers_in, parts_of
+from gpukit.check.matching import Check, Matcher
 from gpukit.device import transfer
 from gpukit.device.arrays import POISON, View, is_array, view_of
 from gpukit.device.buffers import Buffer, is_integer, is_jax
 from gpukit.device.copies import private_copy
 from gpukit.device.current import current
 from gpukit.errors import GpukitError, OutOfMemoryError, UnavailableError, UsageError
-from gpukit.measure.check import on_device
-from gpukit.measure.check.matching import Check, Matcher
-from gpukit.measure.harness.parts import Parts, buffers_in, parts_of
 
 _FINITE_BYTE = 0x47  # In every byte, this makes a finite number other than zero in any float type.
 _GLANCE = 4096  # Nearly every result has a number among this many of its first elements.

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from gpukit.check.comparing import Bound, Differences, matrix_shape
+from gpukit.check.tolerance import Survey, empty_sums
 from gpukit.device import transfer
 from gpukit.device.arrays import C_TYPES, View, address, allocate, to_device, view_of
 from gpukit.device.current import current
 from gpukit.device.kernel import WARP, builtin, geometry_of
-from gpukit.measure.check.comparing import Bound, Differences, matrix_shape
-from gpukit.measure.check.tolerance import Survey, empty_sums
 
 LARGE = 2**19  # An array with fewer elements is dealt with sooner on the host.
 _THREADS = 256

@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from gpukit.check.harness import pytorch
+from gpukit.check.harness.arguments import Arguments, names_for
+from gpukit.check.harness.snapshot import Snapshot
+from gpukit.check.trial import Trial
 from gpukit.device.arrays import POISON
 from gpukit.device.buffers import Buffer, buffers_of
 from gpukit.device.current import current
 from gpukit.device.find_arrays import search
 from gpukit.errors import DeviceError
-from gpukit.measure.harness import pytorch
-from gpukit.measure.harness.arguments import Arguments, names_for
-from gpukit.measure.harness.snapshot import Snapshot
-from gpukit.measure.trial import Trial
 
 
 class RaceState:

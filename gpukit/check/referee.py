@@ -20,19 +20,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
+from gpukit.check import judging, remarks, rounding
+from gpukit.check.answer import Answer, Callee, Excused, attempt
+from gpukit.check.entry import Entry, Raised, WrongResult, one_line
+from gpukit.check.harness.arguments import AS_GIVEN, Variation
+from gpukit.check.harness.contender import Contender, Outcome, contenders_of
+from gpukit.check.harness.parts import Signature, buffers_in, parts_of
+from gpukit.check.harness.state import RaceState
+from gpukit.check.matching import Against, Inconclusive, Matcher, Unwritten, matches
+from gpukit.check.other_inputs import OtherInputs
+from gpukit.check.outputs import warm_up
+from gpukit.check.trial import Trial
 from gpukit.device.arrays import view_of
 from gpukit.device.buffers import names_of
-from gpukit.measure.check import judging, remarks, rounding
-from gpukit.measure.check.answer import Answer, Callee, Excused, attempt
-from gpukit.measure.check.following import OtherInputs
-from gpukit.measure.check.matching import Against, Inconclusive, Matcher, Unwritten, matches
-from gpukit.measure.check.outputs import warm_up
-from gpukit.measure.entry import Entry, Raised, WrongResult, one_line
-from gpukit.measure.harness.arguments import AS_GIVEN, Variation
-from gpukit.measure.harness.contender import Contender, Outcome, contenders_of
-from gpukit.measure.harness.parts import Signature, buffers_in, parts_of
-from gpukit.measure.harness.state import RaceState
-from gpukit.measure.trial import Trial
 
 # This ends each message about a contender that changes its input without saying so.
 HOW_TO_DECLARE = "If that is meant, declare it with inputs= or reset="

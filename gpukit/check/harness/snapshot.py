@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from gpukit.check.harness.parts import parts_of, signature_of
 from gpukit.device.arrays import View, is_array, is_tensor, view_of
 from gpukit.device.buffers import Buffer, buffers_of, fingerprints, has_plain_memory, saved
 from gpukit.device.current import current
@@ -31,7 +32,6 @@ from gpukit.device.find_arrays import (
 )
 from gpukit.device.ownership import running_torch
 from gpukit.errors import OutOfMemoryError
-from gpukit.measure.harness.parts import parts_of, signature_of
 
 # Copies may take this share of the GPU's free memory, and beyond that this share of the host's.
 SHARE_OF_MEMORY = 0.5

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukit.check.harness.parts import Parts, parts_of
 from gpukit.device import transfer
 from gpukit.device.arrays import C_TYPES, is_array, is_tensor
 from gpukit.device.buffers import Buffer, buffers_of, is_integer
@@ -17,7 +18,6 @@ from gpukit.device.current import current
 from gpukit.device.find_arrays import is_stateful, leaves_behind, walk
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.errors import UsageError
-from gpukit.measure.harness.parts import Parts, parts_of
 
 # The gentlest comes first. The others are for a result that it leaves alone, as it does an argmax.
 ALTERATIONS = ("scaled", "reversed", "reweighted", "divided", "repeated")

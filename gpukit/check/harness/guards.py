@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukit.check.harness.parts import buffers_in, parts_of
 from gpukit.device.arrays import POISON, View
 from gpukit.device.buffers import Buffer
 from gpukit.device.copies import allocation_of
@@ -19,7 +20,6 @@ from gpukit.device.current import current
 from gpukit.device.interface import AddressRange, Allocation
 from gpukit.device.kernel import builtin, geometry_of
 from gpukit.device.watch import Watch, watching
-from gpukit.measure.harness.parts import buffers_in, parts_of
 
 WATCHED_BYTES = 512  # This much is watched on each side of an array.
 MAX_GUARDED = 64  # The outputs come first, and then the arrays that the search found first.

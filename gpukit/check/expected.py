@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from gpukit.check import comparing, on_device, tolerance
+from gpukit.check.comparing import Bound, Differences, matrix_shape
+from gpukit.check.tolerance import Survey, TermSizes
 from gpukit.device import transfer
 from gpukit.device.arrays import View, to_device, view_of
 from gpukit.device.buffers import is_integer, saved
-from gpukit.measure.check import comparing, on_device, tolerance
-from gpukit.measure.check.comparing import Bound, Differences, matrix_shape
-from gpukit.measure.check.tolerance import Survey, TermSizes
 
 # 16-bit floats are added up in float32 and rounded a few times, so they get a few units in the last
 # place. The wider types are added up in themselves, and get room for the order of a long sum.

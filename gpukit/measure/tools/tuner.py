@@ -13,14 +13,15 @@ import pandas as pd
 from pydantic import BaseModel, Field
 
 from gpukit import digests
+from gpukit.check.entry import Entry
+from gpukit.check.matching import Check
+from gpukit.check.referee import Referee, checked
+from gpukit.check.trial import Trial
+from gpukit.device import timer as timing
 from gpukit.errors import CompileError, DeviceError, OutOfMemoryError, UnavailableError
-from gpukit.measure import timer as timing, tuning_cache
-from gpukit.measure.check.matching import Check
-from gpukit.measure.check.referee import Referee, checked
-from gpukit.measure.entry import Entry
+from gpukit.measure import tuning_cache
 from gpukit.measure.rounds import sample_rounds
 from gpukit.measure.sampling import Runner
-from gpukit.measure.trial import Trial
 from gpukit.results.statistics import Estimate, paired_ratio
 from gpukit.results.sweep import plain
 from gpukit.results.timing import Race

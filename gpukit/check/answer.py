@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Protocol
 
-from gpukit.device.arrays import View, view_of
-from gpukit.device.buffers import is_integer, saved
-from gpukit.device.current import current
-from gpukit.measure.check import rounding
-from gpukit.measure.check.comparing import Differences
-from gpukit.measure.check.expected import Expected, Tolerances, is_small
-from gpukit.measure.check.matching import (
+from gpukit.check import rounding
+from gpukit.check.comparing import Differences
+from gpukit.check.entry import Entry, Raised
+from gpukit.check.expected import Expected, Tolerances, is_small
+from gpukit.check.harness.arguments import AS_GIVEN, Variation
+from gpukit.check.harness.contender import Outcome
+from gpukit.check.harness.parts import Parts
+from gpukit.check.matching import (
     NARROWER,
     Inconclusive,
     Matcher,
@@ -25,10 +26,9 @@ from gpukit.measure.check.matching import (
     Views,
     may_be_narrower,
 )
-from gpukit.measure.entry import Entry, Raised
-from gpukit.measure.harness.arguments import AS_GIVEN, Variation
-from gpukit.measure.harness.contender import Outcome
-from gpukit.measure.harness.parts import Parts
+from gpukit.device.arrays import View, view_of
+from gpukit.device.buffers import is_integer, saved
+from gpukit.device.current import current
 
 REPEATS = 3
 NUDGES = (1, 2)

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from gpukit.device import timer as timing
 from gpukit.device.current import current
 from gpukit.device.interface import Raw, Work
 from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of
 from gpukit.device.watch import counting
 from gpukit.errors import DeviceError, UnavailableError
-from gpukit.measure import timer as timing
 from gpukit.results.kernels import KernelRun
 
 MAX_COUNTED = 256  # Later launches are taken to be like earlier ones of the same kernel.

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import ml_dtypes
 
+from gpukit.check.entry import Entry
+from gpukit.check.harness.contender import Contender
 from gpukit.device.current import current
-from gpukit.measure.entry import Entry
-from gpukit.measure.harness.contender import Contender
 
 LARGER_ERROR = 8  # An error is remarked on if it is this many times a rival's.
 

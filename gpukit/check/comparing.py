@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukit.measure.check.tolerance import TermSizes, Tile, tiles
+from gpukit.check.tolerance import TermSizes, Tile, tiles
 
 
 class Bound(NamedTuple):

@@ -5,13 +5,13 @@ An output is poisoned before each checked call, since it may still hold an earli
 
 from collections.abc import Sequence
 
+from gpukit.check.entry import Raised
+from gpukit.check.expected import Tolerances
+from gpukit.check.harness.contender import Contender
+from gpukit.check.matching import Matcher
 from gpukit.device.arrays import POISON
 from gpukit.device.buffers import Buffer, is_integer, names_of
 from gpukit.device.current import current
-from gpukit.measure.check.expected import Tolerances
-from gpukit.measure.check.matching import Matcher
-from gpukit.measure.entry import Raised
-from gpukit.measure.harness.contender import Contender
 
 
 def warm_up(contenders: Sequence[Contender], answer_is_fixed: bool) -> None:

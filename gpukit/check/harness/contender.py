@@ -8,6 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from gpukit.check.entry import Entry, Raised, WrongResult
+from gpukit.check.harness import guards, pytorch
+from gpukit.check.harness.arguments import AS_GIVEN, Arguments, Variation
+from gpukit.check.harness.parts import Parts, Signature, buffers_in, parts_of, signature_of
+from gpukit.check.harness.snapshot import Binding
+from gpukit.check.harness.state import RaceState
 from gpukit.device.arrays import POISON
 from gpukit.device.buffers import Buffer, buffers_of, fingerprints, names_of
 from gpukit.device.current import current
@@ -15,12 +21,6 @@ from gpukit.device.find_arrays import MAX_VISITED, search
 from gpukit.device.interface import Work
 from gpukit.device.watch import Watch, for_nsight
 from gpukit.errors import UsageError
-from gpukit.measure.entry import Entry, Raised, WrongResult
-from gpukit.measure.harness import guards, pytorch
-from gpukit.measure.harness.arguments import AS_GIVEN, Arguments, Variation
-from gpukit.measure.harness.parts import Parts, Signature, buffers_in, parts_of, signature_of
-from gpukit.measure.harness.snapshot import Binding
-from gpukit.measure.harness.state import RaceState
 from gpukit.results.timing import Launch
 
 MAX_HOST_BYTES = 2**28  # A larger host array is taken for a data set, not a kernel's argument.

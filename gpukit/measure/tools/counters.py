@@ -10,14 +10,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpukit import digests, files
+from gpukit.check.entry import Entry
+from gpukit.check.harness.contender import Contender
+from gpukit.check.referee import Referee, checked
+from gpukit.check.trial import Trial
+from gpukit.device import timer as timing
 from gpukit.device.current import current
 from gpukit.errors import UnavailableError
-from gpukit.measure import kernels, other_processes, timer as timing
-from gpukit.measure.check.referee import Referee, checked
-from gpukit.measure.entry import Entry
-from gpukit.measure.harness.contender import Contender
-from gpukit.measure.kernels import Subject
-from gpukit.measure.trial import Trial
+from gpukit.measure import other_processes
+from gpukit.measure.tools import kernels
+from gpukit.measure.tools.kernels import Subject
 from gpukit.results.kernels import KernelRun, function_of, without_shared_units
 from gpukit.results.timing import Race, Timing
 
@@ -65,6 +67,8 @@ def counters(
 
 def record_all_kernels(referee: Referee, cold: bool, with_counters: bool) -> None:
     """Each process traces its own contenders, all at once."""
+    if not timing.timer().can_trace:
+        return
     workers = len(other_processes.workers)  # A worker has as many: ourselves, and the others.
     record_kernels(referee.remaining, cold, with_counters, workers)
     for remote in referee.remote:

@@ -1,0 +1,113 @@
+"""Taking one sample of some work, on the GPU or by the wall clock."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from gpukit.device import sanitizer
+from gpukit.device.current import current
+from gpukit.device.interface import Work
+from gpukit.device.kernel import builtin, geometry_of
+from gpukit.errors import UnavailableError
+
+_ONE_THREAD = geometry_of(1, 1)
+LOOP_CALLS = 20
+MAX_LOOPED_US = 500  # A longer call is timed well enough alone.
+
+
+class Timer:
+    """A back end gives the GPU's times. Those of the host come from the wall clock."""
+
+    tick: float  # The clock counts in steps of this many microseconds.
+    can_trace = True  # A trace of the kernels would show the same times.
+
+    def sample(
+        self, work: Work, patience: float, cold: bool, every_stream: bool = True
+    ) -> float | None:
+        """Return the microseconds that one call of ``work`` keeps the GPU, on any of its streams.
+
+        ``patience`` is how many seconds the gate waits for the host, and 0 means no gate.
+        The sample is None if the gate gave way, because it then includes the host's pace.
+        Without ``every_stream``, the time ends with the work of the current stream.
+        """
+
+    def flush(self) -> None:
+        """Empty the L2 cache, as before a cold sample."""
+
+    def unpin_cache(self) -> None:
+        """Make ordinary the cache lines that a kernel asked to be evicted last."""
+
+    def joules(self) -> float | None:
+        """Return the energy that the GPU has used so far, where that can be known."""
+
+    def conditions(self) -> dict[str, Any] | None:
+        """Return clocks, throttling and other users of the GPU, where these can be known."""
+
+    def eager_times(self, work: Work, prepare: Callable[[], bool]) -> tuple[float, float]:
+        """Return the microseconds until a call returns, and until the GPU has finished it.
+
+        ``prepare`` runs before each call, and says whether it had anything to do.
+        """
+        times: list[tuple[float, float]] = []
+        began = time.perf_counter()
+        while len(times) < 50:
+            allowed_seconds = 0.1 if len(times) < 5 else 0.005
+            if times and time.perf_counter() - began >= allowed_seconds:
+                break
+            prepare()
+            current().synchronize()
+            start = time.perf_counter()
+            work()
+            returned = time.perf_counter()
+            current().synchronize()
+            times.append((returned - start, time.perf_counter() - start))
+        host, wall = 1e6 * np.median(times, axis=0)
+        # A host that has just waited is slow for a while, so quick calls are timed again in a row.
+        if host < 200 and wall < 10_000 and not prepare():
+            stamps = []
+            for _ in range(12):
+                work()
+                stamps.append(time.perf_counter())
+            current().synchronize()
+            host = 1e6 * np.median(np.diff(stamps))
+        return float(host), float(wall)
+
+    def eager_sample(self, work: Work, prepare: Callable[[], bool], gpu_us: float) -> float:
+        """Return the microseconds of a call in a plain loop.
+
+        A call that is long, or that needs ``prepare``, is made once. In a loop the host would queue
+        the next while the GPU runs this one, so the slower of the two sets the pace.
+        """
+        prepare()
+        current().synchronize()
+        start = time.perf_counter()
+        work()
+        us = max(1e6 * (time.perf_counter() - start), gpu_us)
+        current().synchronize()
+        if us > MAX_LOOPED_US or prepare():
+            return us
+        start = time.perf_counter()
+        for _ in range(LOOP_CALLS):
+            work()
+        current().synchronize()
+        return 1e6 * (time.perf_counter() - start) / LOOP_CALLS
+
+
+def timer() -> Timer:
+    """Return the current device's timer. Every time is taken through this call."""
+    if sanitizer.active():
+        raise UnavailableError("nothing is timed under compute-sanitizer")
+    return current().timer()
+
+
+def can_time() -> bool:
+    with suppress(UnavailableError):
+        return bool(timer())
+    return False
+
+
+def empty_launch() -> None:
+    builtin("measure/empty.cu", "nothing").launch(_ONE_THREAD)

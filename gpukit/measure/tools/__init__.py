@@ -1,0 +1,1 @@
+"""What is built on the timer beside a race: traces and counters, the profiler and the tuner."""
