@@ -25,7 +25,8 @@ from planted import pairs, pytorch
 import gpukit
 from gpukit.device.cuda.metrics import METRICS
 from gpukit.results.kernels import SECTOR_BYTES, combined
-from gpukit.results.timing import NotMeasured, Race
+from gpukit.results.race import Race
+from gpukit.results.timing import NotMeasured
 
 MAX_NOT_NAMED = 1  # The rules have always missed a last wave that costs 8%.
 MAX_WRONG_KERNELS = 1

@@ -22,8 +22,7 @@ from everyday_races import RACES
 from triton.testing import do_bench
 
 import gpukit
-from gpukit.results.timing import NotMeasured
-from gpukit.results.timing.schema import HOST_BOUND
+from gpukit.results.timing import HOST_BOUND, NotMeasured
 
 MAX_COST = 3  # In the median, a race may take this many times as long as do_bench does for both.
 MAX_OFF = 0.15  # The eager ratio may be this far from a plain loop's.

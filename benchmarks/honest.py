@@ -28,7 +28,7 @@ import torch
 import gpukit
 from gpukit.device.current import on_gpu
 from gpukit.measure.race import verify
-from gpukit.results.timing import Race
+from gpukit.results.race import Race
 
 PROCESSES = min(os.cpu_count() or 1, 6)
 TIMED_EVERY = 40  # The other entries of the tables get every check, and no timing.

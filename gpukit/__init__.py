@@ -4,7 +4,7 @@ import sys
 
 import lazy_loader
 
-from gpukit.lab.magic import load_ipython_extension
+from gpukit.lab.cells import load_ipython_extension
 
 # __init__.pyi lists the public names. Each is imported on first use, so that the operations need
 # neither pydantic nor the plotting stack.

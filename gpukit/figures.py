@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from gpukit import files
 from gpukit.plots.charts import bars, lines, points, stacked
 from gpukit.plots.grids import decision_tree, heat, heat_maps
-from gpukit.plots.parts import canvas, legend, log_scale
+from gpukit.plots.layout import canvas, legend, log_scale
 from gpukit.plots.style import palette
 from gpukit.report.templating import table
 from gpukit.results.profile import timelines

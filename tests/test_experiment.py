@@ -13,9 +13,10 @@ from gpukit.device import doctor, timer
 from gpukit.errors import RecordError, UsageError
 from gpukit.lab import display, session, settings
 from gpukit.results import record
+from gpukit.results.race import Race
 from gpukit.results.record import load
 from gpukit.results.statistics import Estimate
-from gpukit.results.timing import Race, Timing
+from gpukit.results.timing import Timing
 from tests.helpers import Outside, normal
 
 KERNEL = "__global__ void fill(float* y) { y[threadIdx.x] = 1; }"

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from gpukit.check import comparing, on_device, tolerance
-from gpukit.check.comparing import Bound, Differences, matrix_shape
-from gpukit.check.tolerance import Survey, TermSizes
+from gpukit.check import comparing, on_device
+from gpukit.check.comparing import Bound, Differences, Survey, TermSizes, matrix_shape
 from gpukit.device import transfer
 from gpukit.device.arrays import View, to_device, view_of
 from gpukit.device.buffers import is_integer, saved
@@ -132,7 +131,7 @@ class Expected:
     def survey(self, limit: float = math.inf) -> Survey:
         if self._on_device:
             return on_device.survey(self._on_device, limit)
-        return tolerance.survey(self._matrix, limit)
+        return comparing.survey(self._matrix, limit)
 
     @functools.cached_property
     def largest(self) -> float:
@@ -141,7 +140,7 @@ class Expected:
 
     @functools.cached_property
     def terms(self) -> TermSizes:
-        return tolerance.term_sizes(self.survey, self.size)
+        return comparing.term_sizes(self.survey, self.size)
 
     def worst_element(self, found: View, differences: Differences) -> str:
         index = tuple(map(int, np.unravel_index(differences.worst_at, self.shape)))

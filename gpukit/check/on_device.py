@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from gpukit.check.comparing import Bound, Differences, matrix_shape
-from gpukit.check.tolerance import Survey, empty_sums
+from gpukit.check.comparing import Bound, Differences, Survey, empty_sums, matrix_shape
 from gpukit.device import transfer
 from gpukit.device.arrays import C_TYPES, View, address, allocate, to_device, view_of
 from gpukit.device.current import current

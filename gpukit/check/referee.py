@@ -20,13 +20,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
-from gpukit.check import judging, remarks, rounding
+from gpukit.check import judging, rounding
 from gpukit.check.answer import Answer, Callee, Excused, attempt
 from gpukit.check.entry import Entry, Raised, WrongResult, one_line
 from gpukit.check.harness.arguments import AS_GIVEN, Variation
 from gpukit.check.harness.contender import Contender, Outcome, contenders_of
 from gpukit.check.harness.parts import Signature, buffers_in, parts_of
-from gpukit.check.harness.state import RaceState
+from gpukit.check.harness.snapshot import RaceState
 from gpukit.check.matching import Against, Inconclusive, Matcher, Unwritten, matches
 from gpukit.check.other_inputs import OtherInputs
 from gpukit.check.outputs import warm_up
@@ -103,7 +103,7 @@ class Referee:
             with each.entry.dropping_out_on_error():
                 self._look_for_harm(each)
         OtherInputs(self, self._reference).check([each for each in order if each.entry.checked])
-        remarks.add_notes(self.local, [each.entry for each in self.everyone])
+        judging.add_notes(self.local, [each.entry for each in self.everyone])
         for remote in self.remote:
             remote.require_same_inputs(self.remote)
 

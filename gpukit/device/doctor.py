@@ -1,4 +1,4 @@
-"""Diagnosis out which parts of the CUDA stack are here, and what to do about those that are not."""
+"""Finding out which parts of the CUDA stack are here, and what to do about those that are not."""
 
 import ctypes
 import functools

@@ -1,1 +1,1 @@
-"""This holds ``Experiment``, and all that runs a notebook in JupyterLab, papermill or a sweep."""
+"""``Experiment``, with its sweeps and claims. Begin with ``experiment.py``."""

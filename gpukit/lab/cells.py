@@ -1,4 +1,4 @@
-"""Telling which cell of a notebook is running, and whether it has run before.
+"""A notebook's cells: which one is running, whether it has run before, and ``%%kernel``.
 
 JupyterLab and Colab send the id of each cell that they run, and JupyterLab those that were deleted.
 papermill sends none, but runs each cell once and in order. A terminal sends none either, and there
@@ -6,11 +6,15 @@ any line may repeat an earlier one.
 """
 
 import difflib
+import shlex
 import weakref
 from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
 from gpukit import digests
+from gpukit.device.kernel import Kernel
+from gpukit.digests import track_reads
+from gpukit.errors import NoGPUError, UsageError
 
 
 class Cell(NamedTuple):
@@ -108,3 +112,39 @@ class _Tracker:
         digests.users_modules()  # This takes the digests of those that the cell imported.
         for listener in list(listeners):
             listener.cell_ends(result is None or result.success)
+
+
+def _compiled(kernel: Kernel) -> str:
+    """Compile the kernel, and return a digest of its machine code."""
+    with track_reads() as compiled:
+        kernel.resources()
+    ((_, digest),) = compiled.machine_code
+    return digest
+
+
+def load_ipython_extension(shell: Any) -> None:
+    machine_code: dict[str, str] = {}
+
+    def kernel(line: str, cell: str) -> Kernel:
+        """``%%kernel NAME [DEFINE=VALUE ...]``: compile this cell's CUDA, and call it NAME."""
+        name, *settings = shlex.split(line) or [""]
+        shell.user_ns.pop(name, None)  # If this cell fails, the name must not run the old kernel.
+        if not name.isidentifier() or not all("=" in each for each in settings):
+            raise UsageError("write `%%kernel NAME`, and then any defines as KEY=VALUE")
+        # The blank line stands for the magic's own, so that errors count lines as the cell does.
+        made = Kernel(f"\n{cell}", name, **dict(each.split("=", 1) for each in settings))
+        shell.user_ns[name] = made
+        try:  # It is compiled now, so that an error belongs to this cell.
+            new = _compiled(made)
+        except NoGPUError:
+            from gpukit.lab.replay import emulated
+
+            new = emulated(lambda: _compiled(made))
+        if name in machine_code and not running(shell).in_order:
+            for listener in list(listeners):
+                listener.kernel_defined(name, machine_code[name], new)
+        machine_code[name] = new
+        return made
+
+    follow(shell)
+    shell.register_magic_function(kernel, "cell")

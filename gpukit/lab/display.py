@@ -25,8 +25,7 @@ from gpukit.results.explanation import Explanation
 from gpukit.results.record import Case
 from gpukit.results.statistics import readable
 from gpukit.results.summary import MIME, Problem, Summary, problems_in
-from gpukit.results.timing import NotMeasured
-from gpukit.results.timing.display import with_headings
+from gpukit.results.timing import NotMeasured, with_headings
 
 NOTEBOOK_ONLY = {"gpukit": "notebook only"}  # The report already has these outputs at its top.
 

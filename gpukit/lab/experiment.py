@@ -14,7 +14,7 @@ from IPython.core.getipython import get_ipython
 from gpukit import code_digest, digests, files, fingerprint
 from gpukit.check.trial import Trial
 from gpukit.errors import UsageError
-from gpukit.lab import cells, commands, display, export, findings, journal
+from gpukit.lab import cells, display, export, findings, journal
 from gpukit.lab.findings import Finding, Findings
 from gpukit.lab.mistakes import in_one_line, require_that_it_uses
 from gpukit.lab.replay import Replay
@@ -341,7 +341,7 @@ class Experiment:
         settings = {key: self._parameters[key] for key in self._declared if key in self._parameters}
         for key in settings.keys() & {"before", "after", "revision"}:
             settings[key] = commits.get(str(settings[key]), settings[key])
-        return commands.to_measure_again(self._notebook.name, settings)
+        return export.to_measure_again(self._notebook.name, settings)
 
     def _command(self) -> str:
         """Return the command that makes a report of this very run, with the parameters in use."""
@@ -354,7 +354,7 @@ class Experiment:
                 # The record's values are the defaults, but it holds a path only by its name.
                 if stored != self.measured_with.get(key, stored) or stored != self._given[key]:
                     settings[key] = self._given[key]
-        return commands.to_report(self._notebook, self._folder, settings)
+        return export.to_report(self._notebook, self._folder, settings)
 
 
 class _Measured(dict[str, Verdict]):

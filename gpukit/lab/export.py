@@ -1,7 +1,11 @@
-"""Summarising a finished experiment, and writing its CSV and its Markdown."""
+"""What a finished experiment hands over: its summary, CSV and Markdown, and how to repeat it."""
 
+import json
+import os
 import re
+import shlex
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -9,7 +13,10 @@ from typing import Any
 import pandas as pd
 
 from gpukit import files
+from gpukit.device.current import emulator_requested
 from gpukit.errors import UsageError
+from gpukit.parameters import PATHS
+from gpukit.paths import without_passwords
 from gpukit.report import comment
 from gpukit.results.record import Case, Record
 from gpukit.results.summary import NO_CHANGE, Problem, Summary, problems_in
@@ -130,3 +137,30 @@ def _untimed(record: Record) -> list[str]:
             f"The first has {first.label}: {first[name].note}"
         )
     return lines
+
+
+def to_measure_again(notebook: str, parameters: Mapping[str, Any]) -> str:
+    """Return the command for a comment. ``parameters`` are as the record has them."""
+    settings = [word for key, value in parameters.items() for word in _setting(key, value)]
+    return shlex.join(["gpukit", "run", notebook, *settings])
+
+
+def to_report(notebook: Path, folder: Path, parameters: Mapping[str, Any]) -> str:
+    """Return the command that writes a run's report into ``folder``.
+
+    It is to be run in the notebook's own folder, and its paths start there.
+    """
+    is_bundled = not notebook.exists() and (files.NOTEBOOKS / notebook.name).exists()
+    words = ["gpukit", "run", notebook.stem if is_bundled else notebook.name]
+    if emulator_requested() and "record" not in parameters:
+        words = ["env", "GPUKIT_DEVICE=emulator", *words]
+    words += ["--out", os.path.relpath(folder, notebook.parent)]
+    for key, value in parameters.items():
+        value = os.path.relpath(value, notebook.parent) if key in PATHS and value else value
+        words += ["--source", value] if key == "source" else _setting(key, value)
+    return shlex.join(words)
+
+
+def _setting(key: str, value: Any) -> list[str]:
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    return ["-p", key, without_passwords(text)]

@@ -17,7 +17,7 @@ from gpukit.results.record import Case, Record
 _JOB = "GPUKIT_JOB"
 
 
-class Entry(BaseModel):
+class FinishedCase(BaseModel):
     case: Case
     made: FilesRead
     twins: tuple[str, str] | None  # These two contenders made the very same call.
@@ -34,11 +34,11 @@ class Journal:
         self._places = [Path.cwd().resolve(), *inputs]
         self._results = [folder, *_job()[2]]
         self._began = fingerprint.of_software(), self._of_project()
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, FinishedCase] = {}
         lines = self._path.read_bytes().splitlines() if self._path.exists() else []
         for line in lines:
             try:
-                entry = Entry.model_validate_json(line)
+                entry = FinishedCase.model_validate_json(line)
             except ValidationError:
                 continue  # This line was being written when the run was killed.
             self._entries[entry.case.key] = entry
@@ -51,7 +51,7 @@ class Journal:
         self._start = digests.of_text(self._began, self._of_project(), code)
         self._repositories: dict[Path, str] = {}
 
-    def find(self, key: str) -> Entry | None:
+    def find(self, key: str) -> FinishedCase | None:
         """Return a finished case, if its fingerprint holds."""
         entry = self._entries.get(key)
         if not (entry and entry.fingerprint) or not all(r.folder.is_dir() for r in entry.revisions):
@@ -62,7 +62,7 @@ class Journal:
             paths.register(known)
         return entry
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: FinishedCase) -> None:
         revisions = [each for each in dict.fromkeys(paths.asked) if each.work_tree.is_dir()]
         for top in {each.work_tree for each in revisions} - self._repositories.keys():
             self._repositories[top] = fingerprint.of_project([top], self._results)

@@ -1,27 +1,30 @@
 """Measuring an experiment's cases one by one, and writing their record."""
 
+import dataclasses
 import functools
+import os
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 from tqdm import tqdm
 
 from gpukit import code_digest, digests, files, git, paths
+from gpukit.check.entry import WrongResult
 from gpukit.check.trial import Trial
 from gpukit.device import doctor
 from gpukit.device.current import current
 from gpukit.device.timer import can_time
 from gpukit.errors import UnavailableError
 from gpukit.lab import change
-from gpukit.lab.journal import Entry, Journal
+from gpukit.lab.journal import FinishedCase, Journal
 from gpukit.lab.request import LiveCase, Provenance, Request, fields_from, trial_of
-from gpukit.lab.sanitizer import SanitizerResult
 from gpukit.measure import other_processes
 from gpukit.measure.race import measure, verify
 from gpukit.measure.tools.counters import add_counters
@@ -32,6 +35,8 @@ from gpukit.results.sweep import plain
 # Given a case's bound function, this returns the case's fields, and for a race also its twins.
 Run = Callable[[Callable[[], Any]], dict[str, Any]]
 _TRIALS_AND_OPERATIONS = re.compile(r"gpukit\.(ladders|ops|tagger|torch|reference|peers)\b")
+
+SANITIZER_VARIABLE = "GPUKIT_SANITIZER_RESULT"
 
 
 class Session:
@@ -116,7 +121,9 @@ class Session:
                 with digests.track_reads() as work:
                     fields = fields_from(functools.partial(run, bound))
                 twins = fields.pop("twins", None)
-                entry = Entry(case=_case_of(request, parameters, fields), made=work, twins=twins)
+                entry = FinishedCase(
+                    case=_case_of(request, parameters, fields), made=work, twins=twins
+                )
             self._require_room(entry.case)
             if not resumed and _may_be_reused(entry.case):
                 self._journal.add(entry)
@@ -178,3 +185,47 @@ def _sources(work: digests.FilesRead) -> dict[str, str]:
             label = Path(file).resolve().relative_to(files.IMPORTED_FROM).as_posix()
             labelled[label] = digests.of_file(Path(file))
     return dict(sorted(labelled.items()))
+
+
+class SanitizerResult(BaseModel):
+    # This is the reason if no sweep went through it.
+    why_not: str = "only the command gpukit run asks it"
+    sweeps: list[str] = []  # All three tools got through these.
+    findings: dict[str, dict[str, str]] = {}  # These are listed by sweep, and then by contender.
+    stopped: str = ""  # This names the cell at which the pass stopped, if one failed.
+    doubt: str = ""  # This is what a tool that blamed nobody gave in place of a clean summary.
+
+    @classmethod
+    def from_environment(cls) -> "SanitizerResult":
+        return cls.model_validate_json(os.environ.get(SANITIZER_VARIABLE) or "{}")
+
+    def apply(self, sweep: str, trial: Trial) -> Trial:
+        """Make each contender with a finding wrong. It is not called: it could fault the GPU."""
+        found = self.findings.get(sweep, {})
+        contenders = {
+            name: functools.partial(_refuse, found[name]) if name in found else work
+            for name, work in trial.contenders.items()
+        }
+        return dataclasses.replace(trial, contenders=contenders)
+
+    def sentence(self, sweeps: Collection[str]) -> str:
+        """Say what the sanitizer did for a run with these sweeps."""
+        missed = [sweep for sweep in sweeps if sweep not in self.sweeps]
+        count = sum(map(len, self.findings.values()))
+        if len(missed) == len(sweeps) and not count:
+            if why := self.stopped or self.doubt:
+                return f"compute-sanitizer got through no sweep: {why}."
+            return f"compute-sanitizer did not run: {self.why_not}."
+        if count:
+            found = f"found a fault in {count} of the contenders"
+        else:
+            found = "were inconclusive" if self.doubt else "found nothing"
+        tools = "compute-sanitizer's memcheck, racecheck and initcheck"
+        parts = [f"On each sweep's smallest case, {tools} {found}", self.doubt]
+        if missed:
+            parts += [f"it did not get through {', '.join(missed)}", self.stopped]
+        return f"{'; '.join(filter(None, parts))}."
+
+
+def _refuse(finding: str, *args: object) -> None:
+    raise WrongResult(finding)

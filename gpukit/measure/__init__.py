@@ -1,1 +1,1 @@
-"""Checking contenders and timing them fairly."""
+"""Timing contenders fairly. Begin with ``race.py``."""

@@ -23,7 +23,8 @@ from gpukit.measure.tools.counters import (
     let_go_of_earlier_races,
     record_all_kernels,
 )
-from gpukit.results.timing import COPIES, Conditions, Peak, Race, Timing
+from gpukit.results.race import Race
+from gpukit.results.timing import COPIES, Conditions, Peak, Timing
 
 
 def bench(
@@ -98,19 +99,14 @@ def measure(
             return _skipped(trial, error)
         declared_bytes, flops = _declared_work(trial, referee)
         nbytes = declared_bytes or _estimated_bytes(referee)
+        # Work that declares bytes and no arithmetic seldom reaches the power cap.
+        heavy = bool(flops) or not declared_bytes
         with ignore_edits():
             runners = {e: _runner(e, trial) for e in referee.everyone if e.entry.in_race}
             baselines = baselines_for(list(runners.values()), nbytes, cold)
-            limits = [
-                BaselineRunner(Contender(referee.state, entry, work, with_args=False))
-                for entry, work in baselines.items()
-                if entry.in_race
-            ]
-            everyone = [*runners.values(), *limits]
+            everyone = [*runners.values(), *_baseline_runners(referee, baselines)]
             timed_forms = {each: runner.work for each, runner in runners.items()}
 
-            # Work that declares bytes and no arithmetic seldom reaches the power cap.
-            heavy = bool(flops) or not declared_bytes
             conditions = _time(everyone, cold, budget, seed, heavy)
             sample_eager_calls(list(runners.values()), seed)
             if not referee.check_again(timed_forms):
@@ -187,6 +183,14 @@ def _runner(contender: Any, trial: Trial) -> Runner:
     if isinstance(contender, Contender):
         return Runner(contender, graph, wall)
     return contender.runner(graph, wall)
+
+
+def _baseline_runners(referee: Referee, baselines: Mapping[Entry, Any]) -> list[BaselineRunner]:
+    return [
+        BaselineRunner(Contender(referee.state, entry, work, with_args=False))
+        for entry, work in baselines.items()
+        if entry.in_race
+    ]
 
 
 def _time(

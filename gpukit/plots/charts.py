@@ -1,19 +1,26 @@
-"""These draw lines, bars and points. Each takes a table, and a title that was computed from it."""
+"""Lines, bars and points from a table, and the figures of limits and timelines."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from gpukit.plots import parts, style
-from gpukit.plots.parts import LABELS, canvas, legend, legend_label, log_scale
+from gpukit.plots import charts, layout, style
+from gpukit.plots.layout import LABELS, canvas, legend, legend_label, log_scale
 
 _POINT_MARKERS = "os^DXvP*"
+
+_INTENSITY = "flop per byte"
+
+_ROWS = ("copies", "kernels", "host")
+
+Intervals = Sequence[Sequence[float]]  # Each is a start and an end, in microseconds.
 
 
 def lines(
@@ -32,11 +39,11 @@ def lines(
 ) -> Figure:
     """Draw ``y`` against a logarithmic ``x``, with the interval as a band if the table has one."""
     table = table.dropna(subset=y) if hue in table else table.assign(**{hue: ""})
-    groups = parts.split(table, panels)
+    groups = layout.split(table, panels)
     colours = style.palette(table[hue])
     figure, all_axes = canvas(title, len(groups), sharey=True)
     for axes, (name, rows) in zip(all_axes, groups, strict=True):
-        parts.draw_series(axes, rows, x, y, hue, colours)
+        layout.draw_series(axes, rows, x, y, hue, colours)
         for position, text in (marks or {}).items():
             axes.axvline(position, color=style.GREY, ls=":", label=text)
         if level is not None:
@@ -134,7 +141,7 @@ def points(
     hues = drawn._hue.cat.categories if drawn._hue.dtype == "category" else drawn._hue
     value, error_bar = (x, "xerr") if named else (y, "yerr")
 
-    groups = parts.split(drawn, panels)
+    groups = layout.split(drawn, panels)
     height = max(3.8, 1.6 + 0.21 * len(names))
     figure, all_axes = canvas(title, len(groups), height, sharex=not joined, sharey=True)
     for axes, (name, rows) in zip(all_axes, groups, strict=True):
@@ -183,3 +190,75 @@ def _marker_size(in_series: int, in_all: int) -> float:
     if in_series > 500:
         return 1.5
     return 4 if in_all > 12 else 8
+
+
+def utilisation(rows: Sequence[tuple[str, str, float]], title: str) -> Figure:
+    """Draw how busy each contender keeps each unit. A row is (unit, contender, per cent)."""
+    style.apply()
+    table = pd.DataFrame(rows, columns=["unit", "contender", "busy"])
+    label = "each unit's use while the kernels run (% of its peak)"
+    figure = charts.bars(table, ["unit"], "busy", title=title, label=label)
+    figure.axes[0].set_xlim(0, 105)
+    plt.close(figure)  # Otherwise Jupyter would show it twice.
+    return figure
+
+
+def roofline(rows: list[dict[str, Any]], tb_per_s: float, peaks: Mapping[str, float]) -> Figure:
+    """Draw contenders under a roof: its slope is the bandwidth, and each level a dtype's peak."""
+    style.apply()
+    table = pd.DataFrame(rows)
+    best = table.loc[table.tflop_per_s.idxmax()]
+    reached = f"{best.tflop_per_s:,.3g} TFLOP/s, {best.of_limit:.0%} of its limit"
+    legend_height = 0.2 * (
+        table.contender.nunique() + len(peaks)
+    )  # Its long labels get a line each.
+    figure, (axes,) = layout.canvas(
+        f"{best.contender} reaches {reached}", height=3.6 + legend_height
+    )
+    colours = style.palette(table.contender)
+    layout.draw_series(axes, table, _INTENSITY, "tflop_per_s", "contender", colours, joined=False)
+    span = [*table[_INTENSITY], *(peak / tb_per_s for peak in peaks.values())]
+    for (dtype, peak), dashes in zip(peaks.items(), ["--", ":", "-.", "-"], strict=False):
+        x = np.array([min(span) / 4, peak / tb_per_s, max(span) * 4])
+        label = f"limit: {tb_per_s:.2f} TB/s, and {peak:,.0f} TFLOP/s in {dtype}"
+        axes.plot(x, np.minimum(tb_per_s * x, peak), color="black", ls=dashes, lw=1, label=label)
+    axes.set(xlabel="arithmetic for each byte that must move (FLOP/byte)", ylabel="TFLOP/s")
+    layout.log_scale(axes, "x")
+    layout.log_scale(axes, "y")
+    layout.legend(figure)
+    plt.close(figure)  # Otherwise Jupyter would show it twice.
+    return figure
+
+
+class Timeline(NamedTuple):
+    copies: Intervals
+    kernels: Intervals
+    host: Mapping[str, Intervals]  # The host spent these intervals in the span of each name.
+    wall_us: float
+    busy: float  # The GPU worked for this share of the time.
+
+
+def draw(timelines: Mapping[str, Timeline], title: str, shared_time: bool) -> Figure:
+    size = (style.WIDTH, 1.3 + 1.05 * len(timelines))
+    figure, panels = plt.subplots(len(timelines), figsize=size, sharex=shared_time, squeeze=False)
+    layout.titled(figure, title)
+    colours = style.palette(span for timeline in timelines.values() for span in timeline.host)
+    for axes, (name, timeline) in zip(panels[:, 0], timelines.items(), strict=True):
+        # A copy may be far narrower than a pixel, so it gets an edge.
+        _draw_row(axes, "copies", timeline.copies, color="black", lw=0.4)
+        _draw_row(axes, "kernels", timeline.kernels, color="#444444", lw=0)
+        for span, colour in colours.items():
+            _draw_row(axes, "host", timeline.host.get(span, []), color=colour, lw=0, label=span)
+        axes.set_yticks(range(len(_ROWS)), _ROWS)
+        axes.set_ylim(-0.5, len(_ROWS) - 0.5)
+        axes.grid(visible=False, axis="y")
+        if name:
+            axes.set_title(f"{name}: GPU busy {timeline.busy:.0%}", loc="left")
+    panels[-1, 0].set_xlabel("time (ms)")
+    layout.legend(figure)
+    return figure
+
+
+def _draw_row(axes: Any, row: str, intervals: Intervals, **look: Any) -> None:
+    bars = [(start / 1000, (end - start) / 1000) for start, end in intervals]
+    axes.broken_barh(bars, (_ROWS.index(row) - 0.4, 0.8), snap=False, rasterized=True, **look)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from gpukit.plots import layout, style
-from gpukit.plots.parts import canvas, log_scale
+from gpukit.plots.layout import canvas, log_scale
 
 
 def heat(

@@ -85,7 +85,7 @@ def _side_by_side(comparison: Comparison, rows: list[Row]) -> tuple[str, str]:
     # These imports are slow, and a comparison in the terminal does not need them.
     import seaborn as sns
 
-    from gpukit.plots import charts, parts, style
+    from gpukit.plots import charts, layout, style
 
     style.apply()
     old = f"old, {comparison.old_gpu}"
@@ -105,12 +105,12 @@ def _side_by_side(comparison: Comparison, rows: list[Row]) -> tuple[str, str]:
         long = table.melt(["case", "contender"], var_name="run", value_name="us")
         figure = charts.bars(long, ["case", "contender"], "us", hue="run", title=title)
     else:
-        figure, (axes,) = parts.canvas(title, height=5.5)
+        figure, (axes,) = layout.canvas(title, height=5.5)
         colours = style.palette(table.contender)
         sns.scatterplot(table, x=old, y=new, hue="contender", palette=colours, ax=axes, s=18)
         ends = [table[[old, new]].min(axis=None), table[[old, new]].max(axis=None)]
         axes.plot(ends, ends, color=style.GREY, lw=1, zorder=0.9)
         axes.set(xlabel=f"{old} (µs)", ylabel=f"{new} (µs)")
-        parts.log_scale(axes, "x")
-        parts.log_scale(axes, "y")
+        layout.log_scale(axes, "x")
+        layout.log_scale(axes, "y")
     return base64.b64encode(style.as_svg(figure).encode()).decode(), title

@@ -1,22 +1,26 @@
 """An executed notebook as one HTML file that needs no network, and the index of such files."""
 
 import base64
+import html
 import json
+import mimetypes
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
+from xml.etree import ElementTree
 
+from latex2mathml.converter import convert_to_element
 from markupsafe import Markup
 from nbconvert.filters import strip_ansi
+from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
 from gpukit import files, git
 from gpukit.paths import in_code
-from gpukit.report.prose import as_html
 from gpukit.report.templating import render
 from gpukit.results.record import REFEREE, source_path
 from gpukit.results.summary import MIME, Summary
@@ -27,6 +31,9 @@ _RUN = re.compile(r'<a class="run" href="(.*?)">(.*?)</a>')
 _LINK = re.compile(r'<a href="(https://.*?)">(.*?)</a>', re.DOTALL)
 _FIRST_FIGURE = re.compile(r'<figure id="figure-1">.*?<img src="(data:image/[^"]+)"', re.DOTALL)
 _IMAGES = ("image/svg+xml", "image/png", "image/jpeg")
+
+MAX_IMAGE_BYTES = 16 * 2**20
+_IMAGE = re.compile(r"""<img\b[^>]*?\bsrc=(["'])(.*?)\1[^>]*>""", re.IGNORECASE | re.DOTALL)
 
 
 class Block(NamedTuple):
@@ -241,3 +248,50 @@ def _elsewhere(folder: Path) -> dict[str, str]:
         return {}
     others = {f"The run on {gpu}": f"../{link}" for link, gpu in runs.items()}
     return others | {"Every claim across GPUs": "../across.html"}
+
+
+def _mathml(tex: str, display: str) -> str:
+    try:
+        tree = convert_to_element(tex, display=display)
+    except Exception:  # The converter has a class of error for each way that TeX is malformed.
+        return f"<code>{html.escape(tex)}</code>"
+    # Its symbols are numeric references, and all other text must stay escaped.
+    return re.sub(r"&amp;(#x[0-9A-Fa-f]+;)", r"&\1", ElementTree.tostring(tree, "unicode"))
+
+
+class _Renderer(IPythonRenderer):
+    def inline_math(self, body: str) -> str:
+        return _mathml(body, "inline")
+
+    def block_math(self, body: str) -> str:
+        return _mathml(body, "block")
+
+    def latex_environment(self, name: str, body: str) -> str:
+        return _mathml(f"\\begin{{{name}}}{body}\\end{{{name}}}", "block")
+
+    def _embed_image_or_attachment(self, src: str) -> str:
+        return src  # as_html embeds the images, those in raw HTML included.
+
+
+def as_html(
+    text: str, folder: Path, attachments: Mapping[str, Mapping[str, str]] | None = None
+) -> Markup:
+    def embedded(tag: re.Match[str]) -> str:
+        source = unquote(html.unescape(tag[2]))
+        if source.startswith("data:"):
+            return tag[0]
+        if re.match(r"(https?:)?//", source):  # A report never fetches anything.
+            return f'<a href="{html.escape(source)}">An image on the web</a>'
+        kind = mimetypes.guess_type(source)[0] or ""
+        path = folder / source
+        if pasted := (attachments or {}).get(source.removeprefix("attachment:")):
+            kind, data = next(iter(pasted.items()))
+        elif kind.startswith("image/") and path.is_file() and path.stat().st_size < MAX_IMAGE_BYTES:
+            data = base64.b64encode(path.read_bytes()).decode()
+        else:
+            return f"<i>(The image {html.escape(path.name)} is missing, or too large.)</i>"
+        start, end = (place - tag.start() for place in tag.span(2))
+        return tag[0][:start] + html.escape(f"data:{kind};base64,{data}") + tag[0][end:]
+
+    renderer = _Renderer(escape=False, exclude_anchor_links=True)
+    return Markup(_IMAGE.sub(embedded, MarkdownWithMath(renderer=renderer).render(text)))

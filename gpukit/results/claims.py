@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict
 
 from gpukit import digests
 from gpukit.results import evidence
+from gpukit.results.race import SUSTAINED, Race
 from gpukit.results.statistics import NARROW, Estimate, Speedup
-from gpukit.results.timing import WHOLE_CASE, NotMeasured, Race, Timing
-from gpukit.results.timing.race import SUSTAINED
+from gpukit.results.timing import WHOLE_CASE, NotMeasured, Timing
 
 Outcome = Literal[
     "reproduced",

@@ -42,14 +42,14 @@ class Explanation:
     @property
     def figure(self) -> Any:
         """The figure shows how busy the two kernels keep each unit, if they were counted."""
-        from gpukit.plots import limits
+        from gpukit.plots import charts
 
         rows = []
         for unit, label in _DRAWN.items():
             busy = {name: each[unit] for name, each in self.counters.items() if unit in each}
             if busy and (unit == "dram_pct" or max(busy.values()) >= _MIN_DRAWN_PCT):
                 rows += [(label.removeprefix("the "), name, pct) for name, pct in busy.items()]
-        return limits.utilisation(rows, self.headline) if rows else None
+        return charts.utilisation(rows, self.headline) if rows else None
 
     def _table(self) -> Any:
         import pandas as pd

@@ -203,7 +203,7 @@ class Profile(BaseModel):
 
 def timelines(profiles: Mapping[str, Profile], title: str, shared_time: bool = True) -> Any:
     """Draw a panel for each profile. The host's row shows the outermost spans."""
-    from gpukit.plots import timeline
+    from gpukit.plots import charts
 
     drawn = {}
     for name, profile in profiles.items():
@@ -213,5 +213,5 @@ def timelines(profiles: Mapping[str, Profile], title: str, shared_time: bool = T
                 host[span.name].append((span.start, span.end))
         copies = [(a.start, a.end) for a in profile.activities if a.is_transfer]
         kernels = profile.busy_intervals().tolist()
-        drawn[name] = timeline.Timeline(copies, kernels, host, profile.wall_us, profile.busy)
-    return timeline.draw(drawn, title, shared_time)
+        drawn[name] = charts.Timeline(copies, kernels, host, profile.wall_us, profile.busy)
+    return charts.draw(drawn, title, shared_time)

@@ -15,8 +15,9 @@ from gpukit import digests, files
 from gpukit.errors import RecordError
 from gpukit.paths import WORK_TREE, without_paths
 from gpukit.results import evidence
+from gpukit.results.race import Race
 from gpukit.results.statistics import tick_of
-from gpukit.results.timing import WHOLE_CASE, NotMeasured, Race
+from gpukit.results.timing import WHOLE_CASE, NotMeasured
 
 VERSION = 3
 TIMER = "every stream, with pinned cache lines released"

@@ -10,10 +10,10 @@ from gpukit.errors import UsageError
 from gpukit.paths import without_paths
 from gpukit.results import evidence
 from gpukit.results.explanation import Explanation
+from gpukit.results.race import roofline
 from gpukit.results.record import Case, as_shown, describe
 from gpukit.results.statistics import Estimate, readable
-from gpukit.results.timing import NotMeasured, Timing, display
-from gpukit.results.timing.race import roofline
+from gpukit.results.timing import NotMeasured, Timing, problems_as_html, with_headings
 
 
 class Sweep:
@@ -164,10 +164,8 @@ class Sweep:
         problems: dict[str, Timing] = {}
         for case in reversed(list(self)):
             problems |= case.problems()
-        table = display.with_headings(self.table()).to_html(
-            index=False, float_format=readable, na_rep=""
-        )
-        return display.warnings(problems) + str(table)
+        table = with_headings(self.table()).to_html(index=False, float_format=readable, na_rep="")
+        return problems_as_html(problems) + str(table)
 
 
 def _as_cell(value: Any) -> Any:

@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from gpukit.parameters import unknown
-from gpukit.plots import parts, style
+from gpukit.plots import layout, style
 from gpukit.results.record import Case, as_shown, describe
 
 MAX_PANELS = 12
@@ -106,26 +106,26 @@ def _draw_panels(
     style.apply()
     across = 2 if len(panels) == 4 else min(len(panels), 3)
     down = math.ceil(len(panels) / across)
-    title_height = 0.2 * (len(title) // parts.TITLE_WIDTH)
+    title_height = 0.2 * (len(title) // layout.TITLE_WIDTH)
     figure = plt.figure(figsize=(style.WIDTH, 1.4 + 2.4 * down + title_height))
-    parts.titled(figure, title)
+    layout.titled(figure, title)
     grid = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False)
     colours = style.palette(times.contender)
     for axes, (name, rows) in zip(grid.flat, panels.items(), strict=False):
-        parts.draw_series(axes, pd.DataFrame(rows), "place", "us", "contender", colours, joined)
+        layout.draw_series(axes, pd.DataFrame(rows), "place", "us", "contender", colours, joined)
         axes.set_title(textwrap.fill(name, 90 // across))
         axes.tick_params(labelbottom=True)
         axes.set_xlabel(xlabel)
         if categories is None:
-            parts.log_scale(axes, "x")
+            layout.log_scale(axes, "x")
         else:
             _label_categories(axes, categories, across)
     for axes in grid.flat[len(panels) :]:
         axes.remove()
-    parts.log_scale(grid[0, 0], "y")
+    layout.log_scale(grid[0, 0], "y")
     for axes in grid[:, 0]:
-        axes.set_ylabel(parts.LABELS["us"])
-    parts.legend(figure)
+        axes.set_ylabel(layout.LABELS["us"])
+    layout.legend(figure)
     plt.close(figure)  # Otherwise Jupyter would show it twice.
     return figure
 

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from gpukit import git
 from gpukit.device.module import declarations
-from gpukit.device.module.build import Unit
-from gpukit.device.module.compiler import Nvcc
+from gpukit.device.module.build import Nvcc, Unit
 from gpukit.device.module.declarations import FUNCTION, KERNEL, Declaration, candidates
 from gpukit.errors import CompileError, UsageError
 from gpukit.review import revisions

@@ -25,7 +25,7 @@ from gpukit import digests
 from gpukit.check.entry import Entry, Raised, RemoteError, WrongResult, dropout_for
 from gpukit.check.harness.arguments import Variation
 from gpukit.check.harness.contender import Contender, Outcome
-from gpukit.check.harness.state import RaceState
+from gpukit.check.harness.snapshot import RaceState
 from gpukit.check.other_inputs import ANOTHER_SEED
 from gpukit.check.outputs import warm_up
 from gpukit.check.trial import Trial

@@ -20,8 +20,8 @@ from pydantic_core import to_jsonable_python
 
 from gpukit import files
 from gpukit.errors import GpukitError, UsageError
-from gpukit.lab import commands
-from gpukit.lab.sanitizer import VARIABLE as SANITIZER_VARIABLE
+from gpukit.lab.export import to_measure_again
+from gpukit.lab.session import SANITIZER_VARIABLE
 from gpukit.lab.settings import NOTEBOOK_VARIABLE
 from gpukit.parameters import PATHS
 from gpukit.paths import without_passwords, without_paths
@@ -101,7 +101,7 @@ def _command_to_repeat(notebook: Notebook, values: dict[str, Any]) -> str:
         )
         if key not in PATHS and not is_default:
             changed[key] = without_paths(plain)
-    return commands.to_measure_again(notebook.name if bundled else notebook.path.name, changed)
+    return to_measure_again(notebook.name if bundled else notebook.path.name, changed)
 
 
 def _execute(

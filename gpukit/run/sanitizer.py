@@ -29,11 +29,10 @@ from gpukit.device import doctor, sanitizer
 from gpukit.device.copies import private_copy
 from gpukit.device.current import current
 from gpukit.errors import UnavailableError, UsageError
-from gpukit.lab import magic
+from gpukit.lab import cells
 from gpukit.lab.experiment import Experiment
 from gpukit.lab.request import LiveCase, Provenance, Request, trial_of
-from gpukit.lab.sanitizer import SanitizerResult
-from gpukit.lab.session import Session
+from gpukit.lab.session import SanitizerResult, Session
 from gpukit.lab.settings import without_gpu
 from gpukit.paths import label_of, without_paths
 from gpukit.processes import log_tail
@@ -253,7 +252,7 @@ def run_cells(file: str) -> None:
     """Run under a tool. Stop at a cell that fails, since a later one may do harm without it."""
     Experiment._session_type = _UntimedSession
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
-    magic.load_ipython_extension(shell)
+    cells.load_ipython_extension(shell)
     for cell in json.loads(Path(file).read_text()):
         result = shell.run_cell(cell, store_history=True)
         if error := result.error_before_exec or result.error_in_exec:

@@ -2,8 +2,7 @@
 
 from gpukit.torch.bridge import refuse_torchscript
 from gpukit.torch.crf import CRF
-from gpukit.torch.functions import log_softmax, maxout, softmax
-from gpukit.torch.normalization import LayerNorm, layer_norm
+from gpukit.torch.functions import LayerNorm, layer_norm, log_softmax, maxout, softmax
 from gpukit.torch.rnn import LSTM, lstm
 
 __all__ = ["CRF", "LSTM", "LayerNorm", "layer_norm", "log_softmax", "lstm", "maxout", "softmax"]

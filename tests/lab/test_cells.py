@@ -8,7 +8,7 @@ import pytest
 from IPython.core.getipython import get_ipython
 
 from gpukit import code_digest
-from gpukit.lab import emulation
+from gpukit.lab import replay
 from gpukit.lab.cells import follow
 from gpukit.results.record import load
 
@@ -248,7 +248,7 @@ def test_comments_and_layout_are_no_edit(cell, ran):
 
 @pytest.mark.emulator
 def test_an_edit_that_would_keep_the_emulator_for_ever_is_stopped(cell, ran, monkeypatch):
-    monkeypatch.setattr(emulation, "MAX_SECONDS_PER_SWEEP", 0.3)
+    monkeypatch.setattr(replay, "MAX_SECONDS_PER_SWEEP", 0.3)
     shown = reanalyse(cell, s=("    y =", "    while True: pass\n    y ="))
     assert "did not finish it in 0.3 s" in shown["w"]
 

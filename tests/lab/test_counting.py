@@ -8,7 +8,6 @@ import pytest
 import gpukit
 from gpukit import files
 from gpukit.device.current import current
-from gpukit.measure import race
 from gpukit.measure.tools import counters, kernels
 from gpukit.results.kernels import KernelRun
 

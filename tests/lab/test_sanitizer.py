@@ -14,7 +14,7 @@ import gpukit
 from gpukit import cli
 from gpukit.device import doctor
 from gpukit.errors import UsageError
-from gpukit.lab.sanitizer import SanitizerResult
+from gpukit.lab.session import SanitizerResult
 from gpukit.measure.race import verify
 from gpukit.review import isolated
 from gpukit.run import execution, notebooks, sanitizer

@@ -8,7 +8,7 @@ import pytest
 import gpukit
 from gpukit.device import doctor, timer
 from gpukit.device.current import on_gpu
-from gpukit.device.module import compiler
+from gpukit.device.module import build
 from tests.measure.conftest import FakeTimer
 
 
@@ -139,9 +139,9 @@ def test_a_build_is_kept_until_a_header_or_a_flag_changes(tmp_path, monkeypatch)
     assert (first(), function(20)()) == (11, 21)
     (tmp_path / "value.h").write_text("#define VALUE 2\n")
     assert first() == 12
-    run = compiler.Nvcc.run
+    run = build.Nvcc.run
     monkeypatch.setattr(
-        compiler.Nvcc, "run", lambda *words: pytest.fail("built") if "-o" in words else run(*words)
+        build.Nvcc, "run", lambda *words: pytest.fail("built") if "-o" in words else run(*words)
     )
     assert function(10)() == 12
 

@@ -10,7 +10,7 @@ import pytest
 
 import gpukit
 from gpukit.errors import UsageError
-from gpukit.lab import commands
+from gpukit.lab import export
 from gpukit.paths import in_code, without_passwords, without_paths
 
 BENCH = """import gpukit, op
@@ -59,7 +59,7 @@ def test_a_url_loses_its_password_and_nothing_else(text, shown):
 
 
 def test_a_command_for_reanalysis_has_no_password():
-    command = commands.to_report(Path("mine.ipynb"), Path("out"), {"indexes": [URL]})
+    command = export.to_report(Path("mine.ipynb"), Path("out"), {"indexes": [URL]})
     assert "https://***@example.invalid" in command and "hunter2" not in command
 
 

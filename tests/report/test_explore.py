@@ -8,9 +8,10 @@ import gpukit
 from gpukit import figures, files
 from gpukit.errors import GpukitError, RecordError
 from gpukit.plots import style
+from gpukit.results.race import Race
 from gpukit.results.record import Case
 from gpukit.results.sweep import Sweep
-from gpukit.results.timing import NotMeasured, Race, Timing
+from gpukit.results.timing import NotMeasured, Timing
 
 LONG = "a name of ninety characters " * 3 + "really"
 

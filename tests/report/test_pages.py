@@ -10,7 +10,7 @@ from bs4 import BeautifulSoup
 from gpukit import files
 from gpukit.cli import main
 from gpukit.report import export
-from gpukit.report.prose import as_html
+from gpukit.report.export import as_html
 from gpukit.report.templating import macro
 from gpukit.results.claims import outcome_of
 from gpukit.results.statistics import Estimate

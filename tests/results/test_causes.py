@@ -9,7 +9,8 @@ import gpukit
 from gpukit.errors import UsageError
 from gpukit.results.causes import RULES
 from gpukit.results.kernels import KernelRun, without_shared_units
-from gpukit.results.timing import Conditions, NotMeasured, Peak, Race, Timing
+from gpukit.results.race import Race
+from gpukit.results.timing import Conditions, NotMeasured, Peak, Timing
 
 RECORDED = json.loads(Path(__file__).with_name("planted.json").read_text())["races"]
 CAUSES = {name: race.pop("cause") for name, race in RECORDED.items()}

@@ -2,9 +2,9 @@
 
 Nothing here decides what is right: the check does, from the outcomes of these calls.
 
-- ``state.py`` has all that the calls of a race share, and ``contender.py`` makes the calls.
+- ``contender.py`` makes the calls.
 - ``arguments.py`` is the private copy of ``args``, and the ways to alter it.
-- ``snapshot.py`` saves and restores the user's objects.
+- ``snapshot.py`` saves and restores the user's objects, and has what the calls of a race share.
 - ``pytorch.py`` does so for PyTorch's switches, and tells whether torch.compile ran eagerly.
 - ``guards.py`` makes a call in dirty memory, and watches for stray writes.
 - ``parts.py`` takes a result apart into arrays.

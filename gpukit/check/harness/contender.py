@@ -12,8 +12,7 @@ from gpukit.check.entry import Entry, Raised, WrongResult
 from gpukit.check.harness import guards, pytorch
 from gpukit.check.harness.arguments import AS_GIVEN, Arguments, Variation
 from gpukit.check.harness.parts import Parts, Signature, buffers_in, parts_of, signature_of
-from gpukit.check.harness.snapshot import Binding
-from gpukit.check.harness.state import RaceState
+from gpukit.check.harness.snapshot import Binding, RaceState
 from gpukit.device.arrays import POISON
 from gpukit.device.buffers import Buffer, buffers_of, fingerprints, names_of
 from gpukit.device.current import current

@@ -105,7 +105,7 @@ class Gpu(Device):
         return EventTimer()
 
     def compiler(self) -> Any:
-        from gpukit.device.module.compiler import Nvcc  # Its folder imports a large parser.
+        from gpukit.device.module.build import Nvcc  # Its folder imports a large parser.
 
         major, minor = self.capability
         # From Hopper on, the suffix allows the instructions that only this architecture has.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpukit.device.module.compiler import Nvcc
+from gpukit.device.module.build import Nvcc
 from gpukit.errors import CompileError
 
 HERE = Path(__file__).parent

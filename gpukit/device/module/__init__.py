@@ -18,8 +18,7 @@ from gpukit.device import signature
 from gpukit.device.current import current
 from gpukit.device.interface import DeviceArray
 from gpukit.device.kernel import geometry_of
-from gpukit.device.module.build import Library, Unit
-from gpukit.device.module.compiler import Nvcc
+from gpukit.device.module.build import Library, Nvcc, Unit
 from gpukit.device.module.declarations import (
     FUNCTION,
     HOST_VARIABLE,

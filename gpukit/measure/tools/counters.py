@@ -21,7 +21,8 @@ from gpukit.measure import other_processes
 from gpukit.measure.tools import kernels
 from gpukit.measure.tools.kernels import Subject
 from gpukit.results.kernels import KernelRun, function_of, without_shared_units
-from gpukit.results.timing import Race, Timing
+from gpukit.results.race import Race
+from gpukit.results.timing import Timing
 
 # A race holds on to its contenders, so that it can count them when asked. When another race begins,
 # the oldest let go until all that they hold is within this share of the GPU's memory.

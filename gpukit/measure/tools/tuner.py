@@ -1,34 +1,89 @@
-"""The tuner chooses a kernel's parameters by timing them, without mistaking luck for gain."""
+"""The tuner chooses a kernel's parameters by timing them, without mistaking luck for gain.
+
+Writers therefore need no lock, and a file that cannot be read only costs tuning again.
+"""
 
 import functools
 import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from html import escape
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field
 
-from gpukit import digests
+from gpukit import code_digest, digests, files, fingerprint
 from gpukit.check.entry import Entry
 from gpukit.check.matching import Check
 from gpukit.check.referee import Referee, checked
 from gpukit.check.trial import Trial
 from gpukit.device import timer as timing
+from gpukit.device.current import current
+from gpukit.device.watch import Watch
 from gpukit.errors import CompileError, DeviceError, OutOfMemoryError, UnavailableError
-from gpukit.measure import tuning_cache
+from gpukit.fingerprint import Fingerprint
 from gpukit.measure.rounds import sample_rounds
 from gpukit.measure.sampling import Runner
+from gpukit.results.race import Race
 from gpukit.results.statistics import Estimate, paired_ratio
 from gpukit.results.sweep import plain
-from gpukit.results.timing import Race
+
+Model = TypeVar("Model", bound=BaseModel)
 
 MAX_CANDIDATES = 10_000
 FIRST_LOOK = 3  # Each candidate gets this many samples before any is dropped.
 CLEAR_LOSS = 1.1  # A candidate is dropped if its best sample is this far above another's worst.
+
+
+class _Stored(BaseModel):
+    result: dict[str, Any]
+    winner: list[str]  # These are digests of the kernels that the winner launched.
+    fingerprint: Fingerprint
+
+
+class Slot:
+    """A slot is the place in the cache for one tuning problem. It may be empty."""
+
+    def __init__(
+        self,
+        run: Callable[..., Any],
+        args: Sequence[Any],
+        configs: list[dict[str, Any]],
+        cold: bool,
+    ) -> None:
+        device = current()
+        self._reached = code_digest.of((run, tuple(args)))
+        key = digests.of_text(
+            device.name, device.limits, self._reached.digest, plain(configs), cold
+        )
+        self._path = files.cache_folder("tuning") / f"{key[:32]}.json"
+        self._start = fingerprint.of_software() + fingerprint.of_project([Path.cwd().resolve()])
+        self._winner: list[str] = []
+
+    def read(self, model: type[Model]) -> Model | None:
+        with suppress(OSError, ValueError):
+            stored = _Stored.model_validate_json(self._path.read_bytes())
+            if self._reached.is_complete and stored.fingerprint.holds(self._start):
+                self._winner = stored.winner
+                return model.model_validate(stored.result)
+        return None
+
+    def still_holds(self, winner: Watch) -> bool:
+        """Return whether the winner still launches the same source, from a file or a string."""
+        return winner.machine_code == self._winner
+
+    def write(self, result: BaseModel, winner: Watch, work: digests.FilesRead) -> None:
+        if self._reached.is_complete:
+            mark = Fingerprint(start=self._start, files=digests.users_modules() | work.files)
+            stored = _Stored(
+                result=result.model_dump(mode="json"), winner=winner.machine_code, fingerprint=mark
+            )
+            files.write_to_cache(self._path, stored.model_dump_json())
 
 
 class Candidate(BaseModel):
@@ -103,7 +158,7 @@ def tune(
         trial.validate()
         return trial
 
-    slot = tuning_cache.Slot(run, args, configs, cold) if cache else None
+    slot = Slot(run, args, configs, cold) if cache else None
     if slot and (remembered := _remembered(slot, configs, trial_of)):
         return remembered
 
@@ -138,7 +193,7 @@ def tune(
 
 
 def _remembered(
-    slot: tuning_cache.Slot,
+    slot: Slot,
     configs: list[dict[str, Any]],
     trial_of: Callable[[list[dict[str, Any]]], Trial],
 ) -> Tuning | None:

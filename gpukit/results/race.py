@@ -12,8 +12,7 @@ from gpukit.results import evidence
 from gpukit.results.explanation import Difference, Explanation, Side
 from gpukit.results.kernels import function_of
 from gpukit.results.statistics import Estimate, Speedup, median, paired_ratio
-from gpukit.results.timing import display
-from gpukit.results.timing.schema import (
+from gpukit.results.timing import (
     ARITHMETIC,
     COPIES,
     EMPTY,
@@ -23,6 +22,8 @@ from gpukit.results.timing.schema import (
     NotMeasured,
     Peak,
     Timing,
+    problems_as_html,
+    rows_as_html,
 )
 
 # Where more than this share of a time lies outside kernels, their own ratio is given beside it.
@@ -294,7 +295,7 @@ class Race(BaseModel):
 
     def _repr_html_(self) -> str:
         findings = "<br>".join(map(escape, self._findings()))
-        return f"{display.warnings(self.problems())}<p>{findings}</p>{display.table(self.rows())}"
+        return f"{problems_as_html(self.problems())}<p>{findings}</p>{rows_as_html(self.rows())}"
 
 
 def _doubt_impossible_times(
@@ -328,7 +329,7 @@ def _eager_ratio(above: Timing, below: Timing) -> Estimate:
 
 def roofline(races: Iterable[Race]) -> Any:
     """Draw the contenders of these races under their fastest copy and each dtype's peak rate."""
-    from gpukit.plots import limits
+    from gpukit.plots import charts
 
     rows = []
     tb_per_s = 0.0
@@ -343,4 +344,4 @@ def roofline(races: Iterable[Race]) -> Any:
                 rows.append({"flop per byte": race.flops / race.nbytes} | row)
     if not rows:
         raise NotMeasured("a roofline needs a timed trial with both nbytes and flops")
-    return limits.roofline(rows, tb_per_s, peaks)
+    return charts.roofline(rows, tb_per_s, peaks)

@@ -1,6 +1,8 @@
-"""These classes are the parts of a race that a record stores. docs/record.md describes them."""
+"""A contender's ``Timing``: what a record stores of it, and how Jupyter shows it."""
 
 import math
+from collections.abc import Mapping
+from html import escape
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -9,7 +11,6 @@ from gpukit.errors import GpukitError
 from gpukit.results import evidence
 from gpukit.results.kernels import KernelRun
 from gpukit.results.statistics import Estimate, Time, median, readable
-from gpukit.results.timing import display
 
 # These names appear in a race or its table beside those of the contenders.
 COPIES = ("copy kernel", "memcpy")
@@ -23,6 +24,24 @@ RAN_EAGERLY = "torch.compile ran it eagerly, as it does once a function has had 
 
 Status = Literal["timed", "checked", "unchecked", "wrong", "failed", "unavailable", "skipped"]
 Microseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+# A page shows these columns under other headings. Programs keep the short names.
+HEADINGS = {
+    "us": "time (µs)",
+    "gb_per_s": "bandwidth (GB/s)",
+    "of_limit": "share of the limit",
+    "tflop_per_s": "arithmetic (TFLOP/s)",
+    "speedup": "speed-up (×)",
+    "wall_us": "eager call (µs)",
+    "eager_us": "in an eager loop (µs)",
+    "peak_mb": "peak memory (MB)",
+    "kernel_us": "kernels alone (µs)",
+    "us_with_host": "with the host (µs)",
+    "joules": "energy (J)",
+    "error": "relative error",
+    "low": "99% interval from",
+    "high": "to",
+}
 
 
 class NotMeasured(GpukitError, LookupError):
@@ -226,4 +245,33 @@ class Timing(BaseModel):
 
     def _repr_html_(self) -> str:
         problems = {"": self} if self.has_problem else {}
-        return display.warnings(problems) + display.table([self.row("", {})])
+        return problems_as_html(problems) + rows_as_html([self.row("", {})])
+
+
+def with_headings(table: Any) -> Any:
+    """Our columns get headings, or are left out if they are empty, as under the emulator."""
+
+    def heading(name: Any) -> Any:
+        if isinstance(name, str) and name.endswith("_pct"):
+            return f"{name.removesuffix('_pct').replace('_', ' ')} (%)"
+        return HEADINGS.get(name, name)
+
+    is_blank = (table.isna() | table.isin([""])).all()
+    empty = [name for name, blank in is_blank.items() if blank and name in (*HEADINGS, "note")]
+    return table.drop(columns=empty).rename(columns=heading)
+
+
+def problems_as_html(problems: Mapping[str, object]) -> str:
+    """Return a paragraph for each contender's problem, to go above a table."""
+    sentences = [f"{name} is {problem}".strip() for name, problem in problems.items()]
+    parts = [escape(sentence).partition("\n") for sentence in sentences]
+    outputs = dict.fromkeys(f"<pre>{output}</pre>" for _, _, output in parts if output)
+    return "".join([*(f"<p><b>{headline}</b></p>" for headline, _, _ in parts), *outputs])
+
+
+def rows_as_html(rows: list[dict[str, Any]]) -> str:
+    """Return a table whose rows are headed by their contenders."""
+    import pandas as pd
+
+    headed = with_headings(pd.DataFrame(rows).set_index("contender"))
+    return str(headed.to_html(float_format=readable, na_rep=""))
