@@ -118,6 +118,7 @@ def compile_error(source: Source, log: str) -> CompileError:
 
 
 @functools.cache
+@functools.cache
 def demangle(symbol: str) -> str:
     """Return a C++ symbol as it was written."""
     if not symbol.startswith("_Z"):

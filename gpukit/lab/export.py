@@ -132,9 +132,9 @@ def _untimed(record: Record) -> list[str]:
         names = ", ".join(dict.fromkeys(name for _, name in found))
         count = len({case.key for case, _ in found})
         first, name = found[0]
+        place = ", ".join(filter(None, [first.sweep, first.label]))
         lines.append(
-            f"{names}: {status} in {count} of the cases. "
-            f"The first has {first.label}: {first[name].note}"
+            f"{names}: {status} in {count} of the cases, first in {place}: {first[name].note}"
         )
     return lines
 

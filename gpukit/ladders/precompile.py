@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpukit.device.arrays import empty
-from gpukit.device.current import current, on_gpu
+from gpukit.device.current import on_gpu
 from gpukit.errors import OutOfMemoryError
 from gpukit.ladders.atlas import without_clusters
 from gpukit.ops.crf import crf_backward, crf_loss

@@ -54,7 +54,6 @@ _COLOURS = {
     "checkpoint": SKY,
     "cap 256": INDIGO,
     "cap 512": ORANGE,
-    "cap auto": GREEN,
     "per_sequence_double_copy": INDIGO,
     "per_sequence": ORANGE,
     "host": SKY,

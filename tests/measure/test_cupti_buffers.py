@@ -64,8 +64,8 @@ def test_records_that_cannot_be_read_are_refused():
 
 @pytest.mark.gpu
 def test_a_profile_of_many_buffers_reads_none_until_it_ends(monkeypatch):
-    read, readable = [], cupti.readable
-    monkeypatch.setattr(cupti, "readable", lambda name: read.append(name) or readable(name))
+    read, demangle = [], cupti.demangle
+    monkeypatch.setattr(cupti, "demangle", lambda name: read.append(name) or demangle(name))
     with gpukit.profile() as profile:
         for _ in range(30_000):
             empty_launch()

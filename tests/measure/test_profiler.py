@@ -75,7 +75,7 @@ def test_an_empty_profile():
 
 
 def test_kernel_names_are_readable():
-    assert cupti.readable("_Z5scaleIfEvPT_") == "void scale<float>(float*)"
+    assert cupti.demangle("_Z5scaleIfEvPT_") == "void scale<float>(float*)"
 
 
 @pytest.mark.emulator

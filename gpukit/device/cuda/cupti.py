@@ -16,6 +16,7 @@ from gpukit.device import doctor
 from gpukit.device.cuda import cupti_buffers
 from gpukit.device.current import current
 from gpukit.device.interface import Raw, Trace
+from gpukit.device.source import demangle
 from gpukit.errors import UnavailableError
 
 _COPIES = {1: "host to device", 2: "device to host"}
@@ -29,16 +30,6 @@ _LAUNCH = """grid_x grid_y grid_z block_x block_y block_z registers_per_thread
 @functools.cache
 def library() -> ctypes.CDLL:
     return ctypes.CDLL(doctor.load(library="cupti"))
-
-
-@functools.cache
-def readable(symbol: str) -> str:
-    """Return a C++ symbol as it was written, if the C++ library is there to demangle it."""
-    if not symbol.startswith("_Z") or sys.platform != "linux":
-        return symbol
-    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-    demangle.restype = ctypes.c_char_p
-    return str((demangle(symbol.encode(), None, None, None) or symbol.encode()).decode())
 
 
 def _reader(cupti: Any, struct: str, fields: str) -> Callable[[int], Any]:
@@ -67,7 +58,7 @@ def _collect(cupti: Any, records: Iterator[tuple[int, int]], trace: Trace) -> No
         if kind == kinds.CONCURRENT_KERNEL:
             start, end, stream, caller, symbol, *sizes, static, dynamic, local = kernel(address)
             what = "kernel"
-            name = readable(ctypes.string_at(symbol).decode() if symbol else "")
+            name = demangle(ctypes.string_at(symbol).decode() if symbol else "")
             launch = (*sizes, static + dynamic, local)
         elif kind == kinds.MEMCPY:
             start, end, stream, caller, nbytes, direction = copy(address)
