@@ -65,6 +65,19 @@ WRITTEN = {name: nbformat.read(files.ROOT / "notebooks" / f"{name}.ipynb", 4) fo
 ARTICLES = [name for name, notebook in WRITTEN.items() if "'example'" in str(notebook.cells)]
 
 
+def figures_in(text):
+    found = set(re.findall(r"\d[\d.]*[×%]", text))
+    assert found
+    return found
+
+
+def readme_on(name):
+    """Return what the README says that a notebook found: the end of its row, or its paragraph."""
+    pieces = re.split(r"\n\n|\|\n", (files.ROOT / "README.md").read_text())
+    (piece,) = (each for each in pieces if f"{name}.html" in each)
+    return piece.rstrip("| ").rpartition("|")[2]
+
+
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name):
     out = tmp_path / "mes résultats $HOME"
@@ -89,6 +102,8 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
     assert str(tmp_path) not in page and str(files.ROOT) not in page and len(page.encode()) < 2e6
     assert len(summary.reply.split()) > 20 and summary.reply in html.unescape(page)
     assert summary.reply in html.unescape((out / "index.html").read_text())
+
+    assert figures_in(readme_on(name)) <= figures_in(summary.reply)
 
     parsed = BeautifulSoup(page, "html.parser")
     assert all(len(each.text.split()) > 5 for each in parsed.find_all("figcaption"))

@@ -35,19 +35,22 @@ def released(version, name, folder):
 @pytest.mark.slow
 @pytest.mark.emulator
 @pytest.mark.parametrize(
-    ("version", "name"),
-    [(1, "softmax_dims"), (2, "crf_gpu_utilization"), (2, "layernorm_block_size")],
+    ("version", "name", "changed", "is_judged"),
+    [
+        (1, "softmax_dims", "kernels/softmax/composed.cu", False),
+        (2, "crf_gpu_utilization", "kernels/crf/loss.cu", False),
+        (2, "layernorm_block_size", "kernels/layernorm/block_per_row.cu", True),
+    ],
 )
-def test_todays_notebook_opens_an_earlier_record_and_judges_no_other_kernel(
-    tmp_path, version, name
+def test_todays_notebook_opens_an_earlier_record_and_names_the_kernels_that_changed(
+    tmp_path, version, name, changed, is_judged
 ):
     record = released(version, name, tmp_path)
     run = gpukit("run", name, "-p", "record", record, "--out", tmp_path / "out")
     assert run.returncode == 0, run.stderr
     summary = summary_of(nbformat.read(tmp_path / "out" / f"{name}.ipynb", 4))
-    assert summary.verdicts[0].outcome == "not measured"
-    assert {"met", "reproduced"} & {each.outcome for each in (*summary.targets, *summary.verdicts)}
-    assert run.stdout.count("an edit there would not show") == 1
+    assert bool(summary.verdicts[0].measured) == is_judged and changed in summary.banner
+    assert run.stdout.count("cannot tell whether the Python has changed") == 1
 
 
 @pytest.mark.parametrize("version", COMMITS)

@@ -58,14 +58,14 @@ class Replay:
     @property
     def banner(self) -> str:
         text = (
-            "Nothing was measured in this run. It re-analyses the record made on "
+            "Nothing was measured in this run. Its times are from a record made on "
             f"{self.record.machine.gpu}, {self.record.created:%Y-%m-%d}."
         )
         if changed := self.record.changed_sources():
             text += f" These sources have changed since: {', '.join(changed)}."
         lacks_code = any(case.code in (None, _ONLY_A_NAME) for case in self.record.cases)
         if lacks_code or not self.record.names_its_operations:
-            text += " It lacks digests of some Python behind it, so an edit there would not show."
+            text += " The record cannot tell whether the Python has changed."
         return text
 
     def sweep(self, request: Request) -> tuple[list[LiveCase], Provenance]:

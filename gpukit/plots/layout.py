@@ -167,7 +167,7 @@ def narrow(figure: Figure) -> None:
 
 
 def _stack(figure: Figure, panels: list[Axes]) -> None:
-    grid = figure.add_gridspec(len(panels), 1)
+    grid = figure.add_gridspec(len(panels), 1, hspace=0.08)
     ylabel = panels[0].get_ylabel()
     for place, axes in enumerate(panels):
         axes.set_subplotspec(grid[place])

@@ -79,13 +79,15 @@ class Verdict(BaseModel):
         """This is the measurement with its interval, in the claim's own units, if there is one."""
         if self.measured is None:
             return ""
-        return self.measured.percent() if self.share else str(self.measured)
+        text = self.measured.percent() if self.share else str(self.measured)
+        is_exact = self.measured.low == self.measured.high and not self.measured.eager
+        return text.partition(" [")[0] if is_exact else text
 
     @property
     def found(self) -> str:
         """This says what was measured, or why nothing was."""
         if self.kernels_alone and not self.share:
-            return f"{self.number} ({self.kernels_alone:.2f}× without launch overhead)"
+            return f"{self.number} ({self.kernels_alone:.2f}× by the kernels alone)"
         return self.number or self.reason
 
     @property
@@ -93,7 +95,7 @@ class Verdict(BaseModel):
         """This goes beside the outcome, and says what else a reader should know of it."""
         precision = ""
         if self.outcome == "inconclusive":
-            precision = "The interval is too wide to tell."
+            precision = "The interval lies across the edge between two verdicts."
         if self.outcome == "no difference" and self.measured:
             precision = f"No difference beyond {self.measured.reach:.1%}."
         return " ".join(filter(None, [precision, self.why, self.note]))

@@ -109,12 +109,9 @@ class Summary(BaseModel):
     untimed: list[str]  # Each line names a contender that could not run here, and says why.
 
     @property
-    def outcomes(self) -> list[tuple[str, int]]:
-        return Counter[str](verdict.outcome for verdict in self.verdicts).most_common()
-
-    @property
     def tally(self) -> str:
-        return ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes) or "no claims"
+        counts = Counter(verdict.outcome for verdict in self.verdicts).most_common()
+        return ", ".join(f"{count} {outcome}" for outcome, count in counts) or "no claims"
 
     @property
     def answer(self) -> str:

@@ -41,7 +41,7 @@ def test_a_file_that_is_no_image_stays_out(tmp_path):
 
 @pytest.mark.parametrize(("about", "low", "high"), [(10, 5.6, 18), (1.1, 1.07, 1.13)])
 def test_the_rule_beside_the_table_is_the_one_that_judges(about, low, high):
-    assert f"{about}×" in macro("verdict_key")() and f"{low}× to {high}×" in macro("verdict_key")()
+    assert f" {about}×" in macro("verdict_key")() and f"{low}× to {high}×" in macro("verdict_key")()
     values = np.geomspace(1, 30, 5000)
     reproduced = [
         v for v in values if outcome_of(Estimate(v, v, v), about, None, None) == "reproduced"

@@ -9,7 +9,6 @@ from bs4 import BeautifulSoup
 import gpukit
 from gpukit import files
 from gpukit.report import across, export
-from tests import readme
 
 HOME = files.PUBLISHED.resolve().parent
 FOLDERS = [HOME / "h100", HOME / "h200"]
@@ -54,9 +53,10 @@ def test_each_verdict_leads_to_its_own_numbers(folder):
             assert verdict.claimed in text and verdict.number in text
 
 
-def test_the_readme_has_the_figures_of_the_published_runs():
-    for summary in export.reports_in(files.PUBLISHED).values():
-        readme.require_true(summary)
+def test_the_readmes_race_has_the_published_output():
+    race = gpukit.load("softmax_dims")["discussed"].one(shape=(128, 1000, 1000), axis=1)
+    output = f"{race.time('composed')} {race.time('tuned')}\n{race.speedup('tuned', 'composed')}"
+    assert f"```text\n{output}\n```" in (files.ROOT / "README.md").read_text()
 
 
 @each_gpu

@@ -74,7 +74,7 @@ def missing():
 
 def test_a_verdict_names_both_gpus_and_whose_bar_it_is():
     theirs = verdict(exactly(4.5), about=4.7, quantity="The gain").account
-    assert theirs == "The gain, on ours: 4.50× [4.50, 4.50]. The claim on theirs was about 4.7×."
+    assert theirs == "The gain, on ours: 4.50×. The claim on theirs was about 4.7×."
     ours = verdict(exactly(0.1), below=0.25, reading="barely").account
     assert "The claim on theirs was below 0.25×, as we read “barely”." in ours
     assert verdict(missing, above=1).account.endswith("It cannot be judged: it did not run.")
