@@ -44,12 +44,8 @@ def test_a_crash_costs_only_itself_and_a_rerun_skips_what_finished(sweep, tmp_pa
     status, output = sweep(text)
     assert status == 1 and "fate crash: failed" in output and output.count(": finished") == 2
     page = (tmp_path / "runs" / "index.html").read_text()
-    assert (
-        "3.00× [3.00" in page
-        and "6.00× [6.00" in page
-        and "fate &lt;b&gt;" in page
-        and "<i>" not in page
-    )
+    assert ": 3.00×" in page and ": 6.00×" in page
+    assert "fate &lt;b&gt;" in page and "&lt;i&gt;" in page
 
     (tmp_path / ".aside/mended").touch()
     status, output = sweep(text)

@@ -14,6 +14,9 @@ class FakeTimer(timer.Timer):
     def __init__(self):
         self.rng, self.noise, self.order, self._took = np.random.default_rng(0), 0.01, [], 3.0
 
+    def _made_of(self):
+        """Its samples so far are no part of the code that names it."""
+
     def takes(self, microseconds, result=None):
         self._took = microseconds
         return result

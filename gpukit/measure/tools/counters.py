@@ -68,7 +68,7 @@ def counters(
 
 def record_all_kernels(referee: Referee, cold: bool, with_counters: bool) -> None:
     """Each process traces its own contenders, all at once."""
-    if not timing.timer().can_trace:
+    if timing.can_time() and not timing.timer().can_trace:
         return
     workers = len(other_processes.workers)  # A worker has as many: ourselves, and the others.
     record_kernels(referee.remaining, cold, with_counters, workers)
