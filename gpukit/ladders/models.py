@@ -7,7 +7,7 @@ The models were split into two halves before any plan was fitted to them. Fit pl
 alone: a figure from JUDGING counts only while no plan has been shaped by it.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 F, B, BOTH = ["forward"], ["backward"], ["forward", "backward"]
 OPERATIONS = {
@@ -17,8 +17,6 @@ OPERATIONS = {
     "segmentation": "softmax",
     "maxout": "maxout",
 }
-
-Half = Literal["tuning", "judging"]
 
 # Each row has a model, a layer, the (outer, length) or (outer, length, inner) that it reduces along
 # its length, a dtype and the directions. The factors of `outer` are the batch, heads and tokens.
@@ -63,7 +61,7 @@ JUDGING: list[Layer] = [
 ]
 
 
-def cases(half: Half) -> list[dict[str, Any]]:
+def cases(half: str) -> list[dict[str, Any]]:
     """Return the cases of the ``"tuning"`` or the ``"judging"`` half, for ``atlas.trial``."""
     return [
         {
