@@ -50,7 +50,6 @@ NOTEBOOKS = {
         tiny=f"-p corpus {files.ROOT}/tests/tagger -p batch 2 -p layers 1 -p profiled 1 "
         "-p their_batch 3 -p sentence_counts 1 -p shapes 6,3,5",
         not_yet_recorded=frozenset({"1b"}),
-        lacks_figures=True,
         stand_ins=("made_up_profiles.py", "tagger/small_model.py"),
     ),
     "shape_atlas": Notebook(
@@ -110,7 +109,7 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
     for verdict in summary.verdicts:
         (row,) = parsed.find_all("tr", id=verdict.anchor)
         assert all(each in row.text for each in (verdict.claim, verdict.claimed, verdict.number))
-        assert not verdict.measured or parsed.find("figure", id=row.a["href"][1:])
+        assert parsed.find("figure", id=row.a["href"][1:]) if verdict.measured else not row.a
     if name in ARTICLES:
         assert len(summary.verdicts) >= 3 and parsed.find("a", href=re.compile("github.com"))
         assert 5 <= len(parsed.find_all("figure")) <= 8 and len(in_view(parsed).split()) <= 1600
