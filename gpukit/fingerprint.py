@@ -1,7 +1,8 @@
 """One coarse fingerprint decides whether a later run may reuse a result.
 
 It covers the project's files, the user's loaded modules, gpukit, the packages and the environment.
-An unrelated edit therefore costs the work again.
+An unrelated edit therefore costs the work again. Results, notebooks, logs and hidden folders that
+git does not track are left out.
 """
 
 import functools

@@ -69,7 +69,9 @@ def matches(
 
     ``expected`` may be a function that returns the answer, and that gets a race's ``args`` if it
     has parameters. In a race it may be the name of the contender to agree with. ``as_well_as``
-    names a contender too: a result then also passes if its error is at most twice that one's.
+    names a contender too: a result then also passes if its error is at most twice that one's, both
+    at its largest and as a root mean square. One that is off by a quarter of the answer's size sets
+    no such standard. Floats that are held to integers must also lie within a half of them.
     """
     given = Tolerances(tolerance, rtol, atol)
     if tolerance is not None and (rtol is not None or atol is not None):

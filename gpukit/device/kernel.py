@@ -32,7 +32,7 @@ class Kernel:
     """Your own CUDA: ``Kernel("scale.cu", "scale", UNROLL=4)(x, y, n, grid=40, block=256)``.
 
     Keywords become ``#define`` lines. Arguments are checked against the kernel's own
-    parameter list, so plain Python numbers will do.
+    parameter list, so plain Python numbers will do. A struct is passed as bytes.
     """
 
     edit_check_interval = 0.0

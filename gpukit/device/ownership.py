@@ -22,6 +22,9 @@ All of this waiting is done by the GPU. The host never blocks.
 Another library's array has no ``Usage``, since we cannot see what that library does with it. The
 library's current stream is called the lender. Our stream waits for the lender before a call,
 which is ``borrow``, and the lender waits for our stream after it, which is ``hand_back``.
+
+A stream is touched only inside its ``with`` block, so the user may destroy it afterwards. Memory is
+reused only after all its readers and writers. A graph's replay is ordered as one call is.
 """
 
 import sys

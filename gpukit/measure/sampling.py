@@ -24,7 +24,9 @@ SHORT_US = 500
 # some pairs of streams, and up to 5.9 µs with JAX. Intervals allow for that.
 HANDOVER_US = 3
 JAX_HANDOVER_US = 6
-_JAX_TAIL_US = 20  # JAX's callbacks on the host end 80 µs or more after its kernels.
+# JAX's callbacks on the host end 80 µs or more after its kernels. So its time ends when the arrays
+# that it returns are ready.
+_JAX_TAIL_US = 20
 _HANDOVER_MATTERS_US = 5_000  # In a longer call, a handover is lost in the noise.
 
 # The gate holds the GPU back until the host has queued the whole call. It gives way when the host

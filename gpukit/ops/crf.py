@@ -86,6 +86,9 @@ def crf_loss(
 
     ``transitions[i, j]`` scores tag j after tag i, and -inf forbids it. A tag or length out of
     range is a ``ValueError`` on the host, and gives that sequence NaN on the device.
+
+    It takes float32 or float64, and up to 1,024 tags. The ``per_sequence`` variants need nvcc, and
+    transitions within ±15.
     """
     on_host = choose(VARIANTS, variant)
     scores = checked(emissions, transitions, start, end, lengths)

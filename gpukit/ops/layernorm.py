@@ -63,6 +63,9 @@ def layernorm(
     for ``block_per_row`` any multiple of 32. None leaves it to the planner (256 for that variant).
     ``"auto"`` times the powers of two on the first call with this shape, and remembers the winner
     on disk.
+
+    A row whose squared deviations add up past 3e38 (2e308 in float64) is NaN. ``block_per_row``
+    has no backward, and compiles a kernel for each row length.
     """
     choose(VARIANTS, variant)
     given = floating(x, "x")
@@ -105,7 +108,8 @@ def layernorm_backward(
 ) -> LayernormGradients:
     """Return the gradients for ``x``, the weight and the bias, with the same bits on every run.
 
-    A weight of None counts as ones.
+    A weight of None counts as ones. A constant float16 row's gradient saturates where it would
+    overflow. On an H100, rows of over about 131,072 elements (65,536 in float64) are read twice.
     """
     choose({"tuned": VARIANTS["tuned"]}, variant)
     given = floating(x, "x")

@@ -86,6 +86,9 @@ def lstm(
 
     Each sequence runs for its length as if alone, and its output is zero past that.
     ``checkpoint_every`` is for the ``checkpoint`` variant, and is about the root of T by default.
+
+    The state holds six numbers for each step and unit, with the cell in float32 for halves. That of
+    ``checkpoint`` holds two for every ``checkpoint_every`` steps.
     """
     discussed, keeps_steps = choose(VARIANTS, variant)
     given = floating(x, "x")

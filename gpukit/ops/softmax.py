@@ -48,7 +48,12 @@ def softmax(
 ) -> Any:
     """Return ``exp(x) / sum(exp(x))`` over ``axis``: an integer, a tuple, or None for all.
 
-    A slice that holds NaN or +inf, or nothing but -inf, comes out as NaN.
+    A slice that holds NaN or +inf, or nothing but -inf, comes out as NaN. Axes that are not
+    adjacent cost a transposed copy each way, and a slice too long for the chip is read twice.
+
+    cuDNN takes under 2^31 elements. ``cudnn`` calls it in instance mode along the last axis, and in
+    channel mode elsewhere. ``cudnn_fast`` always uses channel mode and subtracts no maximum, so it
+    overflows above about 88.
     """
     view = floating(x, "x")
     # The usual call takes a short cut, since checks and copies cost more than a small kernel does.

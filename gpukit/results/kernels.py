@@ -1,7 +1,9 @@
 """The kernels that a contender ran, their hardware counters, and their counterparts in a rival.
 
 A counter whose name ends in ``_pct`` is a percentage of what the hardware could have done while the
-kernel ran. Any other is a count. docs/counters.md says what each one means.
+kernel ran. Any other is a count. docs/counters.md says what each one means. A sector is the least
+that memory moves, and a request is one load or store of a warp. ``atomics_pct`` is for the busiest
+slice of L2, and ``dram_write_bytes`` includes a little that the profiler writes itself.
 """
 
 import re

@@ -145,6 +145,7 @@ class Sweep:
         """Draw every contender's time against the parameter ``x``.
 
         Each keyword adds the same sweep from another run, as in ``plot("batch", H200=other)``.
+        Other parameters that vary get a panel each, or past 12 panels one cloud of points.
         """
         from gpukit.results.sweep_plot import time_against, with_other_runs
 

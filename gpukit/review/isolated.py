@@ -162,10 +162,18 @@ def isolated(
 
     target: ``"FILE:FUNCTION"``. The function makes the inputs, and returns a Trial with one
         contender and its ``args``, or else a closure. The file is taken as it is now,
-        whatever the revision.
-    revision: what ``gpukit.revision`` returns. The process imports from a private copy of it.
-    build: a shell command, run once in that copy, which installs into ``$GPUKIT_SITE``.
+        whatever the revision. Python's, NumPy's, PyTorch's and CuPy's generators are seeded with
+        ``seed``. Without ``nbytes``, the copy limit is for the bytes of the inputs and the result.
+    revision: what ``gpukit.revision`` returns. The process imports from a private copy of it, with
+        ``$GPUKIT_SITE``, the copy and its ``src`` or ``python`` first on the path. With none, it
+        imports from beside the file.
+    build: a shell command, run once in that copy, which installs into ``$GPUKIT_SITE``. Builds run
+        side by side with no time limit. One is redone when a file of the copy, the command, a
+        compiler, an installed package or the environment has changed.
     timeout: the seconds that one call may take, be it of the function or of its work.
+
+    A check of your own gets the result as gpukit's arrays and numbers, in tuples, lists and dicts.
+    After a failure the next case gets a new process, and none outlives its caller.
 
     The revision's code runs with your rights. This is no sandbox.
     """

@@ -1,4 +1,9 @@
-"""gpukit's operations as PyTorch functions, and layers that replace PyTorch's and pytorch-crf's."""
+"""gpukit's operations as PyTorch functions, and layers that replace PyTorch's and pytorch-crf's.
+
+Under autocast, softmax and layer norm run in float32, the LSTM in autocast's dtype, and the CRF in
+float32 or float64. Under vmap, softmax is one call, as is layer norm's forward with shared weights.
+The rest make a call for each example.
+"""
 
 from gpukit.torch.bridge import refuse_torchscript
 from gpukit.torch.crf import CRF

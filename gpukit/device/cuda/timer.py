@@ -1,4 +1,8 @@
-"""One sample: device events round the work, which waits behind a gate until it is all queued."""
+"""One sample: device events round the work, which waits behind a gate until it is all queued.
+
+To cover every stream, the whole context waits for the first event, and the second waits for the
+whole context. A cold sample first reads a buffer of four times the L2's size.
+"""
 
 import ctypes
 import functools

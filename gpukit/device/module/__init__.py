@@ -58,6 +58,13 @@ class Module:
 
     ``include``, ``flags`` and ``defines`` are what the project gives nvcc. ``arch``, such as
     ``"sm_90a"``, is this GPU's by default. It is built at first use, and again after an edit.
+    A ``main`` is not called, and each Module has variables of its own, even beside another of the
+    same file. Without ``arch`` the emulator can run it, with halves as storage only and the
+    runtime's calls for errors, copies, attributes, streams and events.
+
+    A failed ``assert``, ``exit`` and ``abort`` raise ``DeviceError``, and skip the launcher's
+    destructors. In a thread of its own, or in a library that is linked dynamically, ``exit`` still
+    ends the process.
     """
 
     def __init__(

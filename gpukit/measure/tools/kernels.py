@@ -1,6 +1,7 @@
 """This finds out which kernels a function launches, and reads their hardware counters.
 
-Both happen apart from the timed samples, and start from the same state as those do.
+Both happen apart from the timed samples, and start from the same state as those do. To be counted,
+the function is called five times or so, and its launches run one at a time.
 """
 
 import math

@@ -1,6 +1,7 @@
 """The tuner chooses a kernel's parameters by timing them, without mistaking luck for gain.
 
-Writers therefore need no lock, and a file that cannot be read only costs tuning again.
+Each winner is a JSON file of its own, in the cache's ``tuning`` folder. Writers therefore need no
+lock, and a file that cannot be read only costs tuning again.
 """
 
 import functools
