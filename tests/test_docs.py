@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import gpukit
 from gpukit import files
 from gpukit.device import timer
 from gpukit.device.current import current
@@ -28,8 +29,10 @@ def test_python_examples(page, tmp_path, monkeypatch):
         monkeypatch.setattr(timer, "timer", FakeTimer)
     names = {}
     for block in blocks(page, "python"):
-        if not (emulated and re.search(r"gpukit\.profile|import pycuda", block)):
+        if not emulated:
             exec(block, names)
+        elif not re.search(r"gpukit\.profile|import pycuda", block):
+            exec(block.replace("(128, 1000, 1000)", "(2, 100, 10)"), names)  # small, for the CPU
     assert "gpukit" in names
 
 
@@ -46,6 +49,14 @@ def test_the_tutorials_commands(tmp_path):
     assert "void after" in re.sub("<.*?>", "", (tmp_path / "results" / "square.html").read_text())
 
 
+def test_the_explanation_is_what_its_example_prints(capsys):
+    page = files.ROOT / "docs" / "counters.md"
+    (example,), (shown,) = blocks(page, "python"), blocks(page, "text")
+    exec(example, {})
+    assert capsys.readouterr().out == shown
+    assert gpukit.load(re.search(r'load\("(.*?)"', example)[1]).machine.gpu in page.read_text()
+
+
 def test_the_sweep_file(tmp_path):
     (tmp_path / "sweep.yaml").write_text(*blocks(files.ROOT / "docs" / "batch.md", "yaml"))
     assert len(batch.read(tmp_path / "sweep.yaml")[1]) == 4
@@ -56,6 +67,9 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())
     targets = re.findall(r"\]\((?!http)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+\.md)?#([^)]+)", prose):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text())
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 @pytest.mark.parametrize("path", sorted(files.ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
