@@ -27,11 +27,11 @@ def library(name: str) -> Any:
 
 def pytorch(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return a contender for a race with ``args``, whose arrays ``function`` gets as tensors."""
+    return functools.partial(_call_on_tensors, function)
 
-    def work(*arrays: Any) -> Any:
-        return function(*map(_torch_on_gpu().from_dlpack, arrays))
 
-    return work
+def _call_on_tensors(function: Callable[..., Any], *arrays: Any) -> Any:
+    return function(*map(_torch_on_gpu().from_dlpack, arrays))
 
 
 def _torch_on_gpu() -> Any:

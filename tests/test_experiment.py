@@ -209,6 +209,28 @@ def test_a_plain_script_gets_text_in_place_of_a_figure(capsys):
     assert capsys.readouterr().out == "After is faster\n"
 
 
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: plt.gca().set(title="Drawn"),
+        lambda: plt.title("Drawn") and None,
+        lambda: plt.title("Drawn") and plt.twinx().plot([1, 2]),
+        lambda: plt.subplots(1, 2)[0].suptitle("Drawn") and plt.gcf().axes,
+    ],
+)
+def test_a_figure_is_shown_whatever_its_function_returns(capsys, draw):
+    display.show(draw)
+    assert capsys.readouterr().out == "Drawn\n"
+
+
+def test_a_claim_on_a_stored_run_names_that_runs_gpu(tmp_path, capsys):
+    lab, stored = gpukit.Experiment("mine", {"out": tmp_path}), gpukit.load("h200/softmax_dims")
+    lab.claim("Faster.", lambda: stored["discussed"].each_speedup("tuned", "cudnn")[0], above=1)
+    assert "Measured, on NVIDIA H200" in capsys.readouterr().out
+    with pytest.raises(TypeError, match=r"must return a gpukit\.Estimate"):
+        lab.claim("A number.", lambda: 2.5, above=1)
+
+
 def test_a_table_spells_out_large_numbers_and_has_no_empty_column(monkeypatch):
     shown = []
     monkeypatch.setattr(display, "_display", lambda data, **_: shown.append(data["text/html"]))

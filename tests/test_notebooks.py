@@ -144,6 +144,23 @@ def with_its_example(name, folder, first=""):
     return path
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("pieces), dtype, seed)", "pieces), dtype, 7)"),
+        ("gpukit.maxout, variant=name", "gpukit.maxout"),
+    ],
+    ids=["set-up", "contenders"],
+)
+def test_an_edited_copy_gets_none_of_the_published_times_that_the_edit_touches(tmp_path, old, new):
+    text = (files.ROOT / "notebooks" / "maxout_parallelism.ipynb").read_text()
+    (tmp_path / "copy.ipynb").write_text(text.replace(old, new))
+    run = gpukit("run", tmp_path / "copy.ipynb", "--out", tmp_path / "out", **NO_GPU)
+    assert run.returncode == 0 and "EDITED" in run.stdout, run.stderr
+    summary = summary_of(nbformat.read(tmp_path / "out" / "copy.ipynb", 4))
+    assert {verdict.outcome for verdict in summary.verdicts} == {"not measured"}
+
+
 @pytest.mark.parametrize("name", ARTICLES)
 def test_without_a_gpu_a_readers_kernel_is_checked_and_the_recorded_times_stay(tmp_path, name):
     out = tmp_path / "out"

@@ -85,11 +85,10 @@ def show(make: Callable[[], Any]) -> None:
             if drawn := thing.figure:
                 _show_figure(drawn)
             return
-        if isinstance(thing, Grid | Axes):
-            thing = layout.in_our_style(thing)
-        thing = getattr(thing, "figure", thing)
-        if isinstance(thing, Figure):
-            _show_figure(thing)
+        opened = [plt.figure(number) for number in plt.get_fignums() if number not in open_before]
+        if figures := _figures_in(thing, opened):
+            for figure in figures:
+                _show_figure(figure)
         elif isinstance(thing, pd.DataFrame):
             _html(_table(thing), thing.to_string(index=False))
         elif isinstance(thing, Markdown):
@@ -101,6 +100,17 @@ def show(make: Callable[[], Any]) -> None:
     finally:
         for number in set(plt.get_fignums()) - open_before:
             plt.close(number)
+
+
+def _figures_in(thing: Any, opened: list[Figure]) -> list[Figure]:
+    """A function that draws may return its figure, some part of it, or nothing."""
+    if isinstance(thing, Grid | Axes):
+        return [layout.in_our_style(thing)]
+    if isinstance(figure := getattr(thing, "figure", thing), Figure):
+        return [figure]
+    if isinstance(thing, str | pd.DataFrame | Markdown):
+        return []
+    return [layout.in_our_style(each.axes[0]) if len(each.axes) == 1 else each for each in opened]
 
 
 def _table(table: pd.DataFrame) -> str:

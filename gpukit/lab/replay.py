@@ -27,8 +27,10 @@ from gpukit.measure.race import verify
 from gpukit.results.record import Case, Record, case_key, describe, listing, load, replace_record
 from gpukit.results.timing import COPIES, EMPTY, WHOLE_CASE, Timing
 
-# Version 3 knew a set-up from ``gpukit.ladders`` only by this name, which says nothing of its code.
-_ONLY_A_NAME = digests.of_text("trial")[:16]
+# The published records know a set-up from ``gpukit.ladders`` only by its name. This file lists the
+# bundled notebooks' set-ups and contenders that do the same work, and so may be given its times.
+_LADDERS = digests.of_text("trial")[:16]
+_AS_IN_LADDERS = Path(__file__).with_name("as_in_ladders.txt").read_text().splitlines()
 
 MAX_SECONDS_PER_SWEEP = 60
 MAX_BYTES_PER_ARRAY = 2**28
@@ -63,7 +65,7 @@ class Replay:
         )
         if changed := self.record.changed_sources():
             text += f" These sources have changed since: {', '.join(changed)}."
-        lacks_code = any(case.code in (None, _ONLY_A_NAME) for case in self.record.cases)
+        lacks_code = any(not case.code for case in self.record.cases)
         if lacks_code or not self.record.names_its_operations:
             text += " The record cannot tell whether the Python has changed."
         return text
@@ -132,7 +134,9 @@ class Replay:
 
 
 def _same_code(recorded: str | None, now: str | None) -> bool:
-    return not (recorded and now) or recorded in (now, _ONLY_A_NAME)
+    if recorded == _LADDERS and now in _AS_IN_LADDERS:
+        return True
+    return not (recorded and now) or recorded == now
 
 
 def _lacking(case: Case, request: Request) -> list[str]:
@@ -140,11 +144,15 @@ def _lacking(case: Case, request: Request) -> list[str]:
     if WHOLE_CASE in case.timings:
         return []
     recorded = case.contender_code or {}
+
+    def is_held(name: str) -> bool:
+        now = request.contender_code.get(name)
+        if now and case.code == _LADDERS and not recorded:
+            return f"{now} {name}" in _AS_IN_LADDERS
+        return _same_code(recorded.get(name), now)
+
     return [
-        name
-        for name in request.contenders or ()
-        if name not in case.timings
-        or not _same_code(recorded.get(name), request.contender_code.get(name))
+        name for name in request.contenders or () if not (name in case.timings and is_held(name))
     ]
 
 
@@ -232,12 +240,12 @@ class Checker:
         results = self._checked.values()
         if notes := [timings[WHOLE_CASE].note for timings in results if WHOLE_CASE in timings]:
             return f"{len(notes)} of {len(results)} cases could not be checked: {notes[0]}."
-        is_right = {each.result for timings in results for each in timings.values()} - {""} == {
-            "right"
-        }
-        return (
-            f"It {'is right' if is_right else 'was checked'} {self._where}. Only a GPU can time it."
-        )
+        rows = [each for timings in results for each in timings.items()]
+        if unavailable := {name: each.note for name, each in rows if each.status == "unavailable"}:
+            return " ".join(f"{name} cannot run here: {why}." for name, why in unavailable.items())
+        is_right = {each.result for _, each in rows} - {""} == {"right"}
+        verb = "is right" if is_right else "was checked"
+        return f"It {verb} {self._where}. Only a GPU can time it."
 
 
 def _only(names: Collection[str], setup: Callable[[], Any]) -> Trial:

@@ -5,6 +5,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
@@ -49,7 +50,12 @@ def legend(figure: Figure, show: bool = True) -> None:
         own.remove()
     if entries and show:
         widths = [len(name) + 8 for name in entries]
-        columns = len(entries) if sum(widths) <= 105 else max(95 // max(widths), 1)
+        # seaborn heads each group of entries with an invisible one, and columns would split those.
+        has_groups = not all(
+            each.get_visible() for each in entries.values() if isinstance(each, Artist)
+        )
+        fewer = 1 if has_groups else max(95 // max(widths), 1)
+        columns = len(entries) if sum(widths) <= 105 else fewer
         place: Any = "outside lower center"
         names = [textwrap.fill(name, 80) for name in entries]
         figure.legend(list(entries.values()), names, loc=place, ncols=columns)
@@ -126,7 +132,7 @@ def in_our_style(drawn: Any) -> Figure:
     if not isinstance(drawn, Axes):
         figure.set_figwidth(style.WIDTH)
         figure.set_layout_engine("constrained")
-    if figure.legends or any(axes.get_legend() for axes in figure.axes):
+    if len(_legends(figure)) == 1:  # In several, one name may have different colours.
         legend(figure)
     return figure
 
@@ -137,7 +143,7 @@ def take_title(figure: Figure) -> str:
     panels = _panels(figure)
     if title:
         figure.suptitle("").set_visible(False)
-    elif len(panels) == 1:
+    elif len({axes.get_subplotspec() for axes in panels}) == 1:  # Twin axes share one place.
         title = panels[0].get_title()
         panels[0].set_title("")
     return " ".join(title.split())

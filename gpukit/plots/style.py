@@ -104,7 +104,9 @@ def as_svg(figure: Figure) -> str:
         if sum(np.shape(each)[0] for each in points) > MAX_POINTS:
             plt.setp([*axes.lines, *axes.collections], rasterized=True)
     image = io.StringIO()
-    figure.savefig(image, format="svg", dpi=DPI, metadata={"Date": None, "Creator": None})
+    box = None if figure.get_constrained_layout() else "tight"  # Or a label could be cut off.
+    metadata = {"Date": None, "Creator": None}
+    figure.savefig(image, format="svg", dpi=DPI, bbox_inches=box, metadata=metadata)
     plt.close(figure)
     return re.sub(r"\s+", " ", image.getvalue())
 

@@ -268,6 +268,16 @@ def judge(
         except NotMeasured as why:
             verdict.reason = str(why)
 
+    if not isinstance(verdict.measured, Estimate | None):
+        raise TypeError(
+            "a claim's measure must return a gpukit.Estimate, as speedup() does, "
+            f"and not {verdict.measured!r:.40}"
+        )
+    gpus = {race._loaded_from or verdict.measured_on for race, _ in used if isinstance(race, Race)}
+    if gpus - {verdict.measured_on}:
+        verdict.measured_on = " and ".join(sorted(gpus))
+        verdict.note = f"It rests on a stored run. {verdict.note}".strip()
+
     wrong = _first_wrong(used)
     if wrong:
         verdict.outcome = "wrong"

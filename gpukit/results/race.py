@@ -47,6 +47,7 @@ class Race(BaseModel):
     flops: float | None = Field(default=None, gt=0)  # The work has to do this much arithmetic.
     peak: Peak | None = None
     _count: Callable[[Any, list[str]], None] | None = PrivateAttr(None)  # This adds counters.
+    _loaded_from: str = PrivateAttr("")  # ``gpukit.load`` names the GPU of a stored race here.
 
     @model_validator(mode="after")
     def _rounds_agree(self) -> Self:

@@ -30,6 +30,7 @@ class Run(Mapping[str, Sweep]):
         for record in records:
             prefix = f"{record.notebook}/" if len(records) > 1 else ""
             for case in record.cases:
+                case._loaded_from = record.machine.gpu
                 self._cases[prefix + case.sweep].append(case)
         names = ", ".join(record.notebook for record in records)
         when = records[0].created

@@ -89,7 +89,7 @@ def _title(case: Case, names: list[str]) -> str:
     fastest = case.fastest()
     title = f"At {_describe(case, names)}, {fastest} has the lowest time"
     if fastest and fastest != first:
-        title += f": {case.speedup(fastest, first)} the speed of {first}"
+        title += f". Its speed-up over {first} is {case.speedup(fastest, first)}"
     return title
 
 

@@ -1,6 +1,7 @@
 """Finding a notebook, checking its parameters, and giving it their values."""
 
 import ast
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,13 @@ class Notebook:
     @property
     def name(self) -> str:
         return self.path.stem
+
+    @property
+    def experiment(self) -> str:
+        """Records go by this name, which a copy of the notebook keeps."""
+        code = (cell.source for cell in _read(self.path).cells if cell.cell_type == "code")
+        found = re.search(r"""Experiment\(\s*["'](.+?)["']""", "\n".join(code))
+        return found[1] if found else self.name
 
     def values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return those of the parameters that this notebook has, in the types that it declares."""
@@ -169,7 +177,7 @@ def prepare(
     plans = []
     replaying = source == "recorded" or (source in (None, "auto") and without_gpu())
     for notebook in chosen:
-        unpublished = not (files.PUBLISHED / f"{notebook.name}.json").exists()
+        unpublished = not (files.PUBLISHED / f"{notebook.experiment}.json").exists()
         if replaying and unpublished and not names and not given.get("record"):
             print(f"Leaving out {notebook.name}: no record of it is published, so it needs a GPU.")
             continue
@@ -180,7 +188,7 @@ def prepare(
             raise UsageError(f"The executed copy would overwrite {notebook.path}: change --out.")
         if "source" in notebook.parameters:
             wanted = values.get("source", notebook.parameters["source"].default)
-            if replayed := record_to_replay(notebook.name, wanted, values.get("record", "")):
+            if replayed := record_to_replay(notebook.experiment, wanted, values.get("record", "")):
                 load(replayed)  # This refuses a damaged record.
         elif source not in (None, "auto"):
             raise UsageError(f"{notebook.path.name} has no parameter `source` to set.")
