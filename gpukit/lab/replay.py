@@ -226,8 +226,9 @@ class Checker:
             timings = fields_from(lambda: dict(verify(_only(names, setup))[0]))["timings"]
         except Exception as error:
             return {WHOLE_CASE: Timing(status="failed", note=f"{type(error).__name__}: {error}")}
-        for name in timings.keys() - {WHOLE_CASE}:
-            timings[name].add_note(self._where)
+        for timing in timings.values():
+            if timing.status not in ("unavailable", "skipped"):
+                timing.add_note(self._where)
         return timings
 
     @property
@@ -241,11 +242,13 @@ class Checker:
         if notes := [timings[WHOLE_CASE].note for timings in results if WHOLE_CASE in timings]:
             return f"{len(notes)} of {len(results)} cases could not be checked: {notes[0]}."
         rows = [each for timings in results for each in timings.items()]
-        if unavailable := {name: each.note for name, each in rows if each.status == "unavailable"}:
-            return " ".join(f"{name} cannot run here: {why}." for name, why in unavailable.items())
-        is_right = {each.result for _, each in rows} - {""} == {"right"}
-        verb = "is right" if is_right else "was checked"
-        return f"It {verb} {self._where}. Only a GPU can time it."
+        absent = {name: each.note for name, each in rows if each.status == "unavailable"}
+        sentences = [f"{name} cannot run here: {why}." for name, why in absent.items()]
+        if found := {each.result for name, each in rows if name not in absent} - {""}:
+            subject = "The rest" if absent else "It"
+            verb = "is right" if found == {"right"} else "was checked"
+            sentences.append(f"{subject} {verb} {self._where}. Only a GPU can time it.")
+        return " ".join(sentences)
 
 
 def _only(names: Collection[str], setup: Callable[[], Any]) -> Trial:
