@@ -6,6 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+import seaborn as sns
 
 import gpukit
 from gpukit import reference
@@ -221,6 +222,17 @@ def test_a_plain_script_gets_text_in_place_of_a_figure(capsys):
 def test_a_figure_is_shown_whatever_its_function_returns(capsys, draw):
     display.show(draw)
     assert capsys.readouterr().out == "Drawn\n"
+
+
+def test_a_legend_of_numbers_says_what_they_are():
+    axes = sns.lineplot(
+        {"n": [1, 2] * 2, "us": [1, 2, 3, 4], "block": [32, 32, 64, 64]}, x="n", y="us", hue="block"
+    )
+    display.show(lambda: axes)
+    assert [each.get_text() for each in axes.figure.legends[0].get_texts()] == [
+        "block 32",
+        "block 64",
+    ]
 
 
 def test_a_claim_on_a_stored_run_names_that_runs_gpu(tmp_path, capsys):

@@ -1,5 +1,6 @@
 """A figure's title, legend and axes, and its layout for a wide page and for a phone."""
 
+import re
 import textwrap
 from typing import Any
 
@@ -47,6 +48,9 @@ def legend(figure: Figure, show: bool = True) -> None:
     """Put one legend under the figure, in place of those of its panels."""
     entries = legend_entries(figure)
     for own in _legends(figure):
+        title = own.get_title().get_text()
+        # A bare number says nothing without the title of the legend that it was in.
+        entries = {f"{title} {k}".strip() if _is_number(k) else k: v for k, v in entries.items()}
         own.remove()
     if entries and show:
         widths = [len(name) + 8 for name in entries]
@@ -56,9 +60,15 @@ def legend(figure: Figure, show: bool = True) -> None:
         )
         fewer = 1 if has_groups else max(95 // max(widths), 1)
         columns = len(entries) if sum(widths) <= 105 else fewer
+        if columns == 1:
+            figure.set_figheight(figure.get_figheight() + _LINE * max(len(entries) - 2, 0))
         place: Any = "outside lower center"
         names = [textwrap.fill(name, 80) for name in entries]
         figure.legend(list(entries.values()), names, loc=place, ncols=columns)
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"-?[\d.]+", text))
 
 
 def _legends(figure: Figure) -> list[Any]:
@@ -205,7 +215,8 @@ def _stack_legend(figure: Figure) -> int:
     legend = figure.legends[0]
     names = [textwrap.fill(text.get_text(), 44) for text in legend.get_texts()]
     columns = 2 if max(map(len, names)) <= 18 else 1
-    handles = list(legend_entries(figure).values())
+    entries = legend_entries(figure)
+    handles = [entries[text.get_text().replace("\n", " ")] for text in legend.get_texts()]
     legend.remove()
     figure.legend(handles, names, loc="outside lower center", ncols=columns)  # type: ignore[call-overload]
     return sum(name.count("\n") + 1 for name in names) // columns
