@@ -14,6 +14,7 @@ from gpukit.results.timing import Timing
 
 COLUMNS = ("case", "contender", "old µs", "new µs", "change", "interval", "verdict")
 KERNELS = "kernels, old / new"
+MAX_PRINTED = 40  # The terminal gets this many rows, or else every one that failed.
 
 
 def _time(timing: Timing | None) -> str:
@@ -47,11 +48,13 @@ def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
 
 def terminal(comparison: Comparison) -> str:
     columns, rows = cells(comparison)
-    rows = [[_printable(cell) for cell in row] for row in rows]
+    count = max(MAX_PRINTED, sum(row.verdict in FAILURES for row in comparison.shown))
+    rest = [f"{len(rows) - count:,} more rows: --format markdown has all."] if rows[count:] else []
+    rows = [[_printable(cell) for cell in row] for row in rows[:count]]
     widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
     rule = ["-" * width for width in widths]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, rule, *rows)]
-    return "\n".join([*lines, "", _printable(comparison.headline)])
+    return "\n".join([*lines, *rest, "", _printable(comparison.headline)])
 
 
 def _printable(text: str) -> str:

@@ -23,6 +23,17 @@ def test_every_kind_of_row(made_up):
     assert verdicts(old, new, threshold=0.25)[:2] == ["under threshold"] * 2
 
 
+@pytest.mark.parametrize(("slower", "printed"), [(3, 40), (60, 60)])
+def test_a_long_comparison_prints_its_first_rows_and_every_regression(made_up, slower, printed):
+    old = made_up(dict.fromkeys(range(100), 100))
+    new = made_up({n: 150 if n >= 100 - slower else 100 for n in range(100)})
+    result = compare([old], [new], 0.01)
+    _, _, *rows, rest, _, _ = comparison.terminal(result).splitlines()
+    assert len(rows) == printed and rest.startswith(f"{100 - printed} more rows")
+    assert sum(row.endswith("slower") for row in rows) == slower
+    assert comparison.markdown(result).count("| kernel |") == 100
+
+
 def test_other_methods_get_no_verdict_and_a_new_failure_counts(made_up):
     old, new = made_up({1: 100, 2: 100}), made_up({1: 150, 2: "failed"})
     assert verdicts(old, new) == ["slower", "newly failed"]
