@@ -27,10 +27,10 @@ from gpukit.device.current import current
 from gpukit.measure.race import measure
 from gpukit.run import notebooks, sanitizer
 
-MOST_CALLED_RIGHT = 0.02
+MAX_CALLED_RIGHT = 0.02
 PROCESSES = 6
 WITH_ARGS = "--closures" not in sys.argv
-MOST_SECONDS = 120  # A variant that takes longer has hung.
+MAX_SECONDS = 120  # A variant that takes longer has hung.
 _NOTEBOOK = """import gpukit
 from mutation import calls, rules
 lab = gpukit.Experiment("mutants", globals())
@@ -73,7 +73,7 @@ def outcomes_of(share: list[Variant]) -> dict[Variant, Outcome]:
         process.start()
         writer.close()
         for variant in pending:
-            found[variant] = reader.recv() if reader.poll(MOST_SECONDS) else ("hung", "")
+            found[variant] = reader.recv() if reader.poll(MAX_SECONDS) else ("hung", "")
             if found[variant][0] in ("faulted", "hung"):
                 break
         process.kill()
@@ -119,9 +119,9 @@ def main() -> None:
             print(f"  {variant}: {found[variant][0]}, {found[variant][1][:120]}")
 
     right = sum(str(variant) not in findings for variant in survivors)
-    print(f"Called right: {right} of {len(mutants)} mutants, where {MOST_CALLED_RIGHT:.0%} may be.")
+    print(f"Called right: {right} of {len(mutants)} mutants, where {MAX_CALLED_RIGHT:.0%} may be.")
     print(f"Not called right: {len(blamed)} of {len(honest)} honest variants, where none may be.")
-    sys.exit(bool(blamed) or (WITH_ARGS and right > MOST_CALLED_RIGHT * len(mutants)))
+    sys.exit(bool(blamed) or (WITH_ARGS and right > MAX_CALLED_RIGHT * len(mutants)))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python benchmarks/timer_trust.py [PART ...] [--keep FOLDER] [--before CHECKOUT]
 
-The parts are streams, company, alarms, capped, runs, cost and large; by default, all. `--keep` adds
+The parts are streams, peers, alarms, capped, runs, cost and large; by default, all. `--keep` adds
 this machine's runs to a folder, and compares them with those that another machine left there.
 `--before` is another checkout of gpukit, whose races ours may take twice as long as.
 The exit status is 1 if any part falls short.
@@ -79,7 +79,7 @@ def streams() -> bool:
     return met
 
 
-def company() -> bool:
+def peers_beside() -> bool:
     print("A contender without, and with, torch.compile and Liger, in the median of five races:")
     both, met = ["torch.compile", "liger"], True
     trials: list[tuple[Any, list[str], list[str], tuple[Any, ...]]] = [
@@ -296,7 +296,7 @@ if __name__ == "__main__":
         "large": large,
         "alarms": alarms,
         "capped": capped,
-        "company": company,
+        "peers": peers_beside,
         "streams": streams,
     }
     missed = [name for name in options.parts or parts if not parts[name]()]

@@ -18,8 +18,8 @@ import gpukit
 PAIRS = 10
 RACES_PER_PAIR = 20
 PLANTED_PER_PAIR = 6
-MOST_ALARMS = 0.025
-FEWEST_FOUND = 0.95
+MAX_ALARMS = 0.025
+MIN_FOUND = 0.95
 ROWS = {"8 µs": 256, "100 µs": 9000}
 COLUMNS = 4096
 
@@ -50,7 +50,7 @@ def main() -> None:
         ratio, low, high, us = np.array(rows_found).T
         differ = np.sum(low > 1) if label == "planted" else np.sum((low > 1) | (high < 1))
         share = differ / len(ratio)
-        met &= share >= FEWEST_FOUND if label == "planted" else share <= MOST_ALARMS
+        met &= share >= MIN_FOUND if label == "planted" else share <= MAX_ALARMS
         print(
             f"{label}: {differ} of {len(ratio)} races report a difference. The work takes "
             f"{np.median(us):.1f} µs, with ratios from {ratio.min():.3f} to {ratio.max():.3f}."

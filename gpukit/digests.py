@@ -33,12 +33,12 @@ def of_text(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
 
 
-def of_file(path: Path, most_bytes: int = MAX_HASHED_BYTES) -> str:
+def of_file(path: Path, max_bytes: int = MAX_HASHED_BYTES) -> str:
     """Return the file's SHA-256 with Unix's line ends, or nothing if it cannot be read."""
     try:
         status = path.stat()
         stamp = status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
-        if status.st_size > most_bytes:
+        if status.st_size > max_bytes:
             return of_text(stamp)
         if (known := _digests.get(path)) and known[0] == stamp:
             return known[1]

@@ -16,7 +16,7 @@ stays the same when the copy of ``x`` is scaled.
 
 import dataclasses
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
@@ -50,6 +50,9 @@ class Checked(Callee, Protocol):
     def warm_up(self, answer_is_fixed: bool) -> None: ...
 
     def call_in_dirty_memory(self) -> Outcome: ...
+
+    def runner(self, make: Callable[..., Any], graph: bool, wall: bool) -> Any:
+        """Return what takes its samples, which is made in the process that the work runs in."""
 
     def check_again(self, work: Any) -> None: ...
 

@@ -20,7 +20,7 @@ from gpukit.peers import library
 # Rounding builds up over the steps, so halves get more room than in a single operation.
 _RTOL = {"float16": 1e-2, "bfloat16": 6e-2}
 _CUDNN_LSTM = 2
-_MOST_FOR_NUMPY = 5e8  # Past this much steps * batch * hidden^2, the reference takes seconds.
+_MAX_FOR_NUMPY = 5e8  # Past this much steps * batch * hidden^2, the reference takes seconds.
 
 
 def inputs(
@@ -71,7 +71,7 @@ def trial(
 def _expected(arrays: list[Any], lengths: Any) -> tuple[Any, ...]:
     """Return the right results. A large case uses cuBLAS for every product, in float64."""
     dy, *rest = wide = [to_host(array).astype(float) for array in arrays]
-    if dy.size * dy.shape[2] > _MOST_FOR_NUMPY:
+    if dy.size * dy.shape[2] > _MAX_FOR_NUMPY:
         return training_step(wide, lengths)("saved_state")
     y, _, _, state = reference.lstm(*rest, lengths=lengths)
     return y, *reference.lstm_backward(dy, state)[:4]

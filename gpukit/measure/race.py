@@ -7,7 +7,7 @@ from typing import Any
 from gpukit.check.entry import Entry
 from gpukit.check.harness.contender import Contender
 from gpukit.check.matching import Check
-from gpukit.check.referee import Referee, checked
+from gpukit.check.referee import Checked, Referee, checked
 from gpukit.check.trial import Trial
 from gpukit.device import timer as timing
 from gpukit.device.current import current
@@ -177,12 +177,9 @@ def _skipped(trial: Trial, why: Exception) -> tuple[Race, list[Watch]]:
     return Race(timings=timings, nbytes=trial.nbytes), [Watch() for _ in timings]
 
 
-def _runner(contender: Any, trial: Trial) -> Runner:
-    """A contender in another process has its runner there."""
+def _runner(contender: Checked, trial: Trial) -> Runner:
     graph, wall = (contender.entry.name in trial.named(option) for option in ("graph", "wall"))
-    if isinstance(contender, Contender):
-        return Runner(contender, graph, wall)
-    return contender.runner(graph, wall)
+    return contender.runner(Runner, graph, wall)
 
 
 def _baseline_runners(referee: Referee, baselines: Mapping[Entry, Any]) -> list[BaselineRunner]:

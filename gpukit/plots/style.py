@@ -19,7 +19,7 @@ DPI = 260  # This applies to the few parts of a figure that are not drawn as vec
 MAX_POINTS = 1000  # A panel with more points is drawn as pixels, to keep the page small.
 WIDTH = 7.6  # inches
 
-# These two rows of a table of times are yardsticks, and are drawn unlike the contenders.
+# These two rows of a table of times are baselines, and are drawn unlike the contenders.
 COPY_LIMIT = "copy limit"
 EMPTY_LAUNCH = "empty launch"
 

@@ -266,15 +266,16 @@ class RemoteContender:
         if not is_shown and entry.checked:
             entry.leave_unchecked(f"no input was found that shows it got what {name} did")
 
-    def runner(self, graph: bool, wall: bool) -> "RemoteContender":
+    def runner(self, make: object, graph: bool, wall: bool) -> "RemoteContender":
+        """The worker makes the runner, and this passes each request on to it."""
         self.ask("choose_method", graph, wall, bool(self.check))
         return self
 
     def check_again(self, work: None) -> None:
         self.ask("check_again")
 
-    def record_kernels(self, cold: bool, with_counters: bool, allies: int) -> None:
-        self.ask("count", cold, with_counters, allies)
+    def record_kernels(self, cold: bool, with_counters: bool, workers: int) -> None:
+        self.ask("count", cold, with_counters, workers)
 
     def sample(self, cold: bool) -> float:
         return self.ask("run", "sample", cold) or math.nan

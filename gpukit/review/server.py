@@ -41,17 +41,9 @@ from gpukit.review.worker import Input, Sender
 _SEEDED = {"torch": "manual_seed", "cupy.random": "seed"}
 # These fields of the entry go back with every answer.
 _LEARNT = (
-    *(
-        "alterable",
-        "written_args",
-        "has_own_arrays",
-        "keeps",
-        "unwritten",
-        "is_idle",
-        "updates_in_place",
-        "changes_the_module",
-    ),
-    *("draws", "switched", "doubt", "dtype", "result_bytes"),
+    *("alterable", "written_args", "has_own_arrays", "keeps", "unwritten", "is_idle"),
+    *("updates_in_place", "changes_the_module", "draws", "switched", "doubt", "dtype"),
+    "result_bytes",
 )
 
 
@@ -187,8 +179,8 @@ class Server:
             self._contender.check_again(self._runner.work if was_timed else None)
         self._origins.require_own_code()
 
-    def count(self, cold: bool, with_counters: bool, allies: int) -> None:
-        record_kernels([self._contender], cold, with_counters, allies)
+    def count(self, cold: bool, with_counters: bool, workers: int) -> None:
+        record_kernels([self._contender], cold, with_counters, workers)
 
     def what_it_read(self) -> tuple[digests.FilesRead, list[Path]]:
         built, read = self._places.built, self._read

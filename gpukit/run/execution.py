@@ -32,7 +32,7 @@ from gpukit.run.notebooks import Notebook, parameters_cell
 
 # As it shuts down, ipykernel sometimes writes to a socket that it has closed, and logs a traceback.
 _QUIET = "__import__('logging').getLogger('tornado.general').setLevel(50)"
-# Importing gpukit starts to note the files that are read, which must come before the first cell.
+# Importing gpukit starts to follow the cells and the modules that they import, from the first on.
 _AT_THE_START = f"--IPKernelApp.code_to_run={_QUIET}; __import__('gpukit') and None"
 
 

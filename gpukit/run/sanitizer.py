@@ -295,9 +295,9 @@ def _call_each(sweep: str, setup: Any) -> None:
         cupy.cuda.set_allocator(None)  # A pool would hide overruns.
     already_wrong = sanitizer.setting("findings").get(sweep, {})
     trial = trial_of(setup)
-    with trial.start_remote() as guests:
+    with trial.start_remote() as remote:
         works = dict(trial.contenders)
-        works.update({g.entry.name: lambda *_, g=g: g.ask("call_once") for g in guests})
+        works.update({r.entry.name: lambda *_, r=r: r.ask("call_once") for r in remote})
         for name, work in works.items():
             if name not in already_wrong:
                 if trial.reset:
@@ -307,9 +307,9 @@ def _call_each(sweep: str, setup: Any) -> None:
                 with suppress(Exception):  # The race itself will say why it fails.
                     work(*args)
                 _mark(None, None)
-    for guest in guests:
-        if guest.worker:
-            guest.worker.hang_up()  # The tool prints no summary for a process that is killed.
+    for each in remote:
+        if each.worker:
+            each.worker.hang_up()  # The tool prints no summary for a process that is killed.
     _mark(sweep, None)
 
 

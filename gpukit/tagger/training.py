@@ -99,14 +99,14 @@ class Trainer:
         """A graph needs its work run once beforehand, and that must not count as training."""
         kept = self.weights, self._moments, self._history
 
-        def rehearsal() -> None:
+        def warm_up() -> None:
             self.weights, self._moments, self._history = self._stand_ins
             try:
                 update()
             finally:
                 self.weights, self._moments, self._history = kept
 
-        graph = gpukit.Graph(update, warm_up=rehearsal)
+        graph = gpukit.Graph(update, warm_up=warm_up)
         return lambda: _copy_of(graph())  # The next replay overwrites the graph's own result.
 
     def losses(self) -> np.ndarray:

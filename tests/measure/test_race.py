@@ -175,7 +175,7 @@ def test_drawn_layers_cover_the_stated_ranges_and_fewer_are_the_first_of_more():
 
 @pytest.mark.parametrize("by_numpy", [True, False])
 def test_a_ragged_lstm_of_another_width_is_checked(monkeypatch, by_numpy):
-    monkeypatch.setattr(lstm, "_MOST_FOR_NUMPY", 1e9 * by_numpy)
+    monkeypatch.setattr(lstm, "_MAX_FOR_NUMPY", 1e9 * by_numpy)
     made = lstm.trial(["tuned"], 5, 3, 8, "float32", width=5, ragged=True)
     unragged = lstm.trial(["tuned"], 5, 3, 8, "float32", width=5).contenders["tuned"]
     race, _ = verify(gpukit.Trial({**made.contenders, "unragged": unragged}, made.check))

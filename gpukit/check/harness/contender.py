@@ -302,6 +302,9 @@ class Contender:
         names = names or [each.__name__ for each in bound if inspect.isfunction(each)]
         measured.function = ", ".join(dict.fromkeys(names)) or None
 
+    def runner(self, make: Callable[..., Any], graph: bool, wall: bool) -> Any:
+        return make(self, graph, wall)
+
     def prepare(self) -> bool:
         """Undo what the last call did, before a timed one. Return False if nothing needed it.
 

@@ -262,8 +262,8 @@ def _combinations(
         wanted = inspect.signature(constraint).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
         names = list(axes if takes_all else wanted)
-        if strangers := set(names) - set(axes):
-            raise ValueError(f"a constraint names {sorted(strangers)}, which space does not have")
+        if unknown := set(names) - set(axes):
+            raise ValueError(f"a constraint names {sorted(unknown)}, which space does not have")
         configs = [c for c in configs if constraint(**{name: c[name] for name in names})]
     if not configs:
         raise ValueError("space has no combination that satisfies the constraints")
