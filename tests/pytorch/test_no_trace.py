@@ -182,16 +182,79 @@ def test_every_step_starts_from_the_state_that_the_first_set_up(clock, with_args
     assert len(set(seen[2:])) == 1 and not args[1].state and model.weight.grad is None
 
 
-def test_a_gradient_scaler_is_not_left_in_the_middle_of_a_step():
-    model, x = nn.Linear(4, 4).to(DEVICE), torch.randn(4, device=DEVICE)
-    optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler(DEVICE)
-
-    def step():
+@pytest.mark.parametrize("steps_before", [0, 2])
+@pytest.mark.parametrize("with_args", [False, True])
+@pytest.mark.parametrize("with_schedule", [False, True])
+def test_a_gradient_scaler_is_not_left_in_the_middle_of_a_step(
+    clock,  # noqa: F811
+    steps_before,
+    with_args,
+    with_schedule,
+):
+    def step(model, optimizer, scaler, schedule, x):
+        optimizer.zero_grad()
         scaler.scale(loss := model(x).square().sum()).backward()
-        scaler.step(optimizer), scaler.update()
+        scaler.unscale_(optimizer), scaler.step(optimizer), scaler.update()
+        if schedule:
+            schedule.step()
         return loss
 
-    assert checked(a=step, b=step) == ["right", "right"] and scaler._scale is None
+    def run(races):
+        torch.manual_seed(0)
+        model, x = nn.Linear(4, 4).to(DEVICE), torch.randn(4, device=DEVICE)
+        optimizer = torch.optim.Adam(model.parameters())
+        schedule = with_schedule and torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        args = model, optimizer, torch.amp.GradScaler(DEVICE), schedule, x
+        for _ in range(steps_before):
+            step(*args)
+        if races:
+            work = step if with_args else functools.partial(step, *args)
+            race = gpukit.race({"a": work, "b": work}, args=args * with_args, check="a", budget=0)
+            assert race["a"].result == race["b"].result == "right", race
+            assert steps_before or args[2]._scale is None
+        return bits([step(*args) for _ in range(3)], model, optimizer), args[2].state_dict()
+
+    assert run(races=True) == run(races=False)
+
+
+class Decoder(nn.Module):
+    """Its cache and its length must agree, and one of them lies in another container."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.keys, self.length = [], length
+
+    def forward(self, x):
+        self.keys.append(2 * x)
+        self.length += 1
+        return torch.stack(self.keys).view(int(self.length), 4)
+
+
+@pytest.mark.parametrize("with_args", [False, True])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_cache_that_grows_beside_its_length(with_args, in_place):
+    model = Decoder(torch.zeros((), device=DEVICE) if in_place else 0)
+    args = model, torch.randn(4, device=DEVICE)
+    work = Decoder.forward if with_args else functools.partial(Decoder.forward, *args)
+    race, _ = verify(gpukit.Trial({"a": work, "b": work}, "a", args=args * with_args))
+    assert race["a"].result == race["b"].result == "right", race
+    assert model.keys == [] and model.length == 0
+
+
+@pytest.mark.parametrize("with_args", [False, True])
+def test_a_table_is_not_kept_without_the_flag_that_says_it_was_made(with_args):
+    def forward(model, x):
+        if not model.is_ready:
+            model.tables.append(torch.ones_like(x))
+            model.is_ready = True
+        return x * sum(model.tables)
+
+    model, x = nn.Module(), torch.randn(4, device=DEVICE)
+    model.tables, model.is_ready = [], False
+    works = {"a": lambda model, x: x.clone(), "b": lambda model, x: forward(model, x)}
+    works = works if with_args else {n: functools.partial(f, model, x) for n, f in works.items()}
+    race, _ = verify(gpukit.Trial(works, "a", args=(model, x) * with_args))
+    assert race["b"].result == "right" and race["b"].error == 0 and not model.tables
 
 
 def test_a_copy_keeps_sharing_strides_gradients_and_compilation():

@@ -12,7 +12,7 @@ from gpukit.check.entry import Entry, Raised, WrongResult
 from gpukit.check.harness import guards, pytorch
 from gpukit.check.harness.arguments import AS_GIVEN, Arguments, Variation
 from gpukit.check.harness.parts import Parts, Signature, buffers_in, parts_of, signature_of
-from gpukit.check.harness.snapshot import Binding, RaceState
+from gpukit.check.harness.snapshot import Binding, RaceState, grown_among
 from gpukit.device.arrays import POISON
 from gpukit.device.buffers import Buffer, buffers_of, fingerprints, names_of
 from gpukit.device.current import current
@@ -180,27 +180,36 @@ class Contender:
     def _keep_what_it_set_up(self, rebound: list[Binding], result: Any, is_fixed: bool) -> None:
         """A new optimizer's state, or a module's table, is made once and is no part of a step.
 
-        It is told from state by a second call, which leaves the same arrays in the same places.
-        Later calls start from it, unless the answer is fixed and the result would then change.
+        It is told from state, such as a cache that grows, by a second call that carries on from
+        the first and leaves the same arrays in the same places. A third must do so too with all
+        else put back, as it will be for later calls, and if the answer is fixed must still give it.
         """
         snapshot = self.state.snapshot
-        if not (grown := {each: each.contents() for each in rebound if each.new_arrays()}):
+        if not (grown := {each: each.contents() for each in grown_among(rebound)}):
             return
+
+        def settled() -> list[Binding]:
+            unsettled = {
+                id(binding.owner)
+                for binding, contents in grown.items()
+                if list(map(id, contents)) != list(map(id, binding.contents()))
+            }
+            return [binding for binding in grown if id(binding.owner) not in unsettled]
+
         first = signature_of(parts_of(result))
-        others = [each for each in rebound if each not in grown]
         self.state.dirty = None
-        snapshot.restore(self.writes, [*others, *snapshot.generators.values()])
-        second = signature_of(parts_of(self.run()))
-        unsettled = {
-            binding.owner
-            for binding, contents in grown.items()
-            if list(map(id, contents)) != list(map(id, binding.contents()))
-        }
-        for binding in grown if first == second or not is_fixed else ():
-            if binding.owner not in unsettled:
-                arrays = snapshot.adopt(binding)
-                self.writes.update(arrays)
-                self.reach += arrays
+        with suppress(Raised):  # These calls are gpukit's own idea, so an error is not the user's.
+            self.run()
+            if not (kept := settled()):
+                return
+            others = [each for each in snapshot.rebound() if each not in kept]
+            snapshot.restore(self.writes, [*others, *snapshot.generators.values()])
+            third = signature_of(parts_of(self.run()))
+            if set(kept) <= set(settled()) and (third == first or not is_fixed):
+                for binding in kept:
+                    arrays = snapshot.adopt(binding)
+                    self.writes.update(arrays)
+                    self.reach += arrays
 
     def call(self, variation: Variation = AS_GIVEN) -> Outcome:
         state = self.state

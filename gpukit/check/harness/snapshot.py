@@ -52,7 +52,7 @@ class Binding:
 
     def __init__(self, holder: Any, owner: Any = None) -> None:
         self.holder = holder
-        self.owner = id(owner)  # This is the module, optimizer or variable that it is a part of.
+        self.owner = owner  # This is the module, optimizer or variable that it is a part of.
         self.held = self._read()
         self.key = self._key(self.held)
 
@@ -130,6 +130,16 @@ class Binding:
             (holder.setstate if isinstance(holder, random.Random) else holder.set_state)(held[0])
         else:
             holder.__class__ = held[0]
+
+
+def grown_among(rebound: list[Binding]) -> list[Binding]:
+    """Return those that have gained arrays, unless the call then let go of them.
+
+    A gradient scaler, for one, fills a dict during a step and ends the step with a new dict.
+    """
+    grown = [each for each in rebound if each.new_arrays()]
+    kept = {id(thing) for _, thing in walk([each.owner for each in grown])}
+    return [each for each in grown if id(each.holder) in kept]
 
 
 def _bindings_in(*owners: Any) -> dict[int, Binding]:
