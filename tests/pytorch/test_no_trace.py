@@ -178,8 +178,8 @@ def test_every_step_starts_from_the_state_that_the_first_set_up(clock, with_args
 
     work = step if with_args else functools.partial(step, *args)
     gpukit.race({"a": work, "b": work}, args=args * with_args, check="a", budget=0)
-    assert [count for _, count in seen[:3]] == [1, 2, 3] and len(seen) > 50
-    assert len(set(seen[2:])) == 1 and not args[1].state and model.weight.grad is None
+    assert [count for _, count in seen[:4]] == [1, 2, 3, 4] and len(seen) > 50
+    assert len(set(seen[3:])) == 1 and not args[1].state and model.weight.grad is None
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])
@@ -255,6 +255,31 @@ def test_a_table_is_not_kept_without_the_flag_that_says_it_was_made(with_args):
     works = works if with_args else {n: functools.partial(f, model, x) for n, f in works.items()}
     race, _ = verify(gpukit.Trial(works, "a", args=(model, x) * with_args))
     assert race["b"].result == "right" and race["b"].error == 0 and not model.tables
+
+
+@pytest.mark.parametrize("names", ["a", "ab"])
+@pytest.mark.parametrize("way", ["appended", "joined"])
+def test_a_plain_cache_that_begins_empty_is_empty_for_every_call(clock, names, way):  # noqa: F811
+    x, cache, tables, lengths, made = torch.randn(4, device=DEVICE), [], {}, [], []
+
+    steps = 0
+
+    def work():
+        nonlocal steps
+        steps += 1
+        if not tables:
+            tables["ones"] = torch.ones_like(x)
+            made.append(1)
+        lengths.append(sum(map(len, cache)))
+        cache.append(x * tables["ones"])
+        if way == "joined":
+            cache[:] = [torch.cat(cache)]
+        return torch.cat(cache).view(4 * steps)
+
+    race = gpukit.race(dict.fromkeys(names, work), check=gpukit.matches(x.clone()), budget=0)
+    assert {race[name].result for name in names} == {"right"}, race
+    assert cache == [] and not any(lengths[-20:]) and made == [1] and "ones" in tables
+    assert steps == 0
 
 
 def test_a_copy_keeps_sharing_strides_gradients_and_compilation():

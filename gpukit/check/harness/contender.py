@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from gpukit.check.entry import Entry, Raised, WrongResult
 from gpukit.check.harness import guards, pytorch
 from gpukit.check.harness.arguments import AS_GIVEN, Arguments, Variation
+from gpukit.check.harness.bindings import Binding, grown_among
 from gpukit.check.harness.parts import Parts, Signature, buffers_in, parts_of, signature_of
-from gpukit.check.harness.snapshot import Binding, RaceState, grown_among
+from gpukit.check.harness.snapshot import RaceState
 from gpukit.device.arrays import POISON
 from gpukit.device.buffers import Buffer, buffers_of, fingerprints, names_of
 from gpukit.device.current import current
@@ -157,6 +158,8 @@ class Contender:
         if result is None and self.args and not state.results:
             state.results = state.arguments.names_over([*self.writes, *state.outputs])
             result = self._written()
+        with suppress(Raised):
+            state.snapshot.variables.sort_out(self._call_again)
         rebound = state.snapshot.rebound()
         self.rebinds = bool(rebound) or state.snapshot.has_opaque_state
         self._keep_what_it_set_up(rebound, result, answer_is_fixed)
@@ -176,6 +179,11 @@ class Contender:
         self.returns_no_view = {*map(id, parts.values())} <= {id(each) for _, each in held}
         if stray := guards.undo_strays(neighbours, [*self.returns.values(), *self.outputs]):
             raise WrongResult(stray)
+
+    def _call_again(self) -> None:
+        """Carry on from the last call, with nothing put back."""
+        self.state.dirty = None
+        self.run()
 
     def _keep_what_it_set_up(self, rebound: list[Binding], result: Any, is_fixed: bool) -> None:
         """A new optimizer's state, or a module's table, is made once and is no part of a step.
@@ -197,9 +205,8 @@ class Contender:
             return [binding for binding in grown if id(binding.owner) not in unsettled]
 
         first = signature_of(parts_of(result))
-        self.state.dirty = None
         with suppress(Raised):  # These calls are gpukit's own idea, so an error is not the user's.
-            self.run()
+            self._call_again()
             if not (kept := settled()):
                 return
             others = [each for each in snapshot.rebound() if each not in kept]

@@ -5,10 +5,8 @@ Putting both back in place keeps every tensor's identity, on which graphs and co
 """
 
 import copy
-import pickle
 import random
 import sys
-from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -19,18 +17,15 @@ import psutil
 
 from gpukit.check.harness import pytorch
 from gpukit.check.harness.arguments import Arguments, names_for
+from gpukit.check.harness.bindings import Binding, Variables, bindings_in
 from gpukit.check.harness.parts import parts_of, signature_of
 from gpukit.check.trial import Trial
-from gpukit.device.arrays import POISON, View, is_array, is_tensor, view_of
-from gpukit.device.buffers import Buffer, buffers_of, fingerprints, has_plain_memory, saved
+from gpukit.device.arrays import POISON, View, is_tensor, view_of
+from gpukit.device.buffers import Buffer, buffers_of, fingerprints, saved
 from gpukit.device.current import current
 from gpukit.device.find_arrays import (
     VARIABLES,
     Found,
-    Global,
-    is_data,
-    is_generator,
-    is_stateful,
     search,
     walk,
 )
@@ -47,115 +42,6 @@ class NoRoomForCopies(OutOfMemoryError):
     """The arrays that a race can reach fit neither on the GPU nor on the host a second time."""
 
 
-class Binding:
-    """What one container, variable, tensor, object or generator holds, without what is in that."""
-
-    def __init__(self, holder: Any, owner: Any = None) -> None:
-        self.holder = holder
-        self.owner = owner  # This is the module, optimizer or variable that it is a part of.
-        self.held = self._read()
-        self.key = self._key(self.held)
-
-    def changed(self) -> bool:
-        """This runs before every sample, and most of a module's bindings are empty containers."""
-        if not self.held:
-            return len(self.holder) > 0
-        return bool(self._key(self._read()) != self.key)
-
-    def new_arrays(self) -> list[Any]:
-        """Return the arrays in whatever it has gained."""
-        held = [] if is_array(self.holder) else self._read()
-        values = held[1::2] if isinstance(self.holder, dict) else held
-        gained = [each for each in values if id(each) not in self.key]
-        return [each for _, each in walk(gained, until=is_array) if is_array(each)]
-
-    def contents(self) -> list[Any]:
-        """Return what it holds now, with the arrays deeper down."""
-        return [*self._read(), *self.new_arrays()]
-
-    def _read(self) -> list[Any]:
-        holder = self.holder
-        if isinstance(holder, dict):
-            return [each for pair in dict.items(holder) for each in pair]
-        if isinstance(holder, list | set | deque):
-            return list(holder)
-        if isinstance(holder, VARIABLES):
-            return [holder.cell_contents]
-        if is_tensor(holder):
-            grad = holder.grad if holder.is_leaf or holder.retains_grad else None
-            return [type(holder), grad, holder.requires_grad, holder.is_leaf, holder.data]
-        if isinstance(holder, np.random.Generator):
-            return [holder.bit_generator.state]
-        if is_generator(holder):
-            return [holder.getstate() if isinstance(holder, random.Random) else holder.get_state()]
-        return [type(holder)]  # A lazy module changes its class.
-
-    def _key(self, held: list[Any]) -> list[Any]:
-        if isinstance(self.holder, dict):
-            return list(map(id, held))
-        if is_generator(self.holder):
-            return [pickle.dumps(held[0].tolist() if is_tensor(held[0]) else held[0])]
-        if is_tensor(self.holder):
-            data = held[-1]
-            has_strides = has_plain_memory(data)
-            layout = [data.data_ptr(), data.shape, data.stride(), data.dtype] if has_strides else []
-            return [*map(id, held[:-1]), *layout]
-        return list(map(id, held))
-
-    def restore(self) -> None:
-        if not self.changed():
-            return
-        holder, held = self.holder, self.held
-        if isinstance(holder, dict | list | set | deque):
-            holder.clear()
-            pairs = (
-                dict(zip(held[::2], held[1::2], strict=True)) if isinstance(holder, dict) else held
-            )
-            holder.extend(held) if isinstance(holder, list | deque) else holder.update(pairs)
-        elif isinstance(holder, VARIABLES):
-            holder.cell_contents = held[0]
-        elif is_tensor(holder):
-            kind, grad, requires_grad, is_leaf, data = held
-            if is_leaf and not (holder.is_leaf or holder._is_view()):
-                holder.detach_()
-            holder.data = data
-            holder.__class__ = kind
-            if holder.is_leaf:
-                holder.requires_grad = requires_grad
-            holder.grad = grad
-            self.key = self._key(self._read())  # Resizing may have moved the storage.
-        elif isinstance(holder, np.random.Generator):
-            holder.bit_generator.state = held[0]
-        elif is_generator(holder):
-            (holder.setstate if isinstance(holder, random.Random) else holder.set_state)(held[0])
-        else:
-            holder.__class__ = held[0]
-
-
-def grown_among(rebound: list[Binding]) -> list[Binding]:
-    """Return those that have gained arrays, unless the call then let go of them.
-
-    A gradient scaler, for one, fills a dict during a step and ends the step with a new dict.
-    """
-    grown = [each for each in rebound if each.new_arrays()]
-    kept = {id(thing) for _, thing in walk([each.owner for each in grown])}
-    return [each for each in grown if id(each.holder) in kept]
-
-
-def _bindings_in(*owners: Any) -> dict[int, Binding]:
-    return {
-        id(each): Binding(each, owner)
-        for owner in owners
-        for _, each in walk(owner, until=lambda e, owner=owner: e is not owner and is_stateful(e))  # type: ignore[misc]
-        if (is_tensor(each) or is_data(each)) and not _is_unchanging(each)
-    }
-
-
-def _is_unchanging(holder: Any) -> bool:
-    is_globals = isinstance(holder, dict) and "__builtins__" in holder
-    return is_globals or isinstance(holder, tuple) or (is_array(holder) and not is_tensor(holder))
-
-
 class Snapshot:
     def __init__(self) -> None:
         self.values: dict[Buffer, View] = {}
@@ -165,8 +51,7 @@ class Snapshot:
         self.generators: dict[int, Binding] = {}
         self._replaced: list[Binding] = []  # These held before a first call set something up.
         self._opaque: dict[int, tuple[Any, Any]] = {}  # Only its state_dict says what one holds.
-        # The user's other variables count as state once a call replaces an array in them.
-        self._variables: dict[Any, tuple[Any, list[Any], dict[int, Binding]]] = {}
+        self.variables = Variables()
         self._versions: dict[Buffer, int] = {}
         self._room = SHARE_OF_MEMORY * current().free_bytes()
         self._cupy: dict[int, Any] = {}
@@ -188,17 +73,14 @@ class Snapshot:
         stateful = [each for _, each in found.stateful if id(each) not in self.bindings]
         tensors = [each for _, each in found.arrays if is_tensor(each)]
         self.bindings = (
-            _bindings_in(*tensors, *found.variables * is_private, *stateful) | self.bindings
+            bindings_in(*tensors, *found.variables * is_private, *stateful) | self.bindings
         )
         gradients = [each.grad for each in tensors if each.is_leaf]
         self.state += buffers_of(walk((*stateful, *gradients)))
         for each in stateful:
             if not (torch and isinstance(each, torch.nn.Module | torch.optim.Optimizer)):
                 self._opaque[id(each)] = each, copy.deepcopy(each.state_dict())
-        for each in found.variables:
-            key = (id(each.namespace), each.name) if isinstance(each, Global) else id(each)
-            if key not in self._variables and (arrays := _arrays_in(each)):
-                self._variables[key] = each, arrays, _bindings_in(each)
+        self.variables.add(found.variables)
 
     def save(self, buffers: Iterable[Buffer]) -> None:
         """Copy what these arrays hold now, unless they have a copy. Refuse if there is no room."""
@@ -226,10 +108,7 @@ class Snapshot:
 
     def rebound(self) -> list[Binding]:
         """Return the bindings that have changed, those of the user's plain variables included."""
-        for key, (root, arrays, bindings) in list(self._variables.items()):
-            if not {*map(id, arrays)} <= {*map(id, _arrays_in(root))}:
-                self.bindings = bindings | self.bindings
-                del self._variables[key]
+        self.bindings = self.variables.take_state() | self.bindings
         return [binding for binding in self.bindings.values() if binding.changed()]
 
     @property
@@ -247,7 +126,7 @@ class Snapshot:
         if not isinstance(binding.holder, VARIABLES):  # Another variable may have a buffer's size.
             self._replaced.append(binding)
         arrays = buffers_of(("its state", each) for each in binding.new_arrays())
-        self.bindings = _bindings_in(binding.holder) | self.bindings
+        self.bindings = bindings_in(binding.holder) | self.bindings
         self.bindings[id(binding.holder)] = Binding(binding.holder, binding.holder)
         self.state += arrays
         self.save(arrays)
@@ -289,10 +168,6 @@ class Snapshot:
         for buffer, values in results.items():
             buffer.write(values)
         current().synchronize()
-
-
-def _arrays_in(root: Any) -> list[Any]:
-    return [each for _, each in walk(root, until=is_stateful) if is_array(each)]
 
 
 def _require_host_memory(nbytes: int) -> None:
