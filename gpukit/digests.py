@@ -90,7 +90,8 @@ def is_library(file: str | os.PathLike[str]) -> bool:
 def module_files() -> dict[str, str]:
     """Return the file of each loaded module, by the module's name."""
     found = {}
-    for name, module in list(sys.modules.items()):
+    # Even list() could see it grow: its tuples can start the collector, and a finalizer may import.
+    for name, module in sys.modules.copy().items():
         # Asking a lazy module for an attribute in the ordinary way would import it.
         if issubclass(type(module), ModuleType):
             file = object.__getattribute__(module, "__dict__").get("__file__")

@@ -74,7 +74,7 @@ class _Tracker:
         shell.events.register("post_run_cell", self._ends)
 
     def definers(self) -> dict[str, str]:
-        for name, value in list(self._namespace.items()):
+        for name, value in self._namespace.copy().items():
             if self._bound.get(name, (None,))[0] != id(value):
                 self._bound[name] = id(value), self.cell.id
         return {name: cell for name, (_, cell) in self._bound.items() if cell}

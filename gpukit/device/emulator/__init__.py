@@ -121,7 +121,7 @@ class EmulatedFunction:
         _runtime().gpukit_choose_order(self._device.order, not self._may_wait)
         if fault := _runtime().gpukit_launch(self._library.gpukit_entry, arguments, sizes):
             raise DeviceError(f"{self._name} stopped at {_FAULTS[fault]}")
-        for (_, start, end), pages in list(_padded.items()):
+        for (_, start, end), pages in _padded.copy().items():
             if pages[start:end].tobytes().strip(b"\xff"):
                 pages[start:end] = 0xFF
                 raise DeviceError(f"{self._name} wrote past the end of an array")
