@@ -20,7 +20,7 @@ from gpukit.results.timing import Timing
 NO_CLUSTERS = "no clusters"  # This contender is ours, planned as for a GPU from before Hopper.
 KINDS = list(itertools.product(("softmax", "layernorm", "maxout"), ("forward", "backward")))
 DTYPES = ("float32", "bfloat16", "float64", "float16")
-LEAST_BYTES = 2**15
+MIN_BYTES = 2**15
 LONGEST = 10_000_000
 LANDMARKS = (2, 50_257, LONGEST)  # Every kind of case gets each of these lengths once.
 
@@ -29,13 +29,13 @@ def draw(count: int, megabytes: float, seed: int) -> list[dict[str, Any]]:
     """Draw cases that each move up to about ``megabytes``. A short draw starts a longer one."""
     rng = np.random.default_rng(seed)
     cases = []
-    most = max(megabytes * 1e6, LEAST_BYTES)
+    most = max(megabytes * 1e6, MIN_BYTES)
     for number in range(count):
         turn, kind = divmod(number, len(KINDS))
         operation, direction = KINDS[kind]
         dtype = str(rng.choice(DTYPES))
         each = _bytes_for_each(operation, direction, dtype)
-        size = _log_uniform(rng, LEAST_BYTES, most) / each
+        size = _log_uniform(rng, MIN_BYTES, most) / each
         if turn < len(LANDMARKS) and LANDMARKS[turn] * 2 <= most:
             length = LANDMARKS[turn]
             inner = 1

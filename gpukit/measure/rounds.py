@@ -19,9 +19,8 @@ MAX_ROUNDS = 200
 # If a round takes longer than SLOW_SECONDS, the fewest rounds that give an interval are enough.
 SLOW_ROUNDS = 8
 SLOW_SECONDS = 0.1
-NARROW_ENOUGH = (
-    0.005  # Sampling may stop when every interval is narrower than this share of its median.
-)
+# Sampling may stop when every interval is narrower than this share of its median.
+NARROW_ENOUGH = 0.005
 MAY_BIND = 0.7  # The host may bind a contender if it takes this share of its time on the GPU.
 EAGER_SECONDS = 0.1
 HEAVY_US = 1000  # Work that takes this long is tried for whether it holds the power cap.

@@ -11,7 +11,7 @@ import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from gpukit.plots import charts, layout, style
+from gpukit.plots import layout, style
 from gpukit.plots.layout import LABELS, canvas, legend, legend_label, log_scale
 
 _POINT_MARKERS = "os^DXvP*"
@@ -197,7 +197,7 @@ def utilisation(rows: Sequence[tuple[str, str, float]], title: str) -> Figure:
     style.apply()
     table = pd.DataFrame(rows, columns=["unit", "contender", "busy"])
     label = "each unit's use while the kernels run (% of its peak)"
-    figure = charts.bars(table, ["unit"], "busy", title=title, label=label)
+    figure = bars(table, ["unit"], "busy", title=title, label=label)
     figure.axes[0].set_xlim(0, 105)
     plt.close(figure)  # Otherwise Jupyter would show it twice.
     return figure
@@ -209,11 +209,9 @@ def roofline(rows: list[dict[str, Any]], tb_per_s: float, peaks: Mapping[str, fl
     table = pd.DataFrame(rows)
     best = table.loc[table.tflop_per_s.idxmax()]
     reached = f"{best.tflop_per_s:,.3g} TFLOP/s, {best.of_limit:.0%} of its limit"
-    legend_height = 0.2 * (
-        table.contender.nunique() + len(peaks)
-    )  # Its long labels get a line each.
+    legend_lines = table.contender.nunique() + len(peaks)  # Its long labels get a line each.
     figure, (axes,) = layout.canvas(
-        f"{best.contender} reaches {reached}", height=3.6 + legend_height
+        f"{best.contender} reaches {reached}", height=3.6 + 0.2 * legend_lines
     )
     colours = style.palette(table.contender)
     layout.draw_series(axes, table, _INTENSITY, "tflop_per_s", "contender", colours, joined=False)
@@ -238,7 +236,7 @@ class Timeline(NamedTuple):
     busy: float  # The GPU worked for this share of the time.
 
 
-def draw(timelines: Mapping[str, Timeline], title: str, shared_time: bool) -> Figure:
+def draw_timelines(timelines: Mapping[str, Timeline], title: str, shared_time: bool) -> Figure:
     size = (style.WIDTH, 1.3 + 1.05 * len(timelines))
     figure, panels = plt.subplots(len(timelines), figsize=size, sharex=shared_time, squeeze=False)
     layout.titled(figure, title)

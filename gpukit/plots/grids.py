@@ -45,7 +45,7 @@ def heat(
 
 def _share_colour_bar(figure: Any, diverging: bool, top: float | None, label: str) -> None:
     """Colour all the figure's grids by one scale, which covers the values of them all."""
-    panels = [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
+    panels = layout.panels_of(figure)
     meshes: list[Any] = [c for axes in panels for c in axes.collections if isinstance(c, QuadMesh)]
     values = np.ma.concatenate([mesh.get_array().ravel() for mesh in meshes])
     most = max(top or values.max(), 1.01)

@@ -150,7 +150,7 @@ def in_our_style(drawn: Any) -> Figure:
 def take_title(figure: Figure) -> str:
     """Remove the figure's title, or that of its only panel, and return it."""
     title = figure.get_suptitle()
-    panels = _panels(figure)
+    panels = panels_of(figure)
     if title:
         figure.suptitle("").set_visible(False)
     elif len({axes.get_subplotspec() for axes in panels}) == 1:  # Twin axes share one place.
@@ -159,20 +159,20 @@ def take_title(figure: Figure) -> str:
     return " ".join(title.split())
 
 
-def _panels(figure: Figure) -> list[Axes]:
+def panels_of(figure: Figure) -> list[Axes]:
     return [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
 
 
 def can_narrow(figure: Figure) -> bool:
     """Panels that were placed by hand, or one on top of another, stay as they are."""
-    places = {axes.get_subplotspec() for axes in _panels(figure)} - {None}
+    places = {axes.get_subplotspec() for axes in panels_of(figure)} - {None}
     is_automatic = isinstance(figure.get_layout_engine(), ConstrainedLayoutEngine)
-    return is_automatic and 0 < len(places) == len(_panels(figure))
+    return is_automatic and 0 < len(places) == len(panels_of(figure))
 
 
 def narrow(figure: Figure) -> None:
     """Put the panels one above the other. This changes the figure in place."""
-    panels = _panels(figure)
+    panels = panels_of(figure)
     rows = max(spec.get_gridspec().nrows for axes in panels if (spec := axes.get_subplotspec()))
     height = figure.get_figheight()
     if len(panels) > rows:

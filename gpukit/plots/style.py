@@ -65,7 +65,6 @@ _COLOURS = {
     "liger": OLIVE,
     "forward": BLUE,
     "backward": ORANGE,
-    "the discussion": "#000000",
     COPY_LIMIT: "#000000",
     EMPTY_LAUNCH: GREY,
 }

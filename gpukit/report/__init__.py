@@ -1,1 +1,1 @@
-"""Figures, tables, notebook runs and HTML pages. Nothing here touches a device."""
+"""The HTML pages and the comment for a pull request. Nothing here touches a device."""

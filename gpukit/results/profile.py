@@ -214,4 +214,4 @@ def timelines(profiles: Mapping[str, Profile], title: str, shared_time: bool = T
         copies = [(a.start, a.end) for a in profile.activities if a.is_transfer]
         kernels = profile.busy_intervals().tolist()
         drawn[name] = charts.Timeline(copies, kernels, host, profile.wall_us, profile.busy)
-    return charts.draw(drawn, title, shared_time)
+    return charts.draw_timelines(drawn, title, shared_time)

@@ -180,9 +180,7 @@ def _value(argument: Argument, number: int, size: str) -> str:
     if re.fullmatch(r"cudaStream_t|CUstream|cublasHandle_t", argument.type):
         return "None"
     if not argument.pointer:
-        if (
-            integers and argument.name == "n"
-        ):  # It is the swept size, which must not be overwritten.
+        if integers and argument.name == "n":  # It is the swept size, which must stay as it is.
             return "n"
         return size if integers and integers != "bool" else BLANK
     if integers:

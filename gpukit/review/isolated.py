@@ -27,7 +27,7 @@ _NOT_CODE = (".md", ".rst", ".png", ".jpg", ".svg", ".pdf", ".ipynb")
 
 
 class IsolatedFunction:
-    """A side is a function in a revision. Calling it gives a contender for those arguments.
+    """This is a function in a revision. Calling it gives a contender for those arguments.
 
     Its process serves one race after another, until a file that it was made from changes.
     """
@@ -135,7 +135,7 @@ class IsolatedFunction:
 
 @dataclass(frozen=True)
 class IsolatedCall(RemoteWork):
-    """A call is a contender that runs in its side's process."""
+    """This is a contender that runs in its function's own process."""
 
     side: IsolatedFunction
     arguments: dict[str, Any]

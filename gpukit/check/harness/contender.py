@@ -258,7 +258,7 @@ class Contender:
         with self._turn(self.outputs), for_nsight(self.entry.name):
             pytorch.apply_settings(state.settings | self.entry.switched)
             work = work or self.work
-            work, called = pytorch.noting_calls(work) if order == 1 else (work, [])
+            work, called = pytorch.record_calls(work) if order == 1 else (work, [])
             result, watch, stray = guards.call_guarded(work, watched, order)
         if stray:
             del result  # The traceback would keep its memory.

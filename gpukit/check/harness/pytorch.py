@@ -61,7 +61,7 @@ def apply_settings(wanted: Settings) -> None:
         now = read_settings()
 
 
-def noting_calls(work: Callable[[], Any]) -> tuple[Callable[[], Any], list[CodeType]]:
+def record_calls(work: Callable[[], Any]) -> tuple[Callable[[], Any], list[CodeType]]:
     """Return ``work``, and a list that it fills with the code that it runs, for ``ran_eagerly``."""
     called: list[CodeType] = []
     if "torch._dynamo" not in sys.modules or sys.getprofile():
