@@ -4,12 +4,14 @@ import functools
 import itertools
 import random
 import threading
+import time
 import warnings
 
 import numpy as np
 import pytest
 
 import gpukit
+from gpukit.check.harness import bindings
 from gpukit.device.copies import private_copy
 from gpukit.measure.race import verify
 from tests.measure.conftest import clock  # noqa: F401
@@ -280,6 +282,32 @@ def test_a_plain_cache_that_begins_empty_is_empty_for_every_call(clock, names, w
     assert {race[name].result for name in names} == {"right"}, race
     assert cache == [] and not any(lengths[-20:]) and made == [1] and "ones" in tables
     assert steps == 0
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_list_that_another_thread_fills_is_left_alone(monkeypatch, is_replaced):
+    monkeypatch.setattr(bindings, "MIN_IDLE_SECONDS", 0.5)  # A busy host may hold the thread up.
+    batches, done = [np.zeros(1)], threading.Event()
+
+    def load():
+        while not done.wait(0.001):
+            following = batches[-1] + 1
+            batches[0 if is_replaced else len(batches) :] = [following]
+            loaded.append(int(following[0]))
+
+    def work():
+        time.sleep(0.01)  # The thread then gets a turn in every call.
+        return x * bool(batches)
+
+    x, loaded = torch.randn(8, device=DEVICE), []
+    (thread := threading.Thread(target=load)).start()
+    try:
+        found = checked(a=work, b=work)
+    finally:
+        done.set()
+        thread.join()
+    assert found == ["right", "right"] and loaded == list(range(1, len(loaded) + 1))
+    assert batches[-1][0] == len(loaded) > 2
 
 
 def test_a_copy_keeps_sharing_strides_gradients_and_compilation():

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -19,6 +20,9 @@ from gpukit.device.find_arrays import (
     is_stateful,
     walk,
 )
+
+# Another thread's variable is known by changing while no call runs, in at least this long.
+MIN_IDLE_SECONDS = 0.02
 
 
 class Binding:
@@ -145,11 +149,12 @@ class Variables:
     def __init__(self) -> None:
         self._undecided: dict[Any, _Variable] = {}
         self._state: dict[int, Binding] = {}
+        self._of_other_threads: set[Any] = set()
 
     def add(self, roots: Iterable[Any]) -> None:
         for root in roots:
             key = (id(root.namespace), root.name) if isinstance(root, Global) else id(root)
-            if key not in self._undecided:
+            if key not in self._undecided and key not in self._of_other_threads:
                 with suppress(ValueError):  # The variable has no value yet.
                     self._undecided[key] = _Variable(root, _arrays_in(root), bindings_in(root))
 
@@ -171,11 +176,17 @@ class Variables:
             if isinstance(each.root, VARIABLES) and each.bindings[id(each.root)].changed()
             if key not in changed
         }
+        began = time.perf_counter()
         call_again()
+        after_two = {key: _arrays_in(self._undecided[key].root) for key in changed}
+        time.sleep(max(time.perf_counter() - began, MIN_IDLE_SECONDS))
         state = []
         for key in changed:
             root, at_first, _ = self._undecided[key]
-            if _ids(_arrays_in(root)) != _ids(after_one[key]):
+            if _ids(_arrays_in(root)) != _ids(after_two[key]):
+                self._of_other_threads.add(key)
+                del self._undecided[key]
+            elif _ids(after_two[key]) != _ids(after_one[key]):
                 state.append(key)
             elif _ids(at_first) < _ids(after_one[key]):
                 del self._undecided[key]  # The next search finds it as it is now.
