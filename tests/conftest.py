@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 import pytest
 
@@ -82,3 +83,11 @@ def torch():
     if not module.cuda.is_available():
         pytest.skip("PyTorch has no GPU")
     return module
+
+
+@pytest.fixture(autouse=True)
+def no_figure_left_open():
+    """The next test would draw on it."""
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
