@@ -31,7 +31,7 @@ def test_kernels_are_unloaded_but_not_from_under_a_graph(monkeypatch):
     from gpukit.device.cuda import functions
 
     monkeypatch.setattr(functions, "MAX_LOADED", 8)
-    monkeypatch.setattr(functions, "loaded", functools.lru_cache(maxsize=8)(functions.Module))
+    monkeypatch.setattr(functions, "loaded", functools.lru_cache(maxsize=8)(functions.LoadedKernel))
     x = gpukit.to_device(np.float32([0]))
     graph = gpukit.Graph(lambda: gpukit.Kernel(ADD, "add", AMOUNT=1000)(x, grid=1, block=1))
     kernels = [gpukit.Kernel(ADD, "add", AMOUNT=number) for number in range(20)]

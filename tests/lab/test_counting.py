@@ -1,7 +1,9 @@
 """Counters are read when they are asked for. The counters here are made up."""
 
 import pickle
+import sys
 import weakref
+from types import SimpleNamespace
 
 import pytest
 
@@ -153,3 +155,14 @@ def test_a_refusal_that_will_last_is_not_tried_again(case, refusals):
     refusals.append("only an administrator may read counters")
     for _ in range(2):
         assert "dram_read_bytes" not in case.counters()
+
+
+def test_a_triton_function_that_torch_compile_has_emptied_is_passed_over(
+    refusals, timed, monkeypatch
+):
+    jit = SimpleNamespace(JITFunction=type("JITFunction", (), {"fn": None}))
+    monkeypatch.setitem(sys.modules, "triton.runtime.jit", jit)
+    contenders = {"a": gpukit.softmax}
+    emptied = jit.JITFunction()
+    found = gpukit.race(contenders, args=(gpukit.random(16),), budget=0, counters=True)
+    assert emptied.fn is None and found["a"].counted

@@ -162,7 +162,7 @@ def _mark_the_users(found: list[KernelRun], entry: Entry, read: digests.FilesRea
         functions = [each.fn for each in gc.get_objects() if type(each) is jit.JITFunction]
         names |= {
             each.__name__
-            for each in functions
+            for each in filter(None, functions)  # torch.compile takes its own functions out.
             if not (digests.is_library(each.__code__.co_filename) or "_inductor" in each.__module__)
         }
     for kernel in found:
