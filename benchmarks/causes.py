@@ -71,7 +71,8 @@ def faults_in_changes(record: Path | None) -> tuple[int, int]:
     """Count the changes whose first kernel is not the right one, and those with a false cause."""
     wrong = false = 0
     races = {}
-    for name, pair in (pytorch.of_one_kernel() | pytorch.of_several_kernels()).items():
+    changes = pytorch.of_one_kernel() | pytorch.of_several_kernels()
+    for name, pair in changes.items():
         races[name] = race = gpukit.race({"clean": pair.clean, "planted": pair.planted})
         try:
             said = race.explain("clean", over="planted")
@@ -84,7 +85,14 @@ def faults_in_changes(record: Path | None) -> tuple[int, int]:
         wrong, false = wrong + is_wrong, false + is_false
         print(f"{name}{', WRONG KERNEL' * is_wrong}{', FALSE CAUSE' * is_false}: {said}\n")
     if record:
-        kept = {name: race.model_dump(exclude_defaults=True) for name, race in races.items()}
+        kept = {
+            name: {
+                "kernel": pair.kernel,
+                "true_causes": sorted(pair.true_causes),
+                **races[name].model_dump(exclude_defaults=True),
+            }
+            for name, pair in changes.items()
+        }
         text = json.dumps({"gpu": torch.cuda.get_device_name(), "races": kept})
         record.with_stem(f"{record.stem}_pytorch").write_text(text + "\n")
     return wrong, false

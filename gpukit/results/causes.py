@@ -35,7 +35,6 @@ UNITS = {
 BUSY = 60  # A unit that is at this per cent of its peak is what bounds a kernel.
 ENOUGH = 0.5  # What explains this share of a difference accounts for it.
 _MEMORY_STALLS = ("stall_memory_pct", "stall_memory_queue_pct")
-_SHARED_STALLS = ("stall_shared_pct", "stall_shared_queue_pct")
 
 
 def _counts(kernel: KernelRun) -> Counts:
@@ -66,14 +65,17 @@ def _ratio(a: float, b: float) -> float:
 
 
 def _on_memory(counts: Counts) -> float:
+    share = 1 - _shared_share_of_l1(counts)
     waits = sum(counts[stall] for stall in _MEMORY_STALLS)
-    l1_pct = counts["l1_pct"] * (1 - _shared_share_of_l1(counts))
-    return min(max(counts.get("dram_pct", 0), counts.get("l2_pct", 0), l1_pct, waits) / 100, 1)
+    waits += share * counts["stall_shared_queue_pct"]
+    busy = max(counts.get("dram_pct", 0), counts.get("l2_pct", 0), share * counts["l1_pct"])
+    return min(max(busy, waits) / 100, 1)
 
 
 def _on_shared(counts: Counts) -> float:
-    waits = sum(counts[stall] for stall in _SHARED_STALLS)
-    return min(max(counts["l1_pct"] * _shared_share_of_l1(counts), waits) / 100, 1)
+    share = _shared_share_of_l1(counts)
+    waits = counts["stall_shared_pct"] + share * counts["stall_shared_queue_pct"]
+    return min(max(share * counts["l1_pct"], waits) / 100, 1)
 
 
 def _on_issue(counts: Counts) -> float:
@@ -94,7 +96,10 @@ def _local_sectors(counts: Counts) -> float:
 
 
 def _shared_share_of_l1(counts: Counts) -> float:
-    """L1 serves one access of shared memory, or four sectors, in a turn."""
+    """L1 serves one access of shared memory, or four sectors, in a turn.
+
+    So the queue for shared memory also fills when it is global accesses that hold L1 up.
+    """
     return _ratio(counts["shared_accesses"], counts["shared_accesses"] + _sectors(counts) / 4)
 
 
@@ -364,8 +369,8 @@ RULES = {
     "divergence": (_divergence, "arranging the work so that a warp takes one branch"),
     "shared memory traffic": (_shared_traffic, "more results for each thread, kept in registers"),
     "too few bytes in flight": (_bytes_in_flight, "loads of 16 bytes, and unrolling the loop"),
-    "more instructions": (_instructions, "less work in the inner loop"),
     "barriers": (_barriers, "fewer barriers, or an equal share of work between them"),
+    "more instructions": (_instructions, "less work in the inner loop"),
 }
 # These show that one kernel does the same work worse, so they mean nothing between two algorithms.
 _OF_ONE_ALGORITHM = {

@@ -236,7 +236,9 @@ class Difference:
         us = f"{readable(first.extra_us)} µs"
         if not first.other:
             return f"Only {self.slower} runs {first.name}, which takes {us}."
-        return f"In {self.slower}, {first.name} takes {us} longer."
+        mine, _, theirs = first.name.partition(" / ")
+        than = f" than {theirs} does in {self.faster}" if theirs else ""
+        return f"In {self.slower}, {mine} takes {us} longer{than}."
 
     def _why_uncounted(self) -> str:
         if why := self.slow.uncounted or self.fast.uncounted:
