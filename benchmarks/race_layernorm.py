@@ -1,10 +1,10 @@
 """Check layernorm's candidate launches, and race them against today's plan. It needs a GPU.
 
     python benchmarks/race_layernorm.py                          the tuning half of the models
-    python benchmarks/race_layernorm.py 8872,13213:bfloat16      backward, on rows,length:dtype
+    python benchmarks/race_layernorm.py 8872,13216:bfloat16      backward, on rows,length:dtype
 
-Backward's candidates are those of layernorm_ring.py. The fastest is then raced again beside its
-variations, so that its time is not the luckiest of many. Short rows forward get those of plans.py.
+Backward's candidates are those of ops/planners/ring.py, for rows of whole vectors. Short rows
+forward get those of plans.py.
 Every candidate is checked against float64 before it is timed, and one that is wrong fails the run.
 """
 
@@ -15,35 +15,23 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-import layernorm_ring
 import numpy as np
 import pandas as pd
 import plans
-from layernorm_ring import Ring, RingJob
 
 import gpukit
 from gpukit.device.current import current
 from gpukit.ladders import layernorm, models
 from gpukit.measure.race import measure
 from gpukit.ops.layernorm import kernel_of
+from gpukit.ops.planners import ring
 from gpukit.ops.planners.launches import Launcher
-from gpukit.ops.planners.layernorm import WeightedJob
+from gpukit.ops.planners.layernorm import WeightedJob, ring_launcher
 from gpukit.ops.planners.reduction import Slices
+from gpukit.ops.planners.ring import RingJob
 
 TODAY = "tuned"
 SHORT = 256  # Forward is raced on rows up to this length.
-
-
-def variations(job: RingJob, ring: Ring) -> Iterator[Ring]:
-    """Yield the launch, and others that each differ from it in one way."""
-    others = [ring._replace(stages=ring.stages + 1)]
-    if ring.cluster == 1:
-        others.append(ring._replace(lockstep=True))
-    if ring.teams > 1:
-        others.append(ring._replace(teams=ring.teams // 2))
-        others.append(ring._replace(teams=ring.teams // 2, resident=2))
-        others.append(ring._replace(teams=1, resident=ring.teams))  # No sums meet in a block.
-    yield from filter(job.fits, dict.fromkeys([ring, *others]))
 
 
 def random(dtype: np.dtype, *shapes: Any) -> list[Any]:
@@ -71,21 +59,12 @@ def race_backward(job: RingJob) -> pd.DataFrame:
         launch(*(array.ptr for array in (dy, x, weight, *results)), layernorm.EPS)
         return tuple(results)
 
-    def candidates(rings: list[Ring]) -> dict[str, Any]:
-        with ThreadPoolExecutor(16) as threads:
-            launches = threads.map(functools.partial(layernorm_ring.prepare, job), rings)
-        pairs = zip(rings, launches, strict=True)
-        return {str(ring): functools.partial(gradients, launch) for ring, launch in pairs}
-
-    rings = {str(ring): ring for ring in layernorm_ring.plausible(job)}
-    table = raced(trial, candidates(list(rings.values())))
-    if not rings or len(failures(table)):
-        return table
-    first, *others = (rings[name] for name in table.index if name != TODAY)
-    finalists = candidates(list(dict.fromkeys([*variations(job, first), *others[:2]])))
-    once, again = ([part.get().tobytes() for part in finalists[str(first)]()] for _ in range(2))
-    assert once == again, f"{first} gave other bits the second time"
-    return raced(trial, finalists, budget=0.2)
+    # Of launches that differ only in their teams, the last has the most.
+    rings = {each._replace(teams=0): each for each in ring.candidates(job)}.values()
+    with ThreadPoolExecutor(16) as threads:
+        launches = threads.map(functools.partial(ring_launcher, job), rings)
+    calls = (functools.partial(gradients, launch) for launch in launches)
+    return raced(trial, dict(zip(map(str, rings), calls, strict=True)))
 
 
 def race_forward(shape: Slices, dtype: np.dtype) -> pd.DataFrame:
@@ -120,6 +99,8 @@ def main(arguments: list[str]) -> int:
     for model, direction, shape, dtype in chosen_cases(arguments):
         name = f"{model} {shape.outer:,} x {shape.length:,} {dtype} {direction}".strip()
         if direction == "backward":
+            if shape.length * dtype.itemsize % ring.VECTOR_BYTES:
+                sys.exit(f"{name}: a row must be whole vectors of {ring.VECTOR_BYTES} bytes")
             table = race_backward(RingJob(shape, dtype, current().limits))
         else:
             table = race_forward(shape, dtype)

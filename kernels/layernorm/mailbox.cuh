@@ -1,12 +1,9 @@
 // The warps of a team tell each other what they have found in their strips of a row.
 //
 // Posting never waits, and a warp collects a row's letters only a turn later, when they have
-// usually come. That takes Hopper's barriers. With LOCKSTEP, which any GPU can run, the whole block
-// meets once in each turn instead.
+// usually come. That takes Hopper's barriers.
 #pragma once
 #include "ring.cuh"
-
-static_assert(CLUSTER <= 8 && (CLUSTER == 1 || !LOCKSTEP), "eight lanes hold each sum, and each sends to one block");
 
 // With d = x - origin and g = dy weight, these are a strip's sums of d, d d, g and g d.
 enum { DISTANCES, SQUARES, G, G_DISTANCES };
@@ -36,7 +33,7 @@ struct Mailbox {
   struct Box {
 #if CLUSTER > 1
     ByteCounter counter;
-#elif !LOCKSTEP
+#else
     ArrivalCounter counter;
 #endif
     Letter letters[STRIPS];
@@ -48,7 +45,7 @@ struct Mailbox {
     if (opens) open_counter(&boxes[place.lane].counter);
     cluster_arrive();
     cluster_wait();
-#elif !LOCKSTEP
+#else
     if (opens) open_counter(&boxes[place.lane].counter, STRIPS);
     __syncthreads();
 #endif
@@ -61,30 +58,30 @@ struct Mailbox {
     Letter& letter = box.letters[place.strip];
 #if CLUSTER > 1
     using Word = Access<sizeof(Real)>::Bits;
-    const int block = place.lane % 8;
     if (place.leads() && place.lane == 0) expect_bytes(&box.counter, sizeof box.letters);
-    if (block < CLUSTER) {
+    // Eight lanes hold each sum, and they share out the blocks.
+    repeat<(CLUSTER + 7) / 8>([&](int i) {
+      const int block = 8 * i + place.lane % 8;
+      if (block >= CLUSTER) return;
       send(reinterpret_cast<Word*>(&letter.sums[place.lane / 8]), bit_cast<Word>(sum), &box.counter, block);
       if (place.lane < 8) send(reinterpret_cast<Word*>(&letter.origin), bit_cast<Word>(mine.origin), &box.counter, block);
-    }
+    });
 #else
     if (place.lane % 8 == 0) letter.sums[place.lane / 8] = sum;
     __syncwarp();
     if (place.lane == 0) {
       letter.origin = mine.origin;
-#if !LOCKSTEP
       count_arrival(&box.counter);
-#endif
     }
 #endif
   }
 
-  // Returns the letters of a turn. With LOCKSTEP, the block must have met since they were posted.
+  // Returns the letters of a turn.
   __device__ const Letter* collect(unsigned turn) {
     Box& box = boxes[turn % BOXES];
 #if CLUSTER > 1
     await_bytes(&box.counter, turn / BOXES);
-#elif !LOCKSTEP
+#else
     await_arrivals(&box.counter, turn / BOXES);
 #endif
     return box.letters;

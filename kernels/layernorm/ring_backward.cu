@@ -16,10 +16,10 @@ using ColumnSums = Array<Array<Real, WIDE>, ITEMS>;
 
 // Returns a number near the elements of the warp's strip, and pads the strip with it. Measured
 // from there, a large common offset costs no precision, and a constant row is exactly zero.
-__device__ inline Real choose_origin(const Place& place, Strip<X_PHASE> x) {
+__device__ inline Real choose_origin(const Place& place, Strip x) {
   const int count = place.count_of(place.strip);
   // The median of three elements is no outlier, unless two of them are.
-  const T* const strip = x.elements() - place.lane * WIDE + (place.strip == 0 ? place.shift : 0);
+  const T* const strip = reinterpret_cast<const T*>(x.mine - place.lane);
   __syncwarp();
   const Real first = widen(strip[0]), middle = widen(strip[unsigned(count) / 2]), last = widen(strip[max(count - 1, 0)]);
   __syncwarp();
@@ -41,8 +41,6 @@ __device__ inline Real choose_origin(const Place& place, Strip<X_PHASE> x) {
 
 // Returns this thread's share of its warp's letter.
 __device__ inline Letter measure(const Place& place, Slot slot, Weights& weights) {
-  slot.x.line_up();
-  slot.dy.line_up();
   if (place.at_edge) slot.dy.pad(place, T{});
   const Real origin = choose_origin(place, slot.x);
   Sums sums = {};
@@ -131,8 +129,8 @@ __device__ inline void finish(const Place& place, Slot slot, Weights& weights, R
 // So the partial sums take one row for each group, however many teams it has.
 __device__ inline void write_partials(const Place& place, const ColumnSums& dweight, const ColumnSums& dbias,
                                       Real* partials) {
-  constexpr int RUN = RAGGED ? 1 : 16 / sizeof(Real);  // One access moves this many sums.
-  struct alignas(RUN * sizeof(Real)) Run { Array<Real, RUN> sums; };
+  constexpr int RUN = 16 / sizeof(Real);  // One access moves this many sums.
+  struct alignas(16) Run { Array<Real, RUN> sums; };
   static_assert(2 * STRIP * sizeof(Real) <= STAGES * Slot::VECTORS * sizeof(Wide), "a warp's sums fit in its ring");
   const auto run_at = [](int warp, int which, int column) -> Run& {
     return reinterpret_cast<Run*>(ring_of(warp))[(which * STRIP + column) / RUN];
@@ -151,8 +149,8 @@ __device__ inline void write_partials(const Place& place, const ColumnSums& dwei
   // The warps that held the same strip share out its columns.
   const int first_warp = place.warp - place.team * TEAM_WARPS;
   for (int at = (place.team * WARP + place.lane) * RUN; at < STRIP; at += TEAMS * WARP * RUN) {
-    const int column = place.start_of(place.strip) + at;
-    if (!place.in_row(column)) continue;
+    const int column = place.strip * STRIP + at;
+    if (column >= place.length) break;
     repeat<2>([&](int which) {
       Run total = run_at(first_warp, which, at);
       repeat<TEAMS - 1>([&](int other) {
@@ -164,22 +162,18 @@ __device__ inline void write_partials(const Place& place, const ColumnSums& dwei
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 layernorm_backward(const T* dy, const T* x, const T* weight, T* dx, Real* partials, Real eps, Index rows, int length) {
   static_assert(STAGES >= 3, "one row is measured, one is finished, and the others are on their way");
   const Place place(length);
-  const int turns = place.turns(place.team, rows);
+  const int turns = place.turns(rows);
   Wide* const ring = in_register(ring_of(place.warp) + place.lane);
 
   Index reading = place.first_element();
   const auto fetch = [&](int turn, Slot slot) {
-    // Only a team's first and last rows can be at an end of the array.
-    if ((RAGGED || X_PHASE || DY_PHASE) && turn < turns && (turn == 0 || turn == turns - 1)) {
-      slot.x.fetch_within(place, x, reading, rows * length);
-      slot.dy.fetch_within(place, dy, reading, rows * length);
-    } else if (turn < turns) {
-      slot.x.fetch(place, x, reading);
-      slot.dy.fetch(place, dy, reading);
+    if (turn < turns) {
+      slot.x.fetch(place, x + reading);
+      slot.dy.fetch(place, dy + reading);
     }
     commit_copies();
     reading += place.elements_per_turn();
@@ -194,16 +188,14 @@ layernorm_backward(const T* dy, const T* x, const T* weight, T* dx, Real* partia
 
   ColumnSums dweight = {}, dbias = {};
   T* writing = dx + place.first_element();
-  const int last_turn = LOCKSTEP ? place.turns(0, rows) : turns;  // The first team has the most rows.
   int stage = 0, stage_before = STAGES - 1;
 #pragma unroll 1
-  for (int turn = 0; turn <= last_turn; ++turn) {
-    if (LOCKSTEP) __syncthreads();
+  for (int turn = 0; turn <= turns; ++turn) {
     if (turn < turns) {
       await_copies<STAGES - 2>();
       mailbox.post(place, turn, measure(place, Slot(ring, stage), weights));
     }
-    if (0 < turn && turn <= turns) {
+    if (turn > 0) {
       const RowStats stats = join(place, mailbox.collect(turn - 1));
       finish(place, Slot(ring, stage_before), weights, stats, eps, writing, dweight, dbias);
       writing += place.elements_per_turn();

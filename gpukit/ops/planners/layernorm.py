@@ -9,7 +9,7 @@ from gpukit.device.arrays import C_TYPES, allocate
 from gpukit.device.interface import Geometry, Limits
 from gpukit.device.kernel import WARP, Builtin, builtin, ceil_div, geometry_of, power_of_two
 from gpukit.ops.arguments import real_dtype
-from gpukit.ops.planners import staging
+from gpukit.ops.planners import ring, staging
 from gpukit.ops.planners.launches import (
     Launcher,
     SliceKernel,
@@ -20,6 +20,7 @@ from gpukit.ops.planners.launches import (
 )
 from gpukit.ops.planners.reduction import (
     BANDWIDTH_BOUND_BYTES,
+    CACHE_LINE_BYTES,
     LATENCY_BOUND_BYTES,
     TWO_WAVES_BYTES,
     Choice,
@@ -61,6 +62,10 @@ class WeightedJob(ReductionJob):
         """One wide item is enough, since the weights are further loads in flight."""
         return 1 if self.vector_bytes == 16 else 2
 
+    def shortest_run(self) -> int:
+        """Halves are bound by their arithmetic, which fewer threads with more items spare."""
+        return CACHE_LINE_BYTES // 2 if self._packed_halves else CACHE_LINE_BYTES
+
     def data_registers(self, items: int, blocks: int, cluster: int) -> int:
         """Leave room for four items' weights at once, or for all if a block is alone."""
         if cluster == 1 and blocks <= self.limits.multiprocessors:
@@ -86,7 +91,10 @@ class WeightedJob(ReductionJob):
 
 
 class BackwardJob(ReductionJob):
-    """Backward's blocks stay and take rows in turn, adding up dweight and dbias as they go."""
+    """Backward's blocks stay and take rows in turn, adding up dweight and dbias as they go.
+
+    These rules are for the rows that ring.py does not take.
+    """
 
     running_sums = 2
 
@@ -161,6 +169,10 @@ def backward_launcher(
     rows: Slices, dtype: np.dtype, aligned: int, limits: Limits, weighted: bool
 ) -> Launcher:
     """Return a launch that takes the addresses of dy, x, weight, dx, dweight and dbias, and eps."""
+    ring_job = ring.RingJob(rows, dtype, limits, weighted)
+    if aligned == 16 and (sizes := ring.plan(ring_job)):
+        return ring_launcher(ring_job, sizes)
+
     job = BackwardJob(rows, dtype.itemsize, aligned, inputs=2, limits=limits)
     kernel = SliceKernel(
         "layernorm/tuned_backward.cu",
@@ -185,6 +197,18 @@ def backward_launcher(
         partials = allocate((groups, 2, rows.length), real_dtype(dtype))
         gradients(dy, x, weight, dx, partials.ptr, dweight, dbias, eps)
         _sum_partials(groups, rows.length, dtype, limits)(partials.ptr, dweight, dbias)
+
+    return launch
+
+
+def ring_launcher(job: ring.RingJob, sizes: ring.Ring) -> Launcher:
+    gradients, groups = ring.prepare(job, sizes)
+    sum_partials = _sum_partials(groups, job.rows.length, job.dtype, job.limits)
+
+    def launch(dy: int, x: int, weight: int, dx: int, dweight: int, dbias: int, eps: float) -> None:
+        partials = allocate((groups, 2, job.rows.length), real_dtype(job.dtype))
+        gradients(dy, x, weight, dx, partials.ptr, eps)
+        sum_partials(partials.ptr, dweight, dbias)
 
     return launch
 

@@ -209,6 +209,10 @@ class ReductionJob:
         """Return the fewest items for a thread of a short row. With one load, it would idle."""
         return 2
 
+    def shortest_run(self) -> int:
+        """Return the bytes that a row's threads should read at once, if it is long enough."""
+        return CACHE_LINE_BYTES
+
     def data_registers(self, items: int, blocks: int, cluster: int) -> int:
         """Return the registers that one thread's data takes."""
         return self.inputs * items * ceil_div(self.vector_bytes, 4)
@@ -339,9 +343,8 @@ def _threads_per_slice(job: ReductionJob, tile_width: int) -> int:
     if not job.along_rows:
         return threads
 
-    # A row's threads should read a whole cache line at once, if the row has the work for them.
     with_work = power_of_two(steps) // job.fewest_items()
-    threads = max(threads, min(CACHE_LINE_BYTES // job.vector_bytes, with_work, 16))
+    threads = max(threads, min(job.shortest_run() // job.vector_bytes, with_work, 16))
     if job.ragged:
         threads = max(threads, 2 * job.vector)  # Each edge element needs a thread of its own.
     return threads
