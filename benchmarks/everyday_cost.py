@@ -27,7 +27,6 @@ from gpukit.results.timing import HOST_BOUND, NotMeasured
 MAX_COST = 3  # In the median, a race may take this many times as long as do_bench does for both.
 MAX_OFF = 0.15  # The eager ratio may be this far from a plain loop's.
 LOOP_CALLS = 200
-LOOPS = 3
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -59,14 +58,14 @@ def one_race(name: str, profile: cProfile.Profile | None) -> tuple[float, float]
     for work in plain * 3:  # These are other tensors than the race's, which may be compiled anew.
         work()
     theirs, _ = timed(lambda: [do_bench(work) for work in plain])
-    loops = [[timed(functools.partial(loop, work))[0] for work in plain] for _ in range(LOOPS)]
-    in_a_loop = statistics.median(before / after for before, after in loops)
+    loops = [[timed(functools.partial(loop, work))[0] for work in plain] for _ in range(3)]
+    least, in_a_loop, most = sorted(before / after for before, after in loops)
 
     sustained = race.conditions and race.conditions.sustained
     method = "at the power cap" if sustained else race["rival"].method
     print(
         f"{name}: {seconds:.2f} s against {theirs:.2f}, {len(race['rival'].samples)} rounds, "
-        f"{method}\n  {speedup}; a plain loop gains {in_a_loop:.2f}×"
+        f"{method}\n  {speedup}; a plain loop gains {in_a_loop:.2f}× ({least:.2f} to {most:.2f})"
     )
     if race["rival"].ran_eagerly:
         print("  torch.compile ran the rival eagerly, so this race says nothing of its kernels")

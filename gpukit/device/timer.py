@@ -1,5 +1,6 @@
 """Taking one sample of some work, on the GPU or by the wall clock."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,8 +15,7 @@ from gpukit.device.kernel import builtin, geometry_of
 from gpukit.errors import UnavailableError
 
 _ONE_THREAD = geometry_of(1, 1)
-LOOP_CALLS = 20
-MAX_LOOPED_US = 500  # A longer call is timed well enough alone.
+LOOP_US = 3000  # A loop of eager calls lasts about this long. A longer call is timed alone.
 
 
 class Timer:
@@ -78,8 +78,8 @@ class Timer:
     def eager_sample(self, work: Work, prepare: Callable[[], bool], gpu_us: float) -> float:
         """Return the microseconds of a call in a plain loop.
 
-        A call that is long, or that needs ``prepare``, is made once. In a loop the host would queue
-        the next while the GPU runs this one, so the slower of the two sets the pace.
+        There the host queues the next call while the GPU runs this one, so the slower of the two
+        sets the pace. A call that is long, or that needs ``prepare``, is made once.
         """
         prepare()
         current().synchronize()
@@ -87,13 +87,17 @@ class Timer:
         work()
         us = max(1e6 * (time.perf_counter() - start), gpu_us)
         current().synchronize()
-        if us > MAX_LOOPED_US or prepare():
+        if us > LOOP_US or prepare():
             return us
+        calls = min(math.ceil(LOOP_US / us), 50)
+        work()  # A host that has just waited is slow at first.
         start = time.perf_counter()
-        for _ in range(LOOP_CALLS):
+        for _ in range(calls):
             work()
+        host_us = 1e6 * (time.perf_counter() - start) / calls
         current().synchronize()
-        return 1e6 * (time.perf_counter() - start) / LOOP_CALLS
+        # With a warm cache, the GPU may be quicker than it was in the race.
+        return max(host_us, min(1e6 * (time.perf_counter() - start) / calls, gpu_us))
 
 
 def timer() -> Timer:

@@ -11,7 +11,7 @@ from gpukit.check.entry import Entry
 from gpukit.device import timer as timing
 from gpukit.measure.power import REPORTING_LAG, THROTTLED, TRYING_SECONDS, ThrottleMonitor, typical
 from gpukit.results.statistics import MIN_AVERAGES, median
-from gpukit.results.timing import Conditions
+from gpukit.results.timing import COPIES, EMPTY, Conditions
 
 MIN_ROUNDS = 12
 USUAL_ROUNDS = 24
@@ -21,6 +21,9 @@ SLOW_ROUNDS = 8
 SLOW_SECONDS = 0.1
 # Sampling may stop when every interval is narrower than this share of its median.
 NARROW_ENOUGH = 0.005
+# After a tenth of the budget, this width will do if each contender is FAR_APART from the next.
+ROUGHLY_ENOUGH = 0.02
+FAR_APART = 1.1
 MAY_BIND = 0.7  # The host may bind a contender if it takes this share of its time on the GPU.
 EAGER_SECONDS = 0.1
 HEAVY_US = 1000  # Work that takes this long is tried for whether it holds the power cap.
@@ -84,7 +87,7 @@ def sample_rounds(
                 doubt = THROTTLED
         if way != (_ungated(runners), monitor.sustained):  # Samples of two kinds must not mix.
             del rounds[:], end_times[:]
-        elif not throttled and _enough(rounds, taken, monitor, budget):
+        elif not throttled and _enough(runners, rounds, taken, monitor, budget):
             break
 
     for runner, (samples, with_host) in zip(runners, np.transpose(rounds, (1, 2, 0)), strict=True):
@@ -139,17 +142,29 @@ def _one_round(
     return samples
 
 
-def _enough(rounds: list[np.ndarray], taken: int, monitor: ThrottleMonitor, budget: float) -> bool:
+def _enough(
+    runners: Sequence[Sampled],
+    rounds: list[np.ndarray],
+    taken: int,
+    monitor: ThrottleMonitor,
+    budget: float,
+) -> bool:
     seconds = monitor.seconds_sampled
     is_slow = seconds / taken > SLOW_SECONDS
     fewest = MIN_AVERAGES if monitor.sustained else SLOW_ROUNDS
     if len(rounds) >= (fewest if is_slow else MIN_ROUNDS) and seconds > budget:
         return True
+    if len(rounds) % USUAL_ROUNDS:
+        return False
     samples_of_each = np.transpose(rounds)[0]
-    return len(rounds) % USUAL_ROUNDS == 0 and all(map(_has_settled, samples_of_each))
+    contenders = [r.entry.in_race and r.entry.name not in (*COPIES, EMPTY) for r in runners]
+    times = np.sort(np.median(samples_of_each[contenders], axis=1))
+    is_decided = len(times) > 1 and all(times[1:] > FAR_APART * times[:-1])
+    width = ROUGHLY_ENOUGH if is_decided and seconds > budget / 10 else NARROW_ENOUGH
+    return all(_has_settled(samples, width) for samples in samples_of_each)
 
 
-def _has_settled(samples: np.ndarray) -> bool:
+def _has_settled(samples: np.ndarray, width: float) -> bool:
     middle, low, high = median(samples)
-    too_wide = high - low > max(NARROW_ENOUGH * middle, 1.1 * timing.timer().tick)
+    too_wide = high - low > max(width * middle, 1.1 * timing.timer().tick)
     return not too_wide  # A contender that dropped out has NaN, and holds nobody up.

@@ -9,6 +9,7 @@ from gpukit.device.current import current
 from gpukit.errors import UsageError
 from gpukit.ladders import atlas, crf, layernorm, lstm, maxout, precompile, softmax
 from gpukit.measure.inputs import Sample
+from gpukit.measure.power import ThrottleMonitor
 from gpukit.measure.race import verify
 from gpukit.measure.rounds import MAX_ROUNDS, MIN_ROUNDS, USUAL_ROUNDS
 from gpukit.ops.planners.reduction import Slices
@@ -37,6 +38,15 @@ def test_speedup_and_the_order_of_samples(clock):
 def test_sampling_ends_when_narrow_or_out_of_time(clock, noise, budget, rounds):
     clock.noise = noise
     assert len(gpukit.bench(lambda: clock.takes(100), budget=budget).samples) == rounds
+
+
+@pytest.mark.parametrize(("rival_us", "rounds"), [(200, USUAL_ROUNDS), (103, MAX_ROUNDS)])
+def test_contenders_that_are_far_apart_need_fewer_rounds(clock, monkeypatch, rival_us, rounds):
+    monkeypatch.setattr(ThrottleMonitor, "seconds_sampled", 0.2)
+    clock.noise = 0.012
+    contenders = {"a": lambda: clock.takes(100), "b": lambda: clock.takes(rival_us)}
+    taken = len(gpukit.race(contenders, seed=0)["a"].samples)
+    assert rounds / 2 < taken <= rounds
 
 
 def test_the_limit_is_the_faster_copy_and_small_work_shows_an_empty_launch(clock):

@@ -146,8 +146,13 @@ def test_a_time_with_the_hosts_is_never_set_against_one_without(clock):
 @pytest.fixture
 def host(clock, monkeypatch):
     """Make a contender from its time on the GPU and its times on a made-up clock of the host's."""
-    now = SimpleNamespace(seconds=0.0)
+    now = SimpleNamespace(seconds=0.0, gpu_is_free=0.0)
+
+    def synchronize():
+        now.seconds = max(now.seconds, now.gpu_is_free)
+
     monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: now.seconds))
+    monkeypatch.setattr(timer, "current", lambda: SimpleNamespace(synchronize=synchronize))
     monkeypatch.setattr(type(clock), "eager_times", timer.Timer.eager_times)
 
     def contender(gpu_us, *host_us):
@@ -155,6 +160,7 @@ def host(clock, monkeypatch):
 
         def work():
             now.seconds += next(each) / 1e6
+            now.gpu_is_free = max(now.gpu_is_free, now.seconds) + gpu_us / 1e6
             clock.takes(gpu_us)
 
         return work

@@ -172,9 +172,12 @@ def _alter(buffer: Buffer, alteration: str, factor: float) -> None:
         values = np.where(chosen, values // 2, values)
     elif alteration == "repeated":
         values = np.repeat(values.reshape(-1)[::2], 2)[: values.size].reshape(values.shape)
+    elif values.itemsize == 1:  # Arithmetic on fp8 is slow, and there are only 256 values.
+        table = np.arange(256, dtype="uint8").view(values.dtype) * factor
+        values = table.astype(values.dtype)[values.view("uint8")]
     else:
         values = values * factor
-    buffer.write(np.asarray(values).astype(view.dtype))
+    buffer.write(np.asarray(values, view.dtype, order="C"))
 
 
 def _nudged(buffer: Buffer, seed: int) -> Buffer:

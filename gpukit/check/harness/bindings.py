@@ -72,7 +72,7 @@ class Binding:
         if isinstance(self.holder, dict):
             return list(map(id, held))
         if is_generator(self.holder):
-            return [pickle.dumps(held[0].tolist() if is_tensor(held[0]) else held[0])]
+            return [held[0].numpy().tobytes() if is_tensor(held[0]) else pickle.dumps(held[0])]
         if is_tensor(self.holder):
             data = held[-1]
             has_strides = has_plain_memory(data)
