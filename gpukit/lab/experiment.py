@@ -310,7 +310,8 @@ class Experiment:
         reply, main = next((each.value for each in self._findings.of("answer")), ("", ""))
         numbers = [each.claim.partition(". ")[0] for each in verdicts]
 
-        for case, baseline, name in comment.to_explain(self._findings.cases):
+        pairs = comment.pairs_in(self._findings.cases, has_answer=bool(reply))
+        for case, baseline, name in comment.to_explain(pairs):
             case.explain(name, baseline)  # A live case reads its counters now, for the record.
         record = self._run.finish(self._findings.cases, self._findings.provenance)
         summary = export.summarise(

@@ -32,20 +32,24 @@ class Pair(NamedTuple):
             return None
 
 
-def pairs_in(cases: Sequence[Case]) -> list[Pair]:
-    """The baseline is the contender called "before", or else the first."""
+def pairs_in(cases: Sequence[Case], has_answer: bool = False) -> list[Pair]:
+    """The baseline is the contender called "before", or else the first.
+
+    A study of many cases, or of several sweeps with an answer of its own, is left to its report.
+    """
     pairs = []
     for case in cases:
         names = case.contenders
         baseline = "before" if "before" in names else next(iter(names), "")
         pairs += [Pair(case, baseline, name) for name in names if name != baseline or not names[1:]]
     is_a_change = all("before" in pair.case.contenders for pair in pairs)
-    return pairs if is_a_change or len(pairs) <= MAX_ROWS else []
+    is_a_study = len(pairs) > MAX_ROWS or (has_answer and len({case.sweep for case in cases}) > 1)
+    return pairs if is_a_change or not is_a_study else []
 
 
-def to_explain(cases: Sequence[Case]) -> list[Pair]:
+def to_explain(pairs: Sequence[Pair]) -> list[Pair]:
     """Choose the pair that got slower by most, and each contender's pair that takes longest."""
-    timed = [pair for pair in pairs_in(cases) if pair.speedup and pair.name != pair.baseline]
+    timed = [pair for pair in pairs if pair.speedup and pair.name != pair.baseline]
     timed.sort(key=lambda pair: pair.case[pair.baseline].time.value)
     longest = {(pair.case.sweep, pair.name): pair for pair in timed}
     chosen = [*_slower(timed)[:1], *longest.values()]
@@ -53,7 +57,7 @@ def to_explain(cases: Sequence[Case]) -> list[Pair]:
 
 
 def of_run(summary: Summary, record: Record, command: str) -> str:
-    pairs = pairs_in(record.cases)
+    pairs = pairs_in(record.cases, bool(summary.reply))
     several_sweeps = len({pair.case.sweep for pair in pairs}) > 1
     functions = (pair.case[n].function for pair in pairs for n in (pair.baseline, pair.name))
     return render(
@@ -63,7 +67,7 @@ def of_run(summary: Summary, record: Record, command: str) -> str:
         functions=list(dict.fromkeys(filter(None, functions))),
         tables=list(_tables(pairs, several_sweeps)) if len(pairs) <= MAX_ROWS else [],
         notes=list(dict.fromkeys(_notes(pairs))),
-        explanations=[_explanation(pair) for pair in to_explain(record.cases)],
+        explanations=[_explanation(pair) for pair in to_explain(pairs)],
         command=command,
         text=as_text,
     )

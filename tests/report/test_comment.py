@@ -81,3 +81,12 @@ def test_a_change_that_only_a_caller_loses_by_is_slower():
     case["before"].eager_samples = [100] * 12
     (pair,) = comments._slower(comments.pairs_in([case]))
     assert "before: 1.50× [1.50, 1.50] in eager calls, and 0.80×" in comments._loss(pair, False)
+
+
+@pytest.mark.parametrize("baseline", ["before", "ours"])
+def test_a_study_with_an_answer_of_its_own_gets_no_tables(baseline):
+    timing = Timing(status="timed", checked=True, samples=[100] * 12)
+    timings = dict.fromkeys([baseline, "peer"], timing)
+    cases = [Case(sweep=sweep, parameters={}, timings=timings) for sweep in ("widths", "peers")]
+    assert len(comments.pairs_in(cases)) == 2 and comments.pairs_in(cases[:1], has_answer=True)
+    assert bool(comments.pairs_in(cases, has_answer=True)) == (baseline == "before")
