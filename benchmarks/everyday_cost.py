@@ -58,23 +58,28 @@ def one_race(name: str, profile: cProfile.Profile | None) -> tuple[float, float]
     for work in plain * 3:  # These are other tensors than the race's, which may be compiled anew.
         work()
     theirs, _ = timed(lambda: [do_bench(work) for work in plain])
-    loops = [[timed(functools.partial(loop, work))[0] for work in plain] for _ in range(3)]
-    least, in_a_loop, most = sorted(before / after for before, after in loops)
+
+    def loops() -> list[float]:
+        return [1e6 * timed(functools.partial(loop, work))[0] / LOOP_CALLS for work in plain]
+
+    first = loops()
+    pairs = zip(works, first, strict=True)
+    is_bound = speedup.eager or any(us > HOST_BOUND * race.time(name).value for name, us in pairs)
+    # A host has slow spells, so where it binds there are more loops.
+    ratios = [before / after for before, after in [first, *(loops() for _ in range(4) if is_bound)]]
+    in_a_loop = statistics.median(ratios)
 
     sustained = race.conditions and race.conditions.sustained
     method = "at the power cap" if sustained else race["rival"].method
     print(
         f"{name}: {seconds:.2f} s against {theirs:.2f}, {len(race['rival'].samples)} rounds, "
-        f"{method}\n  {speedup}; a plain loop gains {in_a_loop:.2f}× ({least:.2f} to {most:.2f})"
+        f"{method}\n  {speedup}; a plain loop gains {in_a_loop:.2f}× "
+        f"({min(ratios):.2f} to {max(ratios):.2f})"
     )
     if race["rival"].ran_eagerly:
         print("  torch.compile ran the rival eagerly, so this race says nothing of its kernels")
-    loop_us = [1e6 * min(each) / LOOP_CALLS for each in zip(*loops, strict=True)]
-    is_bound = any(
-        us > HOST_BOUND * race.time(n).value for n, us in zip(works, loop_us, strict=True)
-    )
     said = (speedup.eager or speedup).value
-    return seconds / theirs, said / in_a_loop if is_bound or speedup.eager else 1
+    return seconds / theirs, said / in_a_loop if is_bound else 1
 
 
 def main(names: list[str], with_profile: bool) -> bool:
