@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from gpukit.check.entry import Entry
-from gpukit.check.harness.contender import Contender
+from gpukit.check.harness.contender import Baseline
 from gpukit.check.matching import Check
 from gpukit.check.referee import Checked, Referee, checked
 from gpukit.check.trial import Trial
@@ -184,7 +184,7 @@ def _runner(contender: Checked, trial: Trial) -> Runner:
 
 def _baseline_runners(referee: Referee, baselines: Mapping[Entry, Any]) -> list[BaselineRunner]:
     return [
-        BaselineRunner(Contender(referee.state, entry, work, with_args=False))
+        BaselineRunner(Baseline(referee.state, entry, work, with_args=False))
         for entry, work in baselines.items()
         if entry.in_race
     ]

@@ -49,6 +49,11 @@ def test_contenders_that_are_far_apart_need_fewer_rounds(clock, monkeypatch, riv
     assert rounds / 2 < taken <= rounds
 
 
+def test_what_the_copies_write_is_no_reason_to_time_a_race_again(clock):
+    race = gpukit.race({"work": lambda: clock.takes(400)}, nbytes=64, budget=0)
+    assert len(race["work"].samples) == MIN_ROUNDS <= clock.order.count(400) < 2 * MIN_ROUNDS
+
+
 def test_the_limit_is_the_faster_copy_and_small_work_shows_an_empty_launch(clock):
     race = gpukit.race({"work": lambda: clock.takes(4)}, nbytes=64, budget=0)
     assert race["copy limit"] is race["memcpy"] and race.timed("empty launch")

@@ -398,5 +398,12 @@ class Contender:
                 state.filled |= outputs
 
 
+class Baseline(Contender):
+    """A copy or an empty launch has only gpukit's arrays, which are neither saved nor watched."""
+
+    def _search(self) -> list[tuple[str, Any]]:
+        return []
+
+
 def contenders_of(state: RaceState, functions: Any) -> list[Contender]:
     return [Contender(state, Entry(name), function) for name, function in functions.items()]
