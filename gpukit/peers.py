@@ -52,17 +52,18 @@ def compiled(function: Callable[..., Any]) -> Recipe:
         warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
         torch.compiler.reset()  # Without this, it would quietly run eagerly after a few shapes.
         inductor = library("torch._inductor.compile_fx").compile_fx
-        graphs = []
+        has_compiled = False
 
         def backend(graph: Any, inputs: Any) -> Any:
-            graphs.append(inductor(graph, inputs))
-            return graphs[-1]
+            nonlocal has_compiled
+            has_compiled = True
+            return inductor(graph, inputs)
 
         optimised = torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
 
         def work() -> Any:
             result = optimised(*tensors)
-            if not graphs:  # It does so for bfloat16 on a T4, or if it has been switched off.
+            if not has_compiled:  # It is so for bfloat16 on a T4, or if it has been switched off.
                 raise UnavailableError("torch.compile compiled nothing, and ran it eagerly")
             return result
 
