@@ -94,7 +94,7 @@ class Verdict(BaseModel):
     def remark(self) -> str:
         """This goes beside the outcome, and says what else a reader should know of it."""
         precision = ""
-        if self.outcome == "inconclusive":
+        if self.outcome == "inconclusive" and self.measured and self.measured.has_interval:
             precision = "The interval lies across the edge between two verdicts."
         if self.outcome == "no difference" and self.measured:
             precision = f"No difference beyond {self.measured.reach:.1%}."
