@@ -40,13 +40,15 @@ struct Mailbox {
   } boxes[BOXES];
 
   __device__ void open(const Place& place) {
-    const bool opens = place.leads() && place.lane < BOXES;
+    const bool opens = place.leads() && place.lane == 0;
 #if CLUSTER > 1
-    if (opens) open_counter(&boxes[place.lane].counter);
+#pragma unroll 1
+    for (int i = 0; opens && i < BOXES; ++i) open_counter(&boxes[i].counter);
     cluster_arrive();
     cluster_wait();
 #else
-    if (opens) open_counter(&boxes[place.lane].counter, STRIPS);
+#pragma unroll 1
+    for (int i = 0; opens && i < BOXES; ++i) open_counter(&boxes[i].counter, STRIPS * WARP);
     __syncthreads();
 #endif
   }
@@ -68,11 +70,8 @@ struct Mailbox {
     });
 #else
     if (place.lane % 8 == 0) letter.sums[place.lane / 8] = sum;
-    __syncwarp();
-    if (place.lane == 0) {
-      letter.origin = mine.origin;
-      count_arrival(&box.counter);
-    }
+    if (place.lane == 0) letter.origin = mine.origin;
+    count_arrival(&box.counter);
 #endif
   }
 

@@ -64,15 +64,22 @@ def test_shapes(ring, dtype, shapes):
         check(ring, sloping(shape, dtype))
 
 
+@pytest.mark.parametrize("ring", [TEAMS, CLUSTER])
+@pytest.mark.paths
+def test_so_many_turns_that_each_slot_and_mailbox_is_used_again(ring, monkeypatch):
+    monkeypatch.setattr("gpukit.ops.planners.ring.resident_groups", lambda *_: 2)
+    check(ring, sloping((45, 764), "float32"))
+
+
 @pytest.mark.paths
 def test_without_a_weight():
     check(TEAMS, sloping((51, 768), "float32"), weighted=False)
 
 
 @pytest.mark.parametrize(
-    ("length", "offset", "takes_it"), [(640, 0, True), (640, 1, False), (648, 0, False)]
+    ("length", "offset", "takes_it"), [(640, 0, True), (640, 1, False), (656, 0, False)]
 )
-def test_the_ring_takes_only_rows_of_whole_sectors(length, offset, takes_it):
+def test_the_ring_takes_only_rows_that_are_aligned(length, offset, takes_it):
     x, dy = (normal((30, length), "float16", seed) for seed in range(2))
     shifted = gpukit.to_device(np.r_[np.zeros(offset, "float16"), x.ravel()])[offset:]
     with watching() as watch:
@@ -143,7 +150,7 @@ def test_the_bits_are_the_same_in_whatever_order_threads_run(monkeypatch, ring, 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 def test_on_an_h100_a_launch_holds_its_row_with_few_idle_lanes(dtype):
-    for length in range(448, 40_000, 16):
+    for length in range(448, 40_000, 64):
         job = RingJob(Slices(4096, length), np.dtype(dtype), H100)
         ring = plan(job)
         assert job.vectors <= ring.cluster * ring.warps * ring.items * 32 < 1.5 * job.vectors

@@ -14,10 +14,11 @@ from gpukit.device.interface import Limits
 from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of
 from gpukit.ops.arguments import real_dtype
 from gpukit.ops.planners.launches import Launcher, resident_groups
-from gpukit.ops.planners.reduction import SECTOR_BYTES, Slices, blocks_that_fit
+from gpukit.ops.planners.reduction import CACHE_LINE_BYTES, SECTOR_BYTES, Slices, blocks_that_fit
 
 VECTOR_BYTES = 16
 FEWEST_VECTORS = 56  # A shorter row leaves too many of its warp's lanes idle.
+LONG_BYTES = 16_384  # A longer row would need a cluster of tuned_backward.cu, which is slow.
 STAGES = 3  # A fourth gains nothing.
 SCHEDULERS = 4  # A multiprocessor shares out its warps, and its registers, among this many.
 # For each itemsize, a thread with so many items needs this many registers.
@@ -67,10 +68,11 @@ class RingJob(NamedTuple):
 def plan(job: RingJob) -> Ring | None:
     """Return the launch, or None if tuned_backward.cu is to take these rows.
 
-    That kernel is as fast or faster where rows start within a sector.
+    That kernel can be the faster where rows start within a sector, or short ones within a line.
     """
-    whole_sectors = job.rows.length * job.dtype.itemsize % SECTOR_BYTES == 0
-    if not (job.limits.since_hopper and whole_sectors and job.vectors >= FEWEST_VECTORS):
+    row_bytes = job.rows.length * job.dtype.itemsize
+    is_aligned = row_bytes % (SECTOR_BYTES if row_bytes > LONG_BYTES else CACHE_LINE_BYTES) == 0
+    if not (job.limits.since_hopper and is_aligned and job.vectors >= FEWEST_VECTORS):
         return None
     return min(candidates(job), key=_rank, default=None)
 
@@ -89,11 +91,12 @@ def _rank(ring: Ring) -> tuple[float, ...]:
     """Take the smallest cluster whose blocks have two teams, and then the fewest instructions.
 
     A block with one team writes twice the partial sums. A cluster of 16 leaves multiprocessors
-    idle, so it comes last. A warp's turn costs its items and about one more.
+    idle, so it comes last. A warp's turn costs its items, and one more for each 32 letters.
     """
     cluster = ring.cluster if ring.teams > 1 else -ring.cluster
     busiest = ceil_div(ring.teams * ring.warps, SCHEDULERS)
-    instructions_per_row = busiest * (ring.items + 1) / ring.teams
+    turn = ring.items + ceil_div(ring.cluster * ring.warps, WARP)
+    instructions_per_row = busiest * turn / ring.teams
     return ring.cluster > 8, ring.teams == 1, cluster, instructions_per_row, -ring.threads
 
 
