@@ -1,6 +1,7 @@
 """The rules, on what benchmarks/causes.py recorded on an H200."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from gpukit.results.race import Race
 from gpukit.results.timing import Conditions, NotMeasured, Peak, Timing
 
 RECORDED = json.loads(Path(__file__).with_name("planted.json").read_text())["races"]
+CHANGES = json.loads(Path(__file__).with_name("planted_pytorch.json").read_text())["races"]
 CAUSES = {name: race.pop("cause") for name, race in RECORDED.items()}
 MISSED = "second/logistic"  # Its last wave costs 8%, which is too little for the rule.
 # One pair of each cause will do for the tests that are slow, or that ask nothing of the rules.
@@ -33,6 +35,14 @@ def test_a_planted_fault_is_named_first_whichever_way_it_is_asked(fault):
     one, other = race.explain("clean", over="planted"), race.explain("planted", over="clean")
     assert one.causes == [CAUSES[fault]] * (fault != MISSED) and one.causes == other.causes
     assert one.headline.startswith("planted takes") and "e+" not in str(one)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_in_pytorch_or_triton_has_its_kernel_first_and_no_false_cause(change):
+    fields = dict(CHANGES[change])
+    kernel, true_causes = fields.pop("kernel"), fields.pop("true_causes")
+    found = Race.model_validate(fields).explain("clean", over="planted")
+    assert re.search(kernel, found.rows[0]["kernel"]) and set(found.causes) <= set(true_causes)
 
 
 @pytest.mark.parametrize("fault", ONE_OF_EACH)
@@ -132,7 +142,8 @@ def test_advice_is_only_for_the_users_own_kernel(is_users):
 
 @pytest.mark.parametrize("fault", ["more instructions", "shared memory traffic"])
 def test_two_algorithms_of_a_library_get_their_differences_and_no_cause(fault):
-    slow = kernel_of(fault, name="cutlass::Kernel2<cutlass_75_tensorop_gemm_align1>(Params)")
+    name = "cutlass::Kernel2<cutlass_75_tensorop_gemm_align1>(Params)"
+    slow = kernel_of(fault, name=name, is_users=False)
     found = explained([slow], [kernel_of(fault, "clean", name="nvjet_sm90_hsh_128x256")])
     assert found.causes == [] and "differs most in these" in str(found)
     assert (
