@@ -108,7 +108,7 @@ def measure(
             timed_forms = {each: runner.work for each, runner in runners.items()}
 
             conditions = _time(everyone, cold, budget, seed, heavy)
-            sample_eager_calls(list(runners.values()), seed)
+            sample_eager_calls(list(runners.values()), budget, seed)
             if not referee.check_again(timed_forms):
                 # An array was changing between samples. From now on it is restored.
                 conditions = _time(everyone, cold, budget, seed, heavy)

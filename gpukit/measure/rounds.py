@@ -100,7 +100,7 @@ def sample_rounds(
     return monitor.conditions(dropped_rounds=taken - len(rounds))
 
 
-def sample_eager_calls(runners: Sequence[Sampled], seed: int | None) -> None:
+def sample_eager_calls(runners: Sequence[Sampled], budget: float, seed: int | None) -> None:
     """Time plain calls if the host may bind anybody. A host has slow spells, so this has rounds."""
     gpu_us = {
         runner: median(runner.entry.measured.samples).value
@@ -113,7 +113,7 @@ def sample_eager_calls(runners: Sequence[Sampled], seed: int | None) -> None:
     samples: dict[Sampled, list[float]] = {runner: [] for runner in gpu_us}
     order = list(samples)
     shuffler = np.random.default_rng(seed)
-    deadline = time.perf_counter() + EAGER_SECONDS
+    deadline = time.perf_counter() + min(EAGER_SECONDS, budget)
     for done in range(1, MIN_ROUNDS + 1):
         for runner in (order[index] for index in shuffler.permutation(len(order))):
             samples[runner].append(runner.sample_eager(gpu_us[runner]))
