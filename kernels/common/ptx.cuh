@@ -128,7 +128,6 @@ template <int PENDING>
 __device__ void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 #else
 __device__ inline void copy_async(void* to, const void* from) { *(uint4*)to = __ldg((const uint4*)from); }
-__device__ inline void copy_async_if(bool wanted, void* to, const void* from) { if (wanted) copy_async(to, from); }
 __device__ inline void commit_copies() {}
 template <int PENDING>
 __device__ void await_copies() {}

@@ -37,18 +37,14 @@ struct Vector {
 
   // Returns the elements from `phase` on, of two adjacent vectors of 16 bytes. Registers cannot be
   // indexed, so the words are shifted by each bit of the distance in turn.
-  __device__ static Vector straddling(Vector low, Vector high, int phase) {
-    auto words = bit_cast<Array<unsigned, 8>>(Array<Vector, 2>{{low, high}});
+  __device__ static Vector load_straddling(const T* from, int phase) {
+    auto words = bit_cast<Array<unsigned, 8>>(Array<Vector, 2>{{load_cached(from), load_cached(from + N)}});
     const int bytes = phase * sizeof(T);
     repeat<6>([&](int i) { words[i] = bytes & 8 ? words[i + 2] : words[i]; });
     repeat<5>([&](int i) { words[i] = bytes & 4 ? words[i + 1] : words[i]; });
     return {bit_cast<Bits>(tabulate<4>([&](int i) {
       return unsigned(((unsigned long long)words[i + 1] << 32 | words[i]) >> 8 * (bytes & 2));
     }))};
-  }
-
-  __device__ static Vector load_straddling(const T* from, int phase) {
-    return straddling(load_cached(from), load_cached(from + N), phase);
   }
 
   // Loads a vector that may jut out of its array. This is slow, and gives zeros outside.
