@@ -79,4 +79,5 @@ def test_every_kernel_compiles(architecture, monkeypatch):
     ]:
         device.load(source.assemble(files.KERNELS / f"{file}.cu", name, sizes))
     missed = {path.name for path in set(files.KERNELS.rglob("*.cu*")) - device.read}
-    assert missed == (set() if device.limits.cluster > 1 else {"tuned_long.cu"})
+    since_hopper = {"tuned_long.cu", "ring_backward.cu", "ring.cuh", "mailbox.cuh"}
+    assert missed == (set() if device.limits.since_hopper else since_hopper)
