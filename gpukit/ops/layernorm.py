@@ -109,7 +109,7 @@ def layernorm_backward(
     """Return the gradients for ``x``, the weight and the bias, with the same bits on every run.
 
     A weight of None counts as ones. A constant float16 row's gradient saturates where it would
-    overflow. On an H100, rows of over about 131,072 elements (65,536 in float64) are read twice.
+    overflow. On an H100, rows of over 131,072 elements (65,536 in float64) may be read twice.
     """
     choose({"tuned": VARIANTS["tuned"]}, variant)
     given = floating(x, "x")

@@ -425,6 +425,8 @@ def largest_differences(slower: Counts, faster: Counts) -> list[str]:
         elif name.endswith("_pct"):  # How busy a unit is follows from the others.
             if name.startswith("stall") and mine > theirs + 10:
                 worse[name] = _ratio(mine, theirs)
+        elif name == "shared_accesses" and _shared_share_of_l1(slower) < 0.1:
+            continue  # A kernel that has no shared memory still counts a few for each warp.
         elif name.startswith("sectors_per") or mine > slower.get("instructions", 0) / 100:
             worse[name] = _ratio(mine, theirs)
     chosen = sorted((n for n in worse if worse[n] >= 1.1), key=lambda n: (-worse[n], n))[:3]

@@ -236,8 +236,8 @@ class Difference:
         us = f"{readable(first.extra_us)} µs"
         if not first.other:
             return f"Only {self.slower} runs {first.name}, which takes {us}."
-        mine, _, theirs = first.name.partition(" / ")
-        than = f" than {theirs} does in {self.faster}" if theirs else ""
+        mine, *theirs = first.names
+        than = f" than {theirs[0]} does in {self.faster}" if theirs else ""
         return f"In {self.slower}, {mine} takes {us} longer{than}."
 
     def _why_uncounted(self) -> str:

@@ -92,8 +92,13 @@ class Match(NamedTuple):
     other: KernelRun | None
 
     @property
+    def names(self) -> list[str]:
+        """There are two only if the kernels are called differently."""
+        return list(dict.fromkeys(_shortened(each.short_name) for each in self if each))
+
+    @property
     def name(self) -> str:
-        return " / ".join(dict.fromkeys(_shortened(each.short_name) for each in self if each))
+        return " / ".join(self.names)
 
     @property
     def extra_us(self) -> float:

@@ -281,3 +281,12 @@ def test_the_limit_is_whichever_binds(copy_us, binding):
     assert row.of_limit == pytest.approx(binding / row.us, rel=0.01)
     assert row.tflop_per_s == pytest.approx(5e3 / row.us)
     assert "TFLOP/s" in race.roofline().get_suptitle()
+
+
+def test_kernels_without_shared_memory_are_not_said_to_differ_in_it():
+    fields = {k: v for k, v in CHANGES["two passes"].items() if k not in ("kernel", "true_causes")}
+    race = Race.model_validate(fields)
+    for kernel in (*race["planted"].kernels, *race["clean"].kernels):
+        kernel.counters = without_shared_units(kernel.counters)
+    said = str(race.explain("clean", over="planted"))
+    assert "differs most in these" in said and "shared_accesses" not in said

@@ -59,6 +59,7 @@ class RingJob(NamedTuple):
         return self.rows.length * self.dtype.itemsize // VECTOR_BYTES
 
     def fits(self, ring: Ring) -> bool:
+        """A team has four mailboxes, each with a barrier and five numbers from every warp."""
         letters = ring.cluster * ring.warps * 5 * real_dtype(self.dtype).itemsize
         mailboxes = ring.teams * 4 * (letters + 16)  # These are static, so they get 48 kB at most.
         room = min(self.limits.shared_bytes - ring.shared_bytes, 48 * 1024)
@@ -90,8 +91,9 @@ def candidates(job: RingJob) -> Iterator[Ring]:
 def _rank(ring: Ring) -> tuple[float, ...]:
     """Take the smallest cluster whose blocks have two teams, and then the fewest instructions.
 
-    A block with one team writes twice the partial sums. A cluster of 16 leaves multiprocessors
-    idle, so it comes last. A warp's turn costs its items, and one more for each 32 letters.
+    A narrow share of the row means few partial sums, so failing two teams, the largest cluster is
+    best. But one of 16 leaves multiprocessors idle, and comes last. In each turn a warp works
+    through its items, and then joins the statistics of its team's warps, 32 at a time.
     """
     cluster = ring.cluster if ring.teams > 1 else -ring.cluster
     busiest = ceil_div(ring.teams * ring.warps, SCHEDULERS)
