@@ -3,8 +3,11 @@
 import ctypes
 import functools
 import hashlib
+import os
 import re
+import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,22 +87,32 @@ def compiled(
     compiler: str,
     build: Callable[[], bytes],
     still_holds: Callable[[bytes], bool] = bool,
-) -> tuple[Path, bytes]:
-    """Return the binary from the disk cache. Build it first if it is absent, damaged or stale."""
+) -> bytes:
+    """Return the binary from the disk cache. Build it first if it is absent, damaged or stale.
+
+    The cache may lose a file at any time, so no caller learns its path.
+    """
     key = hashlib.sha256(f"{compiler}\n{source.text}".encode()).hexdigest()[:32]
     path = files.cache_folder("kernels") / key
-    try:
+    stored = b""
+    with suppress(OSError):
         stored = path.read_bytes()
-    except FileNotFoundError:
-        stored = b""
-    # The checksum goes at the end, where a loader that opens the file itself ignores it.
+        os.utime(path)  # A full cache loses what has not been used for longest.
     binary = stored[:-32]
     checksum = stored[-32:]
     if hashlib.sha256(binary).digest() != checksum or not still_holds(binary):
         binary = build()
         files.evict(path.parent, keep=MAX_CACHED - 1)
         files.write_to_cache(path, binary + hashlib.sha256(binary).digest())
-    return path, binary
+    return binary
+
+
+def load_library(binary: bytes, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
+    """Load a shared library from a file of its own, so that it shares no variable with another."""
+    with tempfile.NamedTemporaryFile(dir=files.cache_folder("loading")) as copy:
+        copy.write(binary)
+        copy.flush()
+        return ctypes.CDLL(copy.name, mode)
 
 
 def compile_error(source: Source, log: str) -> CompileError:
@@ -117,7 +130,6 @@ def compile_error(source: Source, log: str) -> CompileError:
     return CompileError(text)
 
 
-@functools.cache
 @functools.cache
 def demangle(symbol: str) -> str:
     """Return a C++ symbol as it was written."""

@@ -1,6 +1,8 @@
 """A long run must not fill the GPU or the disk."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,16 +14,40 @@ from gpukit.device import source
 ADD = 'extern "C" __global__ void add(float* x) { x[0] += AMOUNT; }'
 
 
-def test_a_full_disk_cache_loses_its_oldest_kernels(tmp_path, monkeypatch):
+def test_a_full_disk_cache_loses_the_kernels_that_were_not_used_for_longest(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUKIT_CACHE", str(tmp_path))
     monkeypatch.setattr(source, "MAX_CACHED", 8)
-    paths = []
-    for number in range(50):
+    cache, builds = files.cache_folder("kernels"), []
+
+    def use(number):
+        for path in cache.iterdir():  # A minute goes by.
+            os.utime(path, (0, path.stat().st_mtime - 60))
         text = source.assemble(ADD, "add", {"AMOUNT": number})
-        paths.append(source.compiled(text, "a compiler", lambda: b"binary")[0])
-        os.utime(paths[-1], (number, number))
-    kept = set(files.cache_folder("kernels").iterdir())
-    assert 4 <= len(kept) <= 8 and kept == set(paths[-len(kept) :])
+        source.compiled(text, "a compiler", lambda: builds.append(number) or b"binary")
+
+    for number in range(50):
+        use(number)
+        use(0)
+    use(45)
+    use(1)
+    assert builds == [*range(50), 1]
+    assert len(list(cache.iterdir())) == 8
+
+
+def test_the_cache_may_be_deleted_while_a_notebook_runs(tmp_path):
+    (tmp_path / "add.cu").write_text(ADD)
+    script = """
+import shutil, gpukit, numpy as np
+x = gpukit.to_device(np.float32([0]))
+for amount in (1, 20):
+    gpukit.Kernel("add.cu", "add", AMOUNT=amount)(x, grid=1, block=1)
+    shutil.rmtree("cache")
+    gpukit.Module("add.cu", defines={"AMOUNT": 100 * amount}).kernel("add")(x, grid=1, block=1)
+print(x.get()[0])
+"""
+    environment = os.environ | {"GPUKIT_CACHE": "cache"}
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
+    assert float(printed) == 2121
 
 
 @pytest.mark.gpu

@@ -71,10 +71,10 @@ def test_the_disk_cache_spares_the_compiler_and_survives_damage(tmp_path, monkey
     def fetch():
         return source.compiled(text, "compiler", lambda: builds.append(1) or b"binary")
 
-    path, _ = fetch()
-    assert fetch()[1] == b"binary" and len(builds) == 1
+    assert fetch() == fetch() == b"binary" and len(builds) == 1
+    (path,) = (tmp_path / "kernels").iterdir()
     path.write_bytes(path.read_bytes()[:-5])
-    assert fetch()[1] == b"binary" and len(builds) == 2
+    assert fetch() == b"binary" and len(builds) == 2
 
 
 def test_bad_launches_are_refused():

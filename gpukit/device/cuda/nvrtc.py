@@ -66,7 +66,7 @@ def compile_cubin(source: Source, architecture: str) -> tuple[str, bytes]:
     if sanitizer.active():
         options.append("-lineinfo")
     compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {options} {_STANDARD} {_installed_headers()}"
-    _, stored = compiled(source, compiler, lambda: _either_way(source, options + _includes()))
+    stored = compiled(source, compiler, lambda: _either_way(source, options + _includes()))
     symbol, cubin = stored.split(b"\n", 1)
     return symbol.decode(), cubin
 

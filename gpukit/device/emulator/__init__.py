@@ -24,7 +24,7 @@ from gpukit.device.arrays import host_array, upload, view_of
 from gpukit.device.emulator.compiler import WITH_HOOKS, HostCompiler, headers, with_dynamic_shared
 from gpukit.device.interface import Allocation, Device, Gemm, Geometry, Ledger, Limits, Work
 from gpukit.device.ownership import Usage, this_thread
-from gpukit.device.source import Source, compile_error, compiled
+from gpukit.device.source import Source, compile_error, compiled, load_library
 from gpukit.device.transfer import to_host
 from gpukit.errors import CompileError, DeviceError, OutOfMemoryError, UnavailableError
 
@@ -65,7 +65,7 @@ def _queued(method: Callable[..., Any]) -> Callable[..., None]:
     return queue
 
 
-def _build(source: Source, text: str, flags: list[str], mode: int = 0) -> tuple[ctypes.CDLL, bytes]:
+def _build(source: Source, text: str, flags: list[str]) -> bytes:
     command = [os.environ.get("CXX", "g++"), *_FLAGS, *flags, f"-I{_HERE}", f"-I{_HERE}/include"]
 
     def run(words: list[Any]) -> None:
@@ -84,14 +84,19 @@ def _build(source: Source, text: str, flags: list[str], mode: int = 0) -> tuple[
             run([*(word for word in command if word != WITH_HOOKS), code, "-o", library])
             return library.read_bytes()
 
-    path, binary = compiled(source, f"{command} {headers()} {text[:30]}", build)
-    return ctypes.CDLL(str(path), mode), binary
+    return compiled(source, f"{command} {headers()} {text[:30]}", build)
+
+
+@functools.cache
+def _runtime_binary() -> bytes:
+    source = Source("the emulator", (_HERE / "runtime.cpp").read_text(), {}, "runtime.cpp")
+    # By this name, a Module that was linked with a copy finds the one that is loaded.
+    return _build(source, source.text, ["-O2", "-Wl,-soname,libgpukit_emulator.so"])
 
 
 @functools.cache
 def _runtime() -> ctypes.CDLL:
-    source = Source("the emulator", (_HERE / "runtime.cpp").read_text(), {}, "runtime.cpp")
-    return _build(source, source.text, ["-O2"], ctypes.RTLD_GLOBAL)[0]
+    return load_library(_runtime_binary(), ctypes.RTLD_GLOBAL)
 
 
 class EmulatedFunction:
@@ -102,10 +107,10 @@ class EmulatedFunction:
         # The standard headers are slow, and may clash with a kernel's own definitions.
         try:
             lean = [*flags, "-nodefaultlibs"]  # The runtime has loaded those libraries.
-            built = _build(source, f'#include "cuda.h"\n{text}', lean)
+            self.binary = _build(source, f'#include "cuda.h"\n{text}', lean)
         except CompileError:
-            built = _build(source, f'#include "standard.h"\n{text}', flags)
-        self._library, self.binary = built
+            self.binary = _build(source, f'#include "standard.h"\n{text}', flags)
+        self._library = load_library(self.binary)
         self._name = f"{source.name} ({source.label})"
         self._cluster = device.limits.cluster
         self._device = device
@@ -237,7 +242,8 @@ class Emulator(Device):
     def compiler(self) -> HostCompiler:
         # Launchers may throw, and exports.h is what hides a Module's names.
         flags = [f for f in _KERNEL_FLAGS if f not in ("-fno-exceptions", "-fvisibility=hidden")]
-        return HostCompiler([*_FLAGS, *flags], _runtime()._name)
+        _runtime()
+        return HostCompiler([*_FLAGS, *flags], _runtime_binary())
 
     def run_module(self, name: str, run: Callable[[], bytes], for_a_gpu: bool) -> bytes:
         if for_a_gpu:

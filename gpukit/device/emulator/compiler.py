@@ -1,6 +1,7 @@
 """A Module's source for the emulator: each ``kernel<<<...>>>(...)`` becomes plain C++."""
 
 import functools
+import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -33,11 +34,11 @@ def with_dynamic_shared(text: str) -> str:
 
 
 class HostCompiler(Nvcc):
-    def __init__(self, flags: list[str], runtime: str) -> None:
+    def __init__(self, flags: list[str], runtime: bytes) -> None:
         self.system = HERE
         self._runtime = runtime
         self.command = [os.environ.get("CXX", "g++"), *flags, f"-I{HERE / 'include'}"]
-        self.identity = f"{self.command} {headers()} {runtime}"
+        self.identity = f"{self.command} {headers()} {hashlib.sha256(runtime).hexdigest()}"
 
     def options(self, flags: Sequence[str]) -> list[str]:
         """Keep those of nvcc's flags that mean the same to the host's compiler."""
@@ -70,4 +71,6 @@ class HostCompiler(Nvcc):
         folders = [f"-rpath={Path(each[2:]).resolve()}" for each in libraries if each[1] == "L"]
         for_linker = [f"-Wl,{word}" for word in (*linker, *folders)]
         own = [each for each in libraries if not _CUDA_LIBRARY.match(each)]
-        return self.run(*objects, self._runtime, *own, *for_linker, "-o", result)
+        runtime = result.with_name("runtime.so")
+        runtime.write_bytes(self._runtime)
+        return self.run(*objects, runtime, *own, *for_linker, "-o", result)

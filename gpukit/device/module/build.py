@@ -14,10 +14,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpukit import digests, files
+from gpukit import digests
 from gpukit.device.module import declarations
 from gpukit.device.module.declarations import FUNCTION, KERNEL, VARIABLE
-from gpukit.device.source import Source, compiled, defined
+from gpukit.device.source import Source, compiled, defined, load_library
 from gpukit.errors import CompileError
 from gpukit.paths import label_of, side_of
 
@@ -194,7 +194,7 @@ class Unit:
             lines += [f"gpukit_module::{_EXPORTERS[kind]}(gpukit_to[{number}], {_address(name)});"]
         source = Source("", "\n".join([*lines, "}\n"]), self.read, self.label)
         key = f"{self.compiler.identity} {self._options} {self._contents}"
-        _, stored = compiled(source, key, lambda: self._run(self._build, source.text), _links_hold)
+        stored = compiled(source, key, lambda: self._run(self._build, source.text), _links_hold)
         facts, binary = _parts_of(stored)
         linked = {Path(name): digest for name, digest in facts["linked"].items()}
         own = {path: digest for path, digest in linked.items() if not self._is_system(path)}
@@ -292,7 +292,7 @@ class Export(ctypes.Structure):
 
 
 class Library:
-    """A built module. It is loaded from a file of its own, so it shares no variable with others."""
+    """A built module, loaded into this process."""
 
     def __init__(
         self,
@@ -307,12 +307,10 @@ class Library:
         for path, digest in linked.items():
             if ".so" in path.suffixes:
                 _require_first_of_its_name(path, digest)
-        with tempfile.NamedTemporaryFile(dir=files.cache_folder("loading"), buffering=0) as copy:
-            copy.write(binary)
-            try:
-                loaded = ctypes.CDLL(copy.name)
-            except OSError as error:
-                raise CompileError(f"the module does not load: {error}") from None
+        try:
+            loaded = load_library(binary)
+        except OSError as error:
+            raise CompileError(f"the module does not load: {error}") from None
         exports = (Export * len(names))()
         loaded.gpukit_export(exports)
         self.exports = dict(zip(names, exports, strict=True))
