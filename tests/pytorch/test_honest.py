@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import random
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -279,3 +281,28 @@ def test_a_compiled_function_that_ran_eagerly_is_said_to_have():
         assert ran_eagerly(7) == ["compiled", "in part"] and ran_eagerly(4) == []
     with torch.compiler.set_stance("force_eager"):
         assert ran_eagerly(4) == ["compiled", "in part"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_ran_compiled_is_not_said_to_have_run_eagerly_and_no_profile_hook_is_set():
+    def broken(model, x):
+        y = model(x)
+        torch._dynamo.graph_break()
+        return y.sin()
+
+    def watched(model, x):
+        hooks.append(sys.getprofile())
+        return compiled(model, x)
+
+    def with_a_new_graph(model, x):  # Each call is compiled again, until Dynamo would give up.
+        return scaled(model(x), next(numbers)).sin()
+
+    hooks, numbers = [], map(str, itertools.count())
+    compiled = torch.compile(broken, backend="eager")
+    scaled = torch.compile(lambda y, text: y * bool(text), backend="eager")
+    works = {"eager": broken, "compiled": watched, "again": with_a_new_graph}
+    with torch._dynamo.config.patch(cache_size_limit=100):
+        race, _ = verify(gpukit.Trial(works, "eager", args=(nn.Linear(4, 4).to(DEVICE), randn(4))))
+    assert [race[name].ran_eagerly for name in works] == [False] * 3
+    assert set(hooks) == {sys.getprofile()}
+    assert torch._dynamo.eval_frame.set_guard_complete_hook(None) is None

@@ -257,9 +257,8 @@ class Contender:
         watched = guards.Watched(self.reach, self.outputs, state.private, margins)
         with self._turn(self.outputs), for_nsight(self.entry.name):
             pytorch.apply_settings(state.settings | self.entry.switched)
-            work = work or self.work
-            work, called = pytorch.record_calls(work) if order == 1 else (work, [])
-            result, watch, stray = guards.call_guarded(work, watched, order)
+            with pytorch.CompiledCalls() as compiled:
+                result, watch, stray = guards.call_guarded(work or self.work, watched, order)
         if stray:
             del result  # The traceback would keep its memory.
             raise WrongResult(stray)
@@ -267,7 +266,7 @@ class Contender:
             self._accepted = self._signature(result)
             self.entry.draws = state.snapshot.drew()
             self._record(result, watch)
-            self.entry.measured.ran_eagerly = pytorch.ran_eagerly(called)
+            self.entry.measured.ran_eagerly = compiled.ran_eagerly
         return self._outcome(result)
 
     def _state(self, arguments: Arguments | None = None, every: bool = False) -> dict[str, Parts]:

@@ -1,12 +1,8 @@
 """PyTorch's switches for precision, which hold for the whole process, and what it has compiled."""
 
-import cProfile
-import functools
 import operator
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from types import CodeType
 from typing import Any
 
 Settings = dict[str, Any]
@@ -61,40 +57,33 @@ def apply_settings(wanted: Settings) -> None:
         now = read_settings()
 
 
-def record_calls(work: Callable[[], Any]) -> tuple[Callable[[], Any], list[CodeType]]:
-    """Return ``work``, and a list that it fills with the code that it runs, for ``ran_eagerly``."""
-    called: list[CodeType] = []
-    if "torch._dynamo" not in sys.modules or sys.getprofile():
-        return work, called
+class CompiledCalls:
+    """Within this context, Dynamo tells whether it found compiled code for each frame."""
 
-    def noted() -> Any:
-        profile = cProfile.Profile(builtins=False)  # Dynamo would try to compile a Python hook.
-        try:
-            profile.enable()
-        except ValueError:  # Another profiler is running.
-            return work()
-        try:
-            return work()
-        finally:
-            profile.disable()
-            called.extend(e.code for e in profile.getstats() if isinstance(e.code, CodeType))
+    def __init__(self) -> None:
+        self.ran_eagerly = False  # torch.compile ran nothing compiled, or has given up on a part.
+        self._hits: list[bool] = []
+        dynamo = sys.modules.get("torch._dynamo")
+        has_hook = dynamo and hasattr(dynamo.eval_frame, "set_guard_complete_hook")
+        self._dynamo: Any = dynamo if has_hook else None
 
-    return noted, called
+    def __enter__(self) -> "CompiledCalls":
+        if self._dynamo:
+            self._before = self._counts()
+            self._usual = self._dynamo.eval_frame.set_guard_complete_hook(self._after_guards)
+        return self
 
+    def __exit__(self, *error: object) -> None:
+        if self._dynamo:
+            self._dynamo.eval_frame.set_guard_complete_hook(self._usual)
+            calls, graphs = map(operator.sub, self._counts(), self._before)
+            self.ran_eagerly = bool(calls and not graphs) and set(self._hits) != {True}
 
-def ran_eagerly(called: list[CodeType]) -> bool:
-    """Say whether torch.compile was called and ran nothing compiled, or has given up on a part."""
-    if not called or _compile_wrapper() not in called:
-        return False
-    dynamo = sys.modules["torch._dynamo"]
-    versions = (len(dynamo.eval_frame._debug_get_cache_entry_list(code)) for code in called)
-    is_compiled = any(code in dynamo.utils.orig_code_map for code in called)
-    return not is_compiled or max(versions) >= dynamo.config.cache_size_limit
+    def _after_guards(self, hit: bool) -> bool:
+        self._hits.append(hit)
+        return bool(self._usual(hit)) if self._usual else hit
 
-
-@functools.cache
-def _compile_wrapper() -> CodeType | None:
-    """Every function that torch.compile returns has this code."""
-    with suppress(RuntimeError):  # It does not support every Python.
-        return sys.modules["torch"].compile(lambda: None, backend="eager").__code__  # type: ignore[no-any-return]
-    return None
+    def _counts(self) -> tuple[int, int]:
+        """Return how often a function of torch.compile's has been called, and has made a graph."""
+        calls = self._dynamo.mutation_guard.GenerationTracker.generation
+        return calls, self._dynamo.utils.counters["stats"]["unique_graphs"]
