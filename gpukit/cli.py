@@ -184,8 +184,8 @@ def compare(old: Path, new: Path, threshold: str, format: str, out: Path, strict
     if out:
         files.require_writable(out)
         files.require_free(out, "compare", ".md", ".html")
-        files.write_atomically(out / "compare.md", shown.markdown(result))
         files.write_atomically(out / "compare.html", shown.html(result, names))
+        files.write_atomically(out / "compare.md", shown.markdown(result))
     click.echo(shown.html(result, names) if format == "html" else getattr(shown, format)(result))
     if format == "terminal" and (out or not result.same_gpu):
         print(f"Open {out / 'compare.html'}" if out else "Add --out DIR for the figure.")

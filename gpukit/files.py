@@ -26,7 +26,6 @@ MAX_KEPT = 16  # The cache keeps this many checkouts and this many builds, besid
 # A file that holds the mark for its suffix was written by gpukit, and may be replaced.
 _OUR_MARKS = {
     ".html": rb'<body class="gpukit">',
-    ".md": rb"(?s)\A(### .*(Measured on|measured in this run|CPU emulator)|.*\| old .{1,2}s \|)",
     ".csv": rb"\A\W*sweep\b",
     ".ipynb": rb'"papermill": \{',
 }
@@ -99,10 +98,21 @@ def is_foreign(path: Path) -> bool:
     """Say whether a file that gpukit did not write stands where a result would go."""
     if not path.exists():
         return False
+    if path.suffix == ".md":
+        return not _is_our_markdown(path)
     with path.open("rb") as file:  # A user's CSV may be huge, and ours starts with its mark.
         return not re.search(
             _OUR_MARKS[path.suffix], file.read(64 if path.suffix == ".csv" else -1)
         )
+
+
+def _is_our_markdown(path: Path) -> bool:
+    """Markdown is there to be pasted, so the mark is in the file that was written with it."""
+    text = path.read_text(errors="replace").replace("\\", "")
+    is_of_a_run = text.startswith(f"### {path.stem}\n")
+    beside = path.with_suffix(".csv" if is_of_a_run else ".html")
+    is_of_a_comparison = "\n| case | contender |" in text
+    return (is_of_a_run or is_of_a_comparison) and beside.exists() and not is_foreign(beside)
 
 
 def require_free(folder: Path, name: str, *suffixes: str) -> None:

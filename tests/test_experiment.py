@@ -249,3 +249,14 @@ def test_a_table_spells_out_large_numbers_and_has_no_empty_column(monkeypatch):
     table = pd.DataFrame({"us": [352_812.0, 5.91234]}).rename_axis(columns="contender")
     display.show(lambda: table)
     assert re.findall(r"<t[hd]>(.*)</t[hd]>", shown[0]) == ["time (µs)", "352,812", "5.912"]
+
+
+@pytest.mark.parametrize("after_a_run", [False, True])
+@pytest.mark.parametrize("notes", ["### Notes\n\nMeasured on Monday.", "| old µs | new µs |"])
+def test_markdown_is_replaced_only_if_a_run_wrote_it(tmp_path, notes, after_a_run):
+    for _ in range(2 * after_a_run):
+        gpukit.Experiment("my_own", {"out": tmp_path}).finish()
+    (tmp_path / "my_own.md").write_text(notes)
+    with pytest.raises(UsageError, match=r"my_own\.md"):
+        gpukit.Experiment("my_own", {"out": tmp_path})
+    assert (tmp_path / "my_own.md").read_text() == notes
