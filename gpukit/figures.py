@@ -13,7 +13,7 @@ from gpukit.plots.charts import bars, lines, points, stacked
 from gpukit.plots.grids import decision_tree, heat, heat_maps
 from gpukit.plots.layout import canvas, legend, log_scale
 from gpukit.plots.style import palette
-from gpukit.report.templating import table
+from gpukit.report import table
 from gpukit.results.profile import timelines
 from gpukit.results.standing import OURS
 from gpukit.results.sweep import Sweep

@@ -19,7 +19,7 @@ from matplotlib.ticker import LogFormatterMathtext
 from seaborn.axisgrid import Grid
 
 from gpukit.plots import layout, style
-from gpukit.report.templating import macro
+from gpukit.report import macro
 from gpukit.results.claims import Verdict
 from gpukit.results.explanation import Explanation
 from gpukit.results.record import Case

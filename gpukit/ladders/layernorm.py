@@ -19,7 +19,7 @@ from gpukit.device.interface import Work
 from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.device.transfer import to_host
 from gpukit.errors import UnavailableError
-from gpukit.ladders.contenders import is_forward, liger, named_contenders
+from gpukit.ladders import is_forward, liger, named_contenders
 from gpukit.measure.inputs import Sample, random, shifted
 from gpukit.ops.layernorm import BLOCK_SIZES, VARIANTS, layernorm, layernorm_backward
 from gpukit.ops.planners.reduction import Slices

@@ -12,7 +12,7 @@ from gpukit.check.trial import Trial
 from gpukit.device.arrays import to_device
 from gpukit.device.interface import Work
 from gpukit.device.transfer import to_host
-from gpukit.ladders.contenders import named_contenders
+from gpukit.ladders import named_contenders
 from gpukit.measure.inputs import random
 from gpukit.ops.lstm import VARIANTS, lstm, lstm_backward
 from gpukit.peers import library

@@ -8,7 +8,7 @@ from gpukit import reference
 from gpukit.check.matching import matches, on_part
 from gpukit.check.trial import Trial
 from gpukit.device.interface import Work
-from gpukit.ladders.contenders import is_forward, named_contenders
+from gpukit.ladders import is_forward, named_contenders
 from gpukit.measure.inputs import Sample, shifted
 from gpukit.ops.maxout import VARIANTS, maxout, maxout_backward
 from gpukit.ops.planners.reduction import Slices

@@ -12,7 +12,7 @@ from gpukit.check.matching import Check, matches, on_part, rounding_of
 from gpukit.check.trial import Trial
 from gpukit.device.interface import Work
 from gpukit.errors import UnavailableError
-from gpukit.ladders.contenders import is_forward, liger, named_contenders
+from gpukit.ladders import is_forward, liger, named_contenders
 from gpukit.measure.inputs import Sample, shifted
 from gpukit.ops.arguments import one_axis
 from gpukit.ops.softmax import VARIANTS, fold, softmax, softmax_backward

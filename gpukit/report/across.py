@@ -10,8 +10,8 @@ from typing import Any
 
 from gpukit import files
 from gpukit.errors import RecordError, UsageError
+from gpukit.report import render
 from gpukit.report.export import reports_in
-from gpukit.report.templating import render
 from gpukit.results.claims import Verdict
 from gpukit.results.compare import load_run
 from gpukit.results.record import REFEREE

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpukit.report.templating import as_text, render, table
+from gpukit.report import as_text, render, table
 from gpukit.results.record import Case, Record
 from gpukit.results.statistics import Estimate, readable, simultaneous
 from gpukit.results.summary import Summary

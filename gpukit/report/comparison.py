@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from gpukit.report.templating import as_text, render, table as markdown_table
+from gpukit.report import as_text, render, table as markdown_table
 from gpukit.results.compare import FAILURES, Comparison, Row
 from gpukit.results.timing import Timing
 

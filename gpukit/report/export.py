@@ -21,7 +21,7 @@ from pygments.lexers import get_lexer_by_name
 
 from gpukit import files, git
 from gpukit.paths import in_code
-from gpukit.report.templating import render
+from gpukit.report import render
 from gpukit.results.record import REFEREE, source_path
 from gpukit.results.summary import MIME, Summary
 

@@ -14,7 +14,7 @@ import nbformat
 
 from gpukit import files
 from gpukit.errors import UsageError
-from gpukit.report.templating import as_text
+from gpukit.report import as_text
 from gpukit.review import from_function, revisions
 from gpukit.review.from_function import contenders_names, python_parameters
 from gpukit.review.isolated import split_target

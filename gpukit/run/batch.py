@@ -25,8 +25,7 @@ from gpukit.errors import UnavailableError, UsageError
 from gpukit.fingerprint import Fingerprint
 from gpukit.lab import journal
 from gpukit.paths import without_passwords
-from gpukit.report import export
-from gpukit.report.templating import render
+from gpukit.report import export, render
 from gpukit.results.summary import Problem, Summary
 from gpukit.run import notebooks
 

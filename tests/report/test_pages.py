@@ -9,9 +9,8 @@ from bs4 import BeautifulSoup
 
 from gpukit import files
 from gpukit.cli import main
-from gpukit.report import export
+from gpukit.report import export, macro
 from gpukit.report.export import as_html
-from gpukit.report.templating import macro
 from gpukit.results.claims import outcome_of
 from gpukit.results.statistics import Estimate
 from tests.test_cli import gpukit, in_view

@@ -89,6 +89,7 @@ def test_two_gpus_get_a_figure_and_no_regression_verdict(run, tmp_path, cases):
     assert status == 0 and "slower" not in text and "Another GPU" in text
     assert "\nAt the median, the new run on Another GPU takes 3.00× the time" in text
     assert 'alt="At the median, the new run takes 3.0' in page
+    assert run(old, old, "--out", str(tmp_path / "out"))[0] == 0  # Its own files are replaced.
 
 
 def test_labels_stay_text(run):
