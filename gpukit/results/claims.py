@@ -31,6 +31,7 @@ BAND = (0.75, 1.25)  # An effect in this range is of about the claimed size.
 TRACE = 0.1  # A smaller effect than this bears out nothing.
 
 NO_DIFFERENCE = 0.02  # A ratio within this of 1 bears out a claim of no difference.
+_LEVEL = 1 / (1 + NO_DIFFERENCE), 1 + NO_DIFFERENCE
 
 Measure = Callable[[], Estimate]
 Value = TypeVar("Value")
@@ -84,6 +85,15 @@ class Verdict(BaseModel):
         return text.partition(" [")[0] if is_exact else text
 
     @property
+    def band(self) -> str:
+        """These values would reproduce a claim that was made with ``about``."""
+        if "about" not in self.bounds:
+            return ""
+        about = _odds(self.bounds["about"]) if self.share else self.bounds["about"]
+        ends = _LEVEL if about == 1 else sorted(about**power for power in BAND)
+        return "–".join(_shown(end / (1 + end) if self.share else end, self.share) for end in ends)
+
+    @property
     def found(self) -> str:
         """This says what was measured, or why nothing was."""
         if self.kernels_alone and not self.share:
@@ -95,7 +105,7 @@ class Verdict(BaseModel):
         """This goes beside the outcome, and says what else a reader should know of it."""
         precision = ""
         if self.outcome == "inconclusive" and self.measured and self.measured.has_interval:
-            precision = "The interval lies across the edge between two verdicts."
+            precision = "Only part of the interval bears it out."
         if self.outcome == "no difference" and self.measured:
             precision = f"No difference beyond {self.measured.reach:.1%}."
         return " ".join(filter(None, [precision, self.why, self.note]))
@@ -161,7 +171,7 @@ def outcome_of(
     if any(map(math.isnan, measured)):
         return "inconclusive"
     if about == 1:
-        return _against_bounds(measured, 1 / (1 + NO_DIFFERENCE), 1 + NO_DIFFERENCE)
+        return _against_bounds(measured, *_LEVEL)
     if about is None:
         return _against_bounds(measured, above, below)
     return _against_value(measured, about)
@@ -199,17 +209,17 @@ def _against_bounds(measured: Estimate, above: float | None, below: float | None
     return "no difference" if is_any_gain_claimed and measured.reach <= NARROW else "inconclusive"
 
 
+def _odds(share: float) -> float:
+    return math.inf if share >= 1 else max(share, 0) / (1 - share)
+
+
 def _outcome_of_share(
     measured: Estimate, about: float | None, above: float | None, below: float | None
 ) -> Outcome:
     """A share is judged as the ratio of the part to the rest."""
-
-    def odds(share: float) -> float:
-        return math.inf if share >= 1 else max(share, 0) / (1 - share)
-
-    bounds = [None if each is None else odds(each) for each in (about, above, below)]
+    bounds = [None if each is None else _odds(each) for each in (about, above, below)]
     outcome = outcome_of(
-        Estimate(odds(measured.value), odds(measured.low), odds(measured.high)), *bounds
+        Estimate(_odds(measured.value), _odds(measured.low), _odds(measured.high)), *bounds
     )
     return "inconclusive" if outcome == "no difference" else outcome
 

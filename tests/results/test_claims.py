@@ -199,3 +199,16 @@ def test_a_copy_limit_that_did_not_fit_says_so():
     race = Case(sweep="s", parameters={}, timings=copies)
     with pytest.raises(NotMeasured, match="skipped: too large"):
         race.time("copy limit")
+
+
+@pytest.mark.parametrize(
+    ("about", "share"), [(10, False), (0.97, False), (1, False), (0.2, True), (0.76, True)]
+)
+def test_the_band_that_a_page_shows_is_the_one_that_is_judged(about, share):
+    def at(value):
+        return verdict(lambda: Estimate(value, value, value), about=about, share=share)
+
+    low, high = (float(end[:-1]) / (100 if share else 1) for end in at(about).band.split("–"))
+    step = (high - low) / 20
+    values = low - step, low + step, high - step, high + step
+    assert [at(each).outcome == "reproduced" for each in values] == [False, True, True, False]
