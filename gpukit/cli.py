@@ -25,6 +25,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @click.group()
+@click.version_option(package_name="gpukit")
 def app() -> None:
     """Re-run GPU performance discussions, with a verdict on every claim."""
 
@@ -81,7 +82,9 @@ def run(
             print(summary or "UNCHECKED: it never calls lab.finish(), so nothing is known of it.")
         if not (summary and summary.sound):
             all_sound = False
-        click.echo(f"Wrote {folder / notebook.name}.html in {time.monotonic() - began:.0f} s\n")
+        also = f", and {summary.name}.md" if summary and summary.name != notebook.name else ""
+        seconds = time.monotonic() - began
+        click.echo(f"Wrote {folder / notebook.name}.html{also} in {seconds:.0f} s\n")
     if failures < len(plans):
         print(f"Open {files.index_in(folder)}")
     sys.exit(1 if failures or (strict and not all_sound) else 0)

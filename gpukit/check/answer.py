@@ -235,7 +235,7 @@ class Answer(Matcher):
         if not all(in_float64 <= SHRINKS_TO * as_given for in_float64, as_given in errors):
             return (
                 "It differs in float64 too, so it is wrong unless it casts to a narrower type "
-                "itself. If it does, give matches a tolerance"
+                "itself. If it does, give an rtol in check=gpukit.matches(...)"
             )
         if not errors:
             return ""
@@ -247,7 +247,7 @@ class Answer(Matcher):
         returned = {name: each for name, each in misses.items() if not self.wanted[name].update}
         if not returned or isinstance(self.refusal(found, returned, NARROWER), Inconclusive):
             raise Excused(how)
-        raise Inconclusive(f"{how}: give matches a tolerance, if that will do")
+        raise Inconclusive(f"{how}: if that will do, give an rtol in check=gpukit.matches(...)")
 
     def _allow_for_other_draws(self, outcome: Outcome, misses: Misses) -> None:
         """It draws the same numbers if a part that depends on them is the same in both."""

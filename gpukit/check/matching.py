@@ -21,7 +21,10 @@ from gpukit.errors import UsageError
 Check = Callable[[Any], Any]
 Views = dict[str, View]
 Misses = dict[str, Differences]
-NARROWER = "Rounding in a narrower type could explain that: give args=, or matches a tolerance"
+NARROWER = (
+    "It is wrong unless it rounds to a narrower type. "
+    "If it does, give args=, or an rtol in check=gpukit.matches(...)"
+)
 
 
 class Inconclusive(AssertionError):

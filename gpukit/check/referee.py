@@ -192,15 +192,16 @@ class Referee:
         if any(map(judging.holds_poison, buffers_in(parts_of(outcome.returned)))):
             return "it leaves a part of its result unwritten"
         answer = self._answer_from(outcome, AS_GIVEN)
+        or_args = "" if self.state.arguments.values else ", or args="
         if not answer.wanted:
-            return "it returns nothing to compare: return its output, or give args="
+            return f"it returns nothing to compare: give it a result{or_args}"
         again = reference.call()
         reference.entry.repeats = again.signature == outcome.signature
         if not reference.entry.repeats:
             try:
                 assert answer.is_near(answer.views_of(again))
             except AssertionError:
-                return "its result differs from call to call: give args=, or reset= for its state"
+                return f"its result differs from call to call: give reset= for its state{or_args}"
             answer.measure_rounding()
         self._check = answer
         if not (answer.given.are_default or self._check_can_fail(reference, reference.call())):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpukit.device.arrays import is_array
-from gpukit.device.find_arrays import is_stateful
+from gpukit.device.find_arrays import is_data
 from gpukit.results.timing import ARITHMETIC, COPIES, EMPTY, LIMIT
 
 
@@ -80,8 +80,8 @@ class Trial:
             raise TypeError("check must be a function, such as gpukit.matches(expected), or a name")
         if not isinstance(self.args, tuple | list):
             raise TypeError("args must be a tuple, as in args=(x,)")
-        if not _is_list_of(self.inputs, lambda each: is_array(each) or is_stateful(each)):
-            raise TypeError("inputs must be a list of arrays or modules, as in inputs=[x, model]")
+        if not _is_list_of(self.inputs, lambda each: is_array(each) or is_data(each)):
+            raise TypeError("inputs must be a list of arrays or objects, as in inputs=[x, model]")
         if not (self.outputs is None or _is_list_of(self.outputs, is_array)):
             raise TypeError("outputs must be a list of arrays, as in outputs=[y]")
         if any(given is each for given in self.inputs for each in self.outputs or ()):

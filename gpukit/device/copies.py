@@ -8,9 +8,12 @@ import copy
 import ctypes
 import functools
 import inspect
+import operator
 import sys
 import types
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +22,9 @@ from gpukit.device import sanitizer
 from gpukit.device.arrays import host_array, is_array, is_tensor, to_device, view_of
 from gpukit.device.buffers import Buffer, has_plain_memory, is_jax
 from gpukit.device.current import current
-from gpukit.device.find_arrays import is_data, is_script, walk
+from gpukit.device.find_arrays import is_data, is_script, is_used_up_by_reading, walk
 from gpukit.device.interface import AddressRange, Allocation
-from gpukit.errors import OutOfMemoryError
+from gpukit.errors import OutOfMemoryError, UsageError
 
 MARGIN = 512  # A tensor's copy has this many spare bytes behind it, where stray writes are sought.
 # A view comes with the rest of its allocation, which a stencil may read, unless that is far larger.
@@ -40,6 +43,8 @@ def private_copy(original: Any, widen: bool = False) -> Copy:
     things = [thing for _, thing in walk(original)]
     arrays = [thing for thing in things if is_array(thing)]
     memo = {id(thing): thing for thing in things if not (is_array(thing) or _is_copied(thing))}
+    memo |= {id(thing): _NoIterator() for thing in things if is_used_up_by_reading(thing)}
+    unset = _copy_functions(things, memo)
     allocations: list[Allocation] = []
     try:
         for script in filter(is_script, things):
@@ -55,11 +60,56 @@ def private_copy(original: Any, widen: bool = False) -> Copy:
             raise
         raise OutOfMemoryError(f"a copy does not fit on the GPU: {error}".split(". ")[0]) from None
     value = copy.deepcopy(original, memo)
+    for holder, name, contents in unset:
+        setattr(holder, name, copy.deepcopy(contents, memo))
     for thing in things:
         if memo.get(id(thing), thing) is not thing:
             _complete(thing, memo[id(thing)], memo)
     current().synchronize()
     return Copy(value, allocations, memo)
+
+
+class _NoIterator(Iterator[Any]):
+    def __next__(self) -> Any:
+        raise UsageError(
+            "A contender reads an iterator among args, which would use it up. "
+            "Take a batch from it, and give that in its place."
+        )
+
+
+def _copy_functions(things: list[Any], memo: dict[int, Any]) -> list[tuple[Any, str, Any]]:
+    """Make a function follow the objects that are copied, as a method does.
+
+    After ``model.forward = torch.compile(model.forward)``, a copy would otherwise run the original.
+    Return each attribute that is still to be set, with the object whose copy it is to hold.
+    """
+    copied = {id(thing) for thing in things if id(thing) not in memo and type(thing) is not tuple}
+    unset: list[tuple[Any, str, Any]] = []
+    seen = set()
+
+    def follows(thing: Any) -> bool:
+        if type(thing) is not types.FunctionType:
+            return id(thing.__self__ if type(thing) is types.MethodType else thing) in copied
+        if id(thing) not in seen:
+            seen.add(id(thing))
+            cells = tuple(map(following, thing.__closure__ or ()))
+            if any(map(operator.is_not, cells, thing.__closure__ or ())):
+                parts = thing.__code__, thing.__globals__, None, thing.__defaults__, cells
+                memo[id(thing)] = twin = types.FunctionType(*parts)
+                twin.__kwdefaults__, twin.__dict__ = thing.__kwdefaults__, dict(vars(thing))
+                unset.extend((twin, name, x) for name, x in vars(thing).items() if follows(x))
+        return memo.get(id(thing), thing) is not thing
+
+    def following(cell: types.CellType) -> types.CellType:
+        with suppress(ValueError):  # The variable has no value yet.
+            if follows(cell.cell_contents):
+                unset.append((twin := types.CellType(), "cell_contents", cell.cell_contents))
+                return twin
+        return cell
+
+    for thing in things:
+        follows(thing)
+    return unset
 
 
 def _twins_of_script(script: Any) -> dict[int, Any]:
@@ -116,6 +166,8 @@ def _widened(array: Any) -> Any:
 
 def _copy_alone(array: Any) -> Any:
     if is_tensor(array):
+        if sys.modules["torch"].nn.parameter.is_lazy(array):
+            return type(array)(array.requires_grad, array.data.device, array.data.dtype)
         if array.is_leaf and str(array.layout) == "torch.strided" and not array.is_nested:
             return copy.deepcopy(array)
         return _like(array, array.detach().clone())
@@ -209,7 +261,8 @@ def _complete(original: Any, twin: Any, memo: dict[int, Any]) -> None:
     if is_tensor(original) and _is_plain(original):
         vars(twin).update(copy.deepcopy(vars(original), memo))
         if original.is_leaf and original.grad is not None:
-            twin.grad = copy.deepcopy(original.grad, memo)
+            grad = copy.deepcopy(original.grad, memo)  # A sparse one has not been widened.
+            twin.grad = grad if twin.dtype == original.dtype else grad.to(twin.dtype)
     elif torch and isinstance(original, torch.optim.Optimizer):
         members = {name: each for name, each in vars(original).items() if name != "step"}
         vars(twin).update(copy.deepcopy(members, memo))

@@ -20,7 +20,7 @@ WITHOUT_A_GPU = (
     "Meanwhile, `gpukit run --source recorded` re-analyses any record that is published, "
     "and GPUKIT_DEVICE=emulator runs kernels on the CPU."
 )
-_INSTALL = "Run `python tools/install.py {}` in the gpukit checkout."
+_INSTALL = "Install gpukit with its extra `{0}`: in a checkout, `python tools/install.py {0}`."
 _NO_DEVICE = 100  # This is CUDA_ERROR_NO_DEVICE.
 _MEMORY_POOLS = 115  # This is CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED.
 _COMPUTE_MODE = 20  # This is CU_DEVICE_ATTRIBUTE_COMPUTE_MODE.

@@ -10,6 +10,7 @@ import dis
 import functools
 import gc
 import io
+import itertools
 import logging
 import queue
 import random
@@ -139,7 +140,15 @@ def is_data(thing: Any) -> bool:
         return True
     kind = type(thing)
     has_members = kind.__dictoffset__ != 0 or dataclasses.is_dataclass(kind)
-    return has_members and not (callable(thing) or hasattr(kind, "__del__") or _is_closed(kind))
+    owns_a_resource = hasattr(kind, "__del__") or _is_closed(kind) or is_used_up_by_reading(thing)
+    return has_members and not (callable(thing) or owns_a_resource)
+
+
+def is_used_up_by_reading(thing: Any) -> bool:
+    """Say whether it is an iterator over data, whose position we can neither copy nor put back."""
+    is_iterator = hasattr(type(thing), "__next__") and not is_stateful(thing)
+    is_harmless = issubclass(type(thing), io.IOBase | itertools.count)
+    return is_iterator and not (is_harmless or _is_users_class(type(thing)))
 
 
 def _members(thing: Any, name: str) -> Named:

@@ -149,7 +149,7 @@ def end(summary: Summary, sweeps: Iterable[str], folder: Path, command: str) -> 
     written = [f"{stem}{end}" for end in (".json", ".csv", ".md") if Path(f"{stem}{end}").exists()]
     # A front end may not say that a cell was deleted, so the reader must see what is still here.
     held = ", ".join(f"“{name}”" for name in sweeps)
-    where = f"Wrote {', '.join(written)}." + (f" They hold {held}." if held else "")
+    where = f"Wrote {', '.join(written)}." + (f" The sweeps in them: {held}." if held else "")
     how = " For the HTML report of this run, save the notebook, and in its folder run:"
     html = f"<p>{escape(where + how)}</p><pre>{escape(command)}</pre>"
     if Path(f"{stem}.html").is_file():

@@ -117,7 +117,7 @@ class Build:
     def _begin(self, stack: ExitStack) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)  # A build that was stopped leaves a part.
         self.site.mkdir(parents=True)
-        self.copy.mkdir()
+        self.copy.mkdir(mode=0o700)  # Untracked files may hold keys.
         for path in self.sources:
             target = self.copy / path.relative_to(self.revision.folder)
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,7 @@ from gpukit.results.summary import Summary
 from gpukit.run import sanitizer
 from gpukit.run.notebooks import Notebook, parameters_cell
 
-# As it shuts down, ipykernel sometimes writes to a socket that it has closed, and logs a traceback.
+# As it shuts down, ipykernel may log an interrupt, or a write to a socket that it has closed.
 _QUIET = "__import__('logging').getLogger('tornado.general').setLevel(50)"
 # Importing gpukit starts to follow the cells and the modules that they import, from the first on.
 _AT_THE_START = f"--IPKernelApp.code_to_run={_QUIET}; __import__('gpukit') and None"
@@ -129,7 +129,7 @@ def _execute(
                     request_save_on_cell_execute=False,
                     stderr_file=sys.stderr,
                     km=manager,
-                    extra_arguments=[_AT_THE_START],
+                    extra_arguments=[_AT_THE_START, "--IPKernelApp.log_level=CRITICAL"],
                 )
             finally:
                 if manager.has_kernel:

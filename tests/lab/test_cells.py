@@ -124,7 +124,7 @@ def test_running_the_imports_again_costs_nothing(cell, timed, named):
     for name, text in cells.items():
         cell(name[0] if named else None, text)
     shown = cell("f" if named else None, "lab.finish()")
-    assert "They hold “sizes”" in shown and "It is level" in Path("out/mine.md").read_text()
+    assert "in them: “sizes”" in shown and "It is level" in Path("out/mine.md").read_text()
 
 
 def test_other_parameters_lose_no_claim_without_a_word(cell, ran):
@@ -164,7 +164,7 @@ def test_one_version_of_a_kernel_may_be_swept_after_another(cell, timed):
     for _ in range(2):
         for name, text in cells.items():
             cell(name, text)
-        assert "They hold “one”, “two”" in cell("f", "lab.finish()")
+        assert "in them: “one”, “two”" in cell("f", "lab.finish()")
 
 
 def test_old_times_can_be_read_and_say_that_they_are_old(cell, ran):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukit.device.arrays import is_array, is_tensor
-from gpukit.device.buffers import has_plain_memory
+from gpukit.device.buffers import Buffer, buffers_of, has_plain_memory
 from gpukit.device.find_arrays import (
     VARIABLES,
     Global,
@@ -33,12 +33,20 @@ class Binding:
         self.owner = owner  # This is the module, optimizer or variable that it is a part of.
         self.held = self._read()
         self.key = self._key(self.held)
+        if _is_sparse(holder):  # It has no fixed memory, whose values could be saved.
+            self.held[-1] = holder.detach().clone()
 
     def changed(self) -> bool:
         """This runs before every sample, and most of a module's bindings are empty containers."""
         if not self.held:
             return len(self.holder) > 0
         return bool(self._key(self._read()) != self.key)
+
+    def has_counted(self) -> bool:
+        """Say whether a number in it has been replaced by another, and nothing has been added."""
+        now = self._read()
+        pairs = zip(self.held, now, strict=True) if len(now) == len(self.held) else ()
+        return any(was is not each and type(was) in (int, float) for was, each in pairs)
 
     def new_arrays(self) -> list[Any]:
         """Return the arrays in whatever it has gained."""
@@ -62,6 +70,8 @@ class Binding:
         if is_tensor(holder):
             grad = holder.grad if holder.is_leaf or holder.retains_grad else None
             return [type(holder), grad, holder.requires_grad, holder.is_leaf, holder.data]
+        if isinstance(holder, type):
+            return [each for pair in vars(holder).items() for each in pair]
         if isinstance(holder, np.random.Generator):
             return [holder.bit_generator.state]
         if is_generator(holder):
@@ -77,7 +87,8 @@ class Binding:
             data = held[-1]
             has_strides = has_plain_memory(data)
             layout = [data.data_ptr(), data.shape, data.stride(), data.dtype] if has_strides else []
-            return [*map(id, held[:-1]), *layout]
+            version = _is_sparse(data) and not data.is_inference() and self.holder._version
+            return [*map(id, held[:-1]), *layout, version]
         return list(map(id, held))
 
     def restore(self) -> None:
@@ -96,18 +107,27 @@ class Binding:
             kind, grad, requires_grad, is_leaf, data = held
             if is_leaf and not (holder.is_leaf or holder._is_view()):
                 holder.detach_()
-            holder.data = data
+            holder.data = data.clone() if _is_sparse(data) else data
             holder.__class__ = kind
             if holder.is_leaf:
                 holder.requires_grad = requires_grad
             holder.grad = grad
             self.key = self._key(self._read())  # Resizing may have moved the storage.
+        elif isinstance(holder, type):
+            for name, value in zip(held[::2], held[1::2], strict=True):
+                if vars(holder).get(name) is not value:
+                    setattr(holder, name, value)
+            self.key = self._key(self._read())  # Their order may have changed.
         elif isinstance(holder, np.random.Generator):
             holder.bit_generator.state = held[0]
         elif is_generator(holder):
             (holder.setstate if isinstance(holder, random.Random) else holder.set_state)(held[0])
         else:
             holder.__class__ = held[0]
+
+
+def _is_sparse(thing: Any) -> bool:
+    return is_tensor(thing) and "sparse" in str(thing.layout)
 
 
 def grown_among(rebound: list[Binding]) -> list[Binding]:
@@ -121,12 +141,16 @@ def grown_among(rebound: list[Binding]) -> list[Binding]:
 
 
 def bindings_in(*owners: Any) -> dict[int, Binding]:
-    return {
+    found = {
         id(each): Binding(each, owner)
         for owner in owners
         for _, each in walk(owner, until=lambda e, owner=owner: e is not owner and is_stateful(e))  # type: ignore[misc]
         if (is_tensor(each) or is_data(each)) and not _is_unchanging(each)
     }
+    # PyTorch keeps a module's parametrizations in a class of its own, which a copy shares.
+    classes = {type(each.holder) for each in found.values()}
+    own = (each for each in classes if each.__module__ == "torch.nn.utils.parametrize")
+    return found | {id(each): Binding(each) for each in own}
 
 
 def _is_unchanging(holder: Any) -> bool:
@@ -143,7 +167,8 @@ class _Variable(NamedTuple):
 class Variables:
     """A closure's variables that are neither arrays nor modules, such as a list or a counter.
 
-    One is put back only if it is state: calls replace its arrays, or keep adding to them.
+    One is put back between calls only if it is state: calls replace its arrays, or keep adding to
+    them. A log of the calls is the user's to read afterwards.
     """
 
     def __init__(self) -> None:
@@ -201,6 +226,21 @@ class Variables:
         )
         found, self._state = self._state, {}
         return found
+
+    def beside(self, updated: list[Buffer], has_stepped: bool) -> list[Binding]:
+        """Return the changed bindings that must agree with arrays which get their values back.
+
+        They are those of an object that holds such an array, as a trainer or a cache does. Beside
+        a module or an optimizer that ``has_stepped``, any counter may be the count of its steps.
+        """
+        found = []
+        for root, _, bindings in self._undecided.values():
+            changed = [b for b in bindings.values() if not is_tensor(b.holder) and b.changed()]
+            is_holder = changed and any(b.overlaps(updated) for b in buffers_of(walk(root)))
+            found += [each for each in changed if is_holder or (has_stepped and each.has_counted())]
+        now = [Binding(each.holder) for each in found]
+        time.sleep(MIN_IDLE_SECONDS * bool(found))
+        return [each for each, idle in zip(found, now, strict=True) if not idle.changed()]
 
     def _count_as_state(self, keys: list[Any]) -> None:
         for key in keys:

@@ -64,6 +64,7 @@ class Contender:
         self.check: Callable[[Outcome], Any] | None = None  # This judges its later results.
         self._accepted: Signature | None = None  # A result with these bits needs no judging.
         self._fresh: list[Work] = []  # Each poisons the block that a part of its result will get.
+        self._has_repeated = True  # Each later result has had those bits.
         self._compared = 0
         entry.has_own_arrays = bool(self._search())
         self._at_first = list(self.reach)
@@ -162,6 +163,7 @@ class Contender:
             state.snapshot.variables.sort_out(self._call_again)
         rebound = state.snapshot.rebound()
         self.rebinds = bool(rebound) or state.snapshot.has_opaque_state
+        self._doubt_if_it_trains_the_original(rebound)
         self._keep_what_it_set_up(rebound, result, answer_is_fixed)
         state.written |= {*self.writes, *self.outputs}
 
@@ -179,6 +181,18 @@ class Contender:
         self.returns_no_view = {*map(id, parts.values())} <= {id(each) for _, each in held}
         if stray := guards.undo_strays(neighbours, [*self.returns.values(), *self.outputs]):
             raise WrongResult(stray)
+
+    def _doubt_if_it_trains_the_original(self, rebound: list[Binding]) -> None:
+        """The optimizer's copy would get no gradients, and a step that is left out would pass."""
+        if not (self.args and self.state.arguments.stateful):
+            return
+        tensors = buffers_of(("", each.holder) for each in rebound)
+        changed = {*tensors, *self.writes.intersection(self.state.snapshot.state)}
+        if own := [buffer for buffer in self.state.originals if buffer in changed]:
+            self.entry.doubt = (
+                f"it changes your own {names_of(own)}, and not the copy that it is given: "
+                "reach them only through its arguments, or leave out args="
+            )
 
     def _call_again(self) -> None:
         """Carry on from the last call, with nothing put back."""
@@ -340,7 +354,10 @@ class Contender:
 
     @functools.cached_property
     def _to_restore(self) -> set[Buffer]:
-        return {buffer for buffer in self.writes if not buffer.lies_within(self.outputs)}
+        """One that accumulates gradients may have stepped only in a rival's first call."""
+        state = {*self.state.snapshot.state}
+        at_times = state & self.state.written if self.rebinds or state & self.writes else set()
+        return {b for b in self.writes | at_times if not b.lies_within(self.outputs)}
 
     @functools.cached_property
     def _read_arrays(self) -> list[Buffer]:
@@ -361,9 +378,14 @@ class Contender:
             return
         self._compared += 1
         signature = self._signature(result)
+        if signature and signature == self._accepted:
+            return
+        # Judging may call the reference, and so put the inputs back before they are looked at.
+        if self._has_repeated and self.state.find_new_changes():
+            return
+        self._has_repeated = False
         try:
-            if signature != self._accepted or not signature:
-                self.check(Outcome(result, {}, signature))
+            self.check(Outcome(result, {}, signature))
         except WrongResult as wrong:
             if not self.state.find_new_changes():
                 raise WrongResult(f"when called again, {wrong}") from None

@@ -75,6 +75,8 @@ def _members(thing: Any) -> Iterator[tuple[Any, Any]]:
         yield from thing.items()
     elif isinstance(thing, tuple | list):
         yield from zip(getattr(thing, "_fields", range(len(thing))), thing, strict=True)
+    elif isinstance(thing, set | frozenset):
+        yield from enumerate(sorted(thing, key=repr))
     elif dataclasses.is_dataclass(thing):
         yield from ((each.name, getattr(thing, each.name)) for each in dataclasses.fields(thing))
     else:

@@ -1,4 +1,4 @@
-"""PyTorch's switches for precision, which hold for the whole process, and what it has compiled."""
+"""PyTorch's switches, which hold for the whole process, and what it has compiled."""
 
 import operator
 import sys
@@ -7,7 +7,12 @@ from typing import Any
 
 Settings = dict[str, Any]
 
-_MATMUL_PRECISION = "float32_matmul_precision"
+# Each of these is read by the function of torch that is given here, and set by ``set_NAME``.
+_MODES = {
+    "float32_matmul_precision": "get_float32_matmul_precision",
+    "grad_enabled": "is_grad_enabled",
+    "default_dtype": "get_default_dtype",
+}
 # These are attributes of torch.backends. The older switches come first, as they set the newer too.
 _SWITCHES = (
     "cudnn.allow_tf32",
@@ -28,8 +33,9 @@ def read_settings() -> Settings:
     """Read the switches. PyTorch lacks some, and refuses an older one once a newer has been set."""
     found: Settings = {}
     if torch := sys.modules.get("torch"):
-        with suppress(RuntimeError):
-            found[_MATMUL_PRECISION] = torch.get_float32_matmul_precision()
+        for name, getter in _MODES.items():
+            with suppress(RuntimeError):
+                found[name] = getattr(torch, getter)()
         for name in _SWITCHES:
             with suppress(AttributeError, RuntimeError):
                 found[name] = operator.attrgetter(name)(torch.backends)
@@ -49,8 +55,8 @@ def apply_settings(wanted: Settings) -> None:
     for name, value in wanted.items():
         if now.get(name) == value:
             continue
-        if name == _MATMUL_PRECISION:
-            torch.set_float32_matmul_precision(value)
+        if name in _MODES:
+            getattr(torch, f"set_{name}")(value)
         else:
             path, _, last = f"backends.{name}".rpartition(".")
             setattr(operator.attrgetter(path)(torch), last, value)

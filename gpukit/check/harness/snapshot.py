@@ -7,7 +7,7 @@ Putting both back in place keeps every tensor's identity, on which graphs and co
 import copy
 import random
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -62,8 +62,8 @@ class Snapshot:
         self._replaced.append(Binding(self._cupy))
         self._cupy.clear()
 
-    def add(self, found: Found, is_private: bool = False) -> None:
-        """Save what has not been saved yet."""
+    def add(self, found: Found, state: Sequence[Any] = ()) -> None:
+        """Save what has not been saved yet. Whatever is in ``state`` goes back after each call."""
         torch = sys.modules.get("torch")
         generators = [random._inst, np.random.mtrand._rand, *found.generators]  # type: ignore[attr-defined]
         generators += [torch.default_generator] if torch else []
@@ -72,9 +72,7 @@ class Snapshot:
 
         stateful = [each for _, each in found.stateful if id(each) not in self.bindings]
         tensors = [each for _, each in found.arrays if is_tensor(each)]
-        self.bindings = (
-            bindings_in(*tensors, *found.variables * is_private, *stateful) | self.bindings
-        )
+        self.bindings = bindings_in(*tensors, *state, *stateful) | self.bindings
         gradients = [each.grad for each in tensors if each.is_leaf]
         self.state += buffers_of(walk((*stateful, *gradients)))
         for each in stateful:
@@ -156,10 +154,12 @@ class Snapshot:
             if signature_of(parts_of(each.state_dict())) != signature_of(parts_of(state)):
                 each.load_state_dict(copy.deepcopy(state))
 
-    def put_back(self, spared: Iterable[Buffer] = ()) -> None:
+    def put_back(self, written: set[Buffer], spared: set[Buffer]) -> None:
         """Give the user everything back, but for the values in ``spared``."""
         current().synchronize()
         self.rebound()
+        updated = written - spared
+        self.restore((), self.variables.beside(list(updated), not updated.isdisjoint(self.state)))
         self.restore((), self.bindings.values())
         changed = {buffer for buffer in self.changed() if buffer not in spared}
         results = {buffer: saved(buffer.view) for buffer in spared if buffer.overlaps(changed)}
@@ -195,12 +195,11 @@ class RaceState:
         self.arguments = Arguments(trial.args, names)
         self.originals = buffers_of(search(dict(zip(names, trial.args, strict=True))).arrays)
         found = search(dict(zip(names, self.arguments.values, strict=True)))
-        found.variables = list(self.arguments.values)
         self.private = [b for b in buffers_of(found.arrays) if not b.overlaps(self.originals)]
 
         self.settings = pytorch.read_settings()
         self.snapshot = Snapshot()
-        self.snapshot.add(found, is_private=True)
+        self.snapshot.add(found, self.arguments.values)
         self.snapshot.save(buffers_of(found.arrays))
         self.arguments.buffers = buffers_of(found.arrays)
         self.inputs, self.outputs = (self._declared(trial, name) for name in ("inputs", "outputs"))
@@ -216,9 +215,10 @@ class RaceState:
         self.filled: set[Buffer] = set()  # These outputs keep their results when the race ends.
 
     def _declared(self, trial: Trial, option: str) -> list[Buffer]:
-        found = search({option: list(getattr(trial, option) or ())})
+        named = list(getattr(trial, option) or ())
+        found = search({option: named})
         buffers = buffers_of((name, self.arguments.copy_of(each)) for name, each in found.arrays)
-        self.snapshot.add(found)
+        self.snapshot.add(found, named)
         self.snapshot.save(buffers)
         return buffers
 
@@ -228,7 +228,7 @@ class RaceState:
 
     def __exit__(self, *_: Any) -> None:
         with suppress(DeviceError):  # After a device fault there is nothing to put back.
-            self.snapshot.put_back(self.filled)
+            self.snapshot.put_back((self.written | self.unexplained) - {*self.private}, self.filled)
         pytorch.apply_settings(self.settings)
         self.snapshot.values.clear()  # A traceback may keep this object for long.
         self.last = None

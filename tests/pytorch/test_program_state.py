@@ -1,0 +1,183 @@
+"""State beside a module's dense tensors: sparse ones, counters, hooks, iterators and modes."""
+
+import functools
+import types
+
+import pytest
+
+import gpukit
+from gpukit.errors import UsageError
+from gpukit.measure.race import verify
+from tests.measure.conftest import clock  # noqa: F401
+from tests.pytorch.helpers import DEVICE, torch
+
+nn = torch.nn
+FORMS = pytest.mark.parametrize("with_args", [True, False], ids=["args", "closure"])
+
+
+def results(args=(), with_args=True, inputs=(), **works):
+    if not with_args:
+        works, args = {name: functools.partial(f, *args) for name, f in works.items()}, ()
+    race, _ = verify(gpukit.Trial(works, "a", args=args, inputs=inputs))
+    print(race)
+    return [race[name].result for name in works]
+
+
+def step(model, optimizer, x, update=True):
+    optimizer.zero_grad()
+    (loss := model(x).square().mean()).backward()
+    if update:
+        optimizer.step()
+    return loss.detach()
+
+
+def training():
+    torch.manual_seed(0)
+    model = nn.Linear(6, 3).to(DEVICE)
+    return model, torch.optim.Adam(model.parameters()), torch.randn(5, 6, device=DEVICE)
+
+
+@FORMS
+def test_sparse_gradients_and_momentum_are_put_back(with_args):
+    def accumulate(model, optimizer, x, times=1):
+        (times * model(x).square().sum()).backward()
+        optimizer.step()
+
+    def run(races):
+        torch.manual_seed(0)
+        model = nn.Embedding(10, 4, sparse=True).to(DEVICE)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        args = model, optimizer, torch.tensor([1, 2, 7], device=DEVICE)
+        accumulate(*args)
+        if races:
+            works = {"a": accumulate, "b": accumulate, "c": functools.partial(accumulate, times=2)}
+            *honest, faulty = results(args, with_args, **works)
+            assert (honest == ["right", "right"] and faulty != "right") or not with_args
+        accumulate(*args)
+        return model.weight.tolist()
+
+    assert run(races=True) == run(races=False)
+
+
+class Trainer:
+    def __init__(self):
+        self.model, self.optimizer, self.x = training()
+        self.steps, self.losses = 0, []
+
+    def step(self):
+        self.steps += 1
+        self.optimizer.param_groups[0]["lr"] = self.steps / 100
+        self.losses.append(step(self.model, self.optimizer, self.x).item())
+        return self.losses[-1]
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_an_object_goes_back_with_the_module_that_it_holds(is_declared):
+    raced, other = Trainer(), Trainer()
+    raced.step(), other.step()
+    assert results(inputs=[raced] * is_declared, a=raced.step, b=raced.step) == ["right", "right"]
+    for _ in range(3):
+        raced.step(), other.step()
+    assert raced.losses == other.losses and raced.steps == 4
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_a_position_goes_back_with_its_cache(is_declared):
+    cache = types.SimpleNamespace(keys=torch.zeros(999, 4, device=DEVICE), position=2)
+    x = torch.randn(4, device=DEVICE)
+
+    def decode():
+        cache.keys[cache.position] = x
+        cache.position += 1
+        return cache.keys[: cache.position] @ x
+
+    found = results(inputs=[cache] * is_declared, a=decode, b=decode)
+    assert found == 2 * ["right" if is_declared else "unchecked"]
+    assert cache.position == 2 and not cache.keys.any()
+
+
+@pytest.mark.parametrize("every", [2, 3, 4, 8, 16])
+def test_gradient_accumulation_is_right_and_its_count_goes_back(clock, every):  # noqa: F811
+    (model, optimizer, x), count, log = training(), {"calls": 1}, []
+
+    def accumulate():
+        count["calls"] += 1
+        log.append("called")
+        (loss := model(x).square().mean()).backward()
+        if count["calls"] % every == 0:
+            optimizer.step(), optimizer.zero_grad()
+        return loss.detach()
+
+    before = model.weight.tolist()
+    race = gpukit.race({"a": accumulate, "b": accumulate}, check="a", budget=0)
+    assert race["a"].result == race["b"].result == "right", race
+    assert count == {"calls": 1} and model.weight.tolist() == before and log
+
+
+@FORMS
+def test_what_a_hook_collects_is_taken_out_again(with_args):
+    (model, _, x), outputs = training(), []
+    model.register_forward_hook(lambda _, __, y: outputs.append(y))
+    forward = nn.Module.__call__
+    assert results((model, x), with_args, a=forward, b=forward) == ["right", "right"]
+    assert not outputs
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("step_is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_forward_that_was_replaced_runs_the_copy(is_compiled, step_is_compiled):
+    model, optimizer, x = training()
+    wrap = torch.compile(backend="eager") if is_compiled else torch.enable_grad()
+    model.forward = wrap(model.forward)
+    work = torch.compile(step, backend="eager") if step_is_compiled else step
+    found = results((model, optimizer, x), a=step, b=work, c=functools.partial(work, update=False))
+    assert found == ["right", "right", "wrong"] and model.weight.grad is None
+
+
+def test_a_forward_that_reaches_the_original_by_a_global_is_unchecked():
+    model, optimizer, x = training()
+    model.forward = eval("lambda x: forward(x)", {"forward": model.forward})
+    found = results((model, optimizer, x), a=step, b=functools.partial(step, update=False))
+    assert found == ["unchecked", "unchecked"] and model.weight.grad is None
+
+
+@FORMS
+def test_a_parametrization_that_a_rival_removes_still_works(with_args):
+    def folded(model, x):
+        nn.utils.parametrize.remove_parametrizations(model, "weight")
+        return model(x)
+
+    model, _, x = training()
+    before = nn.utils.parametrizations.weight_norm(model)(x).tolist()
+    assert results((model, x), with_args, a=nn.Module.__call__, b=folded)[0] == "right"
+    assert model(x).tolist() == before
+
+
+@FORMS
+def test_lazy_buffers_stay_lazy(with_args):
+    model = nn.Sequential(nn.LazyLinear(4, device=DEVICE), nn.LazyBatchNorm1d(device=DEVICE))
+    forward = nn.Module.__call__
+    assert results((model, training()[2]), with_args, a=forward, b=forward) == ["right", "right"]
+    assert model[1].has_uninitialized_params()
+
+
+def test_a_mode_that_a_contender_sets_reaches_neither_rivals_nor_the_user():
+    def careless(*args):
+        torch.set_grad_enabled(False), torch.set_default_dtype(torch.float64)
+        raise RuntimeError
+
+    assert results(training(), a=step, b=careless, c=step) == ["right", "failed", "right"]
+    assert torch.is_grad_enabled() and torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.parametrize(
+    "source", [list, lambda data: (each for each in data), torch.utils.data.DataLoader]
+)
+def test_an_iterator_among_args_is_never_used_up(source):
+    batches = iter(source(list(torch.arange(9.0))))
+    held = {"x": torch.randn(4, device=DEVICE), "batches": batches}
+    assert results((held,), a=lambda held: 2 * held["x"]) == ["right"]
+    with pytest.raises(UsageError, match="Take a batch"):
+        results((batches,), a=next)
+    assert next(batches) == 0
