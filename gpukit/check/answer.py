@@ -128,7 +128,10 @@ class Answer(Matcher):
         """Return the error, or raise AssertionError. Of a later call only the result is judged."""
         changed = callee.entry.changes_the_module
         if changed and self.is_a_contender and not self.reference.entry.changes_the_module:
-            raise AssertionError(f"it changes `{changed}`, which the reference leaves as it is")
+            raise AssertionError(
+                f"it changes `{changed}`, which the reference leaves as it is. "
+                "If that is meant, do it before the race, to a module of its own"
+            )
         found = self.views_of(outcome, with_state=is_first)
         is_narrower = self.is_a_contender or may_be_narrower(self.paired(outcome.returned))
         error, misses = self.compare(found)

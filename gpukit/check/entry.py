@@ -76,7 +76,7 @@ class Entry:
     unwritten: str = ""  # It returns these lasting arrays and nothing else, and changes none.
     is_idle: bool = False  # It has been shown not to fill those, and no rival reads them.
     updates_in_place: bool = False  # A part of its result is an input that it has changed.
-    changes_the_module: str = ""  # Its args have one stateful object, this, and it changes that.
+    changes_the_module: str = ""  # Its args have one stateful object, and it changes this part.
     draws: bool = False  # It draws random numbers.
     repeats: bool = True  # Its result has the same bits in every call.
     switched: dict[str, Any] = field(default_factory=dict)  # It sets these switches of PyTorch.

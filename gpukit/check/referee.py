@@ -29,8 +29,8 @@ from gpukit.check.harness.parts import Signature, buffers_in, parts_of
 from gpukit.check.harness.snapshot import RaceState
 from gpukit.check.matching import Against, Inconclusive, Matcher, Unwritten, matches
 from gpukit.check.other_inputs import OtherInputs
-from gpukit.check.outputs import warm_up
 from gpukit.check.trial import Trial
+from gpukit.check.warm_up import warm_up
 from gpukit.device.arrays import view_of
 from gpukit.device.buffers import names_of
 
@@ -46,8 +46,6 @@ class Checked(Callee, Protocol):
 
     @property
     def described_inputs(self) -> str: ...
-
-    def warm_up(self, answer_is_fixed: bool) -> None: ...
 
     def call_in_dirty_memory(self) -> Outcome: ...
 

@@ -44,7 +44,7 @@ def private_copy(original: Any, widen: bool = False) -> Copy:
     arrays = [thing for thing in things if is_array(thing)]
     memo = {id(thing): thing for thing in things if not (is_array(thing) or _is_copied(thing))}
     memo |= {id(thing): _NoIterator() for thing in things if is_used_up_by_reading(thing)}
-    unset = _copy_functions(things, memo)
+    functions = _Functions(things, memo)
     allocations: list[Allocation] = []
     try:
         for script in filter(is_script, things):
@@ -59,9 +59,14 @@ def private_copy(original: Any, widen: bool = False) -> Copy:
         if type(error).__name__ != "OutOfMemoryError":
             raise
         raise OutOfMemoryError(f"a copy does not fit on the GPU: {error}".split(". ")[0]) from None
-    value = copy.deepcopy(original, memo)
-    for holder, name, contents in unset:
-        setattr(holder, name, copy.deepcopy(contents, memo))
+    try:
+        value = copy.deepcopy(original, memo)
+    except Exception as error:  # An object's own way of being copied may raise anything.
+        raise UsageError(
+            f"gpukit works on a copy, and copy.deepcopy fails with {error!r:.200}. "
+            "Leave that object out of args, and let the contenders reach it as closures do."
+        ) from error
+    functions.complete()
     for thing in things:
         if memo.get(id(thing), thing) is not thing:
             _complete(thing, memo[id(thing)], memo)
@@ -77,39 +82,45 @@ class _NoIterator(Iterator[Any]):
         )
 
 
-def _copy_functions(things: list[Any], memo: dict[int, Any]) -> list[tuple[Any, str, Any]]:
-    """Make a function follow the objects that are copied, as a method does.
+class _Functions:
+    """This makes each function follow the objects that are copied, as a method does.
 
     After ``model.forward = torch.compile(model.forward)``, a copy would otherwise run the original.
-    Return each attribute that is still to be set, with the object whose copy it is to hold.
     """
-    copied = {id(thing) for thing in things if id(thing) not in memo and type(thing) is not tuple}
-    unset: list[tuple[Any, str, Any]] = []
-    seen = set()
 
-    def follows(thing: Any) -> bool:
+    def __init__(self, things: list[Any], memo: dict[int, Any]) -> None:
+        self._memo = memo
+        self._copied = {id(each) for each in things if type(each) is not tuple} - memo.keys()
+        self._seen: set[int] = set()
+        self._unset: list[tuple[Any, str, Any]] = []  # Each attribute waits for an object's copy.
+        for thing in things:
+            self._follows(thing)
+
+    def _follows(self, thing: Any) -> bool:
         if type(thing) is not types.FunctionType:
-            return id(thing.__self__ if type(thing) is types.MethodType else thing) in copied
-        if id(thing) not in seen:
-            seen.add(id(thing))
-            cells = tuple(map(following, thing.__closure__ or ()))
+            return id(thing.__self__ if type(thing) is types.MethodType else thing) in self._copied
+        if id(thing) not in self._seen:
+            self._seen.add(id(thing))
+            cells = tuple(map(self._cell_for, thing.__closure__ or ()))
             if any(map(operator.is_not, cells, thing.__closure__ or ())):
                 parts = thing.__code__, thing.__globals__, None, thing.__defaults__, cells
-                memo[id(thing)] = twin = types.FunctionType(*parts)
+                self._memo[id(thing)] = twin = types.FunctionType(*parts)
                 twin.__kwdefaults__, twin.__dict__ = thing.__kwdefaults__, dict(vars(thing))
-                unset.extend((twin, name, x) for name, x in vars(thing).items() if follows(x))
-        return memo.get(id(thing), thing) is not thing
+                self._unset += [
+                    (twin, *pair) for pair in vars(thing).items() if self._follows(pair[1])
+                ]
+        return self._memo.get(id(thing), thing) is not thing
 
-    def following(cell: types.CellType) -> types.CellType:
+    def _cell_for(self, cell: types.CellType) -> types.CellType:
         with suppress(ValueError):  # The variable has no value yet.
-            if follows(cell.cell_contents):
-                unset.append((twin := types.CellType(), "cell_contents", cell.cell_contents))
+            if self._follows(cell.cell_contents):
+                self._unset.append((twin := types.CellType(), "cell_contents", cell.cell_contents))
                 return twin
         return cell
 
-    for thing in things:
-        follows(thing)
-    return unset
+    def complete(self) -> None:
+        for holder, name, contents in self._unset:
+            setattr(holder, name, copy.deepcopy(contents, self._memo))
 
 
 def _twins_of_script(script: Any) -> dict[int, Any]:
@@ -132,8 +143,9 @@ def _is_plain(array: Any) -> bool:
     """Say whether we know how to make an array of its type over memory of our choice."""
     if is_tensor(array):
         torch = sys.modules["torch"]
-        is_known = type(array) in (torch.Tensor, torch.nn.Parameter)
-        is_known = is_known and not (array.is_conj() or array.is_neg())
+        is_known = type(array).__deepcopy__ is torch.Tensor.__deepcopy__
+        is_known = is_known or type(array) is torch.nn.Parameter
+        is_known = is_known and has_plain_memory(array) and not (array.is_conj() or array.is_neg())
     else:
         is_numpy = type(array) in (np.ndarray, np.memmap)
         is_known = is_numpy or _is_cupy(array) or hasattr(array, "gpudata")
@@ -177,6 +189,8 @@ def _copy_alone(array: Any) -> Any:
 def _like(tensor: Any, values: Any) -> Any:
     if type(tensor) is (parameter := sys.modules["torch"].nn.Parameter):
         return parameter(values, tensor.requires_grad)
+    if type(values) is not type(tensor):
+        return values._make_subclass(type(tensor), values, tensor.requires_grad)
     return values.requires_grad_(tensor.requires_grad)
 
 
@@ -256,13 +270,20 @@ def _over(block: Any, start: int, offset: int, array: Any, strides: tuple[int, .
 
 
 def _complete(original: Any, twin: Any, memo: dict[int, Any]) -> None:
-    """Add what PyTorch leaves out of a copy."""
+    """Add what ``copy.deepcopy`` leaves out."""
     torch = sys.modules.get("torch")
     if is_tensor(original) and _is_plain(original):
         vars(twin).update(copy.deepcopy(vars(original), memo))
         if original.is_leaf and original.grad is not None:
             grad = copy.deepcopy(original.grad, memo)  # A sparse one has not been widened.
             twin.grad = grad if twin.dtype == original.dtype else grad.to(twin.dtype)
+        if original.is_leaf and original.requires_grad:
+            for hook in (original._backward_hooks or {}).values():
+                twin.register_hook(copy.deepcopy(hook, memo))
+            for hook in (original._post_accumulate_grad_hooks or {}).values():
+                twin.register_post_accumulate_grad_hook(copy.deepcopy(hook, memo))
+    elif isinstance(original, dict) and getattr(original, "__dict__", None) is original:
+        twin.__dict__ = twin  # Its items are its attributes.
     elif torch and isinstance(original, torch.optim.Optimizer):
         members = {name: each for name, each in vars(original).items() if name != "step"}
         vars(twin).update(copy.deepcopy(members, memo))

@@ -139,9 +139,23 @@ def is_data(thing: Any) -> bool:
     if isinstance(thing, (dict, list, tuple, set, deque, *VARIABLES)) or is_stateful(thing):
         return True
     kind = type(thing)
-    has_members = kind.__dictoffset__ != 0 or dataclasses.is_dataclass(kind)
+    has_members = kind.__dictoffset__ != 0 or bool(slots_of(thing))
     owns_a_resource = hasattr(kind, "__del__") or _is_closed(kind) or is_used_up_by_reading(thing)
     return has_members and not (callable(thing) or owns_a_resource)
+
+
+def slots_of(thing: Any) -> list[Any]:
+    """Return the descriptors of its ``__slots__``. A library may keep a resource in its own."""
+    kind: Any = type(thing)
+    return _slots_of_class(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of_class(kind: Any) -> list[Any]:
+    classes = [each for each in kind.__mro__ if "__slots__" in vars(each)]
+    classes = [each for each in classes if dataclasses.is_dataclass(each) or _is_users_class(each)]
+    members = (member for each in classes for member in vars(each).values())
+    return [each for each in members if type(each) is types.MemberDescriptorType]
 
 
 def is_used_up_by_reading(thing: Any) -> bool:
@@ -155,6 +169,8 @@ def _members(thing: Any, name: str) -> Named:
     if is_array(thing):
         if is_tensor(thing) and (thing.is_leaf or thing.retains_grad):
             yield f"{name}.grad", thing.grad
+            yield f"a hook of {name}", thing._backward_hooks
+            yield f"a hook of {name}", thing._post_accumulate_grad_hooks
     elif isinstance(thing, VARIABLES):
         with suppress(ValueError):  # The variable has no value yet.
             yield name, thing.cell_contents
@@ -169,8 +185,9 @@ def _members(thing: Any, name: str) -> Named:
     elif is_data(thing):
         if hasattr(thing, "__dict__"):
             yield name, vars(thing)
-        elif dataclasses.is_dataclass(thing):
-            yield name, {each.name: getattr(thing, each.name) for each in dataclasses.fields(thing)}
+        for slot in slots_of(thing):
+            with suppress(AttributeError):  # It has no value yet.
+                yield _name_of_item(name, slot.__name__), slot.__get__(thing)
         if is_script(thing):  # Its tensors are kept in C++.
             yield name, dict(thing.state_dict(keep_vars=True))
 

@@ -27,8 +27,8 @@ from gpukit.check.harness.arguments import Variation
 from gpukit.check.harness.contender import Contender, Outcome
 from gpukit.check.harness.snapshot import RaceState
 from gpukit.check.other_inputs import ANOTHER_SEED
-from gpukit.check.outputs import warm_up
 from gpukit.check.trial import Trial
+from gpukit.check.warm_up import warm_up
 from gpukit.device.buffers import Buffer
 from gpukit.device.copies import private_copy
 from gpukit.device.current import current

@@ -260,3 +260,45 @@ def test_one_that_assumes_probabilities_is_not_called_wrong():
     works = {"any": lambda p: np.log(p / p.sum()), "assumes": np.log}
     found = checked(works, "any", args=(HOST / HOST.sum(),))
     assert found["assumes"].result == "unchecked" and "a fixed answer" in found["assumes"].note
+
+
+def test_an_output_that_already_holds_the_answer_is_still_the_result(x):
+    def writing(a):
+        def write(x, y):
+            axpy(x, y, a=a)
+
+        return write
+
+    works = {"a": writing(2), "b": writing(2), "idle": lambda x, y: None, "off": writing(3)}
+    found = checked(works, "a", args=(x, twice(x)))
+    assert results(found) == {"a": "right", "b": "right", "idle": "wrong", "off": "wrong"}
+
+
+@pytest.mark.parametrize("returns", [False, True])
+def test_an_array_of_structs_is_compared_field_by_field(returns):
+    def moving(steps):
+        def move(particles):
+            particles["position"] += steps * particles["speed"]
+            return particles if returns else None
+
+        return move
+
+    particles = np.zeros(N, [("position", "f4"), ("speed", "f4"), ("kind", "i2")])
+    particles["speed"] = HOST
+    found = checked({"a": moving(1), "b": moving(1), "c": moving(2)}, "a", args=(particles,))
+    assert results(found) == {"a": "right", "b": "right", "c": "wrong"}
+
+
+def test_so_is_one_on_the_device(x):
+    source = """struct Pair { float value; int index[2]; };
+    __global__ void fill(const float* x, Pair* y) {
+      y[threadIdx.x] = {SCALE * x[threadIdx.x], {7, 8}};
+    }"""
+
+    def filling(scale):
+        kernel = gpukit.Kernel(source, "fill", SCALE=scale)
+        return lambda x, y: kernel(x, y, grid=1, block=N) or y
+
+    y = gpukit.to_device(np.zeros(N, [("value", "f4"), ("index", "i4", 2)]))
+    found = checked({"a": filling(1), "b": filling(1), "c": filling(2)}, "a", args=(x, y))
+    assert results(found) == {"a": "right", "b": "right", "c": "wrong"}

@@ -1,5 +1,7 @@
-"""State beside a module's dense tensors: sparse ones, counters, hooks, iterators and modes."""
+"""State beside dense weights: sparse tensors, counters, hooks, slots, iterators and modes."""
 
+import collections
+import dataclasses
 import functools
 import types
 
@@ -181,3 +183,112 @@ def test_an_iterator_among_args_is_never_used_up(source):
     with pytest.raises(UsageError, match="Take a batch"):
         results((batches,), a=next)
     assert next(batches) == 0
+
+
+class Slotted:
+    __slots__ = ("h", "unset")
+
+    def __init__(self, h):
+        self.h = h
+
+
+@dataclasses.dataclass(slots=True)
+class SlottedData:
+    h: object
+
+
+class Attributes(dict):
+    def __init__(self, h):
+        super().__init__(h=h)
+        self.__dict__ = self
+
+
+@FORMS
+@pytest.mark.parametrize("kind", [Slotted, SlottedData, Attributes])
+def test_state_goes_back_wherever_an_object_keeps_it(with_args, kind):
+    def advance(state, x):
+        state.h = state.h + x
+        return state.h
+
+    state = kind(h := torch.ones(4, device=DEVICE))
+    assert results((state, torch.randn_like(h)), with_args, a=advance, b=advance) == ["right"] * 2
+    assert state.h is h and h.tolist() == [1] * 4 and not hasattr(state, "unset")
+
+
+def test_every_call_finds_an_ordered_dict_in_its_first_order():
+    def oldest(cache):
+        cache.move_to_end(key := next(iter(cache)))
+        return 2 * cache[key]
+
+    cache = collections.OrderedDict((key, torch.randn(4, device=DEVICE)) for key in "abcde")
+    assert results((cache,), a=oldest, b=oldest) == ["right", "right"]
+
+
+def test_the_copy_keeps_hooks_on_gradients():
+    def by_hand(model, optimizer, x, mask):
+        with torch.no_grad():
+            dy = 2 * (y := model(x)) / y.numel()
+            model.weight.grad, model.bias.grad = dy.T @ x * mask, dy.sum(0)
+        optimizer.step()
+        return y.square().mean()
+
+    model, _, x = training()
+    args = model, torch.optim.SGD(model.parameters(), 1), x
+    mask = (torch.rand_like(model.weight) > 0.5).float()
+    model.weight.register_hook(lambda grad: grad * mask)
+    masked, unmasked = (functools.partial(by_hand, mask=each) for each in (mask, 1))
+    assert results(args, a=step, b=masked, c=unmasked) == ["right", "right", "wrong"]
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base, _, self.x = training()
+        self.delta = nn.Parameter(torch.randn_like(self.base.weight))
+
+    def forward(self, x):
+        return self.base(x) + x @ self.delta.T
+
+
+@FORMS
+def test_a_layer_that_a_rival_replaces_is_there_for_every_call(with_args):
+    def plain(model, x):
+        assert isinstance(model[0], Adapted)
+        return model(x)
+
+    def unmerged(model, x):
+        model[0] = getattr(model[0], "base", model[0])
+        return model(x)
+
+    model = nn.Sequential(Adapted())
+    assert results((model, model[0].x), with_args, a=plain, b=unmerged) == ["right", "wrong"]
+
+
+def test_weights_that_are_merged_and_taken_apart_again_are_unchanged():
+    def merged(model, x, undone=True):
+        model.base.weight.data += model.delta.data
+        y = model.base(x)
+        model.base.weight.data -= undone * model.delta.data
+        return y
+
+    model, left = Adapted(), functools.partial(merged, undone=False)
+    found = results((model, model.x), a=Adapted.forward, b=merged, c=left)
+    assert found == ["right", "right", "wrong"]
+
+
+def test_a_subclass_of_tensor_is_copied_as_one():
+    class Image(torch.Tensor):
+        pass
+
+    def double(image):
+        assert type(image) is Image
+        return image.mul_(2)
+
+    image = torch.ones(4, device=DEVICE).as_subclass(Image)
+    assert results((image,), a=double, b=double) == ["right"] * 2 and image.tolist() == [1] * 4
+
+
+def test_what_cannot_be_copied_is_refused_with_a_remedy():
+    config = type("Config", (dict,), {"__getattr__": dict.__getitem__})(scale=2)
+    with pytest.raises(UsageError, match="out of args"):
+        results((config,), a=lambda config: config.scale)

@@ -3,7 +3,7 @@
 import pickle
 import random
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -18,11 +18,13 @@ from gpukit.device.find_arrays import (
     is_data,
     is_generator,
     is_stateful,
+    slots_of,
     walk,
 )
 
 # Another thread's variable is known by changing while no call runs, in at least this long.
 MIN_IDLE_SECONDS = 0.02
+_UNSET = object()
 
 
 class Binding:
@@ -48,6 +50,11 @@ class Binding:
         pairs = zip(self.held, now, strict=True) if len(now) == len(self.held) else ()
         return any(was is not each and type(was) in (int, float) for was, each in pairs)
 
+    def has_replaced_a_layer(self) -> bool:
+        kept = _ids(self._read())
+        lost = (each for each in self.held if id(each) not in kept)
+        return any(is_stateful(each) or type(each).__name__ == "Parameter" for each in lost)
+
     def new_arrays(self) -> list[Any]:
         """Return the arrays in whatever it has gained."""
         held = [] if is_array(self.holder) else self._read()
@@ -62,7 +69,8 @@ class Binding:
     def _read(self) -> list[Any]:
         holder = self.holder
         if isinstance(holder, dict):
-            return [each for pair in dict.items(holder) for each in pair]
+            items = holder.items() if isinstance(holder, OrderedDict) else dict.items(holder)
+            return [each for pair in list(items) for each in pair]
         if isinstance(holder, list | set | deque):
             return list(holder)
         if isinstance(holder, VARIABLES):
@@ -76,7 +84,8 @@ class Binding:
             return [holder.bit_generator.state]
         if is_generator(holder):
             return [holder.getstate() if isinstance(holder, random.Random) else holder.get_state()]
-        return [type(holder)]  # A lazy module changes its class.
+        slots = (getattr(holder, slot.__name__, _UNSET) for slot in slots_of(holder))
+        return [type(holder), *slots]  # A lazy module changes its class.
 
     def _key(self, held: list[Any]) -> list[Any]:
         if isinstance(self.holder, dict):
@@ -123,7 +132,11 @@ class Binding:
         elif is_generator(holder):
             (holder.setstate if isinstance(holder, random.Random) else holder.set_state)(held[0])
         else:
-            holder.__class__ = held[0]
+            object.__setattr__(holder, "__class__", held[0])
+            for slot, value in zip(slots_of(holder), held[1:], strict=True):
+                slot.__set__(holder, value)
+                if value is _UNSET:
+                    slot.__delete__(holder)
 
 
 def _is_sparse(thing: Any) -> bool:
@@ -133,9 +146,12 @@ def _is_sparse(thing: Any) -> bool:
 def grown_among(rebound: list[Binding]) -> list[Binding]:
     """Return those that have gained arrays, unless the call then let go of them.
 
-    A gradient scaler, for one, fills a dict during a step and ends the step with a new dict.
+    A gradient scaler, for one, fills a dict during a step and ends the step with a new dict. A
+    call that replaces a layer or a weight has set nothing up: it has changed its rivals' model.
     """
     grown = [each for each in rebound if each.new_arrays()]
+    if any(each.has_replaced_a_layer() for each in grown):
+        return []
     kept = {id(thing) for _, thing in walk([each.owner for each in grown])}
     return [each for each in grown if id(each.holder) in kept]
 

@@ -1,4 +1,4 @@
-"""Calling one contender of this process: to warm it up, to be checked, and to be timed."""
+"""Calling one contender of this process: to be checked, and to be timed."""
 
 import functools
 import inspect
@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 from gpukit.check.entry import Entry, Raised, WrongResult
 from gpukit.check.harness import guards, pytorch
 from gpukit.check.harness.arguments import AS_GIVEN, Arguments, Variation
-from gpukit.check.harness.bindings import Binding, grown_among
 from gpukit.check.harness.parts import Parts, Signature, buffers_in, parts_of, signature_of
 from gpukit.check.harness.snapshot import RaceState
 from gpukit.device.arrays import POISON
-from gpukit.device.buffers import Buffer, buffers_of, fingerprints, names_of
+from gpukit.device.buffers import Buffer, buffers_of, fingerprints
 from gpukit.device.current import current
 from gpukit.device.find_arrays import MAX_VISITED, search
 from gpukit.device.interface import Work
@@ -66,12 +65,12 @@ class Contender:
         self._fresh: list[Work] = []  # Each poisons the block that a part of its result will get.
         self._has_repeated = True  # Each later result has had those bits.
         self._compared = 0
-        entry.has_own_arrays = bool(self._search())
+        entry.has_own_arrays = bool(self.save_what_it_reaches())
         self._at_first = list(self.reach)
         if self.args:
             entry.alterable = {way: list(each) for way, each in state.arguments.alterable.items()}
 
-    def _search(self) -> list[tuple[str, Any]]:
+    def save_what_it_reaches(self) -> list[tuple[str, Any]]:
         """Save what it can reach beside its arguments, and return those arrays."""
         found = search(self.function)
         buffers = buffers_of(found.arrays)
@@ -109,9 +108,9 @@ class Contender:
 
     def plain_work(self, arguments: Arguments | None = None) -> Any:
         result = self.function(*(arguments.values if arguments else self.args))
-        return self._written(arguments) if result is None and self.args else result
+        return self.written_args(arguments) if result is None and self.args else result
 
-    def _written(self, arguments: Arguments | None = None) -> Any:
+    def written_args(self, arguments: Arguments | None = None) -> Any:
         arrays = (arguments or self.state.arguments).arrays
         written = tuple(arrays[name] for name in self.state.results)
         return written[0] if len(written) == 1 else written or None
@@ -133,110 +132,16 @@ class Contender:
         return result
 
     @contextmanager
-    def _turn(self, poisoned: Iterable[Buffer] = (), generators: bool = True) -> Iterator[None]:
+    def turn(self, poisoned: Iterable[Buffer] = (), generators: bool = True) -> Iterator[None]:
         self.state.restore(poisoned, generators)
         yield
         self.state.dirty = self.state.snapshot.changed(self.reach)
-
-    def warm_up(self, answer_is_fixed: bool) -> None:
-        """Make a first call, which is not judged, and learn what it changes and returns."""
-        state = self.state
-        state.restore()
-        neighbours = guards.beside_views([b for b in self.reach if b not in state.private])
-        before = {name: signature_of(each) for name, each in self._state(every=True).items()}
-        result = self.run()
-        state.dirty = state.snapshot.changed()  # A rival's first call may have made more arrays.
-        after = {name: signature_of(each) for name, each in self._state(every=True).items()}
-        self.stateful = [name for name in after if after[name] != before[name]]
-        if len(holders := list(state.arguments.stateful)) == 1 and holders[0] in self.stateful:
-            was, now = before[holders[0]], after[holders[0]]
-            if any(now[part] != was.get(part) for part in now if not part.endswith(".grad")):
-                self.entry.changes_the_module = holders[0]
-        self.writes = set(state.dirty)
-        self.reach += self.writes.difference(self.reach)
-        self.entry.switched = pytorch.switched_since(state.settings)
-        state.any_switches |= bool(self.entry.switched)
-        if result is None and self.args and not state.results:
-            state.results = state.arguments.names_over([*self.writes, *state.outputs])
-            result = self._written()
-        with suppress(Raised):
-            state.snapshot.variables.sort_out(self._call_again)
-        rebound = state.snapshot.rebound()
-        self.rebinds = bool(rebound) or state.snapshot.has_opaque_state
-        self._doubt_if_it_trains_the_original(rebound)
-        self._keep_what_it_set_up(rebound, result, answer_is_fixed)
-        state.written |= {*self.writes, *self.outputs}
-
-        state.restore()
-        known = list(state.snapshot.values)
-        held = [*self._search(), *state.arguments.arrays.items()]
-        self.entry.keeps = names_of(each for each in self.reach if not each.overlaps(known))
-        parts = parts_of(result)
-        for name, part in parts.items():
-            for buffer in buffers_in({name: part}):
-                if holder := next((each for each in self.reach if each.overlaps([buffer])), None):
-                    buffer.name = holder.name  # Messages use the name of the user's variable.
-                    self.returns[name] = buffer
-        self.returns_nothing_else = bool(parts) and len(self.returns) == len(parts)
-        self.returns_no_view = {*map(id, parts.values())} <= {id(each) for _, each in held}
-        if stray := guards.undo_strays(neighbours, [*self.returns.values(), *self.outputs]):
-            raise WrongResult(stray)
-
-    def _doubt_if_it_trains_the_original(self, rebound: list[Binding]) -> None:
-        """The optimizer's copy would get no gradients, and a step that is left out would pass."""
-        if not (self.args and self.state.arguments.stateful):
-            return
-        tensors = buffers_of(("", each.holder) for each in rebound)
-        changed = {*tensors, *self.writes.intersection(self.state.snapshot.state)}
-        if own := [buffer for buffer in self.state.originals if buffer in changed]:
-            self.entry.doubt = (
-                f"it changes your own {names_of(own)}, and not the copy that it is given: "
-                "reach them only through its arguments, or leave out args="
-            )
-
-    def _call_again(self) -> None:
-        """Carry on from the last call, with nothing put back."""
-        self.state.dirty = None
-        self.run()
-
-    def _keep_what_it_set_up(self, rebound: list[Binding], result: Any, is_fixed: bool) -> None:
-        """A new optimizer's state, or a module's table, is made once and is no part of a step.
-
-        It is told from state, such as a cache that grows, by a second call that carries on from
-        the first and leaves the same arrays in the same places. A third must do so too with all
-        else put back, as it will be for later calls, and if the answer is fixed must still give it.
-        """
-        snapshot = self.state.snapshot
-        if not (grown := {each: each.contents() for each in grown_among(rebound)}):
-            return
-
-        def settled() -> list[Binding]:
-            unsettled = {
-                id(binding.owner)
-                for binding, contents in grown.items()
-                if list(map(id, contents)) != list(map(id, binding.contents()))
-            }
-            return [binding for binding in grown if id(binding.owner) not in unsettled]
-
-        first = signature_of(parts_of(result))
-        with suppress(Raised):  # These calls are gpukit's own idea, so an error is not the user's.
-            self._call_again()
-            if not (kept := settled()):
-                return
-            others = [each for each in snapshot.rebound() if each not in kept]
-            snapshot.restore(self.writes, [*others, *snapshot.generators.values()])
-            third = signature_of(parts_of(self.run()))
-            if set(kept) <= set(settled()) and (third == first or not is_fixed):
-                for binding in kept:
-                    arrays = snapshot.adopt(binding)
-                    self.writes.update(arrays)
-                    self.reach += arrays
 
     def call(self, variation: Variation = AS_GIVEN) -> Outcome:
         state = self.state
         if variation.other_draws:
             self.call()
-        with self._turn(self.outputs, generators=not variation.other_draws):
+        with self.turn(self.outputs, generators=not variation.other_draws):
             altered = state.arguments.alter(variation)
             state.snapshot.mark_written(altered)
             if variation.in_float64:
@@ -260,16 +165,18 @@ class Contender:
 
     def before_call(self, variation: Variation) -> Outcome:
         """Return what it updates, in its result and in its arguments, as it is before a call."""
-        with self._turn():
+        with self.turn():
             self.state.snapshot.mark_written(self.state.arguments.alter(variation))
-            return Outcome({name: b.view for name, b in self.updates.items()}, self._state(), {})
+            return Outcome(
+                {name: b.view for name, b in self.updates.items()}, self.state_in_args(), {}
+            )
 
     def call_in_dirty_memory(self, order: int = 1, work: Work | None = None) -> Outcome:
         """Call it with all poisoned that it should not read. A stray write is WrongResult."""
         state = self.state
         margins = state.arguments.allocations
         watched = guards.Watched(self.reach, self.outputs, state.private, margins)
-        with self._turn(self.outputs), for_nsight(self.entry.name):
+        with self.turn(self.outputs), for_nsight(self.entry.name):
             pytorch.apply_settings(state.settings | self.entry.switched)
             with pytorch.CompiledCalls() as compiled:
                 result, watch, stray = guards.call_guarded(work or self.work, watched, order)
@@ -283,14 +190,16 @@ class Contender:
             self.entry.measured.ran_eagerly = compiled.ran_eagerly
         return self._outcome(result)
 
-    def _state(self, arguments: Arguments | None = None, every: bool = False) -> dict[str, Parts]:
+    def state_in_args(
+        self, arguments: Arguments | None = None, every: bool = False
+    ) -> dict[str, Parts]:
         if not (self.args and (every or self.stateful)):
             return {}
         state = (arguments or self.state.arguments).state()
         return state if every else {name: state[name] for name in self.stateful}
 
     def _outcome(self, result: Any, arguments: Arguments | None = None) -> Outcome:
-        outcome = Outcome(result, self._state(arguments), self._signature(result))
+        outcome = Outcome(result, self.state_in_args(arguments), self._signature(result))
         outcome.signature.update(signature_of(outcome.left))
         return outcome
 
@@ -422,7 +331,7 @@ class Contender:
 class Baseline(Contender):
     """A copy or an empty launch has only gpukit's arrays, which are neither saved nor watched."""
 
-    def _search(self) -> list[tuple[str, Any]]:
+    def save_what_it_reaches(self) -> list[tuple[str, Any]]:
         return []
 
 

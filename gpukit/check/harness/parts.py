@@ -3,13 +3,13 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from gpukit.device.arrays import is_array, is_tensor, view_of
+from gpukit.device.arrays import View, dense_strides, is_array, is_tensor, view_of
 from gpukit.device.buffers import Buffer, buffers_of, fingerprints, has_plain_memory, is_packed
 from gpukit.device.find_arrays import walk
 
@@ -42,7 +42,8 @@ def _as_array(thing: Any) -> Any:
     if isinstance(thing, str | bytes):
         return np.frombuffer(thing.encode() if isinstance(thing, str) else thing, np.uint8)
     if is_array(thing) or isinstance(thing, np.generic):
-        return None if isinstance(thing, np.ndarray) and thing.dtype.kind in "OSUT" else thing
+        is_text = isinstance(thing, np.ndarray) and thing.dtype.kind in "OSUT"
+        return None if is_text or _fields_of(thing) else thing
     if hasattr(type(thing), "toarray") or hasattr(type(thing), "__array__"):
         return _as_array(thing.toarray() if hasattr(thing, "toarray") else np.asarray(thing))
     first = thing
@@ -58,6 +59,22 @@ def _as_array(thing: Any) -> Any:
     return None
 
 
+def _fields_of(thing: Any) -> Sequence[str]:
+    dtype = (is_array(thing) or isinstance(thing, np.generic)) and getattr(thing, "dtype", None)
+    return getattr(dtype, "names", None) or ()
+
+
+def _field(structs: View, name: str) -> Any:
+    if structs.on_host:
+        return structs.owner[name]
+    fields: Any = structs.dtype.fields
+    dtype, offset, *_ = fields[name]
+    strides = structs.steps + dense_strides(dtype.shape, dtype.base.itemsize)
+    return View(
+        structs.ptr + offset, structs.shape + dtype.shape, dtype.base, strides, structs.owner
+    )
+
+
 def _members(thing: Any) -> Iterator[tuple[Any, Any]]:
     if is_tensor(thing):
         if thing.is_nested:
@@ -69,6 +86,8 @@ def _members(thing: Any) -> Iterator[tuple[Any, Any]]:
             }.items()
         elif hasattr(thing, "__tensor_flatten__"):
             yield from ((name, getattr(thing, name)) for name in thing.__tensor_flatten__()[0])
+    elif fields := _fields_of(thing):
+        yield from ((name, _field(view_of(thing, "its result"), name)) for name in fields)
     elif isinstance(thing, np.ndarray):
         yield from enumerate(thing.reshape(-1).tolist())
     elif isinstance(thing, Mapping):

@@ -193,9 +193,11 @@ class RaceState:
         current().synchronize()
         names = names_for(trial.args, next(iter(trial.contenders.values()), print))
         self.arguments = Arguments(trial.args, names)
-        self.originals = buffers_of(search(dict(zip(names, trial.args, strict=True))).arrays)
+        given = dict(zip(names, trial.args, strict=True))
+        self.originals = buffers_of(walk(given))  # Each of these has a copy.
+        users = buffers_of(search(given).arrays)  # A function among args may lead to more.
         found = search(dict(zip(names, self.arguments.values, strict=True)))
-        self.private = [b for b in buffers_of(found.arrays) if not b.overlaps(self.originals)]
+        self.private = [b for b in buffers_of(found.arrays) if not b.overlaps(users)]
 
         self.settings = pytorch.read_settings()
         self.snapshot = Snapshot()
