@@ -61,12 +61,12 @@ def private_copy(original: Any, widen: bool = False) -> Copy:
         raise OutOfMemoryError(f"a copy does not fit on the GPU: {error}".split(". ")[0]) from None
     try:
         value = copy.deepcopy(original, memo)
+        functions.complete()
     except Exception as error:  # An object's own way of being copied may raise anything.
         raise UsageError(
             f"gpukit works on a copy, and copy.deepcopy fails with {error!r:.200}. "
             "Leave that object out of args, and let the contenders reach it as closures do."
         ) from error
-    functions.complete()
     for thing in things:
         if memo.get(id(thing), thing) is not thing:
             _complete(thing, memo[id(thing)], memo)
@@ -97,6 +97,8 @@ class _Functions:
             self._follows(thing)
 
     def _follows(self, thing: Any) -> bool:
+        if type(thing) is dict and thing and {*map(id, thing)} <= self._copied:
+            return True  # A hook looks up each weight's name or optimizer in such a table.
         if type(thing) is not types.FunctionType:
             return id(thing.__self__ if type(thing) is types.MethodType else thing) in self._copied
         if id(thing) not in self._seen:

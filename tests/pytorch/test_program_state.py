@@ -292,3 +292,23 @@ def test_what_cannot_be_copied_is_refused_with_a_remedy():
     config = type("Config", (dict,), {"__getattr__": dict.__getitem__})(scale=2)
     with pytest.raises(UsageError, match="out of args"):
         results((config,), a=lambda config: config.scale)
+
+
+def test_an_optimizer_that_steps_inside_backward_steps_the_copy():
+    model, _, x = training()
+    optimizers = {weight: torch.optim.SGD([weight], 0.1) for weight in model.parameters()}
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(lambda weight: optimizers[weight].step())
+
+    def backward(model, optimizers, x):
+        model(x).square().sum().backward()
+        return model(x).detach()
+
+    before = model(x).tolist()
+    args = model, list(optimizers.values()), x
+    assert results(args, a=backward, b=backward, c=lambda *_: model(x)) == [
+        "right",
+        "right",
+        "wrong",
+    ]
+    assert model(x).tolist() == before
