@@ -19,7 +19,9 @@ from gpukit.check.harness.arguments import AS_GIVEN, Variation
 from gpukit.check.harness.contender import Outcome
 from gpukit.check.harness.parts import Parts
 from gpukit.check.matching import (
+    GIVE_RTOL,
     NARROWER,
+    NARROWER_OR_ARGS,
     Inconclusive,
     Matcher,
     Misses,
@@ -144,7 +146,7 @@ class Answer(Matcher):
             error, misses = self.compare(found)
             if not misses:
                 return error
-        doubt = NARROWER.replace("args=, or ", "") if callee.entry.alterable else NARROWER
+        doubt = NARROWER if callee.entry.alterable else NARROWER_OR_ARGS
         if self._exact and all(self._is_exact(name, view) for name, view in found.items()):
             raise Excused("it gives what the reference does in float64")
         is_finite = not any(each.not_finite for each in misses.values())
@@ -238,7 +240,7 @@ class Answer(Matcher):
         if not all(in_float64 <= SHRINKS_TO * as_given for in_float64, as_given in errors):
             return (
                 "It differs in float64 too, so it is wrong unless it casts to a narrower type "
-                "itself. If it does, give an rtol in check=gpukit.matches(...)"
+                f"itself. If it does, {GIVE_RTOL}"
             )
         if not errors:
             return ""
@@ -250,7 +252,7 @@ class Answer(Matcher):
         returned = {name: each for name, each in misses.items() if not self.wanted[name].update}
         if not returned or isinstance(self.refusal(found, returned, NARROWER), Inconclusive):
             raise Excused(how)
-        raise Inconclusive(f"{how}: if that will do, give an rtol in check=gpukit.matches(...)")
+        raise Inconclusive(f"{how}: if that will do, {GIVE_RTOL}")
 
     def _allow_for_other_draws(self, outcome: Outcome, misses: Misses) -> None:
         """It draws the same numbers if a part that depends on them is the same in both."""

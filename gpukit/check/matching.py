@@ -21,10 +21,9 @@ from gpukit.errors import UsageError
 Check = Callable[[Any], Any]
 Views = dict[str, View]
 Misses = dict[str, Differences]
-NARROWER = (
-    "It is wrong unless it rounds to a narrower type. "
-    "If it does, give args=, or an rtol in check=gpukit.matches(...)"
-)
+GIVE_RTOL = "give an rtol in check=gpukit.matches(...)"
+NARROWER = f"It is wrong unless it rounds to a narrower type. If it does, {GIVE_RTOL}"
+NARROWER_OR_ARGS = f"{NARROWER}, or give args="
 
 
 class Inconclusive(AssertionError):
@@ -109,7 +108,7 @@ class Matcher:
         found = {name: view_of(part, "result") for name, part in parts.items()}
         error, misses = self.compare(found)
         if misses:
-            raise self.refusal(found, misses, NARROWER * may_be_narrower(parts))
+            raise self.refusal(found, misses, NARROWER_OR_ARGS * may_be_narrower(parts))
         return error
 
     def paired(self, result: Any) -> Parts:

@@ -17,7 +17,7 @@ from gpukit.check.harness.contender import Contender
 from gpukit.check.harness.parts import Signature, buffers_in, parts_of, signature_of
 from gpukit.check.matching import Matcher
 from gpukit.device.arrays import POISON, view_of
-from gpukit.device.buffers import Buffer, buffers_of, fingerprints, is_integer, names_of
+from gpukit.device.buffers import Buffer, buffers_of, is_integer, names_of
 from gpukit.device.current import current
 
 
@@ -57,7 +57,7 @@ def _first_call(contender: Contender, answer_is_fixed: bool) -> None:
     if result is None and contender.args and not state.results:
         contender.writes = contender.writes or _written_on_other_inputs(contender)
         state.results = state.arguments.names_over([*contender.writes, *state.outputs])
-        result = contender.written_args()
+        result = contender.result_in_args()
     with suppress(Raised):
         state.snapshot.variables.sort_out(lambda: _call_again(contender))
     rebound = state.snapshot.rebound()
@@ -96,16 +96,12 @@ def _is_only_rounded(contender: Contender, part: Any) -> bool:
 def _written_on_other_inputs(contender: Contender) -> set[Buffer]:
     """An output that holds the answer from an earlier call does not show that it is written."""
     state = contender.state
-    views = [buffer.view for buffer in state.private]
     written: set[Buffer] = set()
     of_floats = [each for each in ("scaled", "reversed") if each in contender.entry.alterable]
     for alteration in () if contender.stateful or state.outputs else of_floats:
         with suppress(Raised), contender.turn():
             state.snapshot.mark_written(state.arguments.alter(Variation(alteration)))
-            before = fingerprints(views)
-            contender.run()
-            marks = zip(state.private, before, fingerprints(views), strict=True)
-            written = {buffer for buffer, one, other in marks if one != other}
+            _, written = contender.run_watching(state.private)
         state.restore()
         _call_again(contender)
         if written:

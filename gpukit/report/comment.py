@@ -103,14 +103,14 @@ def _label(case: Case, with_sweep: bool) -> str:
 
 def _loss(pair: Pair, with_sweep: bool) -> str:
     ratio = pair.case.speedup(pair.baseline, pair.name)
-    takes = f"at {_label(pair.case, with_sweep)}, {pair.name} takes"
+    subject = f"at {_label(pair.case, with_sweep)}, {pair.name}"
     if ratio.eager:
-        return f"{takes} this many times as long as {pair.baseline}: {ratio}"
+        return f"{subject}'s time over {pair.baseline}'s is {ratio}"
     if ratio.value >= 2:
         times, least, most = (f"{each:.2f}×" for each in ratio)
-        return f"{takes} {times} as long as {pair.baseline} [{least}, {most}]"
+        return f"{subject} takes {times} as long as {pair.baseline} [{least}, {most}]"
     more, least, most = (f"{each - 1:.1%}" for each in ratio)
-    return f"{takes} {more} longer than {pair.baseline} [{least}, {most}]"
+    return f"{subject} takes {more} longer than {pair.baseline} [{least}, {most}]"
 
 
 def _tables(pairs: Sequence[Pair], with_sweep: bool) -> Iterator[str]:

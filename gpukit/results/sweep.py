@@ -78,8 +78,10 @@ class Sweep:
         """Return the only case that has these parameters."""
         cases = self.where(**wanted).some()
         if len(cases) > 1:
-            first, second = (case.parameters for case in cases[:2])
-            differing = (key for key, value in first.items() if second.get(key) != value)
+            first, *others = (case.parameters for case in cases)
+            differing = (
+                key for key in first if any(each.get(key) != first[key] for each in others)
+            )
             example = ", ".join(f"{key}={as_shown(first[key])!r}" for key in differing)
             raise UsageError(f"{len(cases)} cases match: choose one, as with {example}")
         return cases[0]

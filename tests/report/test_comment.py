@@ -80,7 +80,8 @@ def test_a_change_that_only_a_caller_loses_by_is_slower():
     (case,) = made_up([80], eager_samples=[150] * 12)
     case["before"].eager_samples = [100] * 12
     (pair,) = comments._slower(comments.pairs_in([case]))
-    assert "before: 1.50× [1.50, 1.50] in eager calls, and 0.80×" in comments._loss(pair, False)
+    said = "after's time over before's is 1.50× [1.50, 1.50] in eager calls, and 0.80×"
+    assert said in comments._loss(pair, False)
 
 
 @pytest.mark.parametrize("baseline", ["before", "ours"])

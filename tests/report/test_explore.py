@@ -158,3 +158,11 @@ def test_a_category_has_one_mark_whichever_others_are_drawn():
 def test_colours_that_have_run_out_are_used_again_evenly():
     colours = list(style.palette(f"variant {n}" for n in range(18)).values())
     assert {colours.count(colour) for colour in colours} == {2}
+
+
+def test_the_choice_that_an_ambiguous_case_suggests_is_enough():
+    sweep = gpukit.load("layernorm_block_size")["block sizes"].where(rows=64)
+    with pytest.raises(gpukit.errors.UsageError, match="choose one") as refusal:
+        sweep.speedup("cap 512", over="cap 256")
+    choice = eval(f"dict({str(refusal.value).partition('as with ')[2]})")
+    assert sweep.speedup("cap 512", over="cap 256", **choice).value > 0

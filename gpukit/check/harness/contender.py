@@ -108,9 +108,10 @@ class Contender:
 
     def plain_work(self, arguments: Arguments | None = None) -> Any:
         result = self.function(*(arguments.values if arguments else self.args))
-        return self.written_args(arguments) if result is None and self.args else result
+        return self.result_in_args(arguments) if result is None and self.args else result
 
-    def written_args(self, arguments: Arguments | None = None) -> Any:
+    def result_in_args(self, arguments: Arguments | None = None) -> Any:
+        """The arguments that a contender writes stand for a result of None."""
         arrays = (arguments or self.state.arguments).arrays
         written = tuple(arrays[name] for name in self.state.results)
         return written[0] if len(written) == 1 else written or None
@@ -131,6 +132,14 @@ class Contender:
         current().synchronize()
         return result
 
+    def run_watching(self, buffers: list[Buffer]) -> tuple[Any, set[Buffer]]:
+        """Return its result, and those of the arrays that it changes."""
+        views = [buffer.view for buffer in buffers]
+        before = fingerprints(views)
+        result = self.run()
+        marks = zip(buffers, before, fingerprints(views), strict=True)
+        return result, {buffer for buffer, one, other in marks if one != other}
+
     @contextmanager
     def turn(self, poisoned: Iterable[Buffer] = (), generators: bool = True) -> Iterator[None]:
         self.state.restore(poisoned, generators)
@@ -147,11 +156,8 @@ class Contender:
             if variation.in_float64:
                 wide = Arguments(self.args, state.arguments.names, widen=True)
                 return self._outcome(self.run(functools.partial(self.work, wide)), wide)
-            views = [buffer.view for buffer in altered]
-            before = fingerprints(views)
-            result = self.run()
-            marks = zip(altered.values(), before, fingerprints(views), strict=True)
-            self.entry.written_args |= {name for name, one, other in marks if one != other}
+            result, written = self.run_watching(list(altered))
+            self.entry.written_args |= {altered[buffer] for buffer in written}
             return self._outcome(result)
 
     def call_after(self, rival: "Contender") -> Outcome | None:
@@ -265,8 +271,9 @@ class Contender:
     def _to_restore(self) -> set[Buffer]:
         """One that accumulates gradients may have stepped only in a rival's first call."""
         state = {*self.state.snapshot.state}
-        at_times = state & self.state.written if self.rebinds or state & self.writes else set()
-        return {b for b in self.writes | at_times if not b.lies_within(self.outputs)}
+        is_training = self.rebinds or state & self.writes
+        written = self.writes | (state & self.state.written if is_training else set())
+        return {buffer for buffer in written if not buffer.lies_within(self.outputs)}
 
     @functools.cached_property
     def _read_arrays(self) -> list[Buffer]:
