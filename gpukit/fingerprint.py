@@ -22,7 +22,7 @@ from gpukit import digests, files, git
 MAX_FILES = 10_000  # A project with more files that git does not track gets no reuse.
 MAX_HASHED_BYTES = 2**18  # A larger one of those goes by its size and its times.
 _STRICT = "GPUKIT_STRICT"
-_OUTPUTS = (".ipynb", ".html", ".log", ".out", ".unfinished", ".pyc")
+_LOGS_AND_PAGES = (".ipynb", ".html", ".log", ".out")
 # These are replaced records, and the files of a sweep's job.
 _RESULTS_PLACE = re.compile(
     r"/earlier/[^/]+\.json$|-[0-9a-f]{10}/(log\.txt|parameters\.yaml|\.fingerprint)$"
@@ -99,7 +99,11 @@ def of_project(places: Iterable[Path], left_out: Collection[Path] = ()) -> str:
 
 
 def is_output(path: Path) -> bool:
-    """Say whether a file is a notebook, a page or a log, or has the name of a run's results.
+    return path.suffix in _LOGS_AND_PAGES or is_result(path)
+
+
+def is_result(path: Path) -> bool:
+    """Say whether gpukit or Python wrote the file.
 
     A run's record, CSV and Markdown are told by that CSV, which bears gpukit's mark.
     """
@@ -108,7 +112,9 @@ def is_output(path: Path) -> bool:
     if path.suffix in (".json", ".csv", ".md"):
         table = path.with_suffix(".csv")
         return os.path.isfile(table) and not files.is_foreign(table)  # noqa: PTH113
-    return path.suffix in _OUTPUTS
+    if path.suffix == ".html":
+        return os.path.isfile(path) and not files.is_foreign(path)  # noqa: PTH113
+    return path.suffix in (".unfinished", ".pyc")
 
 
 def _files_under(path: Path, results: set[Path]) -> Iterator[Path]:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterable
@@ -19,6 +20,9 @@ _UNOBTRUSIVE = (
     "core.fsmonitor=false",
     "submodule.recurse=false",
 )
+# This is what a shell's variable is set to, or a string that a name is given.
+_VALUE = re.compile(r"""(?m)(?:^(?:export )?\w+=["']?|(?:[=:]|#define \w+) *["'])([^\s"';]{6,})""")
+_MAX_QUOTED_BYTES = 2**20
 
 
 def run(repo: Path, *words: str, given: str = "", **environment: str) -> str:
@@ -116,6 +120,20 @@ def is_untracked(path: Path) -> bool:
     """Say whether a file lies in a repository that does not track it, or that git cannot read."""
     in_repository = any((folder / ".git").exists() for folder in path.parents)
     return in_repository and not _answer(path.parent, "ls-files", "--", f":(literal){path.name}")
+
+
+def without_quotes_from(untracked: Iterable[Path], text: str) -> str:
+    """Blank what a compiler or a shell has quoted from these files, which may hold keys."""
+    pieces: set[str] = set()
+    for path in untracked:
+        with suppress(OSError), path.open(errors="replace") as file:
+            content = file.read(_MAX_QUOTED_BYTES)
+            lines = (line.strip() for line in content.splitlines())
+            pieces |= {line for line in lines if len(line) >= 10} | {*_VALUE.findall(content)}
+    quoted = (piece for piece in pieces if piece in text)
+    for piece in sorted(quoted, key=len, reverse=True):
+        text = text.replace(piece, "***")
+    return text
 
 
 def ignored(paths: Iterable[Path]) -> set[Path]:

@@ -95,10 +95,15 @@ _WHOLE = re.compile(r"/[^/\n]+(/[^/\n]*)+")
 _INSIDE = re.compile(r"""(?<![\w./)\]}<*~…-])(?<!:(?=//))(/[\w.@+~-]+){2,}/?""")
 # A token often stands in the user's place, so both go. A password may hold an unescaped / or @.
 _CREDENTIALS = re.compile(r"""(?<=://)(?!git@)([^\s/:@"]*+:(?!\d+/)[^\s@"]*+)?[^\s/"]*@""")
+# A token may also stand in a URL's query, or in a variable that a command sets.
+_TOKENS = re.compile(
+    r"""((?:[?&](?i:[\w-]*(?:token|key|secret|password|signature|sig))"""
+    r"""|(?:TOKEN|_KEY|SECRET|PASSWORD))=(?:\\?["'])?)(?!\d+\b)[\w.+/%~-]{6,}"""
+)
 
 
 def without_passwords(text: str) -> str:
-    return _CREDENTIALS.sub("***@", text)
+    return _TOKENS.sub(r"\1***", _CREDENTIALS.sub("***@", text))
 
 
 def without_paths(value: Any) -> Any:
@@ -110,7 +115,7 @@ def without_paths(value: Any) -> Any:
         return [without_paths(each) for each in value]
     if isinstance(value, dict):
         return {without_paths(key): without_paths(each) for key, each in value.items()}
-    if not isinstance(value, str) or "/" not in value:
+    if not isinstance(value, str):
         return value
     text = _from_known_folders(without_passwords(value))
     if _WHOLE.fullmatch(text):

@@ -134,16 +134,18 @@ def load_ipython_extension(shell: Any) -> None:
         # The blank line stands for the magic's own, so that errors count lines as the cell does.
         made = Kernel(f"\n{cell}", name, **dict(each.split("=", 1) for each in settings))
         shell.user_ns[name] = made
+        new = ""  # If it does not compile, what was swept under its name is out of date too.
         try:  # It is compiled now, so that an error belongs to this cell.
             new = _compiled(made)
         except NoGPUError:
             from gpukit.lab.replay import emulated
 
             new = emulated(lambda: _compiled(made))
-        if name in machine_code and not running(shell).in_order:
-            for listener in list(listeners):
-                listener.kernel_defined(name, machine_code[name], new)
-        machine_code[name] = new
+        finally:
+            if name in machine_code and not running(shell).in_order:
+                for listener in list(listeners):
+                    listener.kernel_defined(name, machine_code[name], new)
+            machine_code[name] = new
         return made
 
     follow(shell)

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -31,10 +31,13 @@ from gpukit.measure.tools.counters import add_counters
 from gpukit.paths import in_code, without_paths
 from gpukit.results.record import Case, Machine, Record, Revision, bytes_of, case_key, describe
 from gpukit.results.sweep import plain
+from gpukit.results.timing import Timing
 
 # Given a case's bound function, this returns the case's fields, and for a race also its twins.
 Run = Callable[[Callable[[], Any]], dict[str, Any]]
-_TRIALS_AND_OPERATIONS = re.compile(r"gpukit\.(ladders|ops|tagger|torch|reference|peers)\b")
+_TRIALS_AND_OPERATIONS = re.compile(
+    r"gpukit\.(ladders|ops|tagger|torch|reference|peers|measure\.inputs)\b"
+)
 
 SANITIZER_VARIABLE = "GPUKIT_SANITIZER_RESULT"
 
@@ -121,6 +124,7 @@ class Session:
                 with digests.track_reads() as work:
                     fields = fields_from(functools.partial(run, bound))
                 twins = fields.pop("twins", None)
+                _blank_untracked_lines(fields["timings"].values(), work)
                 entry = FinishedCase(
                     case=_case_of(request, parameters, fields), made=work, twins=twins
                 )
@@ -161,6 +165,14 @@ def _case_of(request: Request, parameters: dict[str, Any], fields: dict[str, Any
     case.contender_code = request.contender_code or None
     case.take_out_paths()
     return case
+
+
+def _blank_untracked_lines(timings: Iterable[Timing], work: digests.FilesRead) -> None:
+    """A compiler's error quotes the line that it is about."""
+    for timing in timings:
+        if timing.status == "failed":
+            untracked = filter(git.is_untracked, work.built)
+            timing.note = git.without_quotes_from(untracked, timing.note)
 
 
 def _may_be_reused(case: Case) -> bool:

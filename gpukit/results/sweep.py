@@ -158,7 +158,10 @@ class Sweep:
         if others:
             cases = with_other_runs(self.some(), {k: each.some() for k, each in others.items()})
             return Sweep(cases).plot(x)
-        return time_against(x, [case for case in self if case.fastest()], self.times())
+        times = self.times()
+        if not (timed := [case for case in self if case.fastest()]):
+            raise NotMeasured("no contender has a time")
+        return time_against(x, timed, times)
 
     def _repr_html_(self) -> str:
         if not self._cases:

@@ -127,7 +127,7 @@ class IsolatedFunction:
         """Return the revision's file of which ``path`` is a copy, or None if a build made it."""
         if not (self._build and path.is_relative_to(self._build.folder)):
             return path
-        sources = self._build.sources
+        sources = self._build.copied
         alike = [each for each in sources if sources[each] == digest and each.name == path.name]
         # Files such as __init__.py are often alike, and the folder's name then tells them apart.
         return max(alike, key=lambda each: each.parent.name == path.parent.name, default=None)

@@ -1,6 +1,7 @@
 """Making a side's process import its own revision, and refusing code that came from elsewhere."""
 
 import filecmp
+import functools
 import importlib.metadata
 import os
 import sys
@@ -41,6 +42,7 @@ class Origins:
         self._names: set[str] = set()
         self.opened: set[Path] = set()
         self._is_comparing = False
+        self._resolved = functools.cache(Path.resolve)  # PyTorch alone has a thousand modules.
         if places.built and places.work_tree:
             trees = (places.built / "copy", places.work_tree)
             roots = [places.built / "site", *(tree / root for tree in trees for root in _ROOTS)]
@@ -58,12 +60,13 @@ class Origins:
 
     def _require_own(self, path: Path, is_projects: bool) -> None:
         file, revision, work_tree, built = vars(self._places).values()
-        if not built or (digests.is_library(path) and not is_projects):
+        if not built:
             return
-        path = path.resolve()
+        path = self._resolved(path)
         if path == file or path.is_relative_to(built):
             return
-        if path.is_relative_to(work_tree) and not digests.is_library(path):
+        # What looks like an installed package is the project's if the revision has another one.
+        if path.is_relative_to(work_tree) and (not digests.is_library(path) or self._differs(path)):
             raise UsageError(
                 f"{revision} uses the work tree's {path.relative_to(work_tree)} in place of its "
                 "own. Import the project by its name, with no folder of the work tree on sys.path."
@@ -87,19 +90,24 @@ class Origins:
             return
         if path.is_relative_to(built):
             self.opened.add(path)
-        elif path.is_relative_to(work_tree) and not digests.is_library(path):
-            name = path.relative_to(work_tree)
-            own = built / "copy" / name
-            self._is_comparing = True
-            try:
-                differs = own.is_file() and path.is_file() and not filecmp.cmp(own, path, False)
-            finally:
-                self._is_comparing = False
-            if differs and not path.is_relative_to(files.KERNELS):
-                raise UsageError(
-                    f"{revision} reads the work tree's {name} in place of its own. Name it by a "
-                    "relative path: the process starts in the revision's folder."
-                )
+        elif path.is_relative_to(work_tree) and self._differs(path):
+            raise UsageError(
+                f"{revision} reads the work tree's {path.relative_to(work_tree)} in place of its "
+                "own. Keep the work tree's folders off sys.path, and name files by a relative "
+                "path: the process starts in the revision's folder."
+            )
+
+    def _differs(self, path: Path) -> bool:
+        """Say whether the revision has another file in the place of this one of the work tree."""
+        assert self._places.built and self._places.work_tree
+        own = self._places.built / "copy" / path.relative_to(self._places.work_tree)
+        if path.is_relative_to(files.KERNELS) or not (own.is_file() and path.is_file()):
+            return False
+        self._is_comparing = True
+        try:
+            return not filecmp.cmp(own, path, False)
+        finally:
+            self._is_comparing = False
 
 
 def loaded_libraries() -> list[Path]:

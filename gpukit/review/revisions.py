@@ -64,7 +64,11 @@ class Build:
         self.failure = ""
         self._environment = sanitizer.original_environment()
         state = fingerprint.of_project([revision.folder]) if revision.is_work_tree else ""
-        self.sources, digest = _sources(revision, left_out if command else None, state)
+        listed = _sources(revision, left_out if command else None, state)
+        self.copied, self._untracked, digest = listed
+        # An untracked log is copied, since the code may read it. But it may grow, which is no edit.
+        logs = set(filter(fingerprint.is_output, self._untracked))
+        self.sources = {path: each for path, each in self.copied.items() if path not in logs}
         self.key = digests.of_text(digest, command and self._tools(command))[:24]
         self.folder = files.cache_folder("revisions/builds").resolve() / self.key
         self.copy = self.folder / "copy"
@@ -118,7 +122,7 @@ class Build:
         shutil.rmtree(self.folder, ignore_errors=True)  # A build that was stopped leaves a part.
         self.site.mkdir(parents=True)
         self.copy.mkdir(mode=0o700)  # Untracked files may hold keys.
-        for path in self.sources:
+        for path in self.copied:
             target = self.copy / path.relative_to(self.revision.folder)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, target, follow_symlinks=False)
@@ -141,7 +145,7 @@ class Build:
 
     def _end(self, status: int) -> None:
         if status:
-            end = log_tail(self._log).replace(f"{self.copy}/", "")
+            end = self._end_of_log()
             command = without_passwords(self.command or "")
             self.failure = f"`{command}` failed for {self} with status {status}:\n{end}"
             self._failed.write_text(self.failure)
@@ -151,9 +155,13 @@ class Build:
         elif not self.failure:
             self._done.touch()
 
+    def _end_of_log(self) -> str:
+        end = log_tail(self._log).replace(f"{self.copy}/", "")
+        return git.without_quotes_from(self.sources.keys() & self._untracked, end)
+
     def progress(self) -> str:
         with suppress(FileNotFoundError):
-            return log_tail(self._log).rpartition("\n")[2][:100]
+            return self._end_of_log().rpartition("\n")[2][:100]
         return ""
 
 
@@ -174,20 +182,25 @@ def finish(builds: Sequence[Build]) -> None:
 
 
 @functools.lru_cache(maxsize=4)
-def _sources(revision: Checkout, left_out: Path | None, state: str) -> tuple[dict[Path, str], str]:
-    """Return the files to copy with their digests, and one digest of them all.
+def _sources(
+    revision: Checkout, left_out: Path | None, state: str
+) -> tuple[dict[Path, str], list[Path], str]:
+    """Return the files to copy with their digests, the untracked ones, and one digest of them all.
 
     They are listed again only when ``state``, the fingerprint of a work tree, has changed.
     """
     paths: Iterable[Path]
+    untracked = []
     if revision.is_work_tree:
         tracked, others = git.files_in(revision.folder)
-        new = (path for path in others if not digests.is_library(path))
-        paths = [*tracked, *(path for path in new if not fingerprint.is_output(path))]
+        lies_among_packages = digests.is_library(revision.folder / ".git")
+        new = (path for path in others if lies_among_packages or not digests.is_library(path))
+        untracked = [path for path in new if not fingerprint.is_result(path)]
+        paths = [*tracked, *untracked]
     else:
         paths = (path for path in revision.folder.rglob("*") if "__pycache__" not in path.parts)
     present = (path for path in paths if path.is_file() or path.is_symlink())
     wanted = (path for path in present if path != left_out and path.suffix != ".ipynb")
     sources = {path: digests.of_file(path) for path in sorted(wanted)}
     listed = [(path.relative_to(revision.folder), each) for path, each in sources.items()]
-    return sources, digests.of_text(listed)
+    return sources, untracked, digests.of_text(listed)

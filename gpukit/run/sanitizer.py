@@ -67,12 +67,15 @@ _FINDING = re.compile(
 _OLDER_PLACE = re.compile(r"\bat (0x[0-9a-f]+) in (?:([^\n:]+:\d+):)?([^\n]+)")
 _REPORT = re.compile(r"^=+ (Error: |Warning: |Invalid|Uninitialized|Out-of-range|Misaligned)", re.M)
 _BANNER = "COMPUTE-SANITIZER"
-_NO_ERRORS = re.compile(r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards.*")
+_NO_ERRORS = re.compile(
+    r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards displayed \(0 errors, 0 warnings\)"
+)
 _TROUBLE = re.compile(r"SUMMARY|error|warning|not supported", re.IGNORECASE)
 # Libraries copy padding that nobody wrote, and use tricks that the tools take for races. Most of
 # their kernels have no line numbers. These are known by name too.
 _LIBRARY_KERNEL = re.compile(
-    r"nvjet|cublas|cudnn|xmma|^(void )?(at::|(sm\d+|ampere|turing|volta|triton_(poi|red|per|tem))_)"
+    r"nvjet|cublas|cudnn|xmma|/aten/src/ATen/"
+    r"|^(void )?(at::|(at_cuda|sm\d+|ampere|turing|volta|triton_(poi|red|per|tem))_)"
 )
 _OWN_CUDA = re.compile(r"^%%kernel\b|^[^#\n]*(?<![\w.])(gpukit\.)?(Kernel|Module)\(", re.MULTILINE)
 _IMPORT = re.compile(r"^\s*(?:from|import) (\w[\w.]*)", re.MULTILINE)
@@ -225,7 +228,8 @@ def findings_in(tool: str, output: str) -> Iterator[tuple[str, str, str]]:
     for sweep, contender, text in _sections(output):
         found = _FINDING.finditer(_OLDER_PLACE.sub(_to_current_format, text))
         if tool != "memcheck":
-            found = (e for e in found if e["file"] and not _LIBRARY_KERNEL.search(e["kernel"]))
+            found = (e for e in found if e["file"])
+            found = (e for e in found if not _LIBRARY_KERNEL.search(f"{e['kernel']} {e['file']}"))
         if sweep and contender and (first := next(found, None)):
             yield sweep, contender, f"compute-sanitizer's {tool} found {_describe(first)}"
 
@@ -240,7 +244,7 @@ def _describe(finding: re.Match[str]) -> str:
     what = (
         "a race on shared memory" if what.startswith("Race") else f"an {what[0].lower()}{what[1:]}"
     )
-    kernel = re.sub(r"^void |[<(].*", "", finding["kernel"])
+    kernel = re.sub(r"^void |<unnamed>::|\(anonymous namespace\)::|[<(].*", "", finding["kernel"])
     if not finding["file"]:
         return f"{what}, in {kernel}, which was built without line numbers"
     file = finding["file"]

@@ -167,6 +167,18 @@ def test_one_version_of_a_kernel_may_be_swept_after_another(cell, timed):
         assert "in them: “one”, “two”" in cell("f", "lab.finish()")
 
 
+def test_a_second_kernel_cell_that_does_not_compile_outdates_the_sweep_until_it_does(cell, timed):
+    cells = {name: CELLS[name] for name in "pb"}
+    cells |= {"kernel": f"%%kernel fill VALUE=1\n{FILL}", "sweep": SETUP + SWEEP}
+    for name, text in cells.items():
+        cell(name, text)
+    cell("other", "%%kernel fill\na syntax error")
+    assert "Wrote" not in cell("f", "lab.finish()")
+    cell("other", cells["kernel"])
+    cell("sweep", cells["sweep"])
+    assert "Wrote" in cell("f", "lab.finish()")
+
+
 def test_old_times_can_be_read_and_say_that_they_are_old(cell, ran):
     Path("fill.cu").write_text("a syntax error")
     shown = cell("t", "table = results.table(); results.speedups('before', 'before')")

@@ -157,6 +157,11 @@ def test_asking_for_a_missing_tool_is_refused(tmp_path, tools, monkeypatch):
         ("memcheck", ["ERROR SUMMARY: 10 errors"], "10 errors"),
         (
             "racecheck",
+            ["RACECHECK SUMMARY: 0 hazards displayed (3 errors, 0 warnings)"],
+            "3 errors",
+        ),
+        (
+            "racecheck",
             [
                 "Warning: Race reported between Read access at k(float *)+0x70 in mine.cu:3",
                 "RACECHECK SUMMARY: 1 hazard displayed (0 errors, 1 warning)",
@@ -168,6 +173,8 @@ def test_asking_for_a_missing_tool_is_refused(tmp_path, tools, monkeypatch):
             for place in (
                 "void at::native::vectorized_elementwise_kernel<4>(int)+0x70 in CUDALoops.cuh:9",
                 "void <unnamed>::softmax_warp_forward<float>(T1 *)+0x70",
+                "void <unnamed>::softmax(T1 *)+0x70 in /pytorch/aten/src/ATen/native/a.cuh:9",
+                "void at_cuda_detail::cub::DeviceScanKernel<int>(int *)+0x70 in agent.cuh:9",
                 "triton_poi_fused_add_0+0x70 in /tmp/torchinductor_me/ab/cab.py:9",
             )
         ),
@@ -185,6 +192,7 @@ def test_only_its_own_clean_summary_means_nothing_was_found(tmp_path, tools, too
     ("tool", "lines", "end"),
     [
         ("initcheck", [UNWRITTEN, "  at k(at::Half *)+0x70 in mine.cu:3"], "in k at mine.cu:3"),
+        ("initcheck", [UNWRITTEN, "  at <unnamed>::k()+0x70 in mine.cu:3"], "in k at mine.cu:3"),
         ("initcheck", [UNWRITTEN, "  at 0x70 in mine.cu:3:a::k(float *)"], "in a::k at mine.cu:3"),
         (
             "racecheck",

@@ -47,6 +47,12 @@ def write_notebook(*sources):
         ("https://me:a/b+c@host/a.git@v1", "https://***@host/a.git@v1"),
         ("https://me@corp:p@ss@host:8080/a", "https://***@host:8080/a"),
         ('["redis://:one@a","ftp://b:two@c"]', '["redis://***@a","ftp://***@c"]'),
+        (
+            "https://host/a.whl?v=1&private_token=glpat-x1",
+            "https://host/a.whl?v=1&private_token=***",
+        ),
+        ("HF_TOKEN=hf_abcdef A_KEY='sk-abcdef' make", "HF_TOKEN=*** A_KEY='***' make"),
+        ("HF_TOKEN=$HF_TOKEN MAX_TOKEN=131072 f(pad_token=tokenizer.eos)", None),
         ("ssh://git@host/a.git", None),
         ("https://host:8080/a@v1, https://host/@me and me@host", None),
         ('["https://host:80","me@host"]', None),
@@ -75,7 +81,8 @@ def test_a_failed_build_shows_tracked_changes_and_no_secret(git):
     for name in secrets:
         Path(name).write_text("TOKEN='swordfish'")
     # The second line is cut short between the password and its @.
-    build = f"echo {URL}; echo {'x' * 280} {URL}; test -f gone.py"
+    build = f"echo {URL}; echo {'x' * 280} {URL}; test -f gone.py || ! "
+    build += "(cat env.sh; . ./env.sh; echo $TOKEN)"
     gpukit_does("new", "change", "--call", "bench.py:case", "--build", build)
     printed = gpukit_does("run", "change.ipynb", "-p", "sizes", "8", "--out", "../out")
 
@@ -85,6 +92,19 @@ def test_a_failed_build_shows_tracked_changes_and_no_secret(git):
     page = texts["change.html"]
     assert "+FACTOR = 1 + 1" in page and "-GONE = 1" in page
     assert all(f"work tree:{name} is untracked" in page for name in secrets)
+
+
+@pytest.mark.emulator
+def test_a_compilers_error_in_an_untracked_file_is_kept_without_the_line(git):
+    git.commit({"fill.cu": '#include "key.h"\n__global__ void fill(float* y) { *y = 1; }'})
+    Path("key.h").write_text('const char* key = "swordfish" + misspelt_name;')
+
+    def setup():
+        fill, y = gpukit.Kernel("fill.cu", "fill"), gpukit.empty(1)
+        return gpukit.Trial({"fill": lambda: fill(y, grid=1, block=1)})
+
+    note = gpukit.Experiment("mine", {"out": "../out"}).sweep("one", setup).one()["fill"].note
+    assert "key.h:1" in note and "misspelt_name" in note and "swordfish" not in note
 
 
 @pytest.mark.slow

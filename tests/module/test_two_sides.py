@@ -86,20 +86,22 @@ def test_a_revisions_python_finds_its_own_kernel(git, race, origin):
 SET = "[y.set(numpy.float32([VALUE])) for _ in range(8)]"
 
 
-def test_an_untracked_file_is_part_of_the_change(git, race):
-    op = "import numpy, glob\nVALUE = 1 + sum(float(open(n).read()) for n in glob.glob('*.json'))"
+@pytest.mark.parametrize("name", ["H100.json", "H100.log"])
+def test_an_untracked_file_is_part_of_the_change(git, race, name):
+    op = "import numpy, glob\nVALUE = 1 + sum(float(open(n).read()) for n in glob.glob('H100.*'))"
     git.commit({"pkg/op.py": f"{op}\ndef run(y): {SET}"})
-    Path("H100.json").write_text("2")
+    Path(name).write_text("2")
     summary = race(in_a_process)
-    assert outcomes(summary) == ["wrong"] and "H100.json is untracked" in summary.diff
+    assert outcomes(summary) == ["wrong"] and f"{name} is untracked" in summary.diff
 
 
-def test_a_project_under_a_folder_named_packages_is_no_library(git, race, monkeypatch):
+@pytest.mark.parametrize("folder", ["my-packages", "dist-packages"])
+def test_a_project_under_a_folder_named_packages_is_no_library(git, race, monkeypatch, folder):
     op = f"import numpy\nfrom mine import VALUE\ndef run(y): {SET}"
-    git.commit({"pkg/op.py": op, "my-packages/mine.py": "VALUE = 1"})
-    Path("my-packages/mine.py").write_text("VALUE = 2")
-    monkeypatch.setenv("PYTHONPATH", str(Path("my-packages").resolve()), prepend=os.pathsep)
-    with pytest.raises(UsageError, match=r"the work tree's my-packages/mine\.py"):
+    git.commit({"pkg/op.py": op, f"{folder}/mine.py": "VALUE = 1"})
+    Path(folder, "mine.py").write_text("VALUE = 2")
+    monkeypatch.setenv("PYTHONPATH", str(Path(folder).resolve()), prepend=os.pathsep)
+    with pytest.raises(UsageError, match=rf"the work tree's {folder}/mine\.py"):
         race(in_a_process)
 
 
