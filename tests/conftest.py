@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import weakref
 
 import pytest
 
@@ -10,6 +11,7 @@ from gpukit import digests, paths
 from gpukit.device import current, doctor
 from gpukit.device.current import emulator_requested
 from gpukit.device.emulator import EmulatedFunction, Emulator
+from gpukit.measure import other_processes
 from gpukit.ops.planners import launches, reduction
 from tests import older_gpu
 
@@ -31,8 +33,10 @@ def _device(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _as_in_a_new_process():
-    """What one test imported or checked out must not count among another's inputs."""
+def _as_in_a_new_process(request, monkeypatch):
+    """What one test imported, checked out or started must not count in another."""
+    if not request.node.get_closest_marker("alone"):  # There, NVML really lists those workers.
+        monkeypatch.setattr(other_processes, "workers", weakref.WeakSet())
     for each in (paths.asked, paths._latest, digests.imported):
         each.clear()
 

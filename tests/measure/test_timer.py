@@ -10,7 +10,7 @@ import pytest
 import gpukit
 from gpukit.device import timer
 from gpukit.device.current import current
-from gpukit.measure import other_processes, power, rounds
+from gpukit.measure import power, rounds
 from gpukit.results.claims import Verdict, judge
 
 CALM = {"sm_mhz": 1980, "memory_mhz": 2619, "celsius": 40, "throttled": [], "other_processes": 0}
@@ -67,7 +67,6 @@ def test_the_handover_to_another_stream_decides_no_verdict(clock):
 
 
 def test_a_verdict_says_what_it_was_reached_beside(clock, monkeypatch):
-    monkeypatch.setattr(other_processes, "workers", set())  # An earlier test may have left some.
     clock.reported = CALM | {"other_processes": 1}
     race = gpukit.race({"a": lambda: clock.takes(200), "b": lambda: clock.takes(100)}, budget=0)
     expected = ["a is unchecked", "another process was using the GPU", "b is unchecked"]
