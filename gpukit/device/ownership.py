@@ -27,16 +27,19 @@ A stream is touched only inside its ``with`` block, so the user may destroy it a
 reused only after all its readers and writers. A graph's replay is ordered as one call is.
 """
 
+import functools
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from gpukit.device.current import current
 from gpukit.errors import UsageError
+
+Made = TypeVar("Made")
 
 
 class StreamScope:
@@ -130,6 +133,19 @@ class Capture:
     # These arrays come from outside the graph. ``uses`` says whether the graph writes each.
     arrays: list[Any] = field(default_factory=list)
     uses: dict[Usage, bool] = field(default_factory=dict)
+
+
+def once(make: Callable[[], Made]) -> Callable[[], Made]:
+    """Cache what all threads must share. ``functools.cache`` alone lets two make one each."""
+    cached = functools.cache(make)
+    making = threading.RLock()
+
+    @functools.wraps(make)
+    def shared() -> Made:
+        with making:
+            return cached()
+
+    return shared
 
 
 class _ThisThread(threading.local):

@@ -1,5 +1,7 @@
 """What holds for every operation."""
 
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -146,6 +148,31 @@ def test_too_large_gives_bytes_needed_and_free():
         gpukit.OutOfMemoryError, match=r"4,398,046,511,104 bytes needed, [\d,]+ free"
     ):
         gpukit.softmax(huge)
+
+
+# Libraries load slowly here, so that the threads meet in whatever is set up on first use.
+FIRST_CALLS = """
+import sys, threading, time
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np
+from gpukit import softmax
+from gpukit.device.current import current
+
+def work(_):
+    together.wait()
+    return softmax(np.ones((3, 8), "float32"))
+
+current()
+together = threading.Barrier(8)
+sys.addaudithook(lambda event, _: event == "ctypes.dlopen" and time.sleep(0.1))
+with ThreadPoolExecutor(8) as threads:
+    assert (np.stack(list(threads.map(work, range(8)))) == 0.125).all()
+"""
+
+
+def test_a_process_s_first_calls_may_come_from_several_threads():
+    run = subprocess.run([sys.executable, "-c", FIRST_CALLS], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
 
 
 def test_several_threads_at_once():

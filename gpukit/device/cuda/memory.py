@@ -4,7 +4,6 @@ A few blocks that were just freed are kept here, which is quicker, and gives a l
 addresses each time round.
 """
 
-import functools
 import sys
 import time
 import weakref
@@ -19,7 +18,7 @@ from gpukit.device import sanitizer
 from gpukit.device.cuda import context
 from gpukit.device.cuda.context import attach, ok, relaxed
 from gpukit.device.interface import Allocation
-from gpukit.device.ownership import StreamScope, Usage, this_thread
+from gpukit.device.ownership import StreamScope, Usage, once, this_thread
 from gpukit.errors import DeviceError, OutOfMemoryError
 
 _POOLS = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
@@ -47,7 +46,7 @@ _in_foreign_graphs: list["Block"] = []
 exact = sanitizer.active()
 
 
-@functools.cache
+@once
 def pool() -> tuple[Any, StreamScope]:
     """Return the pool and its own stream, on which a block waits for its users before a free."""
     attach()

@@ -5,7 +5,6 @@ checked for alignment, so faults that a GPU might forgive are errors here.
 """
 
 import ctypes
-import functools
 import math
 import mmap
 import os
@@ -23,7 +22,7 @@ import numpy as np
 from gpukit.device.arrays import host_array, upload, view_of
 from gpukit.device.emulator.compiler import WITH_HOOKS, HostCompiler, headers, with_dynamic_shared
 from gpukit.device.interface import Allocation, Device, Gemm, Geometry, Ledger, Limits, Work
-from gpukit.device.ownership import Usage, this_thread
+from gpukit.device.ownership import Usage, once, this_thread
 from gpukit.device.source import Source, compile_error, compiled, load_library
 from gpukit.device.transfer import to_host
 from gpukit.errors import CompileError, DeviceError, OutOfMemoryError, UnavailableError
@@ -87,14 +86,14 @@ def _build(source: Source, text: str, flags: list[str]) -> bytes:
     return compiled(source, f"{command} {headers()} {text[:30]}", build)
 
 
-@functools.cache
+@once
 def _runtime_binary() -> bytes:
     source = Source("the emulator", (_HERE / "runtime.cpp").read_text(), {}, "runtime.cpp")
     # By this name, a Module that was linked with a copy finds the one that is loaded.
     return _build(source, source.text, ["-O2", "-Wl,-soname,libgpukit_emulator.so"])
 
 
-@functools.cache
+@once
 def _runtime() -> ctypes.CDLL:
     return load_library(_runtime_binary(), ctypes.RTLD_GLOBAL)
 
