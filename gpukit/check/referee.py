@@ -23,6 +23,7 @@ from typing import Any, Protocol
 from gpukit.check import judging, rounding
 from gpukit.check.answer import Answer, Callee, Excused, attempt
 from gpukit.check.entry import Entry, Raised, WrongResult, one_line
+from gpukit.check.expected import Tolerances
 from gpukit.check.harness.arguments import AS_GIVEN, Variation
 from gpukit.check.harness.contender import Contender, Outcome, contenders_of
 from gpukit.check.harness.parts import Signature, buffers_in, parts_of
@@ -30,7 +31,7 @@ from gpukit.check.harness.snapshot import RaceState
 from gpukit.check.matching import Against, Inconclusive, Matcher, Unwritten, matches
 from gpukit.check.other_inputs import OtherInputs
 from gpukit.check.trial import Trial
-from gpukit.check.warm_up import warm_up
+from gpukit.check.warm_up import unlike, updates_beside_the_result, warm_up
 from gpukit.device.arrays import view_of
 from gpukit.device.buffers import names_of
 
@@ -103,6 +104,7 @@ class Referee:
         for each in self.remaining:
             with each.entry.dropping_out_on_error():
                 self._look_for_harm(each)
+        self._compare_updates()
         OtherInputs(self, self._reference).check([each for each in order if each.entry.checked])
         judging.add_notes(self.local, [each.entry for each in self.everyone])
         for remote in self.remote:
@@ -117,6 +119,7 @@ class Referee:
                 outcome = function.call()
             except Raised as raised:
                 raise raised.error from None
+            function.writes = set(self.state.dirty or ())
             function.entry.draws = self.state.snapshot.drew()
             self._check = self._answer_from(outcome, AS_GIVEN)
 
@@ -292,6 +295,23 @@ class Referee:
                     raise WrongResult(f"{cause}. {HOW_TO_DECLARE}")
         if noted:
             suspect.entry.add_note(f"it changes {names_of(noted)}, which is restored for rivals")
+
+    def _compare_updates(self) -> None:
+        """What the reference updates beside its result may be state, or an input that it spoils."""
+        reference = self._reference
+        if not (self._against and isinstance(reference, Contender) and reference.entry.in_race):
+            return
+        rivals = [each for each in self.remaining if each.entry.checked and each is not reference]
+        given = Tolerances(rtol=self._against.given.rtol)
+        updates = updates_beside_the_result(reference, given) if rivals else {}
+        for rival in rivals if updates else ():
+            with rival.entry.dropping_out_on_error():
+                rival.call()
+                if names := unlike(self.state.arguments, updates):
+                    rival.entry.leave_unchecked(
+                        f"it does not update `{names[0]}` as the reference does: "
+                        "return that if it counts, or else name it in inputs="
+                    )
 
     def check_again(self, works: dict[Checked, Any]) -> bool:
         """Check the contenders after the timing, and return whether their samples can be kept.

@@ -302,3 +302,27 @@ def test_so_is_one_on_the_device(x):
     y = gpukit.to_device(np.zeros(N, [("value", "f4"), ("index", "i4", 2)]))
     found = checked({"a": filling(1), "b": filling(1), "c": filling(2)}, "a", args=(x, y))
     assert results(found) == {"a": "right", "b": "right", "c": "wrong"}
+
+
+def with_momentum(x, momentum, scratch, a=2):
+    axpy(x, momentum, a=a, b=1)
+    return axpy(axpy(x, scratch, a=1), gpukit.empty(N))
+
+
+@pytest.mark.parametrize("expected", ["reference", with_momentum])
+def test_what_the_reference_updates_beside_its_result_must_be_updated_alike(x, expected):
+    contenders = {
+        "reference": with_momentum,
+        "needs no scratch": lambda x, momentum, _: with_momentum(x, momentum, gpukit.empty(N)),
+        "skips it": lambda x, *_: twice(x),
+        "another rate": functools.partial(with_momentum, a=1.9),
+    }
+    check = gpukit.matches(expected)
+    args = x, gpukit.to_device(WEIGHTS), gpukit.empty(N)
+    found = checked(contenders, check, args=args)
+    assert list(results(found).values()) == ["right", "right", "unchecked", "unchecked"]
+    assert "`momentum`" in found["skips it"].note and "inputs=" in found["skips it"].note
+    assert set(results(checked(contenders, check, args=args, inputs=args[1:2])).values()) == {
+        "right"
+    }
+    assert (args[1].get() == WEIGHTS).all()

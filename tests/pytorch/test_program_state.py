@@ -312,3 +312,27 @@ def test_an_optimizer_that_steps_inside_backward_steps_the_copy():
         "wrong",
     ]
     assert model(x).tolist() == before
+
+
+@pytest.mark.parametrize("how", ["in place", "by data", "by key"])
+def test_a_step_on_plain_tensors_that_returns_its_loss_must_update_them(how):
+    def descend(weights, x, rate=1e-5):
+        loss = (x @ weights["w"]).square().mean()
+        (gradient,) = torch.autograd.grad(loss, weights["w"])
+        new = (weights["w"] - rate * gradient).detach()
+        if how == "in place":
+            weights["w"].detach().copy_(new)
+        elif how == "by data":
+            weights["w"].data = new
+        else:
+            weights["w"] = new.requires_grad_()
+        return loss.detach()
+
+    w, x = torch.randn(6, 3, device=DEVICE, requires_grad=True), torch.randn(5, 6, device=DEVICE)
+    works = {"a": descend, "b": descend, "c": functools.partial(descend, rate=0)}
+    assert results(({"w": w}, x), **works) == ["right", "right", "unchecked"]
+
+
+def test_an_update_that_is_also_returned_may_be_made_out_of_place():
+    works = {"a": lambda x, y: x.add_(y).clone(), "b": lambda x, y: x + y}
+    assert results(tuple(torch.randn(2, 50, device=DEVICE).unbind()), **works) == ["right"] * 2

@@ -100,6 +100,12 @@ class Arguments:
         current().synchronize()
         return done
 
+    def floats(self) -> dict[str, Buffer]:
+        """Return the arrays of floats that they now hold outside modules and optimizers."""
+        named = dict(zip(self.names, self.values, strict=True))
+        found = buffers_of(walk(named, until=lambda each: is_stateful(each) or is_array(each)))
+        return {each.name: each for each in found if each.holds_floats}
+
     def state(self) -> dict[str, Parts]:
         """Return what is now in each module and optimizer, and the gradients of tensors."""
         found = {name: _state_of(each, name) for name, each in self.stateful.items()}
@@ -146,6 +152,7 @@ def _gradients(arrays: Parts) -> Parts:
     return parts_of({f"{name}.grad": each.grad for name, each in leaves.items()})
 
 
+@np.errstate(all="ignore")
 def _is_a_mask(buffer: Buffer) -> bool:
     """Floats that hold several whole numbers are a mask, labels or counts, and have no scale."""
     view = buffer.view if buffer.view.on_host else transfer.dense(buffer.view)
