@@ -29,7 +29,7 @@ from gpukit.check.matching import (
     may_be_narrower,
 )
 from gpukit.device.arrays import View, view_of
-from gpukit.device.buffers import is_integer, saved
+from gpukit.device.buffers import Buffer, is_integer, saved
 from gpukit.device.current import current
 
 REPEATS = 3
@@ -72,7 +72,7 @@ class Answer(Matcher):
         self.variation = variation
         self.signature = outcome.signature
         self.is_a_contender = False
-        self.inputs: list[View] = []  # The reference reads these, if it is in this process.
+        self.inputs: list[Buffer] = []  # The reference reads these, if it is in this process.
         self._exact: dict[str, Expected] = {}
         self._is_exact_near = False
         self._has_measured = not given.are_default
@@ -276,10 +276,11 @@ class Answer(Matcher):
             self.is_a_contender and all(is_integer(each.dtype) for pair in pairs for each in pair)
         ):
             return None
-        if all(rounding.picks_equal_values(*pair, self.inputs) for pair in pairs):
+        inputs = [each.view for each in self.inputs]
+        if all(rounding.picks_equal_values(*pair, inputs) for pair in pairs):
             return Excused("its indices differ only among values that tie")
         has_values = any(not is_integer(each.dtype) for each in self.wanted.values())
-        has_floats = any(not is_integer(each.dtype) for each in self.inputs)
+        has_floats = any(not is_integer(each.dtype) for each in inputs)
         share = 0.5 if has_values else rounding.MAX_FLIPPED * has_floats
         if any(each.off > share * found[name].size for name, each in misses.items()):
             return None

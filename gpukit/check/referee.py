@@ -128,7 +128,7 @@ class Referee:
         answer = Answer(self._reference, outcome, self._against.given, variation)
         answer.is_a_contender = self._reference is self._named
         if isinstance(self._reference, Contender):
-            answer.inputs = [each.view for each in self._reference.reads]
+            answer.inputs = self._reference.reads
         # Each has a copy of its arrays, so only the given inputs' and the latest are kept.
         self._answers = {key: each for key, each in self._answers.items() if key == AS_GIVEN}
         self._answers[variation] = answer

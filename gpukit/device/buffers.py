@@ -20,19 +20,24 @@ class Buffer:
 
     The elements lie between the addresses ``low`` and ``high``. Two buffers are equal if they have
     the same elements, which ``key`` describes. ``name`` is what messages call the array.
+    Resizing moves a tensor's storage or frees it, and its buffer follows.
     """
 
     def __init__(self, array: Any, name: str) -> None:
         self.name = name
         self.array = _as_stored(array)
-        view = view_of(self.array, name)
+        self._storage_bytes = self.array.untyped_storage().nbytes() if is_tensor(self.array) else 0
+        view = self._locate()
+        self.key = (self.address, view.shape, self.strides, view.dtype)
+
+    def _locate(self) -> View:
+        view = whole = view_of(self.array, self.name)
         if view.on_host:
             self.address = view.owner.ctypes.data
             self.strides = view.owner.strides
         else:
             self.address = view.ptr
             self.strides = view.steps
-        self.key = (self.address, view.shape, self.strides, view.dtype)
 
         axes = list(zip(view.shape, self.strides, strict=True))
         extents = [(size - 1) * stride for size, stride in axes]
@@ -41,7 +46,8 @@ class Buffer:
 
         if not view.on_host and 0 in self.strides:  # A broadcast axis has one element in memory.
             view = view._replace(shape=tuple(size if stride else 1 for size, stride in axes))
-        self.view = view
+        self._view = view
+        return whole
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Buffer) and self.key == other.key
@@ -53,14 +59,14 @@ class Buffer:
     def span(self) -> AddressRange:
         return self.low, self.high
 
-    def now(self) -> "Buffer | None":
-        """Return the array where it lies now, or None if its memory has been taken away.
-
-        Resizing moves a tensor's storage, and PyTorch can also free it.
-        """
-        if not is_tensor(self.array) or self.array.data_ptr() == self.address:
-            return self
-        return Buffer(self.array, self.name) if self.array.untyped_storage().nbytes() else None
+    @property
+    def view(self) -> View:
+        """Describe the elements where they lie now. There are none while their memory is freed."""
+        if self._storage_bytes and self.array.data_ptr() != self.address:
+            if is_freed(self.array):
+                return view_of(np.empty(0, self._view.dtype), self.name)
+            self._locate()
+        return self._view
 
     @property
     def holds_floats(self) -> bool:
@@ -80,6 +86,8 @@ class Buffer:
     def write(self, values: Any) -> None:
         """Copy ``values`` into the array. A read-only host array is left as it is."""
         source = view_of(values, self.name)
+        if source.size and is_freed(self.array):
+            self.array.untyped_storage().resize_(self._storage_bytes)
         if self.view.on_host:
             if self.view.owner.flags.writeable:
                 self.view.owner[...] = source.owner
@@ -153,11 +161,16 @@ def buffers_of(named: Iterable[tuple[str, Any]]) -> list[Buffer]:
     """Return a buffer for each distinct array of numbers that has memory which may be written."""
     found: dict[Buffer, None] = {}
     for name, thing in named:
-        if is_array(thing) and has_plain_memory(thing):
+        if is_array(thing) and has_plain_memory(thing) and not is_freed(thing):
             buffer = Buffer(thing, name)
             if buffer.address and buffer.view.size:
                 found.setdefault(buffer)
     return list(found)
+
+
+def is_freed(array: Any) -> bool:
+    """A sharded model keeps tensors that have a shape, and no memory until they are needed."""
+    return is_tensor(array) and not array.untyped_storage().nbytes()
 
 
 def has_plain_memory(array: Any) -> bool:

@@ -20,7 +20,7 @@ import numpy as np
 
 from gpukit.device import sanitizer
 from gpukit.device.arrays import host_array, is_array, is_tensor, to_device, view_of
-from gpukit.device.buffers import Buffer, has_plain_memory, is_jax
+from gpukit.device.buffers import Buffer, has_plain_memory, is_freed, is_jax
 from gpukit.device.current import current
 from gpukit.device.find_arrays import is_data, is_script, is_used_up_by_reading, walk
 from gpukit.device.interface import AddressRange, Allocation
@@ -151,7 +151,7 @@ def _is_plain(array: Any) -> bool:
     else:
         is_numpy = type(array) in (np.ndarray, np.memmap)
         is_known = is_numpy or _is_cupy(array) or hasattr(array, "gpudata")
-    return is_known and has_plain_memory(array) and 0 not in array.shape
+    return is_known and has_plain_memory(array) and not (0 in array.shape or is_freed(array))
 
 
 def _is_cupy(array: Any) -> bool:

@@ -336,3 +336,32 @@ def test_a_step_on_plain_tensors_that_returns_its_loss_must_update_them(how):
 def test_an_update_that_is_also_returned_may_be_made_out_of_place():
     works = {"a": lambda x, y: x.add_(y).clone(), "b": lambda x, y: x + y}
     assert results(tuple(torch.randn(2, 50, device=DEVICE).unbind()), **works) == ["right"] * 2
+
+
+def grows(x, scratch):
+    return scratch.resize_(4 * len(x)).copy_(x.repeat(4)).square().sum()
+
+
+def frees(x, weight):
+    y = x * weight
+    weight.untyped_storage().resize_(0)
+    return y
+
+
+def moves(x, weight):
+    kept, storage = weight.clone(), weight.untyped_storage()
+    nbytes = storage.nbytes()
+    storage.resize_(0)
+    other = torch.ones_like(weight)  # This takes the old address.
+    storage.resize_(nbytes)
+    return x * weight.copy_(kept) * other
+
+
+@FORMS
+@pytest.mark.parametrize("work", [grows, frees, moves])
+def test_a_call_may_resize_a_tensor_s_storage(work, with_args):
+    x, other = (torch.randn(300_000, device=DEVICE) for _ in range(2))
+    before = other.clone()
+    works = {"a": work, "b": work, "c": lambda x, other: work(2 * x, other)}
+    assert results((x, other), with_args, **works) == ["right", "right", "wrong"]
+    assert other.untyped_storage().nbytes() and torch.equal(other, before)

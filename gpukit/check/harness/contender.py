@@ -134,10 +134,9 @@ class Contender:
 
     def run_watching(self, buffers: list[Buffer]) -> tuple[Any, set[Buffer]]:
         """Return its result, and those of the arrays that it changes."""
-        views = [buffer.view for buffer in buffers]
-        before = fingerprints(views)
+        before = fingerprints([each.view for each in buffers])
         result = self.run()
-        marks = zip(buffers, before, fingerprints(views), strict=True)
+        marks = zip(buffers, before, fingerprints([each.view for each in buffers]), strict=True)
         return result, {buffer for buffer, one, other in marks if one != other}
 
     @contextmanager
@@ -282,7 +281,7 @@ class Contender:
     def poison_outputs(self) -> None:
         """Do this before a timed call, so that one which writes nothing is wrong."""
         if self.check:
-            for buffer in () if self.state.reset else filter(None, map(Buffer.now, self.outputs)):
+            for buffer in () if self.state.reset else self.outputs:
                 buffer.fill(POISON)
             with suppress(MemoryError, RuntimeError):  # There may be no room for one more result.
                 _ = [poison() for poison in self._fresh]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukit.check.harness.parts import buffers_in, parts_of
-from gpukit.device.arrays import POISON, View
+from gpukit.device.arrays import POISON, View, is_tensor
 from gpukit.device.buffers import Buffer
 from gpukit.device.copies import allocation_of
 from gpukit.device.current import current
@@ -43,12 +43,15 @@ class _Guard(NamedTuple):
 def call_guarded(work: Callable[[], Any], watched: Watched, order: int) -> tuple[Any, Watch, str]:
     """Return the result, what gpukit did in the call, and a sentence on any stray write."""
     device = current()
-    arrays = (each.now() for each in dict.fromkeys([*watched.outputs, *watched.reach]))
-    lasting = [each for each in arrays if each and not each.view.on_host]
+    arrays = dict.fromkeys([*watched.outputs, *watched.reach])
+    lasting = [each for each in arrays if not each.view.on_host]
+    # A tensor's copy loses its margin if its storage is resized.
+    storages = {allocation_of(each.array) for each in lasting if is_tensor(each.array)}
+    private = [a for a in watched.allocations if (a.low, a.high + a.behind) in storages]
     originals: list[tuple[Buffer, np.ndarray]] = []
     try:
         with device.dirty_memory([each.array for each in lasting], order) as ledger:
-            allocations = [*watched.allocations, *ledger.allocations]
+            allocations = [*private, *ledger.allocations]
             guards = _guards_of_lasting(lasting, watched, allocations)
             for guard in guards:
                 originals.append((guard.memory, guard.memory.read()))

@@ -100,7 +100,7 @@ class Snapshot:
     def changed(self, among: Iterable[Buffer] | None = None) -> set[Buffer]:
         """Return the arrays that no longer equal their copies."""
         chosen = self.values if among is None else (b for b in among if b in self.values)
-        places = {buffer: now.view for buffer in chosen if (now := buffer.now())}
+        places = {buffer: buffer.view for buffer in chosen}
         marks = zip(places, fingerprints(list(places.values())), strict=True)
         return {buffer for buffer, mark in marks if mark != self.fingerprints[buffer]}
 
@@ -140,11 +140,10 @@ class Snapshot:
         for binding in bindings:
             binding.restore()
         for buffer in arrays:
-            if now := buffer.now():
-                now.write(self.values[buffer])
-                # A tensor that PyTorch takes for unchanged may be needed by a graph, and stays so.
-                if buffer in self._versions and buffer.array._version != self._versions[buffer]:
-                    self.mark_written([buffer])
+            buffer.write(self.values[buffer])
+            # A tensor that PyTorch takes for unchanged may be needed by a graph, and stays so.
+            if buffer in self._versions and buffer.array._version != self._versions[buffer]:
+                self.mark_written([buffer])
 
     def restore_all(self, arrays: Iterable[Buffer], generators: bool = True) -> None:
         self.restore(arrays, [*self.bindings.values(), *[*self.generators.values()] * generators])
@@ -242,7 +241,7 @@ class RaceState:
         dirty = self.snapshot.changed() if self.dirty is None else self.dirty
         self.snapshot.restore_all(dirty - self.filled, generators)
         self.dirty = self.last = None
-        for buffer in filter(None, (each.now() for each in poisoned)):
+        for buffer in poisoned:
             buffer.fill(POISON)
         if self.reset:
             device.synchronize()  # The user's function may use another stream.
