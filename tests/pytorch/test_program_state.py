@@ -365,3 +365,21 @@ def test_a_call_may_resize_a_tensor_s_storage(work, with_args):
     works = {"a": work, "b": work, "c": lambda x, other: work(2 * x, other)}
     assert results((x, other), with_args, **works) == ["right", "right", "wrong"]
     assert other.untyped_storage().nbytes() and torch.equal(other, before)
+
+
+@FORMS
+def test_a_new_data_parallel_model_with_a_static_graph_trains_on(with_args, monkeypatch):
+    def run(races):
+        model, optimizer, x = training()
+        model = nn.parallel.DistributedDataParallel(model, static_graph=True)
+        if races:
+            assert results((model, optimizer, x), with_args, a=step, b=step) == ["right"] * 2
+        return [step(model, optimizer, x).item() for _ in range(3)]
+
+    distributed = torch.distributed
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert run(races=True) == run(races=False)
+    finally:
+        distributed.destroy_process_group()

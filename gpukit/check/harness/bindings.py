@@ -25,6 +25,8 @@ from gpukit.device.find_arrays import (
 # Another thread's variable is known by changing while no call runs, in at least this long.
 MIN_IDLE_SECONDS = 0.02
 _UNSET = object()
+# DistributedDataParallel's flag must agree with its reducer in C++, which cannot be put back.
+_NEVER_PUT_BACK = "_static_graph_delay_allreduce_enqueued"
 
 
 class Binding:
@@ -104,12 +106,15 @@ class Binding:
         if not self.changed():
             return
         holder, held = self.holder, self.held
-        if isinstance(holder, dict | list | set | deque):
+        if isinstance(holder, dict):
+            pairs = dict(zip(held[::2], held[1::2], strict=True))
+            if _NEVER_PUT_BACK in pairs:
+                pairs[_NEVER_PUT_BACK] = holder[_NEVER_PUT_BACK]
             holder.clear()
-            pairs = (
-                dict(zip(held[::2], held[1::2], strict=True)) if isinstance(holder, dict) else held
-            )
-            holder.extend(held) if isinstance(holder, list | deque) else holder.update(pairs)
+            holder.update(pairs)
+        elif isinstance(holder, list | set | deque):
+            holder.clear()
+            holder.update(held) if isinstance(holder, set) else holder.extend(held)
         elif isinstance(holder, VARIABLES):
             holder.cell_contents = held[0]
         elif is_tensor(holder):
