@@ -31,7 +31,8 @@ from gpukit.check.harness.snapshot import RaceState
 from gpukit.check.matching import Against, Inconclusive, Matcher, Unwritten, matches
 from gpukit.check.other_inputs import OtherInputs
 from gpukit.check.trial import Trial
-from gpukit.check.warm_up import unlike, updates_beside_the_result, warm_up
+from gpukit.check.updates import compare_updates
+from gpukit.check.warm_up import warm_up
 from gpukit.device.arrays import view_of
 from gpukit.device.buffers import names_of
 
@@ -297,21 +298,10 @@ class Referee:
             suspect.entry.add_note(f"it changes {names_of(noted)}, which is restored for rivals")
 
     def _compare_updates(self) -> None:
-        """What the reference updates beside its result may be state, or an input that it spoils."""
         reference = self._reference
-        if not (self._against and isinstance(reference, Contender) and reference.entry.in_race):
-            return
-        rivals = [each for each in self.remaining if each.entry.checked and each is not reference]
-        given = Tolerances(rtol=self._against.given.rtol)
-        updates = updates_beside_the_result(reference, given) if rivals else {}
-        for rival in rivals if updates else ():
-            with rival.entry.dropping_out_on_error():
-                rival.call()
-                if names := unlike(self.state.arguments, updates):
-                    rival.entry.leave_unchecked(
-                        f"it does not update `{names[0]}` as the reference does: "
-                        "return that if it counts, or else name it in inputs="
-                    )
+        if self._against and isinstance(reference, Contender) and reference.entry.in_race:
+            rivals = [c for c in self.remaining if c.entry.checked and c is not reference]
+            compare_updates(reference, rivals, Tolerances(rtol=self._against.given.rtol))
 
     def check_again(self, works: dict[Checked, Any]) -> bool:
         """Check the contenders after the timing, and return whether their samples can be kept.

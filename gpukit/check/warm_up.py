@@ -11,7 +11,7 @@ from typing import Any
 from gpukit.check.entry import Raised, WrongResult
 from gpukit.check.expected import Expected, Tolerances
 from gpukit.check.harness import guards, pytorch
-from gpukit.check.harness.arguments import Arguments, Variation
+from gpukit.check.harness.arguments import Variation
 from gpukit.check.harness.bindings import Binding, grown_among
 from gpukit.check.harness.contender import Contender
 from gpukit.check.harness.parts import Signature, buffers_in, parts_of, signature_of
@@ -178,47 +178,6 @@ def _note_what_it_returns(contender: Contender, result: Any) -> None:
                 contender.returns[name] = buffer
     contender.returns_nothing_else = bool(parts) and len(contender.returns) == len(parts)
     contender.returns_no_view = {*map(id, parts.values())} <= {id(each) for _, each in held}
-
-
-def updates_beside_the_result(contender: Contender, given: Tolerances) -> dict[str, Expected]:
-    """Return the plain arguments that each call changes further, such as Adam's moments.
-
-    Each is as one call leaves it. Scratch space is none of them: a second call leaves it the same.
-    """
-    state, snapshot = contender.state, contender.state.snapshot
-    known = [*contender.returns.values(), *state.outputs, *state.inputs, *snapshot.state]
-    if not (contender.args and (contender.rebinds or contender.writes)):
-        return {}
-    with suppress(Raised), contender.turn():
-        before = {
-            name: snapshot.values[each]
-            for name, each in state.arguments.floats().items()
-            if each in snapshot.values and not each.overlaps(known)
-        }
-        returned = signature_of(parts_of(contender.run())).values()
-        now = state.arguments.floats()
-        once = {}
-        for name in (name for name in before if name in now):
-            old, new = signature_of({"old": before[name], "new": now[name].view}).values()
-            if new not in (old, *returned) and now[name].view.shape == before[name].shape:
-                once[name] = Expected(now[name].view, given)
-                once[name].update = once[name].compare(before[name])
-        if once:
-            counts = (each for each in contender.writes if not each.holds_floats)
-            snapshot.restore(counts, snapshot.generators.values())
-            contender.run()
-        return {name: once[name] for name in unlike(state.arguments, once)}
-    return {}
-
-
-def unlike(arguments: Arguments, updates: dict[str, Expected]) -> list[str]:
-    """Name those of the updated arguments that now hold other values."""
-    now = {name: each.view for name, each in arguments.floats().items()}
-    return [
-        name
-        for name, want in updates.items()
-        if name not in now or now[name].shape != want.shape or want.compare(now[name]).off
-    ]
 
 
 def _candidates(contender: Contender) -> list[Buffer]:

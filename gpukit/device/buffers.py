@@ -27,11 +27,11 @@ class Buffer:
         self.name = name
         self.array = _as_stored(array)
         self._storage_bytes = self.array.untyped_storage().nbytes() if is_tensor(self.array) else 0
-        view = self._locate()
+        view = view_of(self.array, name)
+        self._locate(view)
         self.key = (self.address, view.shape, self.strides, view.dtype)
 
-    def _locate(self) -> View:
-        view = whole = view_of(self.array, self.name)
+    def _locate(self, view: View) -> None:
         if view.on_host:
             self.address = view.owner.ctypes.data
             self.strides = view.owner.strides
@@ -47,7 +47,6 @@ class Buffer:
         if not view.on_host and 0 in self.strides:  # A broadcast axis has one element in memory.
             view = view._replace(shape=tuple(size if stride else 1 for size, stride in axes))
         self._view = view
-        return whole
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Buffer) and self.key == other.key
@@ -65,7 +64,7 @@ class Buffer:
         if self._storage_bytes and self.array.data_ptr() != self.address:
             if is_freed(self.array):
                 return view_of(np.empty(0, self._view.dtype), self.name)
-            self._locate()
+            self._locate(view_of(self.array, self.name))
         return self._view
 
     @property

@@ -50,7 +50,7 @@ class Arguments:
         self._plain: dict[str, list[Buffer]] = {}
         self._weights: dict[str, list[Buffer]] = {}
         for name, value in zip(names, self.values, strict=True):
-            found = list(walk(value, name, until=lambda each: is_stateful(each) or is_array(each)))
+            found = list(walk(value, name, until=_is_array_or_stateful))
             stateful = {path: each for path, each in found if is_stateful(each)}
             self.stateful |= stateful
             self.arrays |= {path: each for path, each in found if is_array(each)}
@@ -103,7 +103,7 @@ class Arguments:
     def floats(self) -> dict[str, Buffer]:
         """Return the arrays of floats that they now hold outside modules and optimizers."""
         named = dict(zip(self.names, self.values, strict=True))
-        found = buffers_of(walk(named, until=lambda each: is_stateful(each) or is_array(each)))
+        found = buffers_of(walk(named, until=_is_array_or_stateful))
         return {each.name: each for each in found if each.holds_floats}
 
     def state(self) -> dict[str, Parts]:
@@ -128,6 +128,10 @@ def names_for(args: Sequence[Any], function: Callable[..., Any]) -> list[str]:
                     "have no graph between them. Detach it, or leave both out of args."
                 )
     return names
+
+
+def _is_array_or_stateful(thing: Any) -> bool:
+    return is_array(thing) or is_stateful(thing)
 
 
 def _is_module(thing: Any) -> bool:

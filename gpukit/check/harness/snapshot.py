@@ -99,9 +99,8 @@ class Snapshot:
 
     def changed(self, among: Iterable[Buffer] | None = None) -> set[Buffer]:
         """Return the arrays that no longer equal their copies."""
-        chosen = self.values if among is None else (b for b in among if b in self.values)
-        places = {buffer: buffer.view for buffer in chosen}
-        marks = zip(places, fingerprints(list(places.values())), strict=True)
+        chosen = [*self.values] if among is None else [b for b in among if b in self.values]
+        marks = zip(chosen, fingerprints([each.view for each in chosen]), strict=True)
         return {buffer for buffer, mark in marks if mark != self.fingerprints[buffer]}
 
     def rebound(self) -> list[Binding]:
