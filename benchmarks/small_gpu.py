@@ -1,13 +1,14 @@
-"""Run the notebooks as on a machine with 15 GB on its GPU and 12 GB on its host. This needs a GPU.
+"""Run the notebooks as on Colab's T4, with 15 GB on the GPU and 12 on the host. This needs a GPU.
 
     python benchmarks/small_gpu.py [arguments of gpukit run]
 
-This process holds the rest of the GPU's memory. The run is told that the host has only what is left
-of 12 GB, and its resident memory is watched. The exit status is 1 if it fails or takes more.
+The notebooks run a T4's code within its limits, as with `pytest --as-gpu t4`, so their times are no
+GPU's. This process holds the rest of the GPU's memory. The run is told that the host has only what
+is left of 12 GB, and its resident memory is watched. This exits 1 if it fails or takes more.
 """
 
-import argparse
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 import gpukit
 from gpukit.device.current import current
@@ -24,10 +26,16 @@ from gpukit.results.record import load
 
 GPU_BYTES = 15 * 10**9
 HOST_BYTES = 12 * 10**9
-_SMALL_HOST = f"""import psutil
-real = psutil.virtual_memory
-left = lambda: {HOST_BYTES} - psutil.Process().memory_info().rss
-psutil.virtual_memory = lambda: real()._replace(available=left())"""
+OLDER_GPU = runpy.run_path(str(Path(__file__).resolve().parents[1] / "tests" / "older_gpu.py"))
+
+
+def pretend() -> None:
+    """IPython calls this as each notebook's kernel starts."""
+    memory = psutil.virtual_memory
+    psutil.virtual_memory = lambda: memory()._replace(
+        available=HOST_BYTES - psutil.Process().memory_info().rss
+    )
+    OLDER_GPU["pretend"]("t4", pytest.MonkeyPatch())
 
 
 def most_resident_bytes(run: subprocess.Popen[bytes]) -> int:
@@ -45,24 +53,25 @@ def most_resident_bytes(run: subprocess.Popen[bytes]) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--out")
-    options, others = parser.parse_known_args()
     held = gpukit.empty(max(current().free_bytes() - GPU_BYTES, 0), "uint8")
     print(f"Holding {held.nbytes / 1e9:.1f} GB leaves {current().free_bytes() / 1e9:.1f} GB free.")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "sitecustomize.py").write_text(_SMALL_HOST)
-        path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-        out = options.out or folder
+        startup = Path(folder, "profile_default", "startup")
+        startup.mkdir(parents=True)
+        call = f"import runpy; runpy.run_path({str(Path(__file__).resolve())!r})['pretend']()"
+        (startup / "t4.py").write_text(call)
+        out = Path(folder, "out")
         command = [sys.executable, "-m", "gpukit", "run", "--strict", "--source", "gpu"]
-        command += ["--out", out, *others]
-        run = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path})
+        command += ["--out", str(out), *sys.argv[1:]]
+        run = subprocess.Popen(command, env=os.environ | {"IPYTHONDIR": folder})
         most = most_resident_bytes(run)
-        for record in map(load, sorted(Path(out).glob("*.json"))):
-            statuses = Counter(t.status for case in record.cases for t in case.timings.values())
-            print(f"{record.notebook}: {dict(statuses)}")
+        records = [load(path) for path in sorted(out.glob("*.json"))]
+    for record in records:
+        statuses = Counter(t.status for case in record.cases for t in case.timings.values())
+        print(f"{record.notebook}, on {record.machine.multiprocessors} SMs: {dict(statuses)}")
     print(f"The host held {most / 1e9:.1f} GB at most, where {HOST_BYTES / 1e9:.0f} may be.")
-    sys.exit(bool(run.returncode) or most > HOST_BYTES)
+    as_t4 = {record.machine.multiprocessors for record in records} == {40}
+    sys.exit(bool(run.returncode) or not as_t4 or most > HOST_BYTES)
 
 
 if __name__ == "__main__":
