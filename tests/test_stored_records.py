@@ -1,4 +1,4 @@
-"""Records of every earlier version of the format, as they were published."""
+"""Records of every released version of the format, as they were published."""
 
 import json
 import subprocess
@@ -11,7 +11,7 @@ from gpukit.report.export import summary_of
 from gpukit.results.record import FIRST_TIMER, load
 from tests.test_cli import gpukit
 
-COMMITS = {1: "bace42e", 2: "6b77070"}
+COMMITS = {1: "bace42e", 2: "6b77070", 3: "d073dab"}
 NOTEBOOKS = [
     "crf_gpu_utilization",
     "layernorm_block_size",
@@ -40,6 +40,8 @@ def released(version, name, folder):
         (1, "softmax_dims", "kernels/softmax/composed.cu", False),
         (2, "crf_gpu_utilization", "kernels/crf/loss.cu", False),
         (2, "layernorm_block_size", "kernels/layernorm/block_per_row.cu", True),
+        (3, "maxout_parallelism", "kernels/common/numbers.cuh", True),
+        (3, "crf_gpu_utilization", "kernels/common/numbers.cuh", True),
     ],
 )
 def test_todays_notebook_opens_an_earlier_record_and_names_the_kernels_that_changed(
@@ -51,6 +53,19 @@ def test_todays_notebook_opens_an_earlier_record_and_names_the_kernels_that_chan
     summary = summary_of(nbformat.read(tmp_path / "out" / f"{name}.ipynb", 4))
     assert bool(summary.verdicts[0].measured) == is_judged and changed in summary.banner
     assert run.stdout.count("cannot tell whether the Python has changed") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.emulator
+def test_a_page_that_is_written_beside_its_record_says_when_that_was_measured(tmp_path):
+    record = released(3, "shape_atlas", tmp_path)
+    stored = record.read_bytes()
+    run = gpukit("run", "shape_atlas", "-p", "record", record, "--out", tmp_path)
+    assert run.returncode == 0 and "EDITED" not in run.stdout, run.stderr
+    summary = summary_of(nbformat.read(tmp_path / "shape_atlas.ipynb", 4))
+    assert summary.banner.startswith("Measured on NVIDIA H100 80GB HBM3, 2026-12-31.")
+    assert "changed since" in summary.banner and record.read_bytes() == stored
+    assert {each.outcome for each in summary.targets[:4]} == {"not measured"}
 
 
 @pytest.mark.parametrize("version", COMMITS)

@@ -27,13 +27,9 @@ from gpukit.measure.race import verify
 from gpukit.results.record import Case, Record, case_key, describe, listing, load, replace_record
 from gpukit.results.timing import COPIES, EMPTY, WHOLE_CASE, Timing
 
-# The published records know a set-up from ``gpukit.ladders`` only by its name. This file lists the
-# bundled notebooks' set-ups and contenders that do the same work, and so may be given its times.
-_LADDERS = digests.of_text("trial")[:16]
-_AS_IN_LADDERS = Path(__file__).with_name("as_in_ladders.txt").read_text().splitlines()
-
 MAX_SECONDS_PER_SWEEP = 60
 MAX_BYTES_PER_ARRAY = 2**28
+_NAME_ONLY = digests.of_text("trial")[:16]  # This stands for any ``trial`` of gpukit's own.
 HOW_TO = "To check it without a GPU, set GPUKIT_DEVICE=emulator and the parameter source to gpu."
 
 Value = TypeVar("Value")
@@ -52,6 +48,10 @@ class Replay:
         self._folder = folder
         self._recorded = {case.key: case for case in self.record.cases}
         self._knows_code = any(case.code for case in self.record.cases)
+        if not self.record.names_its_operations:
+            # Such a record has no digest of that Python, any more than one of version 2 has.
+            for case in (each for each in self.record.cases if each.code == _NAME_ONLY):
+                case.code, self._knows_code = None, False
         # With the record's own parameters, only another notebook can ask for another case.
         held = self.record.parameters
         same = all(held[key] == value for key, value in parameters.items() if key in held)
@@ -59,10 +59,10 @@ class Replay:
 
     @property
     def banner(self) -> str:
-        text = (
-            "Nothing was measured in this run. Its times are from a record made on "
-            f"{self.record.machine.gpu}, {self.record.created:%Y-%m-%d}."
-        )
+        made = f"{self.record.machine.gpu}, {self.record.created:%Y-%m-%d}"
+        text = f"Nothing was measured in this run. Its times are from a record made on {made}."
+        if self._path.resolve().parent == self._folder.resolve():  # The report is that run's own.
+            text = f"Measured on {made}. These times are read from that run's record."
         if changed := self.record.changed_sources():
             text += f" These sources have changed since: {', '.join(changed)}."
         lacks_code = any(not case.code for case in self.record.cases)
@@ -134,8 +134,6 @@ class Replay:
 
 
 def _same_code(recorded: str | None, now: str | None) -> bool:
-    if recorded == _LADDERS and now in _AS_IN_LADDERS:
-        return True
     return not (recorded and now) or recorded == now
 
 
@@ -144,15 +142,11 @@ def _lacking(case: Case, request: Request) -> list[str]:
     if WHOLE_CASE in case.timings:
         return []
     recorded = case.contender_code or {}
-
-    def is_held(name: str) -> bool:
-        now = request.contender_code.get(name)
-        if now and case.code == _LADDERS and not recorded:
-            return f"{now} {name}" in _AS_IN_LADDERS
-        return _same_code(recorded.get(name), now)
-
     return [
-        name for name in request.contenders or () if not (name in case.timings and is_held(name))
+        name
+        for name in request.contenders or ()
+        if name not in case.timings
+        or not _same_code(recorded.get(name), request.contender_code.get(name))
     ]
 
 
