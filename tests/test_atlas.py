@@ -56,7 +56,7 @@ def test_with_times_for_the_models_the_page_opens_with_them(tmp_path):
     assert run.returncode == 0, run.stdout + run.stderr
 
     summary = summary_of(nbformat.read(out / "shape_atlas.ipynb", 4))
-    assert summary.reply.startswith("In 2 cases from models") and not summary.verdicts
+    assert summary.reply.startswith("In 2 layers of real models") and not summary.verdicts
     of_models = [each for each in summary.targets if each.text.startswith("Models")]
     assert len(summary.targets) <= 12 and len(of_models) == 4
     assert all(each.outcome != "not measured" for each in of_models)

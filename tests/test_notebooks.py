@@ -22,8 +22,6 @@ NO_GPU = {"GPUKIT_DEVICE": "", "CUDA_VISIBLE_DEVICES": ""}
 class Notebook(NamedTuple):
     few: str  # These options choose a few of the recorded cases.
     tiny: str  # These make every case small enough for the emulator.
-    not_yet_recorded: frozenset = frozenset()  # The published record lacks these claims' cases.
-    lacks_figures: bool = False  # It lacks what some figure or sentence needs.
     stand_ins: tuple = ()  # With the tiny options, these cells run first, beside the made-up times.
 
 
@@ -37,19 +35,18 @@ NOTEBOOKS = {
         tiny="-p volume 3,4,8 -p classes 4,8 -p sizes 8 -p drawn 0",
     ),
     "layernorm_block_size": Notebook(
-        few="-p lengths 512,2096 -p shapes 64,1024 -p long_shapes []",
+        few="-p lengths 512,2096 -p shapes 8192,2096 -p long_shapes []",
         tiny="-p few 2 -p many 3 -p lengths 70 -p block_sizes 256,512 -p shapes 3,70 "
         "-p long_shapes []",
     ),
     "lstm_backward": Notebook(
-        few="-p step_counts 10 -p widths 64 -p shapes 16,128",
+        few="-p step_counts 10 -p widths 64 -p shapes 64,256",
         tiny="-p steps 3 -p batch 2 -p hidden 8 -p step_counts 3 -p widths 8 -p shapes 2,8",
     ),
     "crf_gpu_utilization": Notebook(
         few="-p shapes 64,10,64 -p sentence_counts 20",
         tiny=f"-p corpus {files.ROOT}/tests/tagger -p batch 2 -p layers 1 -p profiled 1 "
         "-p their_batch 3 -p sentence_counts 1 -p shapes 6,3,5",
-        not_yet_recorded=frozenset({"1b"}),
         stand_ins=("made_up_profiles.py", "tagger/small_model.py"),
     ),
     "shape_atlas": Notebook(
@@ -57,7 +54,6 @@ NOTEBOOKS = {
         "-p lstm_sizes 16,128 -p crf_sizes 10,64",
         tiny="-p count 6 -p megabytes 0.04 -p compiled 0 -p lstms 0 -p crfs 0 -p halves [] "
         "-p lstm_sizes [] -p crf_sizes []",
-        lacks_figures=True,
     ),
 }
 WRITTEN = {name: nbformat.read(files.ROOT / "notebooks" / f"{name}.ipynb", 4) for name in NOTEBOOKS}
@@ -94,9 +90,8 @@ def test_without_a_gpu_a_notebook_reanalyses_the_published_record(tmp_path, name
         summary_of(nbformat.read(out / f"{name}.ipynb", 4)),
     )
     assert "Nothing was measured in this run" in page and "H100" in summary.banner
-    unmeasured = {v.claim.partition(".")[0] for v in summary.verdicts if not v.measured}
-    assert unmeasured == NOTEBOOKS[name].not_yet_recorded
-    assert "<i>Not measured" not in page or NOTEBOOKS[name].lacks_figures
+    assert all(each.measured for each in summary.verdicts) and "<i>Not measured" not in page
+    assert all(each.on_purpose for each in summary.problems)
     assert not re.search(r"""(src|<link[^>]+href)=["']?(https?:)?//""", page)
     assert str(tmp_path) not in page and str(files.ROOT) not in page and len(page.encode()) < 2e6
     assert len(summary.reply.split()) > 20 and summary.reply in html.unescape(page)
@@ -169,8 +164,7 @@ def test_without_a_gpu_a_readers_kernel_is_checked_and_the_recorded_times_stay(t
     summary = summary_of(nbformat.read(out / f"{name}.ipynb", 4))
     notices = [each.detail for each in summary.problems if not each.on_purpose]
     assert notices and all("no record of mine. It is right" in each for each in notices), notices
-    unmeasured = {v.claim.partition(".")[0] for v in summary.verdicts if not v.measured}
-    assert unmeasured == NOTEBOOKS[name].not_yet_recorded
+    assert all(each.measured for each in summary.verdicts)
 
 
 def test_without_a_gpu_another_block_size_is_checked_at_a_small_size(tmp_path):
@@ -196,7 +190,7 @@ def test_every_set_up_passes_its_check_and_a_readers_kernel_is_in_the_figures(tm
         r'<img src="data:image/svg\+xml;base64,(.*?)"', (out / f"{name}.html").read_text()
     )
     assert any(b"mine" in base64.b64decode(image) for image in images)
-    if NOTEBOOKS[name].stand_ins:  # What the published record lacks has now run too.
+    if NOTEBOOKS[name].stand_ins:
         summary = summary_of(nbformat.read(out / f"{name}.ipynb", 4))
         assert all(each.measured for each in summary.verdicts) and summary.reply
         assert "<i>Not measured" not in (out / f"{name}.html").read_text()

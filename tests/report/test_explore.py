@@ -78,7 +78,7 @@ def test_long_values_without_spaces_are_told_apart():
 
 def test_a_sweep_that_only_observed_says_that_it_has_no_times():
     with pytest.raises(NotMeasured, match="nothing was timed"):
-        gpukit.load("lstm_backward")["state"].plot("steps")
+        gpukit.load("crf_gpu_utilization")["timeline"].plot("batch")
 
 
 def test_bars_keep_a_name_with_an_underscore():

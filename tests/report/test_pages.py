@@ -122,7 +122,7 @@ def test_claims_across_gpus(tmp_path, capsys):
     )
     shutil.copy(files.PUBLISHED / "lstm_backward.html", tmp_path / "one")
     assert across(capsys, tmp_path, tmp_path / "one", tmp_path / "two")[0] == 0
-    assert re.search(r"1 of\s+2 claims. Another 7 cannot", (tmp_path / "across.html").read_text())
+    assert re.search(r"1 of\s+2 claims. Another 4 cannot", (tmp_path / "across.html").read_text())
     status, message = across(capsys, tmp_path, tmp_path / "one", tmp_path / "none")
     assert status == 2 and "holds no report" in message
 

@@ -75,7 +75,7 @@ def test_a_run_opens_by_the_name_of_its_gpu(folder):
 
 
 def test_one_call_plots_a_sweep_on_both_gpus():
-    case = {"shape": (128, 1000, 1000), "direction": "forward"}
+    case = {"shape": (128, 1000, 1000)}
     here = gpukit.load("softmax_dims")["peers"].where(**case)
     there = gpukit.load("h200/softmax_dims")["peers"]
     panels = {axes.get_title(): axes for axes in here.plot("axis", H200=there).axes}
