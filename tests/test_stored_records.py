@@ -10,6 +10,7 @@ from gpukit import files
 from gpukit.report.export import summary_of
 from gpukit.results.record import FIRST_TIMER, load
 from tests.test_cli import gpukit
+from tests.test_notebooks import NO_GPU, with_its_example
 
 COMMITS = {1: "bace42e", 2: "6b77070", 3: "d073dab"}
 NOTEBOOKS = [
@@ -66,6 +67,16 @@ def test_a_page_that_is_written_beside_its_record_says_when_that_was_measured(tm
     assert summary.banner.startswith("Measured on NVIDIA H100 80GB HBM3, 2026-12-31.")
     assert "changed since" in summary.banner and record.read_bytes() == stored
     assert {each.outcome for each in summary.targets[:4]} == {"not measured"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_contender_that_an_earlier_record_lacks_is_checked_and_said_to_be(tmp_path, version):
+    name = "layernorm_block_size"
+    options = "-p", "record", released(version, name, tmp_path), "--out", tmp_path / "out"
+    run = gpukit("run", with_its_example(name, tmp_path), *options, **NO_GPU)
+    assert run.returncode == 0 and "no record of mine. It is right" in run.stdout, run.stderr
+    assert summary_of(nbformat.read(tmp_path / "out" / f"{name}.ipynb", 4)).verdicts[0].measured
 
 
 @pytest.mark.parametrize("version", COMMITS)

@@ -49,7 +49,7 @@ class Replay:
         self._recorded = {case.key: case for case in self.record.cases}
         self._knows_code = any(case.code for case in self.record.cases)
         if not self.record.names_its_operations:
-            # Such a record has no digest of that Python, any more than one of version 2 has.
+            # It knows gpukit's own set-ups only by name, which says as little as no digest.
             for case in (each for each in self.record.cases if each.code == _NAME_ONLY):
                 case.code, self._knows_code = None, False
         # With the record's own parameters, only another notebook can ask for another case.
@@ -72,16 +72,13 @@ class Replay:
 
     def sweep(self, request: Request) -> tuple[list[LiveCase], Provenance]:
         served = [self._served(request, parameters) for parameters, _ in request.cases]
-        if not self._knows_code:
-            note = f"the record is of another version of this notebook, and lacks {request.name!r}"
-            pairs = zip(served, request.cases, strict=True)
-            whole = [case or _without_times(request, each, note) for case, (each, _) in pairs]
-            return list(map(LiveCase.of, whole)), Provenance()
-
         cases, notice = [], ""
         checker = Checker(request.small)
         for case, (parameters, setup) in zip(served, request.cases, strict=True):
-            if case is None:
+            if case is None and not self._knows_code:
+                note = f"the record is of an older notebook, and lacks {request.name!r}"
+                case = _without_times(request, parameters, note)
+            elif case is None:
                 notice = "was edited, or a value that it reads was, so it has no record."
                 timings = checker.check(setup)
                 case = Case(sweep=request.name, parameters=parameters, timings=timings)
