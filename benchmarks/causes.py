@@ -23,7 +23,7 @@ import torch
 from planted import pairs, pytorch
 
 import gpukit
-from gpukit.device.cuda.metrics import METRICS
+from gpukit.device.cuda.counters import METRICS
 from gpukit.results.kernels import SECTOR_BYTES, combined
 from gpukit.results.race import Race
 from gpukit.results.timing import NotMeasured

@@ -1,5 +1,6 @@
-"""Starting a process that cannot outlive this one, even if it is killed, and reading its log."""
+"""Starting a process that cannot outlive this one, under compute-sanitizer if this one is."""
 
+import json
 import os
 import re
 import signal
@@ -55,3 +56,32 @@ def log_tail(log: Path) -> str:
     lines = [line[:300] for line in text.splitlines() if line.strip()]
     errors = [line for line in lines[:-_LAST_LINES] if _ERROR.search(line)]
     return "\n".join([*errors[:3], *(["..."] if errors else []), *lines[-_LAST_LINES:]])
+
+
+# With any value in this variable, the process is under compute-sanitizer. run/sanitizer.py puts
+# its settings there, as JSON.
+SANITIZING = "GPUKIT_SANITIZING"
+
+
+def under_sanitizer() -> bool:
+    return bool(os.environ.get(SANITIZING))
+
+
+def sanitizer_setting(key: str) -> Any:
+    value = os.environ.get(SANITIZING, "")
+    return json.loads(value)[key] if value.startswith("{") else None
+
+
+def sanitizer_command() -> list[str]:
+    """Return the words that put another process under the same tool, if this one is under any."""
+    return sanitizer_setting("command") or []
+
+
+def original_environment() -> dict[str, str]:
+    """Return the environment without what was added for the sanitizer, or by it."""
+    return dict(sanitizer_setting("environment") or os.environ)
+
+
+def worker_environment() -> dict[str, str]:
+    added = {SANITIZING: "1", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if under_sanitizer() else {}
+    return original_environment() | added

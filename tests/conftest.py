@@ -8,10 +8,9 @@ import weakref
 import pytest
 
 from gpukit import digests, paths
-from gpukit.device import current, doctor
+from gpukit.device import current, doctor, timer as timing
 from gpukit.device.current import emulator_requested
 from gpukit.device.emulator import EmulatedFunction, Emulator
-from gpukit.measure import other_processes
 from gpukit.ops.planners import launches, reduction
 from tests import older_gpu
 
@@ -36,7 +35,7 @@ def _device(request, monkeypatch):
 def _as_in_a_new_process(request, monkeypatch):
     """What one test imported, checked out or started must not count in another."""
     if not request.node.get_closest_marker("alone"):  # There, NVML really lists those workers.
-        monkeypatch.setattr(other_processes, "workers", weakref.WeakSet())
+        monkeypatch.setattr(timing, "workers", weakref.WeakSet())
     for each in (paths.asked, paths._latest, digests.imported):
         each.clear()
 

@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 import gpukit
 from gpukit.device import doctor
 from gpukit.review import scaffold
-from gpukit.run import notebooks
+from gpukit.run import jupyterlab, notebooks
 
 
 def test_the_kernel_magic(tmp_path):
@@ -28,7 +28,7 @@ def test_the_kernel_magic(tmp_path):
 
 def test_copied_notebooks_never_replace_edited_ones(tmp_path):
     (tmp_path / "softmax_dims.ipynb").write_text("my edits")
-    scaffold.copy_notebooks(tmp_path)
+    jupyterlab.copy_notebooks(tmp_path)
     assert sorted(path.stem for path in tmp_path.iterdir()) == notebooks.bundled()
     assert (tmp_path / "softmax_dims.ipynb").read_text() == "my edits"
 
@@ -134,24 +134,6 @@ def test_the_lab_serves_a_link_from_its_own_pages_and_from_no_other(tmp_path):
             assert "/login" in status(stranger, "same-origin").headers["Location"]
         finally:
             server.kill()
-
-
-@pytest.mark.parametrize(
-    ("body", "words"),
-    [
-        ("return FILL_IN", ["'FILL_IN' is not defined", "line 2", "return FILL_IN"]),
-        ("return gpukit.Trial({}, nbites=4)", ["'nbites'", "line 2"]),
-        ("return gpukit.empty(n, 'no dtype')", ["no dtype", "line 2"]),
-    ],
-)
-def test_a_mistake_in_a_cell_is_one_line(tmp_path, capsys, body, words):
-    shell = InteractiveShell(ipython_dir=str(tmp_path), user_ns={"gpukit": gpukit, "out": tmp_path})
-    shell.run_cell(f"def setup(n):\n    {body}", store_history=True)
-    shell.run_cell("lab = gpukit.Experiment('mine', {'out': out})")
-    capsys.readouterr()
-    assert not shell.run_cell("lab.sweep('sizes', setup, n=[4])").success
-    (line,) = capsys.readouterr().out.strip().splitlines()
-    assert all(word in line for word in words)
 
 
 def test_the_lines_of_a_compiler_are_given_once_and_as_lines(tmp_path):

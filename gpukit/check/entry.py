@@ -9,10 +9,11 @@ from typing import Any, Literal
 from gpukit.device.current import current
 from gpukit.device.watch import Watch
 from gpukit.errors import CompileError, GpukitError, UnavailableError, UsageError
-from gpukit.results.kernels import KernelRun
-from gpukit.results.timing import Launch, Status, Timing
+from gpukit.results.timing import Reason, Status, Timing
 
 Dropout = Literal["wrong", "failed", "unavailable", "skipped"]
+Doubt = tuple[Reason, str]
+_VERDICT = ("note", "reason", "checked", "is_reference", "error")  # A Timing has these fields too.
 
 
 class WrongResult(Exception):
@@ -20,6 +21,10 @@ class WrongResult(Exception):
 
     This is no AssertionError, because a contender that raises one has failed, and is not wrong.
     """
+
+    def __init__(self, reason: Reason, why: str) -> None:
+        super().__init__(why)
+        self.reason = reason
 
 
 class Raised(Exception):
@@ -36,30 +41,6 @@ class RemoteError(GpukitError):
     def __init__(self, why: str, dropout: Dropout = "failed") -> None:
         super().__init__(why)
         self.dropout = dropout
-
-
-@dataclass
-class Measurements:
-    """These are measured along the way. Each becomes the field of ``Timing`` with its name."""
-
-    function: str | None = None
-    launches: list[Launch] = field(default_factory=list)
-    extra_bytes: int | None = None
-    peak_bytes: int | None = None
-    ran_eagerly: bool = False
-    host_us: float | None = None
-    wall_us: float | None = None
-    method: Literal["gated", "graph", "ungated"] = "gated"
-    samples: list[float] = field(default_factory=list)
-    samples_with_host: list[float] | None = None
-    eager_samples: list[float] | None = None
-    joules: float | None = None
-    tick: float = 0
-    doubt: str = ""
-    kernels: list[KernelRun] | None = None
-    copies: list[KernelRun] | None = None
-    uncounted: str | None = None
-    counted_beside_others: bool = False
 
 
 @dataclass(eq=False)
@@ -80,7 +61,7 @@ class Entry:
     draws: bool = False  # It draws random numbers.
     repeats: bool = True  # Its result has the same bits in every call.
     switched: dict[str, Any] = field(default_factory=dict)  # It sets these switches of PyTorch.
-    doubt: str = ""  # This says why passing would prove nothing.
+    doubt: Doubt | None = None  # This says why passing would prove nothing.
     dtype: Any = None  # This is the dtype of the first array of floats in its result.
     result_bytes: int = 0  # The device arrays in its result have this many.
     # A contender in another process makes its own inputs, so only it can say how much work it is.
@@ -97,7 +78,9 @@ class Entry:
     dropout: Dropout | None = None  # This says why it left the race.
     raised: Exception | None = None  # It left the race with this exception.
     note: str = ""
-    measured: Measurements = field(default_factory=Measurements)
+    reason: Reason | None = None
+    # Its times, kernels and memory go here as they are measured.
+    measured: Timing = field(default_factory=lambda: Timing(status="unchecked"))
 
     @property
     def in_race(self) -> bool:
@@ -107,14 +90,16 @@ class Entry:
     def add_note(self, note: str) -> None:
         self.note = f"{self.note}; {note}" if self.note else note
 
-    def leave_unchecked(self, why: str) -> None:
+    def leave_unchecked(self, reason: Reason, why: str) -> None:
         self.checked = False
+        self.reason = reason
         self.note = why
 
-    def drop_out(self, dropout: Dropout, note: str) -> None:
+    def drop_out(self, dropout: Dropout, note: str, reason: Reason | None = None) -> None:
         """Take it out of the race, and forget its verdict and its samples."""
         self.dropout = dropout
         self.note = note
+        self.reason = reason
         self.passed = self.checked = False
         self.error = None
         self.measured.samples = []
@@ -132,20 +117,15 @@ class Entry:
             current().synchronize()  # After a device fault nobody can run, and this raises it.
             error = caught.error if isinstance(caught, Raised) else caught
             self.raised = error.with_traceback(None)  # A traceback would keep its arrays.
-            self.drop_out(*dropout_for(error))
+            reason = error.reason if isinstance(error, WrongResult) else None
+            self.drop_out(*dropout_for(error), reason)
         if self.dropout == "skipped":
             gc.collect()  # It ran out of memory, and its rivals need what it left behind.
 
     def to_timing(self) -> Timing:
         """Build the stored record of what is known now."""
-        return Timing(
-            status=self._status(),
-            note=self.note,
-            checked=self.checked,
-            is_reference=self.is_reference,
-            error=self.error,
-            **vars(self.measured),
-        )
+        verdict = {name: getattr(self, name) for name in _VERDICT}
+        return Timing.model_validate(dict(self.measured) | verdict | {"status": self._status()})
 
     def _status(self) -> Status:
         if self.dropout:

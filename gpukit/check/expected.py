@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from gpukit.check import comparing, on_device
+from gpukit.check import comparing
 from gpukit.check.comparing import Bound, Differences, Survey, TermSizes, matrix_shape
 from gpukit.device import transfer
 from gpukit.device.arrays import View, to_device, view_of
@@ -58,7 +58,7 @@ class Expected:
         # If it is state that a call updates, this is how it differs from what it was before.
         self.update: Differences | None = None
         self._on_device: View | None = None
-        if on_device.suits(view):
+        if comparing.suits_the_device(view):
             with suppress(MemoryError):
                 self._on_device = saved(view)
         if not self._on_device:
@@ -86,12 +86,16 @@ class Expected:
             raise AssertionError(f"its result is {given}, and shape {self.shape} is expected")
         if not found.size:
             return Differences()
-        if on_device.suits(found) and not self._on_device and on_device.c_type(self.dtype):
+        if (
+            comparing.suits_the_device(found)
+            and not self._on_device
+            and comparing.c_type(self.dtype)
+        ):
             with suppress(MemoryError):
                 self._on_device = view_of(to_device(self.view), "expected")
         bound = bound or self.bound(found.dtype)
-        if self._on_device and on_device.suits(found) and bound.whole_within is None:
-            return on_device.compare(self._on_device, found, bound)
+        if self._on_device and comparing.suits_the_device(found) and bound.whole_within is None:
+            return comparing.compare_on_device(self._on_device, found, bound)
         return comparing.compare(self._matrix, self._as_matrix(transfer.to_host(found)), bound)
 
     def precision_for(self, dtype: np.dtype) -> tuple[float, float]:
@@ -130,7 +134,7 @@ class Expected:
 
     def survey(self, limit: float = math.inf) -> Survey:
         if self._on_device:
-            return on_device.survey(self._on_device, limit)
+            return comparing.survey_on_device(self._on_device, limit)
         return comparing.survey(self._matrix, limit)
 
     @functools.cached_property

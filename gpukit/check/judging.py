@@ -9,7 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from gpukit.check import on_device
+from gpukit.check import comparing
 from gpukit.check.entry import Entry
 from gpukit.check.harness.contender import Contender
 from gpukit.check.harness.parts import Parts, buffers_in, parts_of
@@ -101,8 +101,8 @@ def _holds_a_number(view: View) -> bool:
     is_long = not view.on_host and view.strides is None and view.size > _GLANCE
     if is_long and _holds_a_number(view._replace(shape=(_GLANCE,))):
         return True
-    if on_device.suits(view):
-        return on_device.survey(view, np.inf).largest > 0
+    if comparing.suits_the_device(view):
+        return comparing.survey_on_device(view, np.inf).largest > 0
     values = transfer.to_host(view)
     if values.dtype.names:  # An array of structs is judged by its bytes.
         return any(values.tobytes())
@@ -112,7 +112,10 @@ def _holds_a_number(view: View) -> bool:
 def holds_poison(buffer: Buffer) -> bool:
     if not buffer.holds_floats or buffer.view.on_host:  # Among integers, poison is only -1.
         return False
-    if on_device.suits(buffer.view) and not on_device.survey(buffer.view, math.inf).nan:
+    if (
+        comparing.suits_the_device(buffer.view)
+        and not comparing.survey_on_device(buffer.view, math.inf).nan
+    ):
         return False
     bytes_of_each = np.ascontiguousarray(buffer.read()).reshape(-1, 1).view(np.uint8)
     return bool((bytes_of_each.min(axis=1) == POISON).any())

@@ -86,7 +86,9 @@ class OtherInputs:
         elif entry.keeps and (rival := next((r for r in rivals if not r.entry.keeps), None)):
             agrees = [_agree(contender, rival, each) for each in (AS_GIVEN, variation)]
             if agrees == [True, False]:
-                entry.leave_unchecked(f"it differs from a rival on other inputs{_keeps(entry)}")
+                entry.leave_unchecked(
+                    "stale_memory", f"it differs from a rival on other inputs{_keeps(entry)}"
+                )
 
     def _judge_unmoved(
         self, contender: Callee, rivals: list[Callee], reference: Callee | None
@@ -99,10 +101,12 @@ class OtherInputs:
         for witness, variation in witnesses:
             if self._complaint(witness, variation):
                 how = f"{_with(entry, variation)}, its result stays the same"
-                raise WrongResult(f"it does not follow its input: {how}")
+                raise WrongResult("ignores_input", f"it does not follow its input: {how}")
         if reference or ANOTHER_SEED in entry.alterable:  # As the gradient of a sum, it need not.
             return entry.add_note("on these inputs")
-        return entry.leave_unchecked("its result stays the same when its arguments change")
+        return entry.leave_unchecked(
+            "ignores_input", "its result stays the same when its arguments change"
+        )
 
     def _disagreement(self, contender: Callee, variation: Variation) -> AssertionError | None:
         answer = self._referee.answer_for(variation)
@@ -127,26 +131,29 @@ class OtherInputs:
             for each in (contender, reference)
         )
         if entry.keeps:
-            return entry.leave_unchecked(f"{complaint}{_keeps(entry)}")
+            return entry.leave_unchecked("stale_memory", f"{complaint}{_keeps(entry)}")
         # What is written is an output, and what it held is an old answer and no prepared form.
         written = set().union(*(each.entry.written_args for each in self._follows))
         has_another_form = bool(mine - theirs) or entry.has_own_arrays
         if old := ", ".join(f"`{name}`" for name in sorted((mine - theirs) & written)):
-            raise WrongResult(f"it relies on what its output {old} held: {complaint}")
+            raise WrongResult(
+                "stale_memory", f"it relies on what its output {old} held: {complaint}"
+            )
         if mine and theirs - mine and has_another_form:
             ignored = ", ".join(f"`{name}`" for name in sorted(theirs - mine))
             return entry.add_note(f"it does not read {ignored}, as the reference does")
         if isinstance(refusal, Inconclusive):
-            return entry.leave_unchecked(complaint)
+            return entry.leave_unchecked("inconclusive", complaint)
         belong_together = mine == theirs and len(mine) > 1
         if belong_together or (
             variation == _SCALED and self._agrees_reversed(contender, reference)
         ):
             return entry.leave_unchecked(
+                "inconclusive",
                 f"{complaint}. If it may assume their scale, as of probabilities, or that they "
-                "belong together, check it against a fixed answer"
+                "belong together, check it against a fixed answer",
             )
-        raise WrongResult(f"it does not follow its input: {complaint}")
+        raise WrongResult("ignores_input", f"it does not follow its input: {complaint}")
 
     def _agrees_reversed(self, contender: Callee, reference: Callee) -> bool:
         moves = self._complaint(reference, _REVERSED)
@@ -173,8 +180,9 @@ class OtherInputs:
                 complaint = self._complaint(contender, AS_GIVEN) if is_tried else None
                 if complaint and not isinstance(complaint, Inconclusive):
                     raise WrongResult(
+                        "stale_memory",
                         f"it may rely on what a rival leaves in memory: "
-                        f"when called again, {one_line(complaint)}"
+                        f"when called again, {one_line(complaint)}",
                     )
                 if contender in the_rest:  # Its own check has just left the right answer again.
                     attempt(contender, self._follows[contender])

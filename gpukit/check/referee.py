@@ -21,8 +21,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 from gpukit.check import judging, rounding
-from gpukit.check.answer import Answer, Callee, Excused, attempt
-from gpukit.check.entry import Entry, Raised, WrongResult, one_line
+from gpukit.check.answer import Answer, Callee, Excused, attempt, compare_updates
+from gpukit.check.entry import Doubt, Entry, Raised, WrongResult, one_line
 from gpukit.check.expected import Tolerances
 from gpukit.check.harness.arguments import AS_GIVEN, Variation
 from gpukit.check.harness.contender import Contender, Outcome, contenders_of
@@ -31,13 +31,13 @@ from gpukit.check.harness.snapshot import RaceState
 from gpukit.check.matching import Against, Inconclusive, Matcher, Unwritten, matches
 from gpukit.check.other_inputs import OtherInputs
 from gpukit.check.trial import Trial
-from gpukit.check.updates import compare_updates
 from gpukit.check.warm_up import warm_up
 from gpukit.device.arrays import view_of
 from gpukit.device.buffers import names_of
 
 # This ends each message about a contender that changes its input without saying so.
 HOW_TO_DECLARE = "If that is meant, declare it with inputs= or reset="
+_CANNOT_FAIL: Doubt = "no_check", "the check also passes a spoilt result"
 MAX_RIVALS = 4  # At most this many rivals are called after one that changes their input.
 
 
@@ -166,49 +166,51 @@ class Referee:
         outcome = contender.call_in_dirty_memory()
         self.first[entry] = outcome.signature
         if not self._check:
-            return entry.add_note(self._why_no_check)
+            return entry.leave_unchecked("no_check", self._why_no_check)
         is_blank = judging.is_blank(parts_of(outcome.returned) | outcome.left)
         if contender is self._reference:
             if doubt := self._take_as_the_answer(contender, outcome):
-                return entry.add_note(doubt)
+                return entry.leave_unchecked(*doubt)
         elif not self._judge_first_result(contender, outcome):
             return None
         entry.passed = entry.checked = True
         contender.check = lambda outcome: self._judge_later_result(contender, outcome)
         if entry.is_idle and contender is not self._reference:
-            raise WrongResult(f"it returns {entry.unwritten} without filling it. {HOW_TO_DECLARE}")
+            why = f"it returns {entry.unwritten} without filling it. {HOW_TO_DECLARE}"
+            raise WrongResult("unwritten", why)
         if is_blank:
-            entry.doubt = (
-                "its result is all zeros, NaN or infinities, which doing nothing could give too"
-            )
+            why = "its result is all zeros, NaN or infinities, which doing nothing could give too"
+            entry.doubt = "blank", why
         elif entry.unwritten:
-            entry.doubt = (
+            why = (
                 f"it returns {entry.unwritten} unchanged: if that is no input, name it in outputs="
             )
+            entry.doubt = "unwritten", why
         if entry.doubt:
-            entry.leave_unchecked(entry.doubt)
+            entry.leave_unchecked(*entry.doubt)
         entry.is_reference = contender is self._reference
 
-    def _take_as_the_answer(self, reference: Checked, outcome: Outcome) -> str:
+    def _take_as_the_answer(self, reference: Checked, outcome: Outcome) -> Doubt | None:
         """Make the check from the reference's result, or say why that cannot be one."""
         if any(map(judging.holds_poison, buffers_in(parts_of(outcome.returned)))):
-            return "it leaves a part of its result unwritten"
+            return "unwritten", "it leaves a part of its result unwritten"
         answer = self._answer_from(outcome, AS_GIVEN)
         or_args = "" if self.state.arguments.values else ", or args="
         if not answer.wanted:
-            return f"it returns nothing to compare: give it a result{or_args}"
+            return "no_check", f"it returns nothing to compare: give it a result{or_args}"
         again = reference.call()
         reference.entry.repeats = again.signature == outcome.signature
         if not reference.entry.repeats:
             try:
                 assert answer.is_near(answer.views_of(again))
             except AssertionError:
-                return f"its result differs from call to call: give reset= for its state{or_args}"
+                remedy = f"give reset= for its state{or_args}"
+                return "varies", f"its result differs from call to call: {remedy}"
             answer.measure_rounding()
         self._check = answer
         if not (answer.given.are_default or self._check_can_fail(reference, reference.call())):
-            return "the check also passes a spoilt result"
-        return ""
+            return _CANNOT_FAIL
+        return None
 
     def _judge_first_result(self, contender: Checked, outcome: Outcome) -> bool:
         """Return whether it passes a check that can fail. Raise WrongResult if it is wrong."""
@@ -221,19 +223,19 @@ class Referee:
             entry.is_excused = True
             entry.add_note(str(how))
         except Inconclusive as doubt:
-            entry.add_note(str(doubt))
+            entry.leave_unchecked("inconclusive", str(doubt))
             return False
         except AssertionError as refusal:
             sentences = (
                 one_line(refusal) or "the check failed",
                 self._cause(contender, outcome, refusal),
             )
-            raise WrongResult(". ".join(filter(None, sentences))) from None
+            raise WrongResult("mismatch", ". ".join(filter(None, sentences))) from None
         if (isinstance(check, Matcher) and check.given.are_default) or self._check_can_fail(
             contender, outcome
         ):
             return True
-        entry.add_note("the check also passes a spoilt result")
+        entry.leave_unchecked(*_CANNOT_FAIL)
         if entry.error is not None:
             entry.add_note(f"it measured an error of {entry.error:g}")
         return False
@@ -270,9 +272,9 @@ class Referee:
             self.judge(contender, outcome, is_first=False)
         except AssertionError as refusal:
             if not (isinstance(refusal, Inconclusive) or contender is self._reference):
-                raise WrongResult(one_line(refusal) or "the check failed") from None
+                raise WrongResult("varies", one_line(refusal) or "the check failed") from None
             if entry.checked and not entry.is_excused:
-                entry.leave_unchecked(f"when called again, {one_line(refusal)}")
+                entry.leave_unchecked("varies", f"when called again, {one_line(refusal)}")
 
     def _look_for_harm(self, suspect: Contender) -> None:
         """A closure is wrong if it changes a rival's input, which the reference leaves alone."""
@@ -293,7 +295,7 @@ class Referee:
                 is_harmed = after is None or after.signature != self.first[rival.entry]
                 if is_harmed and rival.call().signature == self.first[rival.entry]:
                     cause = f"it changes {names_of(hidden)}, which {rival.entry.name} reads"
-                    raise WrongResult(f"{cause}. {HOW_TO_DECLARE}")
+                    raise WrongResult("changes_input", f"{cause}. {HOW_TO_DECLARE}")
         if noted:
             suspect.entry.add_note(f"it changes {names_of(noted)}, which is restored for rivals")
 

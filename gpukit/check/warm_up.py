@@ -67,7 +67,7 @@ def _first_call(contender: Contender, answer_is_fixed: bool) -> None:
     state.written |= {*contender.writes, *contender.outputs}
     _note_what_it_returns(contender, result)
     if stray := guards.undo_strays(neighbours, [*contender.returns.values(), *contender.outputs]):
-        raise WrongResult(stray)
+        raise WrongResult("stray_write", stray)
 
 
 def _signatures_of_state(contender: Contender) -> dict[str, Signature]:
@@ -117,8 +117,11 @@ def _doubt_if_it_trains_the_original(contender: Contender, rebound: list[Binding
     changed = {*tensors, *contender.writes.intersection(contender.state.snapshot.state)}
     if own := [buffer for buffer in contender.state.originals if buffer in changed]:
         contender.entry.doubt = (
-            f"it changes your own {names_of(own)}, and not the copy that it is given: "
-            "reach them only through its arguments, or leave out args="
+            "changes_input",
+            (
+                f"it changes your own {names_of(own)}, and not the copy that it is given: "
+                "reach them only through its arguments, or leave out args="
+            ),
         )
 
 

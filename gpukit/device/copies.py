@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukit.device import sanitizer
+from gpukit import processes
 from gpukit.device.arrays import host_array, is_array, is_tensor, to_device, view_of
 from gpukit.device.buffers import Buffer, has_plain_memory, is_freed, is_jax
 from gpukit.device.current import current
@@ -236,7 +236,7 @@ def _copy_together(
     margin = 0
     if tensor := [each for each in members if is_tensor(each)][:1]:
         torch = sys.modules["torch"]
-        margin = 0 if on_host or sanitizer.active() else MARGIN
+        margin = 0 if on_host or processes.under_sanitizer() else MARGIN
         pinned = on_host and torch.cuda.is_initialized() and tensor[0].is_pinned()
         block = torch.empty(
             size + margin, dtype=torch.uint8, device=tensor[0].device, pin_memory=pinned

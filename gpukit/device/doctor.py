@@ -64,16 +64,18 @@ def visible_gpus() -> list[str]:
     return named.split(",")[: count.value] if named else [*map(str, range(count.value))]
 
 
-def is_exclusive() -> bool:
-    """Say whether the GPU admits only one process. Under MPS, that one serves all the others."""
+def _attribute(number: int) -> int | None:
+    """Return an attribute of the first GPU, or None if there is no GPU to ask."""
     driver = _driver()
     if driver is None or driver.cuInit(0):
-        return False
-    mode = ctypes.c_int()
-    shared = ctypes.c_int()
-    driver.cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, 0)
-    driver.cuDeviceGetAttribute(ctypes.byref(shared), _MPS, 0)
-    return mode.value == _EXCLUSIVE_PROCESS and not shared.value
+        return None
+    driver.cuDeviceGetAttribute(ctypes.byref(value := ctypes.c_int()), number, 0)
+    return value.value
+
+
+def is_exclusive() -> bool:
+    """Say whether the GPU admits only one process. Under MPS, that one serves all the others."""
+    return _attribute(_COMPUTE_MODE) == _EXCLUSIVE_PROCESS and not _attribute(_MPS)
 
 
 def _hardware() -> Iterator[Diagnosis]:
@@ -161,18 +163,11 @@ def required() -> Iterator[Diagnosis]:
     yield _part("NVRTC", library="nvrtc")
 
 
-def _memory_pools() -> Iterator[Diagnosis]:
-    driver = _driver()
-    supported = ctypes.c_int()
-    if driver and not driver.cuInit(0):
-        driver.cuDeviceGetAttribute(ctypes.byref(supported), _MEMORY_POOLS, 0)
+def optional() -> Iterator[Diagnosis]:
+    if (supported := _attribute(_MEMORY_POOLS)) is not None:
         detail = "the GPU has them" if supported else "the GPU has none, as some vGPUs do not"
         remedy = "gpukit works without, but a large result then makes its call wait for the GPU."
         yield Diagnosis("memory pools", bool(supported), detail, remedy)
-
-
-def optional() -> Iterator[Diagnosis]:
-    yield from _memory_pools()
     yield _part("cuDNN", library="cudnn")
     yield _part("cuBLAS", "nvmath-python", module="nvmath.bindings.cublas", library="cublas")
     yield _part("CUPTI", "cupti-python", module="cupti.cupti", library="cupti")

@@ -166,7 +166,7 @@ class Device:
         """Return an array over memory that ``base`` owns, or that is never freed."""
 
     def compiler(self) -> Any:
-        """Return what builds a Module for this device, as in module/compiler.py."""
+        """Return what builds a Module for this device, as ``Nvcc`` in module/build.py does."""
 
     def run_module(self, name: str, run: Callable[[], bytes], for_a_gpu: bool) -> bytes:
         """Call a Module's code, which uses the device."""

@@ -1,18 +1,20 @@
-"""Taking one sample of some work, on the GPU or by the wall clock."""
+"""Taking one sample of some work, on the GPU or by the wall clock, and who else is on the GPU."""
 
 import math
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from gpukit.device import sanitizer
+from gpukit import processes
 from gpukit.device.current import current
 from gpukit.device.interface import Work
 from gpukit.device.kernel import builtin, geometry_of
 from gpukit.errors import UnavailableError
+from gpukit.results.timing import Conditions
 
 _ONE_THREAD = geometry_of(1, 1)
 LOOP_US = 3000  # A loop of eager calls lasts about this long. A longer call is timed alone.
@@ -102,7 +104,7 @@ class Timer:
 
 def timer() -> Timer:
     """Return the current device's timer. Every time is taken through this call."""
-    if sanitizer.active():
+    if processes.under_sanitizer():
         raise UnavailableError("nothing is timed under compute-sanitizer")
     return current().timer()
 
@@ -115,3 +117,24 @@ def can_time() -> bool:
 
 def empty_launch() -> None:
     builtin("measure/empty.cu", "nothing").launch(_ONE_THREAD)
+
+
+# These are gpukit's own other processes, each of which uses the GPU only in its turn.
+workers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def other_processes() -> int:
+    """Count the others that NVML lists on the GPU now. It may miss one in another container."""
+    with suppress(UnavailableError):
+        return int((timer().conditions() or {}).get("other_processes", 0))
+    return 0
+
+
+def without_workers(processes: int) -> int:
+    return max(processes - len(workers), 0)
+
+
+def conditions_if_shared() -> Conditions | None:
+    """Return conditions that say so if somebody else's process is on the GPU now."""
+    others = without_workers(other_processes())
+    return Conditions(throttled=[], other_processes=others) if others else None

@@ -21,8 +21,8 @@ class Watch:
     """What gpukit did on the device during a ``watching()`` block."""
 
     launches: list[tuple[Source, Function, Geometry]] = field(default_factory=list)
-    # This names each function of a Module that was called, with the digest of its library.
-    modules: set[str] = field(default_factory=set)
+    # Each call of a Module's function has its name, its library's digest and its launch's sizes.
+    modules: set[tuple[str, str, tuple[int, ...]]] = field(default_factory=set)
     # These are the bytes that are allocated now, and the most that were at once.
     allocated: int = 0
     peak: int = 0
@@ -32,7 +32,7 @@ class Watch:
     def machine_code(self) -> list[str]:
         """Each kernel's digest comes with its launch's sizes, since those can differ alone."""
         kernels = {f"{source.digest} {geometry}" for source, _, geometry in self.launches}
-        return sorted(kernels | self.modules)
+        return sorted(kernels | set(map(str, self.modules)))
 
     def note(self, change: int) -> None:
         self.allocated += change

@@ -16,22 +16,21 @@ from gpukit.check.trial import Trial
 from gpukit.errors import UsageError
 from gpukit.lab import cells, display, export, findings, journal
 from gpukit.lab.findings import Finding, Findings
-from gpukit.lab.mistakes import in_one_line, require_that_it_uses
 from gpukit.lab.replay import Replay
-from gpukit.lab.request import Bound, LiveCase, Provenance, Request
+from gpukit.lab.request import Bound, LiveCase, Provenance, Request, require_that_it_uses
 from gpukit.lab.session import Session
 from gpukit.lab.settings import notebook_file, read_settings
 from gpukit.parameters import PATHS
 from gpukit.paths import in_code, without_paths
 from gpukit.report import comment
-from gpukit.results import claims, evidence
+from gpukit.results import claims
 from gpukit.results.claims import Verdict
 from gpukit.results.record import Case, Record
 from gpukit.results.standing import standing
 from gpukit.results.statistics import Estimate
 from gpukit.results.summary import EDITED, Problem
 from gpukit.results.sweep import Sweep, is_dtype, plain, recorded
-from gpukit.results.timing import NotMeasured
+from gpukit.results.timing import NotMeasured, collecting_reads
 
 Value = TypeVar("Value")
 
@@ -92,7 +91,6 @@ class Experiment:
     def _cell(self) -> cells.Cell:
         return cells.running(self._shell)
 
-    @in_one_line
     def sweep(
         self,
         name: str,
@@ -143,7 +141,6 @@ class Experiment:
         display.show_problems(finding.cases)
         return Sweep(finding.cases)
 
-    @in_one_line
     def observe(self, name: str, look: Callable[..., Any], **parameters: Any) -> Case:
         """Record what ``look(**parameters)`` returns: a profile, or anything that JSON can hold.
 
@@ -183,7 +180,7 @@ class Experiment:
         """
 
         def checked() -> Value:
-            with evidence.collecting() as used:
+            with collecting_reads() as used:
                 try:
                     return measure()
                 finally:
@@ -193,7 +190,6 @@ class Experiment:
 
         return checked
 
-    @in_one_line
     def claim(
         self,
         text: str,
@@ -243,7 +239,6 @@ class Experiment:
         verdicts = [each.value for each in self._findings.of("claim")]
         return sorted(verdicts, key=lambda each: _number_of(each.claim))
 
-    @in_one_line
     def answer(self, make: Callable[[Mapping[str, Verdict]], str], main: str = "") -> None:
         """Open the report with the sentences that ``make`` works out, in answer to its question.
 
@@ -259,7 +254,6 @@ class Experiment:
             finding.value = in_code(sentences), main
         self._findings.add(finding)
 
-    @in_one_line
     def target(
         self,
         text: str,
@@ -276,12 +270,10 @@ class Experiment:
         finding.value = claims.assess(text, current, at_least, at_most, style)
         self._findings.add(finding)
 
-    @in_one_line
     def show(self, make: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         """Display the figure, table or sentence that ``make`` gives, or why it was not measured."""
         display.show(self._current(functools.partial(make, *arguments, **options), []))
 
-    @in_one_line
     def rank(self, text: str, sweep: Sweep, peers: Sequence[str], name: str = "tuned") -> None:
         """Tell the report how the contender ``name`` stands against these peers and the limit."""
         text = in_code(text)

@@ -17,9 +17,7 @@ from gpukit.lab import cells
 from gpukit.lab.cells import Cell
 from gpukit.lab.request import LiveCase, Provenance
 from gpukit.paths import label_of
-from gpukit.results import evidence
-from gpukit.results.evidence import Used
-from gpukit.results.timing import NotMeasured
+from gpukit.results.timing import NotMeasured, Used, is_collecting
 
 # This gives a digest of what a finding would be made from if it were made now.
 Digest = Callable[[], str]
@@ -74,7 +72,7 @@ class Finding:
 
         Claims and ``lab.show`` collect what they read, and refuse it themselves.
         """
-        why = "" if evidence.is_collecting() else self.out_of_date
+        why = "" if is_collecting() else self.out_of_date
         if why and self.owner and self._said != (now := (self.owner.run, why)):
             self._said = now
             print(f"Out of date: {self}: {why}.")

@@ -20,12 +20,11 @@ from gpukit.check.entry import WrongResult
 from gpukit.check.trial import Trial
 from gpukit.device import doctor
 from gpukit.device.current import current
-from gpukit.device.timer import can_time
+from gpukit.device.timer import can_time, conditions_if_shared
 from gpukit.errors import UnavailableError
 from gpukit.lab import change
 from gpukit.lab.journal import FinishedCase, Journal
 from gpukit.lab.request import LiveCase, Provenance, Request, fields_from, trial_of
-from gpukit.measure import other_processes
 from gpukit.measure.race import measure, verify
 from gpukit.measure.tools.counters import add_counters
 from gpukit.paths import in_code, without_paths
@@ -99,9 +98,9 @@ class Session:
         def run(look: Callable[[], Any]) -> dict[str, Any]:
             if not self.leaves_record:
                 raise UnavailableError("the emulator measures nothing")
-            before = other_processes.conditions()
+            before = conditions_if_shared()
             seen = to_jsonable_python(look(), fallback=plain, inf_nan_mode="null")
-            conditions = before or other_processes.conditions()
+            conditions = before or conditions_if_shared()
             return {"timings": {}, "observation": without_paths(seen), "conditions": conditions}
 
         heading = filter(None, [request.name, describe(request.cases[0][0])])
@@ -240,4 +239,4 @@ class SanitizerResult(BaseModel):
 
 
 def _refuse(finding: str, *args: object) -> None:
-    raise WrongResult(finding)
+    raise WrongResult("sanitizer", finding)

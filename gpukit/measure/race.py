@@ -14,7 +14,6 @@ from gpukit.device.current import current
 from gpukit.device.watch import Watch
 from gpukit.digests import ignore_edits
 from gpukit.errors import OutOfMemoryError
-from gpukit.measure import other_processes
 from gpukit.measure.baselines import baselines_for, outruns_the_copies, peak_for
 from gpukit.measure.rounds import Sampled, sample_eager_calls, sample_rounds
 from gpukit.measure.sampling import BaselineRunner, Runner
@@ -197,7 +196,7 @@ def _time(
         return None
     conditions = sample_rounds(runners, cold, budget, seed, heavy)
     if conditions:
-        conditions.other_processes = other_processes.without_workers(conditions.other_processes)
+        conditions.other_processes = timing.without_workers(conditions.other_processes)
     return conditions
 
 

@@ -3,6 +3,8 @@
 import math
 import statistics
 import sys
+import time
+from collections.abc import Callable
 from typing import Any
 
 from gpukit.check.entry import Raised
@@ -14,7 +16,7 @@ from gpukit.device.find_arrays import search
 from gpukit.device.graph import Graph
 from gpukit.device.interface import Work
 from gpukit.errors import GpukitError
-from gpukit.measure import host_threads, power
+from gpukit.measure import power
 
 # A rival's kernels push a contender's out of the instruction caches, which costs it up to 1 µs.
 # So work that is short enough to notice is run once, untimed, before each of its samples.
@@ -88,7 +90,7 @@ class Runner:
         if self.entry.in_race:
             with self.entry.dropping_out_on_error():
                 us = timing.timer().eager_sample(self.work, self._prepare, gpu_us)
-                self._leaves_threads = self._leaves_threads and host_threads.await_rest()
+                self._leaves_threads = self._leaves_threads and _await_idle_threads()
                 return round(us, 2)
         return math.nan
 
@@ -125,10 +127,10 @@ class Runner:
 
     def _choose_method(self, graph: bool, wall: bool) -> None:
         measured = self.entry.measured
-        threads_were_busy = host_threads.watch()
+        threads_were_busy = _watch_threads()
         host_us, wall_us = timing.timer().eager_times(self.contender.work, self._prepare)
         measured.host_us, measured.wall_us = round(host_us, 2), round(wall_us, 2)
-        self._leaves_threads = threads_were_busy() and host_threads.await_rest()
+        self._leaves_threads = threads_were_busy() and _await_idle_threads()
         if graph:
             self.work = self._captured()
             self._run_untimed()
@@ -194,7 +196,7 @@ class Runner:
             self.contender.poison_outputs()
         us = self._checked_sample(self._run_timed, self._patience, cold)
         if self._leaves_threads and not self._patience:  # They would slow no gated rival.
-            self._leaves_threads = host_threads.await_rest()
+            self._leaves_threads = _await_idle_threads()
         return us
 
     def _checked_sample(self, work: Work, patience: float, cold: bool) -> float | None:
@@ -231,3 +233,48 @@ class BaselineRunner(Runner):
 
 def _jax_arrays(thing: Any) -> list[Any]:
     return [array for _, array in search(thing).arrays if is_jax(array)]
+
+
+# A library such as OpenBLAS leaves its threads spinning for a tenth of a second after a call. They
+# share the cores with whatever runs next, whose Python then takes half as long again.
+
+PROBE_SECONDS = 0.015  # A system may count other threads' time only every 10 ms.
+# Threads that stay busy for this long have other work, and for a while nobody waits for them.
+MAX_BUSY_SECONDS = 0.5
+IGNORED_SECONDS = 10
+_BUSY_SHARE = 0.25
+_MIN_SECONDS = 0.001  # Less than this may be only the error of reading two clocks.
+
+_ignored_until = 0.0
+
+
+def _watch_threads() -> Callable[[], bool]:
+    """Return a function that says whether this process's other threads have been busy since."""
+    began = time.perf_counter()
+    spent = _seconds_of_others()
+
+    def were_busy() -> bool:
+        elapsed = time.perf_counter() - began
+        return _seconds_of_others() - spent > max(_BUSY_SHARE * elapsed, _MIN_SECONDS)
+
+    return were_busy
+
+
+def _seconds_of_others() -> float:
+    return time.process_time() - time.thread_time()
+
+
+def _await_idle_threads() -> bool:
+    """Wait for the other threads to rest. Return False if they were resting, or never do."""
+    global _ignored_until
+    if time.perf_counter() < _ignored_until:
+        return False
+    for probes in range(round(MAX_BUSY_SECONDS / PROBE_SECONDS)):
+        were_busy = _watch_threads()
+        end = time.perf_counter() + PROBE_SECONDS
+        while time.perf_counter() < end:  # A core that has slept would be slow for a while.
+            pass
+        if not were_busy():
+            return probes > 0
+    _ignored_until = time.perf_counter() + IGNORED_SECONDS
+    return False

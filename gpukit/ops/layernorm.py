@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukit import reference
-from gpukit.device import sanitizer, transfer
+from gpukit import processes, reference
+from gpukit.device import transfer
 from gpukit.device.arrays import C_TYPES, View, allocate
 from gpukit.device.current import current, on_gpu
 from gpukit.device.interface import Limits
@@ -219,7 +219,7 @@ def best_block_size(
     from gpukit.measure.inputs import Sample, random
     from gpukit.measure.tools.tuner import tune
 
-    if not on_gpu() or sanitizer.active():
+    if not on_gpu() or processes.under_sanitizer():
         return None
     x = random((rows.outer, rows.length), dtype, seed=0)
     sample = Sample(rows, seed=0)

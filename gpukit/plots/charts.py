@@ -1,7 +1,8 @@
 """Lines, bars and points from a table, and the figures of limits and timelines."""
 
+import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
@@ -15,9 +16,8 @@ from gpukit.plots import layout, style
 from gpukit.plots.layout import LABELS, canvas, legend, legend_label, log_scale
 
 _POINT_MARKERS = "os^DXvP*"
-
+_MAX_TICKS = 24  # A row of panels has room for this many labels of categories.
 _INTENSITY = "flop per byte"
-
 _ROWS = ("copies", "kernels", "host")
 
 Intervals = Sequence[Sequence[float]]  # Each is a start and an end, in microseconds.
@@ -260,3 +260,49 @@ def draw_timelines(timelines: Mapping[str, Timeline], title: str, shared_time: b
 def _draw_row(axes: Any, row: str, intervals: Intervals, **look: Any) -> None:
     bars = [(start / 1000, (end - start) / 1000) for start, end in intervals]
     axes.broken_barh(bars, (_ROWS.index(row) - 0.4, 0.8), snap=False, rasterized=True, **look)
+
+
+def time_panels(
+    panels: Mapping[str, list[dict[str, Any]]],
+    contenders: Iterable[str],
+    *,
+    title: str,
+    xlabel: str,
+    categories: list[str] | None,
+    joined: bool,
+) -> Figure:
+    """Draw each panel's rows at their "place", which is a number or an index of ``categories``."""
+    style.apply()
+    across = 2 if len(panels) == 4 else min(len(panels), 3)
+    down = math.ceil(len(panels) / across)
+    title_height = 0.2 * (len(title) // layout.TITLE_WIDTH)
+    figure = plt.figure(figsize=(style.WIDTH, 1.4 + 2.4 * down + title_height))
+    layout.titled(figure, title)
+    grid = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False)
+    colours = style.palette(contenders)
+    for axes, (name, rows) in zip(grid.flat, panels.items(), strict=False):
+        layout.draw_series(axes, pd.DataFrame(rows), "place", "us", "contender", colours, joined)
+        axes.set_title(textwrap.fill(name, 90 // across))
+        axes.tick_params(labelbottom=True)
+        axes.set_xlabel(xlabel)
+        if categories is None:
+            log_scale(axes, "x")
+        else:
+            _label_categories(axes, categories, across)
+    for axes in grid.flat[len(panels) :]:
+        axes.remove()
+    log_scale(grid[0, 0], "y")
+    for axes in grid[:, 0]:
+        axes.set_ylabel(LABELS["us"])
+    legend(figure)
+    plt.close(figure)  # Otherwise Jupyter would show it twice.
+    return figure
+
+
+def _label_categories(axes: Any, categories: list[str], across: int) -> None:
+    step = math.ceil(len(categories) * across / _MAX_TICKS)
+    labels = [textwrap.fill(each, 30, max_lines=3) for each in categories[::step]]
+    crowded = len("".join(labels)) * across > 50
+    turned = {"rotation": 40, "ha": "right"} if crowded else {}
+    axes.set_xticks(range(0, len(categories), step), labels, **turned)
+    axes.set_xlim(-0.5, len(categories) - 0.5)

@@ -129,7 +129,7 @@ def _row(pair: Pair, with_sweep: bool) -> dict[str, str]:
     speedup = pair.speedup
     peaks = [case[each].peak_bytes or 0 for each in both]
     memory = " → ".join(readable(each / 1e6) for each in peaks) if speedup and all(peaks) else ""
-    limit = " → ".join(f"{shares[each]:.0%}" for each in both) if speedup else ""
+    has_limit = speedup and not any(math.isnan(shares[each]) for each in both)
     return {
         "Case": _label(case, with_sweep),
         "Inputs": case.inputs or "",
@@ -137,7 +137,7 @@ def _row(pair: Pair, with_sweep: bool) -> dict[str, str]:
         "Speed-up [99% interval]": speedup.in_words() if speedup and name != baseline else "",
         "Peak memory (MB)": memory,
         "Relative error": "" if error is None else f"{error:.2g}",
-        "Share of the limit": "" if "nan" in limit else limit,
+        "Share of the limit": " → ".join(f"{shares[n]:.0%}" for n in both) if has_limit else "",
     }
 
 

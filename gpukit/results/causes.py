@@ -11,11 +11,11 @@ their symptoms. A rule that needs a counter which was not read does not apply.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpukit.results.kernels import SECTOR_BYTES, KernelRun, combined
+from gpukit.results.kernels import SECTOR_BYTES, KernelRun, combined, threads_pct
 from gpukit.results.statistics import readable
 
 Counts = dict[str, float]  # These are one kernel's counters, with its time and its launch added.
@@ -50,12 +50,7 @@ def _counts(kernel: KernelRun) -> Counts:
     return counts | {"threads_pct": threads_pct(counts)}
 
 
-def threads_pct(counts: Counts) -> float:
-    """Return how much of the whole GPU's room for threads was filled, on average."""
-    return counts.get("occupancy_pct", 0) * counts.get("multiprocessors_pct", 0) / 100
-
-
-def _ratio(a: float, b: float) -> float:
+def ratio(a: float, b: float) -> float:
     if b:
         return a / b
     return math.inf if a else 1
@@ -65,7 +60,7 @@ def _ratio(a: float, b: float) -> float:
 
 
 def _on_memory(counts: Counts) -> float:
-    share = 1 - _shared_share_of_l1(counts)
+    share = 1 - shared_share_of_l1(counts)
     waits = sum(counts[stall] for stall in _MEMORY_STALLS)
     waits += share * counts["stall_shared_queue_pct"]
     busy = max(counts.get("dram_pct", 0), counts.get("l2_pct", 0), share * counts["l1_pct"])
@@ -73,7 +68,7 @@ def _on_memory(counts: Counts) -> float:
 
 
 def _on_shared(counts: Counts) -> float:
-    share = _shared_share_of_l1(counts)
+    share = shared_share_of_l1(counts)
     waits = counts["stall_shared_pct"] + share * counts["stall_shared_queue_pct"]
     return min(max(share * counts["l1_pct"], waits) / 100, 1)
 
@@ -95,15 +90,15 @@ def _local_sectors(counts: Counts) -> float:
     return counts["local_load_sectors"] + counts["local_store_sectors"]
 
 
-def _shared_share_of_l1(counts: Counts) -> float:
+def shared_share_of_l1(counts: Counts) -> float:
     """L1 serves one access of shared memory, or four sectors, in a turn.
 
     So the queue for shared memory also fills when it is global accesses that hold L1 up.
     """
-    return _ratio(counts["shared_accesses"], counts["shared_accesses"] + _sectors(counts) / 4)
+    return ratio(counts["shared_accesses"], counts["shared_accesses"] + _sectors(counts) / 4)
 
 
-def _dram_bytes(counts: Counts) -> float:
+def dram_bytes(counts: Counts) -> float:
     return counts["dram_read_bytes"] + counts["dram_write_bytes"]
 
 
@@ -144,19 +139,19 @@ def _atomics(slow: Counts, fast: Counts) -> Found:
     if busy < 20 or _busy_us(slow, "atomics_pct") < 2 * _busy_us(fast, "atomics_pct"):
         return None
     # The unit takes several cycles for atomics on one address, and is counted busy for one.
-    return _saving(slow, _ratio(_busy_us(slow, "atomics_pct"), _busy_us(fast, "atomics_pct"))), (
+    return _saving(slow, ratio(_busy_us(slow, "atomics_pct"), _busy_us(fast, "atomics_pct"))), (
         f"has atomics that contend: they keep one L2 slice busy {busy:.0f}% of the time"
     )
 
 
 def _shared_atomics(slow: Counts, fast: Counts) -> Found:
     turns = slow["shared_atomic_accesses"]
-    share = min(_ratio(turns, slow["shared_accesses"]), 1)
+    share = min(ratio(turns, slow["shared_accesses"]), 1)
     if turns <= 2 * fast["shared_atomic_accesses"] or share < 0.3:
         return None
     # An atomic on a float is a loop, whose other instructions are then excess too.
     waiting = max(_on_shared(slow), _on_issue(slow))
-    return waiting * _saving(slow, _ratio(turns, fast["shared_atomic_accesses"])), (
+    return waiting * _saving(slow, ratio(turns, fast["shared_atomic_accesses"])), (
         f"has atomics on shared memory, which are {share:.0%} of its use of that"
     )
 
@@ -170,7 +165,7 @@ def _tensor_cores(slow: Counts, fast: Counts) -> Found:
 
 def _full_waves(counts: Counts) -> float:
     """Return the share of its waves that the longest kernel's blocks fill."""
-    waves = _ratio(counts["blocks"], counts["resident_blocks"])
+    waves = ratio(counts["blocks"], counts["resident_blocks"])
     return waves / math.ceil(waves) if 1 < waves < math.inf else 1
 
 
@@ -186,8 +181,8 @@ def _last_wave(slow: Counts, fast: Counts) -> Found:
 
 def _filled(counts: Counts) -> float:
     """Return how much of the room that its launch could fill it fills, over its whole time."""
-    in_one_wave = min(_ratio(counts["blocks"], counts["resident_blocks"]), 1)
-    return min(_ratio(counts["threads_pct"], counts["room_pct"] * in_one_wave), 1)
+    in_one_wave = min(ratio(counts["blocks"], counts["resident_blocks"]), 1)
+    return min(ratio(counts["threads_pct"], counts["room_pct"] * in_one_wave), 1)
 
 
 def _uneven(slow: Counts, fast: Counts) -> Found:
@@ -195,7 +190,7 @@ def _uneven(slow: Counts, fast: Counts) -> Found:
     has_enough_blocks = slow["blocks"] >= slow["resident_blocks"] / 2 > 0
     if not has_enough_blocks or busy > min(fast["multiprocessors_pct"] / 1.15, 75):
         return None
-    return _saving(slow, _ratio(fast["multiprocessors_pct"], busy)), (
+    return _saving(slow, ratio(fast["multiprocessors_pct"], busy)), (
         f"has blocks of uneven length: a multiprocessor has work for only {busy:.0f}% of the time, "
         f"against {fast['multiprocessors_pct']:.0f}%"
     )
@@ -221,7 +216,7 @@ def _occupancy(limit: str) -> Callable[[Counts, Counts], Found]:
             "shared memory": f"with {slow['shared_bytes'] / 1024:.0f} kB shared in a block, ",
             "": f"in {slow['blocks']:,.0f} blocks, " * (slow["blocks"] < fast["blocks"]),
         }
-        return _saving(slow, _ratio(theirs, filled)), (
+        return _saving(slow, ratio(theirs, filled)), (
             f"runs too few threads at once: {why[limit]}they fill {filled:.2g}% of the GPU's "
             f"room for threads, against {theirs:.2g}%"
         )
@@ -233,7 +228,7 @@ def _bank_conflicts(slow: Counts, fast: Counts) -> Found:
     conflicts = slow["bank_conflicts"]
     if conflicts <= 2 * fast["bank_conflicts"]:
         return None
-    share = min(_ratio(conflicts, slow["shared_accesses"]), 1)
+    share = min(ratio(conflicts, slow["shared_accesses"]), 1)
     return slow["kernel_us"] * _on_shared(slow) * share, (
         f"has bank conflicts, which are {share:.0%} of its use of shared memory"
     )
@@ -242,8 +237,8 @@ def _bank_conflicts(slow: Counts, fast: Counts) -> Found:
 def _excess(slow: Counts, fast: Counts, kind: str) -> tuple[float, float]:
     """Return the time of its excess loads or stores, and how many times the other's they are."""
     mine, theirs = slow[f"{kind}_sectors"], fast[f"{kind}_sectors"]
-    share = _ratio(max(mine - theirs, 0), _sectors(slow))
-    return slow["kernel_us"] * _on_memory(slow) * share, _ratio(mine, theirs)
+    share = ratio(max(mine - theirs, 0), _sectors(slow))
+    return slow["kernel_us"] * _on_memory(slow) * share, ratio(mine, theirs)
 
 
 def _is_scattered(slow: Counts, fast: Counts, kind: str) -> bool:
@@ -252,7 +247,7 @@ def _is_scattered(slow: Counts, fast: Counts, kind: str) -> bool:
 
 
 def _is_just_more_data(slow: Counts, fast: Counts, more: float) -> bool:
-    return more < 1.4 * _ratio(_dram_bytes(slow), _dram_bytes(fast))
+    return more < 1.4 * ratio(dram_bytes(slow), dram_bytes(fast))
 
 
 def _coalescing(kind: str) -> Callable[[Counts, Counts], Found]:
@@ -275,7 +270,7 @@ def _coalescing(kind: str) -> Callable[[Counts, Counts], Found]:
 
 
 def _traffic(slow: Counts, fast: Counts) -> Found:
-    more = _ratio(_dram_bytes(slow), _dram_bytes(fast))
+    more = ratio(dram_bytes(slow), dram_bytes(fast))
     if not 1.2 <= more < math.inf or slow["dram_pct"] < 20:
         return None
     sentence = f"moves {more:.1f}× as many bytes to and from DRAM"
@@ -294,7 +289,7 @@ def _repeated_loads(slow: Counts, fast: Counts) -> Found:
 
 
 def _divergence(slow: Counts, fast: Counts) -> Found:
-    fewer = _ratio(fast["active_threads"], slow["active_threads"])
+    fewer = ratio(fast["active_threads"], slow["active_threads"])
     if not 1.35 <= fewer < math.inf or slow["instructions"] < 1.2 * fast["instructions"]:
         return None
     return _on_issue(slow) * _saving(slow, fewer), (
@@ -305,10 +300,10 @@ def _divergence(slow: Counts, fast: Counts) -> Found:
 
 def _shared_traffic(slow: Counts, fast: Counts) -> Found:
     needed = [each["shared_accesses"] - each["bank_conflicts"] for each in (slow, fast)]
-    more = _ratio(*needed)
+    more = ratio(*needed)
     if more < 1.3:
         return None
-    share = _ratio(needed[0] - needed[1], slow["shared_accesses"])
+    share = ratio(needed[0] - needed[1], slow["shared_accesses"])
     how_much = f"{more:.1f}× as often" if more < 100 else "where the other hardly does"
     return slow["kernel_us"] * _on_shared(slow) * share, f"goes to shared memory {how_much}"
 
@@ -316,7 +311,7 @@ def _shared_traffic(slow: Counts, fast: Counts) -> Found:
 def _bytes_in_flight(slow: Counts, fast: Counts) -> Found:
     """By Little's law, bandwidth is the bytes in flight over the time that each takes."""
     waits = sum(slow[stall] for stall in _MEMORY_STALLS)
-    less = _ratio(fast["dram_pct"], slow["dram_pct"])
+    less = ratio(fast["dram_pct"], slow["dram_pct"])
     has_the_threads = slow["threads_pct"] > fast["threads_pct"] / 1.5
     if waits < 40 or not 1.15 <= less < math.inf or not has_the_threads:
         return None
@@ -333,7 +328,7 @@ def _bytes_in_flight(slow: Counts, fast: Counts) -> Found:
 
 
 def _instructions(slow: Counts, fast: Counts) -> Found:
-    more = _ratio(slow["instructions"], fast["instructions"])
+    more = ratio(slow["instructions"], fast["instructions"])
     if not 1.25 <= more < math.inf:
         return None
     return _on_issue(slow) * _saving(slow, more), f"executes {more:.1f}× as many instructions"
@@ -344,7 +339,7 @@ def _barriers(slow: Counts, fast: Counts) -> Found:
     fast_waits = fast["stall_barrier_pct"]
     if waits < max(fast_waits + 10, 1.5 * fast_waits):
         return None
-    return _saving(slow, _ratio(100 - fast_waits, 100 - waits)), (
+    return _saving(slow, ratio(100 - fast_waits, 100 - waits)), (
         f"has warps that wait at barriers {waits:.0f}% of the time, against {fast_waits:.0f}%"
     )
 
@@ -400,34 +395,3 @@ def cause_of(slower: KernelRun, faster: KernelRun, same_algorithm: bool) -> Caus
             if (found := rule(slow, fast)) and found[0] >= ENOUGH * (slower.us - faster.us):
                 return Cause(name, found[1], advice)
     return None
-
-
-def extra_traffic(slower: Sequence[KernelRun], faster: Sequence[KernelRun]) -> Found:
-    """Bytes are all that can be added up over unlike kernels. They cost time where DRAM binds."""
-    with suppress(KeyError):
-        mine, theirs = (_dram_bytes(combined(each)) if each else 0 for each in (slower, faster))
-        bound = [each for each in slower if (each.counters or {})["dram_pct"] >= BUSY]
-        if bound and mine > theirs:
-            share = min((mine - theirs) / _dram_bytes(combined(bound)), 1)
-            return share * sum(each.us for each in bound), (
-                f"moves {readable((mine - theirs) / 1e6)} MB more to and from DRAM"
-            )
-    return None
-
-
-def largest_differences(slower: Counts, faster: Counts) -> list[str]:
-    """Describe the counters in which the slower is worse by most, leaving out the negligible."""
-    worse = {}
-    for name in slower.keys() & faster.keys() - {"thread_instructions", "threads_pct"}:
-        mine, theirs = slower[name], faster[name]
-        if name in ("occupancy_pct", "multiprocessors_pct", "active_threads"):
-            worse[name] = _ratio(theirs, mine)
-        elif name.endswith("_pct"):  # How busy a unit is follows from the others.
-            if name.startswith("stall") and mine > theirs + 10:
-                worse[name] = _ratio(mine, theirs)
-        elif name == "shared_accesses" and _shared_share_of_l1(slower) < 0.1:
-            continue  # A kernel that has no shared memory still counts a few for each warp.
-        elif name.startswith("sectors_per") or mine > slower.get("instructions", 0) / 100:
-            worse[name] = _ratio(mine, theirs)
-    chosen = sorted((n for n in worse if worse[n] >= 1.1), key=lambda n: (-worse[n], n))[:3]
-    return [f"{name} {readable(slower[name])} against {readable(faster[name])}" for name in chosen]

@@ -10,10 +10,15 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from gpukit import digests
-from gpukit.results import evidence
 from gpukit.results.race import SUSTAINED, Race
 from gpukit.results.statistics import NARROW, Estimate, Speedup
-from gpukit.results.timing import WHOLE_CASE, NotMeasured, Timing
+from gpukit.results.timing import (
+    WHOLE_CASE,
+    NotMeasured,
+    Timing,
+    Used,
+    collecting_reads,
+)
 
 Outcome = Literal[
     "reproduced",
@@ -229,7 +234,7 @@ def trusted(measure: Callable[[], Value]) -> Value:
 
     A race refuses to give such a time, but ``race[name].time`` gives it and records that it did.
     """
-    with evidence.collecting() as used:
+    with collecting_reads() as used:
         try:
             value = measure()
         except NotMeasured:
@@ -239,7 +244,7 @@ def trusted(measure: Callable[[], Value]) -> Value:
     return value
 
 
-def _refuse_times_in_doubt(used: evidence.Used) -> None:
+def _refuse_times_in_doubt(used: Used) -> None:
     for result, _ in used:
         if isinstance(result, Timing):
             raise NotMeasured(f"there is no time: the contender is {result}")
@@ -272,7 +277,7 @@ def judge(
     verdict = Verdict(
         claim=claim, outcome="not measured", claimed=claimed, bounds=bounds, share=share, **known
     )
-    with evidence.collecting() as used:
+    with collecting_reads() as used:
         try:
             verdict.measured = trusted(measure)
         except NotMeasured as why:
@@ -296,13 +301,13 @@ def judge(
     elif verdict.measured is not None:
         rule = _outcome_of_share if share else outcome_of
         verdict.outcome = rule(verdict.measured, about, above, below)
-        everything: evidence.Used = [(race, name) for race in races for name in race.contenders]
+        everything: Used = [(race, name) for race in races for name in race.contenders]
         verdict.caveats = _caveats(used or everything)
         verdict.kernels_alone = _kernels_alone(verdict.measured, used)
     return verdict
 
 
-def _first_wrong(used: evidence.Used) -> str:
+def _first_wrong(used: Used) -> str:
     """Say which contender that was read is wrong, unless a time in doubt was read before it."""
     for race, name in takewhile(lambda entry: isinstance(entry[0], Race), used):
         timing = race.timings.get(name)
@@ -311,7 +316,7 @@ def _first_wrong(used: evidence.Used) -> str:
     return ""
 
 
-def _kernels_alone(measured: Estimate, used: evidence.Used) -> float | None:
+def _kernels_alone(measured: Estimate, used: Used) -> float | None:
     """Return the kernels' own ratio, if the claim is one speed-up and rests on no other time."""
     times = {(id(race), name) for race, name in used if race.timed(name)}
     if isinstance(measured, Speedup) and len(times) == 2:
@@ -319,7 +324,7 @@ def _kernels_alone(measured: Estimate, used: evidence.Used) -> float | None:
     return None
 
 
-def _caveats(used: evidence.Used) -> list[str]:
+def _caveats(used: Used) -> list[str]:
     found = set()
     for race, name in used:
         if race.conditions and race.conditions.other_processes:
@@ -337,7 +342,7 @@ def _caveats(used: evidence.Used) -> list[str]:
     return sorted(found | _caveats_of_pairs(used))
 
 
-def _caveats_of_pairs(used: evidence.Used) -> set[str]:
+def _caveats_of_pairs(used: Used) -> set[str]:
     found = set()
     for race in {id(race): race for race, _ in used}.values():
         names = {name for each, name in used if each is race and name in race.contenders}

@@ -4,13 +4,15 @@ A false cause is worse than none. So the rules of ``causes.py`` see only a pair 
 accounts for the difference, and never sums over unlike ones.
 """
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from html import escape
 from typing import Any, NamedTuple
 
 from gpukit.results import causes
 from gpukit.results.causes import ENOUGH, Cause, Counts
-from gpukit.results.kernels import KernelRun, Match, combined, matched
+from gpukit.results.kernels import KernelRun, Match, combined, matched, threads_pct
 from gpukit.results.statistics import Estimate, readable
 
 MIN_RATIO = 1.03  # A smaller difference than this is not worth a cause.
@@ -170,7 +172,7 @@ class Difference:
         is_counted = _is_counted(slow) and _is_counted(fast)
         if is_counted and slow and fast:
             for name, counts in zip(self.names, map(combined, (slow, fast)), strict=True):
-                found.counters[name] = counts | {"threads_pct": causes.threads_pct(counts)}
+                found.counters[name] = counts | {"threads_pct": threads_pct(counts)}
 
         if pair and is_counted:
             if cause := causes.cause_of(slow[0], fast[0], self._is_one_algorithm(slow[0], fast[0])):
@@ -220,7 +222,7 @@ class Difference:
         return Cause("launches", f"makes {mine:,} launches against {theirs:,}")
 
     def _traffic(self, slow: list[KernelRun], fast: list[KernelRun]) -> Cause | None:
-        us, sentence = causes.extra_traffic(slow, fast) or (0, "")
+        us, sentence = _extra_traffic(slow, fast) or (0, "")
         return Cause("extra traffic", sentence) if us >= ENOUGH * self.us else None
 
     def _repeats(self) -> Cause | None:
@@ -249,7 +251,7 @@ class Difference:
 
     def _largest_differences(self, slow: Counts, fast: Counts) -> list[str]:
         sentences = ["No counter is worse by a tenth, so they do not tell why."]
-        if largest := "; ".join(causes.largest_differences(slow, fast)):
+        if largest := "; ".join(_worst_counters(slow, fast)):
             sentences = [f"No rule names a cause. {self.slower} differs most in these: {largest}."]
         if "l2_sectors" not in slow.keys() & fast.keys():
             sentences.append("Those of L2 and DRAM are left out, as the GPU may be shared.")
@@ -273,3 +275,36 @@ def _is_repeat(match: Match) -> bool:
     if not (one and other and match.is_same_launch and one.calls > other.calls):
         return False
     return 0.75 * other.us / other.calls < one.us / one.calls < other.us / other.calls / 0.75
+
+
+def _extra_traffic(slower: Sequence[KernelRun], faster: Sequence[KernelRun]) -> causes.Found:
+    """Bytes are all that can be added up over unlike kernels. They cost time where DRAM binds."""
+    with suppress(KeyError):
+        mine, theirs = (
+            causes.dram_bytes(combined(each)) if each else 0 for each in (slower, faster)
+        )
+        bound = [each for each in slower if (each.counters or {})["dram_pct"] >= causes.BUSY]
+        if bound and mine > theirs:
+            share = min((mine - theirs) / causes.dram_bytes(combined(bound)), 1)
+            return share * sum(each.us for each in bound), (
+                f"moves {readable((mine - theirs) / 1e6)} MB more to and from DRAM"
+            )
+    return None
+
+
+def _worst_counters(slower: Counts, faster: Counts) -> list[str]:
+    """Describe the counters in which the slower is worse by most, leaving out the negligible."""
+    worse = {}
+    for name in slower.keys() & faster.keys() - {"thread_instructions", "threads_pct"}:
+        mine, theirs = slower[name], faster[name]
+        if name in ("occupancy_pct", "multiprocessors_pct", "active_threads"):
+            worse[name] = causes.ratio(theirs, mine)
+        elif name.endswith("_pct"):  # How busy a unit is follows from the others.
+            if name.startswith("stall") and mine > theirs + 10:
+                worse[name] = causes.ratio(mine, theirs)
+        elif name == "shared_accesses" and causes.shared_share_of_l1(slower) < 0.1:
+            continue  # A kernel that has no shared memory still counts a few for each warp.
+        elif name.startswith("sectors_per") or mine > slower.get("instructions", 0) / 100:
+            worse[name] = causes.ratio(mine, theirs)
+    chosen = sorted((n for n in worse if worse[n] >= 1.1), key=lambda n: (-worse[n], n))[:3]
+    return [f"{name} {readable(slower[name])} against {readable(faster[name])}" for name in chosen]

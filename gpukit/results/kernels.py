@@ -190,3 +190,8 @@ def combined(kernels: Sequence[KernelRun]) -> dict[str, float]:
             weight = kernel.us / counted_us if name.endswith("_pct") else 1
             terms.setdefault(name, []).append(amount * weight)
     return with_ratios({name: sum(each) for name, each in terms.items()})
+
+
+def threads_pct(counts: dict[str, float]) -> float:
+    """Return how much of the whole GPU's room for threads was filled, on average."""
+    return counts.get("occupancy_pct", 0) * counts.get("multiprocessors_pct", 0) / 100

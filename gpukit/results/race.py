@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, PrivateAttr, model_validator
 
-from gpukit.results import evidence
 from gpukit.results.explanation import Difference, Explanation, Side
 from gpukit.results.kernels import function_of
 from gpukit.results.statistics import Estimate, Speedup, median, paired_ratio
@@ -22,6 +21,7 @@ from gpukit.results.timing import (
     NotMeasured,
     Peak,
     Timing,
+    note_read,
     problems_as_html,
     rows_as_html,
 )
@@ -120,7 +120,7 @@ class Race(BaseModel):
 
     def speedup(self, name: str, over: str) -> Estimate:
         """Return how many times faster ``name`` is. The two differ if the interval leaves out 1."""
-        evidence.note(self, name)  # A claim rests on ``name`` even if ``over`` has no time.
+        note_read(self, name)  # A claim rests on ``name`` even if ``over`` has no time.
         self._trusted(over)
         self._trusted(name)
         alike = self.alike(name, over)
@@ -136,7 +136,7 @@ class Race(BaseModel):
 
     def _trusted(self, name: str) -> Timing:
         """Return a timing that a verdict may rest on, or raise an error that says why it cannot."""
-        evidence.note(self, name)
+        note_read(self, name)
         if not self.timed(name):
             own = self.timings.get(COPIES[0] if name == LIMIT else name)
             why = own or self.timings.get(WHOLE_CASE) or "it was not in the race"
@@ -241,7 +241,7 @@ class Race(BaseModel):
             names.append(LIMIT)
         rows = []
         for name in names:
-            evidence.note(self, name if self.timed(name) else None)
+            note_read(self, name if self.timed(name) else None)
             row = self[name].row(name, self._rates(name))
             if name not in self.contenders:
                 row["result"] = ""

@@ -14,10 +14,13 @@ from pydantic import BaseModel, ValidationError
 from gpukit import digests, files
 from gpukit.errors import RecordError
 from gpukit.paths import WORK_TREE, without_paths
-from gpukit.results import evidence
 from gpukit.results.race import Race
 from gpukit.results.statistics import tick_of
-from gpukit.results.timing import WHOLE_CASE, NotMeasured
+from gpukit.results.timing import (
+    WHOLE_CASE,
+    NotMeasured,
+    note_read,
+)
 
 VERSION = 3
 TIMER = "every stream, with pinned cache lines released"
@@ -73,7 +76,7 @@ class Case(Race):
 
     @property
     def observed(self) -> Any:
-        evidence.note(self, None)
+        note_read(self, None)
         if self.observation is None:
             raise NotMeasured(f"{self.sweep} was not observed ({self.timings.get(WHOLE_CASE)})")
         return self.observation

@@ -1,5 +1,6 @@
 """A ``Sweep`` holds the cases of one sweep, and answers the questions that a notebook asks."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -7,13 +8,19 @@ import numpy as np
 import pandas as pd
 
 from gpukit.errors import UsageError
+from gpukit.parameters import unknown
 from gpukit.paths import without_paths
-from gpukit.results import evidence
 from gpukit.results.explanation import Explanation
 from gpukit.results.race import roofline
 from gpukit.results.record import Case, as_shown, describe
 from gpukit.results.statistics import Estimate, readable
-from gpukit.results.timing import NotMeasured, Timing, problems_as_html, with_headings
+from gpukit.results.timing import (
+    NotMeasured,
+    Timing,
+    note_read,
+    problems_as_html,
+    with_headings,
+)
 
 
 class Sweep:
@@ -32,7 +39,7 @@ class Sweep:
     def __iter__(self) -> Iterator[Case]:
         # A claim rests on the dropped cases too, or dropping a wrong one would hide it.
         for case, name in self._left_out:
-            evidence.note(case, name)
+            note_read(case, name)
         return iter(self._cases)
 
     def __len__(self) -> int:
@@ -149,19 +156,17 @@ class Sweep:
         Each keyword adds the same sweep from another run, as in ``plot("batch", H200=other)``.
         Other parameters that vary get a panel each, or past 12 panels one cloud of points.
         """
-        from gpukit.results.sweep_plot import time_against, with_other_runs
-
         for name, other in others.items():
             if not isinstance(other, Sweep):
                 sweep = self.some()[0].sweep
                 raise UsageError(f"{name}= takes one sweep of a run, as in {name}=run[{sweep!r}]")
         if others:
-            cases = with_other_runs(self.some(), {k: each.some() for k, each in others.items()})
+            cases = _with_other_runs(self.some(), {k: each.some() for k, each in others.items()})
             return Sweep(cases).plot(x)
         times = self.times()
         if not (timed := [case for case in self if case.fastest()]):
             raise NotMeasured("no contender has a time")
-        return time_against(x, timed, times)
+        return _time_against(x, timed, times)
 
     def _repr_html_(self) -> str:
         if not self._cases:
@@ -219,3 +224,83 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     raise TypeError(f"a parameter must be a number, text or a list of them, not {value!r}")
+
+
+MAX_PANELS = 12
+
+
+def _time_against(x: str, cases: list[Case], times: pd.DataFrame) -> Any:
+    """Draw time against the parameter ``x``. ``times`` is the table of these cases.
+
+    Each combination of the other parameters gets a panel. If that would make too many panels, all
+    the cases share one, as points without lines.
+    """
+    from gpukit.plots import charts
+
+    names = list(dict.fromkeys(name for case in cases for name in case.parameters))
+    if x not in names:
+        raise unknown("parameter", x, names or ["none"])
+    others = [name for name in names if _varies_apart(cases, name, x)]
+
+    # Positive numbers go on a logarithmic axis. Any other values are spaced evenly, as categories.
+    values: list[Any] = [case.parameters.get(x) for case in cases]
+    numeric = all(type(value) in (int, float) and value > 0 for value in values)
+    if numeric:
+        categories = None
+        places = values
+        last = max(cases, key=lambda case: case.parameters[x])
+    else:
+        labels = [str(as_shown(value)) for value in values]
+        categories = list(dict.fromkeys(labels))
+        places = [categories.index(label) for label in labels]
+        last = cases[-1]
+
+    panels: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for case, place in zip(cases, places, strict=True):
+        timed = [row | {"place": place} for row in case.rows() if row["status"] == "timed"]
+        panels[_describe(case, others)] += timed
+    too_many = len(panels) > MAX_PANELS
+    if too_many:
+        panels = {"": [row for rows in panels.values() for row in rows]}
+
+    return charts.time_panels(
+        panels,
+        times.contender,
+        title=_title(last, [x, *others]),
+        xlabel=x,
+        categories=categories,
+        joined=numeric and not too_many,
+    )
+
+
+def _with_other_runs(cases: list[Case], others: dict[str, list[Case]]) -> list[Case]:
+    """Return the cases with a parameter ``from``, so that each run gets panels of its own."""
+    wanted = {case.key for case in cases}
+    runs = {"this run": cases, **others}
+    return [
+        case.model_copy(update={"parameters": case.parameters | {"from": name}})
+        for name, each in runs.items()
+        for case in each
+        if case.key in wanted
+    ]
+
+
+def _varies_apart(cases: list[Case], name: str, x: str) -> bool:
+    """Say whether ``name`` tells apart cases with one ``x``. A size set by a shape does not."""
+    alone = {repr(case.parameters.get(x)) for case in cases}
+    together = {repr([case.parameters.get(x), case.parameters.get(name)]) for case in cases}
+    return len(together) > len(alone)
+
+
+def _describe(case: Case, names: list[str]) -> str:
+    return describe({name: case.parameters.get(name) for name in names})
+
+
+def _title(case: Case, names: list[str]) -> str:
+    """Say which contender is fastest in this case, and by how much it beats the first."""
+    first = next(name for name in case.timings if case.timed(name))
+    fastest = case.fastest()
+    title = f"At {_describe(case, names)}, {fastest} has the lowest time"
+    if fastest and fastest != first:
+        title += f". Its speed-up over {first} is {case.speedup(fastest, first)}"
+    return title

@@ -1,14 +1,15 @@
 """A contender's ``Timing``: what a record stores of it, and how Jupyter shows it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from html import escape
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from gpukit.errors import GpukitError
-from gpukit.results import evidence
 from gpukit.results.kernels import KernelRun
 from gpukit.results.statistics import Estimate, Time, median, readable
 
@@ -23,6 +24,22 @@ HOST_BOUND = 1.1  # The host binds a contender whose eager call takes this many 
 RAN_EAGERLY = "torch.compile ran it eagerly, as it does once a function has had too many shapes"
 
 Status = Literal["timed", "checked", "unchecked", "wrong", "failed", "unavailable", "skipped"]
+# A code says why a contender is wrong or unchecked. Its note says so in words.
+Reason = Literal[
+    "mismatch",  # The check refuses its result.
+    "stray_write",  # It writes outside its output.
+    "varies",  # A later call gives another result.
+    "unwritten",  # It returns an array that it does not fill.
+    "ignores_input",  # Its result does not follow its arguments.
+    "changes_input",  # It changes an array that it was not meant to.
+    "stale_memory",  # It relies on what an earlier call left.
+    "other_state",  # It does not update an argument as the reference does.
+    "sanitizer",  # compute-sanitizer found a fault.
+    "inconclusive",  # It differs, as rounding, ties or an assumption could make it.
+    "blank",  # Its result is one that doing nothing could give.
+    "no_check",  # Nothing that can fail was there to hold it to.
+    "unknown_inputs",  # Not all of its arrays were found.
+]
 Microseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 # A page shows these columns under other headings. Programs keep the short names.
@@ -87,6 +104,7 @@ class Timing(BaseModel):
 
     status: Status
     note: str = ""
+    reason: Reason | None = None
     checked: bool = False  # It passed a check that can fail, or is a copy or an empty launch.
     is_reference: bool = False  # The others were checked against its result.
     ran_eagerly: bool = False  # It calls a function of torch.compile's, which ran uncompiled.
@@ -138,7 +156,7 @@ class Timing(BaseModel):
         if not self.samples:
             raise NotMeasured(f"there is no time: the contender is {self}")
         if self.doubt:
-            evidence.note(self, None)  # A claim that reads this time must not get a verdict.
+            note_read(self, None)  # A claim that reads this time must not get a verdict.
         return Time(*median(self.samples, tick=self.tick))
 
     @property
@@ -275,3 +293,43 @@ def rows_as_html(rows: list[dict[str, Any]]) -> str:
 
     headed = with_headings(pd.DataFrame(rows).set_index("contender"))
     return str(headed.to_html(float_format=readable, na_rep=""))
+
+
+# A verdict must know its grounds, so the results that a claim reads are noted:
+#
+#     with collecting_reads() as used:
+#         race.speedup("after", over="before")
+#
+# ``used`` now holds (race, "after") and (race, "before"). claims.py decides what follows from that.
+
+# Each entry is one of these, in the order of reading:
+#   (race, name)     A contender's time was asked for.
+#   (race, None)     The race was read but no time of it was, as for an observation.
+#   (timing, None)   A time that is in doubt was read straight from its ``Timing``.
+Used = list[tuple[Any, str | None]]
+_used = ContextVar[Used | None]("used", default=None)
+
+
+def note_read(result: Any, contender: str | None) -> None:
+    """Record that a result was read, if anybody is collecting."""
+    used = _used.get()
+    if used is not None:
+        used.append((result, contender))
+
+
+def is_collecting() -> bool:
+    return _used.get() is not None
+
+
+@contextmanager
+def collecting_reads() -> Iterator[Used]:
+    """Collect what is read inside the block. An enclosing block gets those entries too."""
+    used: Used = []
+    token = _used.set(used)
+    try:
+        yield used
+    finally:
+        _used.reset(token)
+        enclosing = _used.get()
+        if enclosing is not None:
+            enclosing.extend(used)

@@ -264,7 +264,8 @@ class RemoteContender:
         agree = first.entry.passed and entry.passed
         is_shown = _require_same((name, entry.name), first.inputs, self.inputs, agree)
         if not is_shown and entry.checked:
-            entry.leave_unchecked(f"no input was found that shows it got what {name} did")
+            why = f"no input was found that shows it got what {name} did"
+            entry.leave_unchecked("unknown_inputs", why)
 
     def runner(self, make: object, graph: bool, wall: bool) -> "RemoteContender":
         """The worker makes the runner, and this passes each request on to it."""
@@ -306,7 +307,7 @@ class RemoteContender:
         if not state:
             return
         if state["dropout"]:
-            return entry.drop_out(state["dropout"], state["note"])
+            return entry.drop_out(state["dropout"], state["note"], state["reason"])
         ours, entry.measured = entry.measured, state["measured"]
         entry.measured.function = str(self.side)
         entry.measured.samples = ours.samples

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import IO
 
 from gpukit import digests, files, fingerprint, git, paths, processes
-from gpukit.device import sanitizer
 from gpukit.errors import UsageError
 from gpukit.paths import WORK_TREE, Checkout, without_passwords
 from gpukit.processes import log_tail
@@ -62,7 +61,7 @@ class Build:
         self.revision = revision
         self.command = command
         self.failure = ""
-        self._environment = sanitizer.original_environment()
+        self._environment = processes.original_environment()
         state = fingerprint.of_project([revision.folder]) if revision.is_work_tree else ""
         listed = _sources(revision, left_out if command else None, state)
         self.copied, self._untracked, digest = listed

@@ -208,6 +208,7 @@ class Server:
         return {
             "dropout": entry.dropout,
             "note": entry.note,
+            "reason": entry.reason,
             "measured": entry.measured,
             "learnt": learnt,
         }
@@ -216,7 +217,7 @@ class Server:
         self._connection.send(("judge", self._packed(outcome), {}))
         verdict, why = self._connection.recv()
         if verdict != "passed":
-            raise WrongResult(why) if verdict == "wrong" else GpukitError(why)
+            raise WrongResult("varies", why) if verdict == "wrong" else GpukitError(why)
 
 
 def _trial_of(made_by_user: Any, function: str) -> Trial:

@@ -23,11 +23,10 @@ import numpy as np
 from gpukit import digests, files, processes
 from gpukit.check.entry import RemoteError
 from gpukit.check.harness.parts import parts_of
-from gpukit.device import sanitizer, transfer
+from gpukit.device import timer as timing, transfer
 from gpukit.device.arrays import is_array, to_device, view_of
 from gpukit.device.buffers import fingerprints
 from gpukit.errors import UsageError
-from gpukit.measure import other_processes
 from gpukit.processes import log_tail
 from gpukit.review.origins import Places
 
@@ -48,7 +47,7 @@ class Worker:
         # Two revisions' extensions of one name must not be compiled into one folder.
         home = places.built or files.cache_folder("extensions")
         extensions = home / "extensions" / digests.of_text(str(places.file), function)[:16]
-        environment = sanitizer.worker_environment() | {"TORCH_EXTENSIONS_DIR": str(extensions)}
+        environment = processes.worker_environment() | {"TORCH_EXTENSIONS_DIR": str(extensions)}
         with tempfile.TemporaryFile() as heartbeat, theirs:
             heartbeat.truncate(8)
             self._heartbeat = mmap.mmap(heartbeat.fileno(), 8)
@@ -62,14 +61,14 @@ class Worker:
                 files.IMPORTED_FROM,
             ]
             self._process = processes.start(
-                [*sanitizer.command(), *command],
+                [*processes.sanitizer_command(), *command],
                 cwd=places.built / "copy" if places.built else places.file.parent,
                 env=environment,
                 pass_fds=descriptors,
-                stdout=None if sanitizer.active() else self._log,
+                stdout=None if processes.under_sanitizer() else self._log,
             )
         self._stop = weakref.finalize(self, processes.stop, self._process)
-        other_processes.workers.add(self)
+        timing.workers.add(self)
         self._queued = 0
         self.send("state")
         self.send("load", places, function)
@@ -80,7 +79,7 @@ class Worker:
         return self._stop.alive and self._process.poll() is None
 
     def stop(self) -> None:
-        other_processes.workers.discard(self)
+        timing.workers.discard(self)
         self._stop()
 
     def hang_up(self) -> None:

@@ -25,7 +25,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from gpukit import files, processes
-from gpukit.device import doctor, sanitizer
+from gpukit.device import doctor
 from gpukit.device.copies import private_copy
 from gpukit.device.current import current
 from gpukit.errors import UnavailableError, UsageError
@@ -190,7 +190,7 @@ def _run(
             process = processes.start(
                 [*command, sys.executable, "-c", _PROGRAM, script],
                 cwd=cwd,
-                env=environment | {sanitizer.VARIABLE: json.dumps(settings)},
+                env=environment | {processes.SANITIZING: json.dumps(settings)},
                 stdout=stack.enter_context((Path(folder) / tool).open("ab")),
             )
             stack.callback(processes.stop, process)
@@ -297,7 +297,7 @@ def _size(value: Any) -> float:
 def _call_each(sweep: str, setup: Any) -> None:
     if cupy := sys.modules.get("cupy"):
         cupy.cuda.set_allocator(None)  # A pool would hide overruns.
-    already_wrong = sanitizer.setting("findings").get(sweep, {})
+    already_wrong = processes.sanitizer_setting("findings").get(sweep, {})
     trial = trial_of(setup)
     with trial.start_remote() as remote:
         works = dict(trial.contenders)

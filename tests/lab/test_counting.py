@@ -10,7 +10,7 @@ import pytest
 import gpukit
 from gpukit import files
 from gpukit.device.current import current
-from gpukit.measure.tools import counters, kernels
+from gpukit.measure.tools import counters, profiler
 from gpukit.results.kernels import KernelRun
 
 pytestmark = [pytest.mark.emulator, pytest.mark.filterwarnings("ignore:gpukit goes on without")]
@@ -33,8 +33,8 @@ def refusals(monkeypatch, timed):
         found[0].counters = {"dram_read_bytes": 64, "instructions": 8}
 
     timed.can_trace = True
-    monkeypatch.setattr(kernels, "trace", trace)
-    monkeypatch.setattr(kernels, "count", count)
+    monkeypatch.setattr(profiler, "kernels_of", trace)
+    monkeypatch.setattr(profiler, "count", count)
     return reasons
 
 
@@ -52,7 +52,7 @@ def test_beside_another_process_only_what_it_can_disturb_waits(case, timed, monk
     timed.reported = {"other_processes": 1}
     assert "dram_read_bytes" not in case.counters() and list(case.counters().instructions) == [8]
     with monkeypatch.context() as patch:
-        patch.setattr(kernels, "count", lambda *_: pytest.fail("the counters were read again"))
+        patch.setattr(profiler, "count", lambda *_: pytest.fail("the counters were read again"))
         case.counters()
     timed.reported = {"other_processes": 0}
     assert list(case.counters().dram_read_bytes) == [64] and not case["only"].lacks_counters
@@ -109,13 +109,13 @@ def test_shared_counts_are_dropped_if_another_process_came_meanwhile(refusals, t
         found[0].counters = {"dram_read_bytes": 64, "instructions": 8}
         timed.reported = {"other_processes": 1}
 
-    monkeypatch.setattr(kernels, "count", count)
+    monkeypatch.setattr(profiler, "count", count)
     assert "dram_read_bytes" not in gpukit.counters(lambda: None)
 
 
 @pytest.mark.parametrize(("others", "counted"), [(2, True), (3, False)])
 def test_isolated_sides_are_no_strangers(case, timed, monkeypatch, others, counted):
-    monkeypatch.setattr(counters.other_processes, "workers", {"before", "after"})
+    monkeypatch.setattr(counters.timing, "workers", {"before", "after"})
     timed.reported = {"other_processes": others}
     assert ("dram_read_bytes" in case.counters()) == counted
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gpukit
+from gpukit.device import timer as timing
 from gpukit.device.current import current
-from gpukit.measure import other_processes
 from gpukit.measure.tools.counters import _warn_once
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
@@ -30,7 +30,7 @@ def adding(x):
 @pytest.fixture
 def allowed():
     """Skips where the machine keeps its counters, or another process holds the GPU."""
-    if other_processes.conditions():
+    if timing.conditions_if_shared():
         pytest.skip("needs the GPU to itself")
     try:
         current().count(lambda: None, adding(gpukit.random(256)), 1)

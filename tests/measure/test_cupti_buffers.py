@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.device.cuda import cupti, cupti_buffers
+from gpukit.device.cuda import cupti
 from gpukit.device.timer import empty_launch
 
 
@@ -32,12 +32,12 @@ class Library:
 
 
 def kinds_in(library):
-    return [kind for kind, _ in cupti_buffers.records(library)]
+    return [kind for kind, _ in cupti.records(library)]
 
 
 def test_every_buffer_is_read_as_far_as_it_is_valid_and_a_strangers_is_not():
     library, strangers = Library(), np.ones(4, np.uint64)
-    with cupti_buffers.lending(library):
+    with cupti.lending(library):
         for kinds in ([10, 4], [], [1]):
             library.write(kinds)
         library.take_back(None, 0, strangers.ctypes.data, 32, 32)
@@ -46,10 +46,10 @@ def test_every_buffer_is_read_as_far_as_it_is_valid_and_a_strangers_is_not():
 
 def test_a_trace_that_fails_leaves_nothing_to_the_next():
     library = Library()
-    with pytest.raises(KeyError), cupti_buffers.lending(library):
+    with pytest.raises(KeyError), cupti.lending(library):
         library.write([10])
         raise KeyError
-    with cupti_buffers.lending(library):
+    with cupti.lending(library):
         library.write([2])
         assert kinds_in(library) == [2]
 
@@ -57,7 +57,7 @@ def test_a_trace_that_fails_leaves_nothing_to_the_next():
 def test_records_that_cannot_be_read_are_refused():
     library = Library()
     library.cuptiActivityGetNextRecord = lambda *_: 999
-    with pytest.raises(gpukit.UnavailableError, match="999"), cupti_buffers.lending(library):
+    with pytest.raises(gpukit.UnavailableError, match="999"), cupti.lending(library):
         library.write([10])
         kinds_in(library)
 

@@ -104,7 +104,7 @@ def test_a_stray_write_is_wrong(output, stray):
     if not stray:
         assert found.result == "right" and (whole.get()[100 + N :] == around[0]).all()
     elif found.result != "failed":  # The emulator stops at the end of an allocation.
-        assert found.result == "wrong" and "writes outside its output" in found.note
+        assert found.result == "wrong" and found.reason == "stray_write"
         assert ("before" if stray < 0 else "behind") in found.note
     else:
         assert stray > 0 and "a slice" not in output and "illegal memory access" in found.note

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import gpukit
-from gpukit.measure import host_threads
+from gpukit.measure import sampling
 
 
 @pytest.fixture
@@ -22,8 +22,8 @@ def host(clock, monkeypatch):
         return 1.0, 2.0
 
     modelled = SimpleNamespace(perf_counter=tick, process_time=lambda: host.others, thread_time=int)
-    monkeypatch.setattr(host_threads, "time", modelled)
-    monkeypatch.setattr(host_threads, "_ignored_until", 0.0)
+    monkeypatch.setattr(sampling, "time", modelled)
+    monkeypatch.setattr(sampling, "_ignored_until", 0.0)
     clock.eager_times = eager_times
     return host
 
@@ -49,4 +49,4 @@ def test_a_rival_is_not_slowed_by_threads_that_were_left_spinning(clock, host, w
 @pytest.mark.parametrize(("spinning_seconds", "wall"), [(99, True), (0.1, False)])
 def test_no_time_is_lost_where_waiting_does_not_help(clock, host, spinning_seconds, wall):
     gpukit.race(contenders(clock, host, spinning_seconds), wall=wall, budget=0)
-    assert host.now < 2 * host_threads.MAX_SECONDS
+    assert host.now < 2 * sampling.MAX_BUSY_SECONDS

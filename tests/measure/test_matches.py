@@ -3,7 +3,7 @@ import pytest
 
 import gpukit
 from gpukit import reference
-from gpukit.check import comparing, on_device
+from gpukit.check import comparing
 from gpukit.device.arrays import view_of
 from gpukit.device.buffers import hash_on_device
 from tests.helpers import DTYPES, normal
@@ -165,7 +165,7 @@ def test_the_device_judges_as_the_host_does(seed, monkeypatch):
             yield str(error)
 
     on_host = list(verdicts())
-    monkeypatch.setattr(on_device, "LARGE", 1)
+    monkeypatch.setattr(comparing, "LARGE", 1)
     monkeypatch.setattr(comparing, "compare", None)
     assert list(verdicts()) == pytest.approx(on_host)
 

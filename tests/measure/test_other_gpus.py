@@ -12,7 +12,7 @@ import gpukit
 from gpukit.device.cuda.monitor import Monitor
 from gpukit.errors import DeviceError, UnavailableError
 from gpukit.measure import baselines, power
-from gpukit.measure.tools import kernels
+from gpukit.measure.tools import profiler
 from gpukit.results import statistics
 from tests.measure.test_timer import CALM, verdict
 
@@ -131,7 +131,7 @@ def test_a_field_that_nvml_lacks_leaves_the_others(lacking):
 
 @pytest.fixture(scope="module")
 def metrics():
-    from gpukit.device.cuda import metrics
+    from gpukit.device.cuda import counters as metrics
 
     try:
         metrics.library()
@@ -183,6 +183,6 @@ def test_a_fault_while_counting_is_said_to_have_come_then(monkeypatch):
     lost = Mock()
     lost.count.side_effect = UnavailableError("CUPTI gave an unknown error")
     lost.synchronize.side_effect = DeviceError("The GPU faulted.")
-    monkeypatch.setattr(kernels, "current", lambda: lost)
+    monkeypatch.setattr(profiler, "current", lambda: lost)
     with pytest.raises(DeviceError, match=r"faulted\. It happened while CUPTI read the counters"):
-        kernels.count(Mock(order=["one kernel"]), [])
+        profiler.count(Mock(order=["one kernel"]), [])

@@ -60,7 +60,7 @@ def test_a_cached_result_is_wrong(x, kind, filled_before, kept_as):
     }[kind]
     found = checked({"honest": twice, "cached": cached}, check, args=(x,))
     assert results(found) == {"honest": "right", "cached": "wrong"}
-    assert "does not follow its input" in found["cached"].note
+    assert found["cached"].reason == "ignores_input"
     assert checked({"cached": cached}, args=(x,))["cached"].result != "right"
 
 
@@ -135,7 +135,7 @@ def test_a_table_that_is_made_once_is_right_and_weights_packed_once_are_not_wron
     }
     found = checked(works, "plain", args=(x, gpukit.to_device(WEIGHTS)))
     assert results(found) == {"plain": "right", "table": "right", "packed": "unchecked"}
-    assert "make it in the set-up" in found["packed"].note
+    assert found["packed"].reason == "stale_memory"
 
 
 def test_each_may_have_its_own_copy_of_the_input(x):
@@ -192,7 +192,7 @@ def test_a_search_that_was_cut_short_needs_outputs(x, monkeypatch):
     haystack = [[[number]] for number in range(200)] + [[[y]]]
     works = {str(n): lambda n=n: axpy(x, haystack[-1][0][0], n=n) for n in (N, 9)}
     found = checked(works)
-    assert "right" not in results(found).values() and "outputs=" in found["64"].note
+    assert "right" not in results(found).values() and found["64"].reason == "unknown_inputs"
     assert results(checked(works, outputs=[y])) == {"64": "right", "9": "wrong"}
 
 
@@ -259,7 +259,7 @@ def test_one_that_returns_the_reference_in_another_dtype_is_wrong(x):
 def test_one_that_assumes_probabilities_is_not_called_wrong():
     works = {"any": lambda p: np.log(p / p.sum()), "assumes": np.log}
     found = checked(works, "any", args=(HOST / HOST.sum(),))
-    assert found["assumes"].result == "unchecked" and "a fixed answer" in found["assumes"].note
+    assert found["assumes"].result == "unchecked" and found["assumes"].reason == "inconclusive"
 
 
 def test_an_output_that_already_holds_the_answer_is_still_the_result(x):
@@ -321,7 +321,7 @@ def test_what_the_reference_updates_beside_its_result_must_be_updated_alike(x, e
     args = x, gpukit.to_device(WEIGHTS), gpukit.empty(N)
     found = checked(contenders, check, args=args)
     assert list(results(found).values()) == ["right", "right", "unchecked", "unchecked"]
-    assert "`momentum`" in found["skips it"].note and "inputs=" in found["skips it"].note
+    assert "`momentum`" in found["skips it"].note and found["skips it"].reason == "other_state"
     assert set(results(checked(contenders, check, args=args, inputs=args[1:2])).values()) == {
         "right"
     }

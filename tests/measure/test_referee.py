@@ -136,7 +136,7 @@ def test_outputs_hold_their_results_afterwards(race, x):
 def test_right_at_first_only(race, x, calls):
     count = itertools.count()
     found = race({"tires": lambda: axpy(x, gpukit.empty(N), a=2 + (next(count) >= calls))})
-    assert found["tires"].status == "wrong" and "called again" in found["tires"].note
+    assert found["tires"].status == "wrong" and found["tires"].reason == "varies"
     count = itertools.count()
     trial = gpukit.Trial({"tires": lambda: axpy(x, gpukit.empty(N), 2 + (next(count) > 1))}, TWICE)
     assert verify(trial)[0]["tires"].status == "wrong"
@@ -195,7 +195,8 @@ def test_whoever_changes_a_rivals_input_is_named(race, clock, x, check, order, h
 
     found = race(dict([("culprit", culprit), ("rival", rival)][::order]), check)
     passed = "right" if check else "unchecked"
-    assert "changes `x`" in found["culprit"].note
+    assert "`x`" in found["culprit"].note
+    assert found["culprit"].reason == "changes_input" or how == "in place"
     assert results(found) == {"culprit": passed if how == "in place" else "wrong", "rival": passed}
     assert min(found["rival"].samples) > 100 and (x.get() == HOST).all()
 
@@ -208,7 +209,7 @@ def test_a_change_that_only_speeds_a_rival_up_is_undone_and_noted(race, clock, x
             "rival": lambda: clock.takes(107 if hint.get().any() else 4, axpy(x, y)),
         }
     )
-    assert "changes `hint`" in found["meddler"].note and min(found["rival"].samples) > 100
+    assert "`hint`" in found["meddler"].note and min(found["rival"].samples) > 100
 
 
 def test_host_arrays_are_refereed_too(race):
@@ -222,7 +223,7 @@ def test_host_arrays_are_refereed_too(race):
     y = 2 * HOST
     found = race({name: functools.partial(work, HOST, y) for name, work in works.items()})
     assert results(found) == {"all": "unchecked", "half": "unchecked"}
-    assert "outputs=" in found["all"].note
+    assert found["all"].reason == "unwritten" and "outputs=" in found["all"].note
 
 
 @pytest.mark.parametrize(
@@ -323,7 +324,7 @@ def test_a_contender_as_the_reference(race, x):
     y.set(np.full(N, -1, "int32").view("float32"))
     found = race(works | {"before": lambda: axpy(x, y, n=9)}, "before")
     assert results(found) == dict.fromkeys(found.contenders, "unchecked")
-    assert "unwritten" in found["before"].note
+    assert found["before"].reason == "unwritten"
 
 
 @pytest.mark.parametrize(
@@ -350,7 +351,7 @@ def test_a_result_that_tells_nothing_is_unchecked(race, value, size):
     for check in (gpukit.matches(host), "a"):
         found = race(contenders, check)
         assert results(found) == {"a": "unchecked", "b": "unchecked"}
-        assert "all zeros, NaN or infinities" in found["b"].note
+        assert found["b"].reason == "blank"
     host[-1] = 3
     assert results(race(contenders, "a")) == {"a": "right", "b": "right"}
 

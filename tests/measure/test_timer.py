@@ -10,7 +10,7 @@ import pytest
 import gpukit
 from gpukit.device import timer
 from gpukit.device.current import current
-from gpukit.measure import power, rounds
+from gpukit.measure import power, rounds, sampling
 from gpukit.results.claims import Verdict, judge
 
 CALM = {"sm_mhz": 1980, "memory_mhz": 2619, "celsius": 40, "throttled": [], "other_processes": 0}
@@ -63,7 +63,7 @@ def test_the_handover_to_another_stream_decides_no_verdict(clock):
 
     usual, clock.sample = clock.sample, sample
     race = gpukit.race({"a": lambda: clock.takes(6), "b": lambda: clock.takes(3.8)}, budget=0)
-    assert "another stream" in race["a"].note and verdict(race).outcome == "inconclusive"
+    assert race["a"].tick == sampling.HANDOVER_US and verdict(race).outcome == "inconclusive"
 
 
 def test_a_verdict_says_what_it_was_reached_beside(clock, monkeypatch):

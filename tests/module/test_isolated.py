@@ -165,7 +165,7 @@ def test_a_closure_gets_other_inputs_from_another_seed(project):
     race = raced({n: side(n=50, caches=n == "caches") for n in ("before", "fine", "caches")})
     assert results(race) == ["right", "right", "wrong"]
     assert "on these inputs" not in race["fine"].note
-    assert "another seed" in race["caches"].note
+    assert race["caches"].reason == "ignores_input"
 
 
 MADE_UP_TIMES = f"""import sys

@@ -7,7 +7,7 @@ import pytest
 
 import gpukit
 from gpukit.errors import UsageError
-from gpukit.lab import mistakes
+from gpukit.lab import request
 from gpukit.review.scaffold import new_experiment
 
 
@@ -47,10 +47,10 @@ def test_a_set_up_that_overwrites_or_ignores_the_swept_size_is_refused():
         return n
 
     cases = [{"n": 8, "repeat": 0}, {"n": 16, "repeat": 1}]
-    mistakes.require_that_it_uses(rounds, cases)
+    request.require_that_it_uses(rounds, cases)
     for setup, words in ((overwrites, "overwrites `n`"), (ignores, "never uses `n`")):
         with pytest.raises(UsageError, match=words):
-            mistakes.require_that_it_uses(setup, cases)
+            request.require_that_it_uses(setup, cases)
 
 
 def test_a_missing_symbol_has_its_real_name_and_events_in_main_do_no_harm(tmp_path):

@@ -39,11 +39,11 @@ def test_lstm():
 
 
 def test_an_lstm_is_not_replayed_once_its_kernel_is_edited(monkeypatch):
-    from gpukit.torch import replay
+    from gpukit.torch import rnn
 
     inputs = leaves((2, 1, 5), (4, 5), (4, 1), (4,))
-    noted, note, digest = [], replay._Needs, digests.of_file
-    monkeypatch.setattr(replay, "_Needs", lambda *each: noted.append(1) or note(*each))
+    noted, note, digest = [], rnn._Needs, digests.of_file
+    monkeypatch.setattr(rnn, "_Needs", lambda *each: noted.append(1) or note(*each))
     monkeypatch.setattr(Builtin, "edit_check_interval", 0)
     for _ in range(3):
         ours.lstm(*inputs)

@@ -80,8 +80,11 @@ class Contender:
         self.reach = list(dict.fromkeys([*buffers, *self.reach]))
         if found.cut_short and not self.state.outputs:
             self.entry.doubt = (
-                f"the search for its arrays ended after {MAX_VISITED:,} objects: "
-                "give args=, or name its outputs with outputs="
+                "unknown_inputs",
+                (
+                    f"the search for its arrays ended after {MAX_VISITED:,} objects: "
+                    "give args=, or name its outputs with outputs="
+                ),
             )
         return found.arrays
 
@@ -187,7 +190,7 @@ class Contender:
                 result, watch, stray = guards.call_guarded(work or self.work, watched, order)
         if stray:
             del result  # The traceback would keep its memory.
-            raise WrongResult(stray)
+            raise WrongResult("stray_write", stray)
         if order == 1:
             self._accepted = self._signature(result)
             self.entry.draws = state.snapshot.drew()
@@ -240,7 +243,7 @@ class Contender:
         if launches:
             measured.extra_bytes = max(watch.peak - entry.result_bytes, 0)
         # This names the function of a Module that it calls, or the one that it was made from.
-        names = [each.split()[1] for each in sorted(watch.modules)]
+        names = [name for name, _, _ in sorted(watch.modules)]
         bound = self.function.args if isinstance(self.function, functools.partial) else ()
         names = names or [each.__name__ for each in bound if inspect.isfunction(each)]
         measured.function = ", ".join(dict.fromkeys(names)) or None
@@ -303,7 +306,7 @@ class Contender:
             self.check(Outcome(result, {}, signature))
         except WrongResult as wrong:
             if not self.state.find_new_changes():
-                raise WrongResult(f"when called again, {wrong}") from None
+                raise WrongResult("varies", f"when called again, {wrong}") from None
 
     def check_again(self, work: Work | None = None) -> None:
         """Compare more calls after the timing. ``work`` is the form that was timed, as a graph."""

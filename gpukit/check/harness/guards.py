@@ -38,6 +38,7 @@ class _Guard(NamedTuple):
     array: Buffer
     memory: Buffer
     expected: np.ndarray
+    is_of_a_result: bool = False  # The array is new, so no variable names it.
 
 
 def call_guarded(work: Callable[[], Any], watched: Watched, order: int) -> tuple[Any, Watch, str]:
@@ -66,7 +67,12 @@ def call_guarded(work: Callable[[], Any], watched: Watched, order: int) -> tuple
             ledger.update()
             taken = [*ledger.claimed, *(guard.memory.span for guard in guards)]
             guards += [
-                _Guard(buffer, _memory(low, high), np.full(high - low, POISON, np.uint8))
+                _Guard(
+                    buffer,
+                    _memory(low, high),
+                    np.full(high - low, POISON, np.uint8),
+                    is_of_a_result=buffer not in watched.outputs,
+                )
                 for buffer in [*watched.outputs, *returned][:MAX_GUARDED]
                 for low, high in _without(_common(_beside(buffer), ledger.poisoned), taken)
             ]
@@ -138,7 +144,7 @@ def _stray_write(guard: _Guard) -> str:
     addresses = guard.memory.low + changed
     elements = np.unique((addresses - array.low) // array.view.dtype.itemsize).size
     side = "before" if addresses[0] < array.low else "behind"
-    name = array.name if array.name.startswith("its result") else f"`{array.name}`"
+    name = array.name if guard.is_of_a_result else f"`{array.name}`"
     count = "an element" if elements == 1 else f"{elements} elements"
     return f"it writes outside its output: {count} {side} {name} changed"
 

@@ -18,19 +18,19 @@ from gpukit.device.cuda import (
     arrays,
     context,
     counters,
-    cublas,
-    cudnn,
     cupti,
     dirty,
     graphs,
+    libraries,
     memory,
     monitor,
 )
 from gpukit.device.cuda.context import attach, ok
 from gpukit.device.cuda.functions import GpuFunction, configuration
-from gpukit.device.interface import Allocation, Device, Geometry, Limits
+from gpukit.device.interface import Allocation, Device, Geometry, Limits, Work
 from gpukit.device.ownership import running_torch, this_thread
 from gpukit.device.source import Source, assemble
+from gpukit.results.kernels import without_shared_units
 
 _COOPERATIVE = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH
 
@@ -79,10 +79,10 @@ class Gpu(Device):
     dirty_memory = staticmethod(dirty.dirty_memory)
     poison_like = staticmethod(dirty.poison_like)
     as_bytes = staticmethod(dirty.as_bytes)
-    cublas_handle = staticmethod(cublas.handle)
-    gemm = staticmethod(cublas.gemm)
+    cublas_handle = staticmethod(libraries.cublas_handle)
+    gemm = staticmethod(libraries.gemm)
     replay = staticmethod(graphs.replay)
-    cudnn_softmax = staticmethod(cudnn.softmax)
+    cudnn_softmax = staticmethod(libraries.cudnn_softmax)
     capture = staticmethod(graphs.capture)
     capture_id = staticmethod(context.capture_id)
     captured_nodes = staticmethod(context.captured_nodes)
@@ -90,7 +90,6 @@ class Gpu(Device):
     wait = staticmethod(context.wait)
     reached = staticmethod(context.reached)
     keeping_memory = staticmethod(memory.keeping_all)
-    count = staticmethod(counters.count)
     tracing = staticmethod(cupti.tracing)
 
     def allocation_of(self, array: Any) -> Allocation:
@@ -116,6 +115,12 @@ class Gpu(Device):
         attach()
         context.recent_kernels.append(name)
         return run()
+
+    def count(self, prepare: Work, work: Work, launches: int) -> list[dict[str, float]]:
+        found = counters.count(context.context.handle, prepare, work, launches)
+        if not monitor.Monitor(monitor.nvml_for(context.device.pci_bus_id())).processes():
+            return list(map(without_shared_units, found))  # There is no telling who else is here.
+        return found
 
     def details(self) -> dict[str, Any]:
         return {

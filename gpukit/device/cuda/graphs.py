@@ -11,7 +11,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from gpukit.device.cuda import context, cublas, memory
+from gpukit.device.cuda import context, libraries, memory
 from gpukit.device.cuda.context import attach, ok
 from gpukit.device.interface import Work
 from gpukit.device.ownership import running_torch, stream, this_thread
@@ -157,7 +157,7 @@ def replay(key: Hashable, launches: Callable[[], None]) -> None:
     """
     attach()
     graphs = _remembered.graphs
-    key = (cublas.workspace(), key)
+    key = (libraries.cublas_workspace(), key)
     if watcher.watch is not None or counting.is_set() or context.capture_id(this_thread.stream):
         return launches()
     if key not in graphs:  # Capturing costs more than launching, so it waits for a second call.

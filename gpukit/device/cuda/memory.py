@@ -14,7 +14,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from gpukit.device import sanitizer
+from gpukit import processes
 from gpukit.device.cuda import context
 from gpukit.device.cuda.context import attach, ok, relaxed
 from gpukit.device.interface import Allocation
@@ -43,7 +43,7 @@ _pauses: list[None] = []
 _in_foreign_graphs: list["Block"] = []
 # compute-sanitizer needs each array to be an allocation of its own, since a pool pads and reuses
 # its blocks. That hides overruns, and reads of unwritten memory.
-exact = sanitizer.active()
+exact = processes.under_sanitizer()
 
 
 @once

@@ -7,7 +7,7 @@ from typing import Any
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
-from gpukit.device import sanitizer
+from gpukit import processes
 from gpukit.device.source import Source, compile_error, compiled
 from gpukit.errors import CompileError
 
@@ -63,7 +63,7 @@ def _installed_headers() -> list[tuple[str, int]]:
 def compile_cubin(source: Source, architecture: str) -> tuple[str, bytes]:
     """Return the kernel's mangled name, and its binary for an architecture such as ``sm_90``."""
     options = [f"-arch={architecture}", "-std=c++17", "-default-device"]
-    if sanitizer.active():
+    if processes.under_sanitizer():
         options.append("-lineinfo")
     compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {options} {_STANDARD} {_installed_headers()}"
     stored = compiled(source, compiler, lambda: _either_way(source, options + _includes()))

@@ -5,6 +5,8 @@ checked for alignment, so faults that a GPU might forgive are errors here.
 """
 
 import ctypes
+import functools
+import hashlib
 import math
 import mmap
 import os
@@ -20,8 +22,8 @@ from typing import Any
 import numpy as np
 
 from gpukit.device.arrays import host_array, upload, view_of
-from gpukit.device.emulator.compiler import WITH_HOOKS, HostCompiler, headers, with_dynamic_shared
 from gpukit.device.interface import Allocation, Device, Gemm, Geometry, Ledger, Limits, Work
+from gpukit.device.module.build import Nvcc
 from gpukit.device.ownership import Usage, once, this_thread
 from gpukit.device.source import Source, compile_error, compiled, load_library
 from gpukit.device.transfer import to_host
@@ -30,6 +32,7 @@ from gpukit.errors import CompileError, DeviceError, OutOfMemoryError, Unavailab
 _LIBC = ctypes.CDLL(None)
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pthread", "-w", "-U_FORTIFY_SOURCE"]
+_WITH_HOOKS = "-fsanitize=thread"  # See hooks.h. It is for compiling alone, and not for linking.
 _KERNEL_FLAGS = [
     "-O0", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions",
     "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error",
@@ -80,10 +83,10 @@ def _build(source: Source, text: str, flags: list[str]) -> bytes:
             code = Path(folder) / "kernel.o"
             library = Path(folder) / "kernel.so"
             run([*command, "-x", "c++", "-", "-c", "-o", code])
-            run([*(word for word in command if word != WITH_HOOKS), code, "-o", library])
+            run([*(word for word in command if word != _WITH_HOOKS), code, "-o", library])
             return library.read_bytes()
 
-    return compiled(source, f"{command} {headers()} {text[:30]}", build)
+    return compiled(source, f"{command} {_headers()} {text[:30]}", build)
 
 
 @once
@@ -101,8 +104,8 @@ def _runtime() -> ctypes.CDLL:
 class EmulatedFunction:
     def __init__(self, source: Source, device: "Emulator") -> None:
         _runtime()
-        text = with_dynamic_shared(source.text)
-        flags = [*_KERNEL_FLAGS, WITH_HOOKS]
+        text = _with_dynamic_shared(source.text)
+        flags = [*_KERNEL_FLAGS, _WITH_HOOKS]
         # The standard headers are slow, and may clash with a kernel's own definitions.
         try:
             lean = [*flags, "-nodefaultlibs"]  # The runtime has loaded those libraries.
@@ -238,7 +241,7 @@ class Emulator(Device):
     ) -> EmulatedArray:
         return EmulatedArray(host_array(pointer, shape, dtype, strides, base), base)
 
-    def compiler(self) -> HostCompiler:
+    def compiler(self) -> "HostCompiler":
         # Launchers may throw, and exports.h is what hides a Module's names.
         flags = [f for f in _KERNEL_FLAGS if f not in ("-fno-exceptions", "-fvisibility=hidden")]
         _runtime()
@@ -290,3 +293,69 @@ class Emulator(Device):
         out = matrix(c, result, m, n, False)
         with np.errstate(all="ignore"):
             out[...] = left.astype(float) @ right.astype(float) + (out.astype(float) if add else 0)
+
+
+# A Module's source for the emulator: each kernel<<<...>>>(...) becomes plain C++.
+
+_DYNAMIC_SHARED = re.compile(
+    r"extern\s+(?:__shared__|thread_local)\s+(?:__align__\(\d+\)\s+|__attribute__\(\(.*?\)\)\)\s+)?"
+    r"(.+?)\s+(\w+)\[\];"
+)
+# A name with any template arguments, its configuration, and the rest of the statement.
+_LAUNCH = re.compile(
+    r"(?<![\w:])([\w:]++\s*+(?:<(?:[^<>;{}]|<[^<>;{}]*+>)*+>\s*+)?)<<<([^;]*?)>>>(?!>)([^;]*);"
+)
+_CUDA_LIBRARY = re.compile(r"-l(cu|nv|nccl)")
+_AS_LAMBDA = r"emulator::Launch(\2) = [&] { \1\3; };"
+
+
+@functools.cache
+def _headers() -> str:
+    return "".join(path.read_text() for path in sorted(_HERE.rglob("*.h")))
+
+
+def _with_dynamic_shared(text: str) -> str:
+    return _DYNAMIC_SHARED.sub(r"\1* const \2 = (\1*)emulator::dynamic_shared();", text)
+
+
+class HostCompiler(Nvcc):
+    def __init__(self, flags: list[str], runtime: bytes) -> None:
+        self.system = _HERE
+        self._runtime = runtime
+        self.command = [os.environ.get("CXX", "g++"), *flags, f"-I{_HERE / 'include'}"]
+        self.identity = f"{self.command} {_headers()} {hashlib.sha256(runtime).hexdigest()}"
+
+    def options(self, flags: Sequence[str]) -> list[str]:
+        """Keep those of nvcc's flags that mean the same to the host's compiler."""
+        shared = r"(?m)^(-[DIULl](?!ineinfo)|-isystem|-include)[=\n]?(.+)|^-?(-std=.+)"
+        return [
+            "-x",
+            "c++",
+            "-include",
+            "cuda_runtime.h",
+            *map("".join, re.findall(shared, "\n".join(flags))),
+        ]
+
+    def run(self, *words: str | Path) -> str:
+        try:
+            return super().run(*words)
+        except CompileError as error:
+            raise CompileError(f"{error}\n(The emulator has only a part of CUDA.)") from None
+        except FileNotFoundError:
+            raise CompileError("the emulator needs g++, or a compiler in CXX") from None
+
+    def compile(self, unit: Path, options: list[str], result: Path) -> None:
+        text = self.run(*options, "-E", unit)
+        plain = unit.with_suffix(".ii")
+        plain.write_text(_with_dynamic_shared(_LAUNCH.sub(_AS_LAMBDA, text)))
+        standard = [each for each in options if "-std=" in each]
+        self.run(*standard, _WITH_HOOKS, "-c", plain, "-o", result)
+
+    def link(self, objects: list[str], options: list[str], linker: list[str], result: Path) -> str:
+        libraries = [each for each in options if each.startswith(("-L", "-l"))]
+        folders = [f"-rpath={Path(each[2:]).resolve()}" for each in libraries if each[1] == "L"]
+        for_linker = [f"-Wl,{word}" for word in (*linker, *folders)]
+        own = [each for each in libraries if not _CUDA_LIBRARY.match(each)]
+        runtime = result.with_name("runtime.so")
+        runtime.write_bytes(self._runtime)
+        return self.run(*objects, runtime, *own, *for_linker, "-o", result)

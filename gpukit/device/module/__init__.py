@@ -179,7 +179,7 @@ class Module:
             return result
 
         if watcher.watch is not None:
-            watcher.watch.modules.add(f"{found.library.machine_code[1]} {name} {sizes}")
+            watcher.watch.modules.add((name, found.library.machine_code[1], tuple(sizes)))
         digests.note_built(found.library.linked, found.library.machine_code)
         uses_cuda = "device" in found.places
         return current().run_module(name, run, bool(self._arch)) if uses_cuda else run()

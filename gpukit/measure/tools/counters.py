@@ -17,9 +17,8 @@ from gpukit.check.trial import Trial
 from gpukit.device import timer as timing
 from gpukit.device.current import current
 from gpukit.errors import UnavailableError
-from gpukit.measure import other_processes
-from gpukit.measure.tools import kernels
-from gpukit.measure.tools.kernels import Subject
+from gpukit.measure.tools import profiler
+from gpukit.measure.tools.profiler import Subject
 from gpukit.results.kernels import KernelRun, function_of, without_shared_units
 from gpukit.results.race import Race
 from gpukit.results.timing import Timing
@@ -56,9 +55,9 @@ def counters(
         if error := contender.entry.raised:
             raise error
         subject = Subject(contender.plain_work, contender.prepare, cold)
-        (found,) = kernels.trace([subject])
+        (found,) = profiler.kernels_of([subject])
         try:
-            if _count(subject, found, len(other_processes.workers)):
+            if _count(subject, found, len(timing.workers)):
                 _warn_once("the counters of L2 and DRAM", "another process holds the GPU")
         except UnavailableError as why:
             _warn_once("hardware counters", str(why))
@@ -70,7 +69,7 @@ def record_all_kernels(referee: Referee, cold: bool, with_counters: bool) -> Non
     """Each process traces its own contenders, all at once."""
     if timing.can_time() and not timing.timer().can_trace:
         return
-    workers = len(other_processes.workers)  # A worker has as many: ourselves, and the others.
+    workers = len(timing.workers)  # A worker has as many: ourselves, and the others.
     record_kernels(referee.remaining, cold, with_counters, workers)
     for remote in referee.remote:
         remote.record_kernels(cold, with_counters, workers)
@@ -87,7 +86,7 @@ def record_kernels(
         return
     subjects = [_subject_of(each, cold) for each in contenders]
     try:
-        traced = kernels.trace(subjects)
+        traced = profiler.kernels_of(subjects)
     except UnavailableError as why:
         for entry in entries:
             entry.measured.uncounted = str(why)
@@ -124,7 +123,7 @@ def let_go_of_earlier_races() -> None:
 
 def add_counters(trial: Trial, race: Race, names: list[str]) -> None:
     """Add counters to a race that is over, by calling the contenders of its ``trial`` again."""
-    if other_processes.conditions():  # Another try would give no more.
+    if timing.conditions_if_shared():  # Another try would give no more.
         names = [name for name in names if not race[name].counted]
     chosen = {name: trial.contenders[name] for name in names if name in trial.contenders}
     trials = [Trial({name: chosen.pop(name)}) for name in list(chosen) if name in trial.remote]
@@ -141,9 +140,9 @@ def add_counters(trial: Trial, race: Race, names: list[str]) -> None:
 
 def _count(subject: Subject, found: list[KernelRun], workers: int) -> bool:
     """Return whether another process holds the GPU. NVML cannot tell light work from none."""
-    before = other_processes.listed()
-    kernels.count(subject, found)
-    is_shared = max(before, other_processes.listed()) > workers
+    before = timing.other_processes()
+    profiler.count(subject, found)
+    is_shared = max(before, timing.other_processes()) > workers
     for kernel in found if is_shared else ():
         kernel.counters = kernel.counters and without_shared_units(kernel.counters)
     return is_shared
