@@ -3,7 +3,7 @@
     python benchmarks/plans.py softmax 128,1000,1000 4096,131072,1:bfloat16
 
 The first argument is softmax, softmax_backward or layernorm. Each shape is outer,length,inner.
-This is the tool for mending the rules of gpukit/ops/planners/reduction.py and staging.py.
+This is the tool for mending the rules of gpukit/ops/planners/reduction.py, direct.py and staging.py.
 """
 
 import functools
@@ -21,15 +21,9 @@ from gpukit.device.current import current
 from gpukit.device.kernel import WARP, power_of_two
 from gpukit.ops import layernorm, softmax
 from gpukit.ops.planners import launches, staging
+from gpukit.ops.planners.direct import DirectPlan, arrange, spread
 from gpukit.ops.planners.layernorm import WeightedJob, _long_rows_launcher
-from gpukit.ops.planners.reduction import (
-    DirectPlan,
-    ReductionJob,
-    Slices,
-    WindowSize,
-    arrange,
-    spread,
-)
+from gpukit.ops.planners.reduction import ReductionJob, Slices, WindowSize
 from gpukit.ops.planners.staging import StagedPlan, resident_blocks
 
 

@@ -21,7 +21,7 @@ import plans
 
 import gpukit
 from gpukit.device.current import current
-from gpukit.ladders import layernorm, models
+from gpukit.ladders import atlas, layernorm
 from gpukit.measure.race import measure
 from gpukit.ops.layernorm import kernel_of
 from gpukit.ops.planners import ring
@@ -87,7 +87,7 @@ def chosen_cases(arguments: list[str]) -> Iterator[tuple[str, str, Slices, np.dt
     for argument in arguments:
         sizes, _, dtype = argument.partition(":")
         yield "", "backward", Slices(*map(int, sizes.split(","))), np.dtype(dtype or "float32")
-    for case in [] if arguments else models.cases("tuning"):
+    for case in [] if arguments else atlas.model_cases("tuning"):
         if case["layer"] == "norm" and (case["direction"] == "backward" or case["length"] <= SHORT):
             shape = Slices(case["outer"], case["length"])
             yield case["model"], case["direction"], shape, np.dtype(case["dtype"])

@@ -8,13 +8,13 @@ import pytest
 from bs4 import BeautifulSoup
 
 from gpukit import files
-from gpukit.ladders import models
+from gpukit.ladders import atlas
 from gpukit.report.export import summary_of
 from tests.test_cli import gpukit
 
 
 def test_the_halves_share_no_model_and_no_norm_and_every_case_is_bound_by_memory():
-    tuning, judging = map(models.cases, ("tuning", "judging"))
+    tuning, judging = map(atlas.model_cases, ("tuning", "judging"))
     assert min(len(tuning), len(judging)) >= 20
     assert not {case["model"] for case in tuning} & {case["model"] for case in judging}
     widths = [{c["length"] for c in half if c["layer"] == "norm"} for half in (tuning, judging)]
@@ -27,10 +27,10 @@ def test_the_halves_share_no_model_and_no_norm_and_every_case_is_bound_by_memory
 # The models are tiny, but count as large. Their peers are our own kernel under another name.
 TINY_MODELS = """
 import dataclasses
-from gpukit.ladders import atlas, models
+from gpukit.ladders import atlas
 
-models.TUNING[:] = [("One", "segmentation", (2, 5, 8), "float32", ["forward"])]
-models.JUDGING[:] = [("Two", "norm", (3, 40), "float32", ["forward", "backward"])]
+atlas.TUNING[:] = [("One", "segmentation", (2, 5, 8), "float32", ["forward"])]
+atlas.JUDGING[:] = [("Two", "norm", (3, 40), "float32", ["forward", "backward"])]
 
 def with_stand_ins(contenders, trial=atlas.trial, **case):
     made = trial(["tuned"], **case)

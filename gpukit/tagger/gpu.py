@@ -7,7 +7,7 @@ import numpy as np
 
 import gpukit
 from gpukit import files, lstm, lstm_backward, matmul
-from gpukit.tagger.batches import FEATURES
+from gpukit.tagger.corpus import FEATURES
 from gpukit.tagger.model import EMBEDDED, WIDTH, Weights
 
 __all__ = ["adam", "embed", "embed_backward", "lstm", "lstm_backward", "matmul", "note_loss"]

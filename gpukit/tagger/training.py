@@ -11,7 +11,7 @@ import gpukit
 from gpukit.device import transfer
 from gpukit.device.arrays import view_of
 from gpukit.tagger import cpu, gpu, model
-from gpukit.tagger.batches import FEATURES, Batch, Vocabulary
+from gpukit.tagger.corpus import FEATURES, Batch, Vocabulary
 
 CPU_ONLY = "CPU only"
 GRAPH = "tuned, from a graph"

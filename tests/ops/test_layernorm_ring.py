@@ -163,7 +163,7 @@ def test_on_an_h100_a_launch_holds_its_row_with_few_idle_lanes(dtype):
 def test_the_script_checks_its_candidates_in_both_directions(tiny, monkeypatch, capsys):
     layers = [("a model", "norm", (9, 512), "float16", ["backward"])]
     layers.append(("another", "norm", (70, 16), "float16", ["forward"]))
-    monkeypatch.setattr(race_layernorm.models, "TUNING", layers)
+    monkeypatch.setattr(race_layernorm.atlas, "TUNING", layers)
     for name in ("direct_plans", "staged_plans"):  # One of each kind is enough.
         every = getattr(race_layernorm.plans, name)
         monkeypatch.setattr(race_layernorm.plans, name, lambda job, f=every: [next(f(job))])

@@ -5,8 +5,9 @@ import pytest
 
 from gpukit.device.interface import Limits
 from gpukit.ops.planners import staging
+from gpukit.ops.planners.direct import plan
 from gpukit.ops.planners.layernorm import BackwardJob, WeightedJob
-from gpukit.ops.planners.reduction import ReductionJob, Slices, plan
+from gpukit.ops.planners.reduction import ReductionJob, Slices
 from tests.helpers import PATHS
 
 H100 = Limits(multiprocessors=132, cluster=16, shared_bytes=227 * 1024, cooperative=True)

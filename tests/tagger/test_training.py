@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.tagger import batches, cpu, gpu, model
+from gpukit.tagger import corpus, cpu, gpu, model
 from gpukit.tagger.corpus import Example
 from gpukit.tagger.training import CPU_ONLY, GRAPH, Trainer
 
@@ -21,12 +21,12 @@ def sentence(rng):
 
 
 EXAMPLES = [sentence(np.random.default_rng(seed)) for seed in range(60)]
-VOCABULARY = batches.Vocabulary(EXAMPLES)
+VOCABULARY = corpus.Vocabulary(EXAMPLES)
 
 
 def first_batches(count, size=4):
     encoded = [VOCABULARY.encode(example) for example in EXAMPLES]
-    return list(itertools.islice(batches.shuffled(encoded, size, 0), count))
+    return list(itertools.islice(corpus.shuffled(encoded, size, 0), count))
 
 
 def test_the_gpus_gradients_are_the_cpus_and_those_match_a_finite_difference():
@@ -62,7 +62,7 @@ def test_it_learns_to_tag_sentences_that_it_has_not_seen():
     for batch in first_batches(80, size=7):
         trainer.step(batch)
     unseen = [sentence(np.random.default_rng(seed)) for seed in range(100, 150)]
-    features, tags, lengths = batches.pad([VOCABULARY.encode(each) for each in unseen], 50)
+    features, tags, lengths = corpus.pad([VOCABULARY.encode(each) for each in unseen], 50)
     emissions, _ = model.emissions_of(cpu, trainer.weights, features, lengths)
     scores = (trainer.weights[name] for name in ("transitions", "start", "end"))
     found = gpukit.crf_decode(emissions, *scores, lengths=lengths, variant="host").tags

@@ -12,13 +12,8 @@ from gpukit.device.interface import Geometry
 from gpukit.device.kernel import Builtin, builtin, ceil_div, geometry_of
 from gpukit.ops.arguments import real_dtype
 from gpukit.ops.planners import staging
-from gpukit.ops.planners.reduction import (
-    CACHE_LINE_BYTES,
-    ONE_WAVE_BYTES,
-    DirectPlan,
-    ReductionJob,
-    plan,
-)
+from gpukit.ops.planners.direct import DirectPlan, plan
+from gpukit.ops.planners.reduction import CACHE_LINE_BYTES, ONE_WAVE_BYTES, ReductionJob
 from gpukit.ops.planners.staging import Cut, StagedPlan
 
 # A launch takes the kernel's own arguments: those that come before its Shape.

@@ -10,6 +10,7 @@ from gpukit.device.interface import Geometry, Limits
 from gpukit.device.kernel import WARP, Builtin, builtin, ceil_div, geometry_of, power_of_two
 from gpukit.ops.arguments import real_dtype
 from gpukit.ops.planners import ring, staging
+from gpukit.ops.planners.direct import DirectPlan, arrange, plan
 from gpukit.ops.planners.launches import (
     Launcher,
     SliceKernel,
@@ -24,12 +25,9 @@ from gpukit.ops.planners.reduction import (
     LATENCY_BOUND_BYTES,
     TWO_WAVES_BYTES,
     Choice,
-    DirectPlan,
     ReductionJob,
     Slices,
     WindowSize,
-    arrange,
-    plan,
 )
 
 
