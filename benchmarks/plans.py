@@ -3,7 +3,7 @@
     python benchmarks/plans.py softmax 128,1000,1000 4096,131072,1:bfloat16
 
 The first argument is softmax, softmax_backward or layernorm. Each shape is outer,length,inner.
-This is the tool for mending the rules of gpukit/ops/planners/reduction.py, direct.py and staging.py.
+This is the tool for mending the rules in gpukit/ops/planners.
 """
 
 import functools
@@ -18,7 +18,7 @@ import numpy as np
 
 import gpukit
 from gpukit.device.current import current
-from gpukit.device.kernel import WARP, power_of_two
+from gpukit.device.kernel import WARP, next_power_of_two
 from gpukit.ops import layernorm, softmax
 from gpukit.ops.planners import launches, staging
 from gpukit.ops.planners.direct import DirectPlan, arrange, spread
@@ -62,7 +62,7 @@ def spread_plans(job: ReductionJob) -> Iterator[DirectPlan]:
 def staged_plans(job: ReductionJob) -> Iterator[StagedPlan]:
     for threads, elements, stages in itertools.product((128, 256), (16, 32, 64), (1, 2)):
         found = staging.arrange(job, "ONLY", WindowSize(threads, elements, stages))
-        found = found._replace(parts=power_of_two(found.parts))
+        found = found._replace(parts=next_power_of_two(found.parts))
         fits_a_cluster = found.parts <= min(found.threads_per_slice, job.limits.cluster)
         if fits_a_cluster and resident_blocks(job, found):
             yield found

@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from gpukit import digests, paths
-from gpukit.device import current, doctor, timer as timing
+from gpukit.device import current, doctor, timer
 from gpukit.device.current import emulator_requested
 from gpukit.device.emulator import EmulatedFunction, Emulator
 from gpukit.ops.planners import launches, reduction
@@ -35,7 +35,7 @@ def _device(request, monkeypatch):
 def _as_in_a_new_process(request, monkeypatch):
     """What one test imported, checked out or started must not count in another."""
     if not request.node.get_closest_marker("alone"):  # There, NVML really lists those workers.
-        monkeypatch.setattr(timing, "workers", weakref.WeakSet())
+        monkeypatch.setattr(timer, "workers", weakref.WeakSet())
     for each in (paths.asked, paths._latest, digests.imported):
         each.clear()
 

@@ -16,7 +16,7 @@ from gpukit.check.comparing import Differences
 from gpukit.check.entry import Entry, Raised
 from gpukit.check.expected import Expected, Tolerances, is_small
 from gpukit.check.harness.arguments import AS_GIVEN, Arguments, Variation
-from gpukit.check.harness.contender import Contender, Outcome
+from gpukit.check.harness.contender import CallResult, Contender
 from gpukit.check.harness.parts import Parts, parts_of, signature_of
 from gpukit.check.matching import (
     GIVE_RTOL,
@@ -42,16 +42,16 @@ class Callee(Protocol):
 
     entry: Entry
 
-    def call(self, variation: Variation = AS_GIVEN) -> Outcome: ...
+    def call(self, variation: Variation = AS_GIVEN) -> CallResult: ...
 
-    def before_call(self, variation: Variation) -> Outcome: ...
+    def before_call(self, variation: Variation) -> CallResult: ...
 
 
 class Excused(Inconclusive):
     """The result differs for a reason that has been shown to be no fault, so it is right."""
 
 
-def attempt(callee: Callee, variation: Variation) -> Outcome | None:
+def attempt(callee: Callee, variation: Variation) -> CallResult | None:
     """Return None if the contender refuses these inputs, or they do not fit."""
     with suppress(Raised, MemoryError), warnings.catch_warnings(action="ignore"):
         return callee.call(variation)
@@ -63,7 +63,7 @@ class Answer(Matcher):
     def __init__(
         self,
         reference: Callee,
-        outcome: Outcome,
+        outcome: CallResult,
         given: Tolerances,
         variation: Variation = AS_GIVEN,
     ) -> None:
@@ -89,7 +89,7 @@ class Answer(Matcher):
         if outcome.state or reference.entry.updates_in_place:
             self._note_updates(reference.before_call(variation))
 
-    def _note_updates(self, before: Outcome) -> None:
+    def _note_updates(self, before: CallResult) -> None:
         for name, part in (before.returned | before.left).items():
             want, view = self.wanted.get(name), view_of(part, name)
             if want and want.shape == view.shape and not _is_grad(name):
@@ -105,7 +105,7 @@ class Answer(Matcher):
                 for name in filter(_is_grad, names):
                     self.wanted.pop(name, None)
 
-    def views_of(self, outcome: Outcome, with_state: bool = True) -> Views:
+    def views_of(self, outcome: CallResult, with_state: bool = True) -> Views:
         parts = self.paired(outcome.returned)
         # A rival may have a module or an optimizer of its own among the arguments.
         spare = [each for name, each in outcome.state.items() if name and name not in self._state]
@@ -126,7 +126,7 @@ class Answer(Matcher):
                     )
         return {name: view_of(part, "result") for name, part in parts.items()}
 
-    def judge(self, callee: Callee, outcome: Outcome, is_first: bool = True) -> float:
+    def judge(self, callee: Callee, outcome: CallResult, is_first: bool = True) -> float:
         """Return the error, or raise AssertionError. Of a later call only the result is judged."""
         changed = callee.entry.changes_the_module
         if changed and self.is_a_contender and not self.reference.entry.changes_the_module:
@@ -192,7 +192,7 @@ class Answer(Matcher):
     def _in_float64(self) -> Views:
         """Dropout would draw another mask in float64."""
         entry = self.reference.entry
-        if not entry.alterable or entry.draws:
+        if not entry.alterable or entry.uses_rng:
             return {}
         torch = "torch._dynamo" in sys.modules and sys.modules["torch"]
         with torch.compiler.set_stance("force_eager") if torch else nullcontext():
@@ -254,9 +254,9 @@ class Answer(Matcher):
             raise Excused(how)
         raise Inconclusive(f"{how}: if that will do, {GIVE_RTOL}")
 
-    def _allow_for_other_draws(self, outcome: Outcome, misses: Misses) -> None:
+    def _allow_for_other_draws(self, outcome: CallResult, misses: Misses) -> None:
         """It draws the same numbers if a part that depends on them is the same in both."""
-        other = self.reference.entry.draws and attempt(
+        other = self.reference.entry.uses_rng and attempt(
             self.reference, self.variation._replace(other_draws=True)
         )
         random = {

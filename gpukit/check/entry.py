@@ -58,7 +58,7 @@ class Entry:
     is_idle: bool = False  # It has been shown not to fill those, and no rival reads them.
     updates_in_place: bool = False  # A part of its result is an input that it has changed.
     changes_the_module: str = ""  # Its args have one stateful object, and it changes this part.
-    draws: bool = False  # It draws random numbers.
+    uses_rng: bool = False
     repeats: bool = True  # Its result has the same bits in every call.
     switched: dict[str, Any] = field(default_factory=dict)  # It sets these switches of PyTorch.
     doubt: Doubt | None = None  # This says why passing would prove nothing.

@@ -15,7 +15,7 @@ from gpukit.check.answer import Answer, Callee, Excused, attempt
 from gpukit.check.entry import Entry, WrongResult, one_line
 from gpukit.check.expected import Tolerances
 from gpukit.check.harness.arguments import AS_GIVEN, Variation
-from gpukit.check.harness.contender import Outcome
+from gpukit.check.harness.contender import CallResult
 from gpukit.check.harness.parts import Signature
 from gpukit.check.matching import Inconclusive
 
@@ -29,7 +29,7 @@ _REVERSED = Variation("reversed")
 class Judge(Protocol):
     first: dict[Entry, Signature]  # Each contender's result on the given inputs had these bits.
 
-    def judge(self, callee: Callee, outcome: Outcome, is_first: bool = True) -> float | None: ...
+    def judge(self, callee: Callee, outcome: CallResult, is_first: bool = True) -> float | None: ...
 
     def answer_for(self, variation: Variation) -> Answer | None: ...
 

@@ -25,7 +25,7 @@ from gpukit.check.answer import Answer, Callee, Excused, attempt, compare_update
 from gpukit.check.entry import Doubt, Entry, Raised, WrongResult, one_line
 from gpukit.check.expected import Tolerances
 from gpukit.check.harness.arguments import AS_GIVEN, Variation
-from gpukit.check.harness.contender import Contender, Outcome, contenders_of
+from gpukit.check.harness.contender import CallResult, Contender, contenders_of
 from gpukit.check.harness.parts import Signature, buffers_in, parts_of
 from gpukit.check.harness.snapshot import RaceState
 from gpukit.check.matching import Against, Inconclusive, Matcher, Unwritten, matches
@@ -38,10 +38,10 @@ from gpukit.device.buffers import names_of
 # This ends each message about a contender that changes its input without saying so.
 HOW_TO_DECLARE = "If that is meant, declare it with inputs= or reset="
 _CANNOT_FAIL: Doubt = "no_check", "the check also passes a spoilt result"
-MAX_RIVALS = 4  # At most this many rivals are called after one that changes their input.
+MAX_EXPOSED = 4  # At most this many rivals are called after one that changes their input.
 
 
-class Checked(Callee, Protocol):
+class AnyContender(Callee, Protocol):
     """A race asks this of every contender, be it of this process or of another."""
 
     check: Any
@@ -49,7 +49,7 @@ class Checked(Callee, Protocol):
     @property
     def described_inputs(self) -> str: ...
 
-    def call_in_dirty_memory(self) -> Outcome: ...
+    def call_in_dirty_memory(self) -> CallResult: ...
 
     def runner(self, make: Callable[..., Any], graph: bool, wall: bool) -> Any:
         """Return what takes its samples, which is made in the process that the work runs in."""
@@ -57,20 +57,34 @@ class Checked(Callee, Protocol):
     def check_again(self, work: Any) -> None: ...
 
 
+class Remote(AnyContender, Protocol):
+    """One in another process takes these steps by itself, which local ones take together."""
+
+    def warm_up(self, answer_is_fixed: bool) -> None: ...
+
+    def require_same_inputs(self, rivals: Sequence[Any]) -> None: ...
+
+    def record_kernels(self, cold: bool, with_counters: bool, workers: int) -> None: ...
+
+
 class Referee:
     """A referee serves one race. ``remote`` are its contenders in other processes."""
 
-    def __init__(self, state: RaceState, trial: Trial, remote: Sequence[Any] = ()) -> None:
+    def __init__(self, state: RaceState, trial: Trial, remote: Sequence[Remote] = ()) -> None:
         self.state = state
         self.local = contenders_of(state, trial.contenders)
         check = trial.check
-        self.everyone: list[Checked] = [*self.local, *remote]
+        self.everyone: list[AnyContender] = [*self.local, *remote]
         self.remote = remote
+        # An ``Against`` waits for its answer. ``_check`` becomes the real check once that is known.
         self._check = matches(check) if isinstance(check, str) else check
         self._against = against = self._check if isinstance(self._check, Against) else None
+        # The check names this contender: as the reference, or in ``as_well_as``.
         name = against and against.contender
         self._named = next((each for each in self.everyone if each.entry.name == name), None)
-        self._reference: Checked | None = None  # This gives the answer: a contender or a function.
+        self._reference: AnyContender | None = (
+            None  # This gives the answer: a contender or a function.
+        )
         if against and callable(against.expected) and not isinstance(against.expected, Matcher):
             with_args = bool(state.arguments.values) and _has_parameters(against.expected)
             self._reference = Contender(state, Entry("the check"), against.expected, with_args)
@@ -79,7 +93,7 @@ class Referee:
         self.answer_is_fixed = self._check is not None and self._reference is None
         self._answers: dict[Variation, Answer] = {}
         self._why_no_check = "there is no check"
-        self._passed: dict[str, float | None] = {}  # A check may be slow, so it is asked once.
+        self._errors: dict[str, float | None] = {}  # A check may be slow, so it is asked once.
         self._can_fail: dict[str, bool] = {}
         self.first: dict[Entry, Signature] = {}
 
@@ -104,7 +118,7 @@ class Referee:
                 self._why_no_check = f"{each.entry.name} gave nothing to compare with"
         for each in self.remaining:
             with each.entry.dropping_out_on_error():
-                self._look_for_harm(each)
+                self._check_input_changes(each)
         self._compare_updates()
         OtherInputs(self, self._reference).check([each for each in order if each.entry.checked])
         judging.add_notes(self.local, [each.entry for each in self.everyone])
@@ -121,10 +135,10 @@ class Referee:
             except Raised as raised:
                 raise raised.error from None
             function.writes = set(self.state.dirty or ())
-            function.entry.draws = self.state.snapshot.drew()
+            function.entry.uses_rng = self.state.snapshot.drew()
             self._check = self._answer_from(outcome, AS_GIVEN)
 
-    def _answer_from(self, outcome: Outcome, variation: Variation) -> Answer:
+    def _answer_from(self, outcome: CallResult, variation: Variation) -> Answer:
         assert self._against and self._reference
         answer = Answer(self._reference, outcome, self._against.given, variation)
         answer.is_a_contender = self._reference is self._named
@@ -145,23 +159,23 @@ class Referee:
         return self._answers.get(variation)
 
     @staticmethod
-    def _allow_as_much_as(theirs: Outcome | None, matcher: Matcher) -> None:
+    def _allow_as_much_as(theirs: CallResult | None, matcher: Matcher) -> None:
         with suppress(AssertionError):
             for name, part in (matcher.paired(theirs.returned) if theirs else {}).items():
                 view = view_of(part, "result")
                 matcher.rivals[name] = rounding.rivals_standard(matcher.wanted[name], view)
 
-    def judge(self, callee: Callee, outcome: Outcome, is_first: bool = True) -> float | None:
+    def judge(self, callee: Callee, outcome: CallResult, is_first: bool = True) -> float | None:
         """Return the error that the check measured, or raise AssertionError."""
         assert self._check
         if isinstance(self._check, Answer):
             return self._check.judge(callee, outcome, is_first)
         key = repr(outcome.signature)
-        if key not in self._passed or not outcome.signature:
-            self._passed[key] = judging.ask(self._check, outcome.returned)
-        return self._passed[key]
+        if key not in self._errors or not outcome.signature:
+            self._errors[key] = judging.ask(self._check, outcome.returned)
+        return self._errors[key]
 
-    def _check_first_result(self, contender: Checked) -> None:
+    def _check_first_result(self, contender: AnyContender) -> None:
         entry = contender.entry
         outcome = contender.call_in_dirty_memory()
         self.first[entry] = outcome.signature
@@ -190,7 +204,7 @@ class Referee:
             entry.leave_unchecked(*entry.doubt)
         entry.is_reference = contender is self._reference
 
-    def _take_as_the_answer(self, reference: Checked, outcome: Outcome) -> Doubt | None:
+    def _take_as_the_answer(self, reference: AnyContender, outcome: CallResult) -> Doubt | None:
         """Make the check from the reference's result, or say why that cannot be one."""
         if any(map(judging.holds_poison, buffers_in(parts_of(outcome.returned)))):
             return "unwritten", "it leaves a part of its result unwritten"
@@ -212,7 +226,7 @@ class Referee:
             return _CANNOT_FAIL
         return None
 
-    def _judge_first_result(self, contender: Checked, outcome: Outcome) -> bool:
+    def _judge_first_result(self, contender: AnyContender, outcome: CallResult) -> bool:
         """Return whether it passes a check that can fail. Raise WrongResult if it is wrong."""
         entry, check = contender.entry, self._check
         if contender is self._named and isinstance(check, Matcher):
@@ -240,7 +254,7 @@ class Referee:
             entry.add_note(f"it measured an error of {entry.error:g}")
         return False
 
-    def _cause(self, contender: Checked, outcome: Outcome, refusal: AssertionError) -> str:
+    def _cause(self, contender: AnyContender, outcome: CallResult, refusal: AssertionError) -> str:
         if (again := attempt(contender, AS_GIVEN)) and again.signature != outcome.signature:
             with suppress(AssertionError):
                 self.judge(contender, again)
@@ -254,7 +268,7 @@ class Referee:
             return f"It reads {outputs} or leaves a part unwritten. {HOW_TO_DECLARE}"
         return ""
 
-    def _check_can_fail(self, contender: Checked, outcome: Outcome) -> bool:
+    def _check_can_fail(self, contender: AnyContender, outcome: CallResult) -> bool:
         """Once is enough for each form of result."""
         assert self._check
         form = repr([type(outcome.returned), *(mark[:2] for mark in outcome.signature.values())])
@@ -266,7 +280,7 @@ class Referee:
             self._can_fail[form] = judging.can_fail(self._check, outcome.returned, outputs)
         return self._can_fail[form]
 
-    def _judge_later_result(self, contender: Checked, outcome: Outcome) -> None:
+    def _judge_later_result(self, contender: AnyContender, outcome: CallResult) -> None:
         entry = contender.entry
         try:
             self.judge(contender, outcome, is_first=False)
@@ -276,17 +290,17 @@ class Referee:
             if entry.checked and not entry.is_excused:
                 entry.leave_unchecked("varies", f"when called again, {one_line(refusal)}")
 
-    def _look_for_harm(self, suspect: Contender) -> None:
+    def _check_input_changes(self, suspect: Contender) -> None:
         """A closure is wrong if it changes a rival's input, which the reference leaves alone."""
         state = self.state
         meant = [*suspect.outputs, *state.inputs, *state.snapshot.state]
         changed = [buffer for buffer in suspect.writes if not buffer.overlaps(meant)]
+        if not changed:
+            return
         harmless = [*suspect.returns.values(), *state.private]
         harmless += self._named.writes if isinstance(self._named, Contender) else []
         noted = []
-        for rival in [each for each in self.remaining if each is not suspect][
-            : MAX_RIVALS * bool(changed)
-        ]:
+        for rival in [each for each in self.remaining if each is not suspect][:MAX_EXPOSED]:
             exposed = [buffer for buffer in changed if buffer.overlaps(rival.reads)]
             noted += exposed
             hidden = [buffer for buffer in exposed if not buffer.overlaps(harmless)]
@@ -305,7 +319,7 @@ class Referee:
             rivals = [c for c in self.remaining if c.entry.checked and c is not reference]
             compare_updates(reference, rivals, Tolerances(rtol=self._against.given.rtol))
 
-    def check_again(self, works: dict[Checked, Any]) -> bool:
+    def check_again(self, works: dict[AnyContender, Any]) -> bool:
         """Check the contenders after the timing, and return whether their samples can be kept.
 
         ``works`` has each in the form that was timed, which may be a graph. The samples cannot be
@@ -323,12 +337,12 @@ class Referee:
                         contender.writes |= state.dirty or set()
         for suspect in self.remaining if was_disturbed else ():
             with suspect.entry.dropping_out_on_error():
-                self._look_for_harm(suspect)
+                self._check_input_changes(suspect)
         return not was_disturbed
 
 
 @contextmanager
-def checked(trial: Trial) -> Iterator[Referee]:
+def run_checks(trial: Trial) -> Iterator[Referee]:
     """Check every contender. After the block, the user's program is as it was."""
     local = {name: work for name, work in trial.contenders.items() if name not in trial.remote}
     rest = dataclasses.replace(trial, contenders=local)
@@ -338,7 +352,7 @@ def checked(trial: Trial) -> Iterator[Referee]:
             referee.check()
             yield referee
         finally:
-            for each in referee.everyone:  # Without this circle, memory is freed at once.
+            for each in referee.everyone:  # Break the reference cycle, to free memory at once.
                 each.check = None
 
 

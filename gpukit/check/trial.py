@@ -8,7 +8,7 @@ from typing import Any
 
 from gpukit.device.arrays import is_array
 from gpukit.device.find_arrays import is_data
-from gpukit.results.timing import ARITHMETIC, COPIES, EMPTY, LIMIT
+from gpukit.results.timing import ARITHMETIC, COPIES, EMPTY, LIMIT, WHOLE_CASE
 
 
 class RemoteWork(ABC):
@@ -16,7 +16,7 @@ class RemoteWork(ABC):
 
     @abstractmethod
     def start_all(self, trial: "Trial") -> AbstractContextManager[list[Any]]:
-        """Start all such work of the trial, side by side. Give a ``referee.Checked`` for each."""
+        """Start all such work of the trial, side by side. Give a ``referee.Remote`` for each."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Trial:
     def named(self, option: str) -> set[str]:
         """Return the contenders that the option ``graph`` or ``wall`` applies to."""
         chosen = getattr(self, option)
+        chosen = [chosen] if isinstance(chosen, str) else chosen
         names = set(self.contenders if chosen is True else chosen or ())
         if unknown := names - set(self.contenders):
             raise ValueError(f"{option} names no contender: {sorted(unknown)}")
@@ -58,7 +59,7 @@ class Trial:
 
     def validate(self) -> None:
         """Raise an error that names the first argument that makes no sense."""
-        reserved = {*COPIES, LIMIT, EMPTY}
+        reserved = {*COPIES, LIMIT, EMPTY, WHOLE_CASE}
         if self.flops:
             reserved.add(ARITHMETIC)
         if not isinstance(self.contenders, Mapping) or not self.contenders:
@@ -67,7 +68,9 @@ class Trial:
             if not isinstance(name, str) or not callable(work):
                 raise TypeError(f"contender {name!r} must be a name with a function")
             if name in reserved:
-                raise ValueError(f"the name {name!r} is kept for the limit: choose another")
+                raise ValueError(
+                    f"the name {name!r} is kept for a row of gpukit's own: choose another"
+                )
         for option in ("graph", "wall"):
             self.named(option)
         if self.nbytes is not None and self.nbytes <= 0:

@@ -31,6 +31,10 @@ class Limits(NamedTuple):
     cooperative: bool = False  # The device can promise that a launch's blocks all run at once.
 
     @property
+    def threads_on_chip(self) -> int:
+        return self.multiprocessors * self.resident_threads
+
+    @property
     def since_hopper(self) -> bool:
         """Early launches and prefetches of whole runs came with clusters, in Hopper."""
         return self.cluster > 1

@@ -16,7 +16,7 @@ from gpukit.device.kernel import builtin, geometry_of
 from gpukit.errors import UnavailableError
 from gpukit.results.timing import Conditions
 
-_ONE_THREAD = geometry_of(1, 1)
+ONE_THREAD = geometry_of(1, 1)
 LOOP_US = 3000  # A loop of eager calls lasts about this long. A longer call is timed alone.
 
 
@@ -27,11 +27,11 @@ class Timer:
     can_trace = True  # A trace of the kernels would show the same times.
 
     def sample(
-        self, work: Work, patience: float, cold: bool, every_stream: bool = True
+        self, work: Work, gate_seconds: float, cold: bool, every_stream: bool = True
     ) -> float | None:
         """Return the microseconds that one call of ``work`` keeps the GPU, on any of its streams.
 
-        ``patience`` is how many seconds the gate waits for the host, and 0 means no gate.
+        ``gate_seconds`` is how many seconds the gate waits for the host, and 0 means no gate.
         The sample is None if the gate gave way, because it then includes the host's pace.
         Without ``every_stream``, the time ends with the work of the current stream.
         """
@@ -116,7 +116,7 @@ def can_time() -> bool:
 
 
 def empty_launch() -> None:
-    builtin("measure/empty.cu", "nothing").launch(_ONE_THREAD)
+    builtin("measure/empty.cu", "nothing").launch(ONE_THREAD)
 
 
 # These are gpukit's own other processes, each of which uses the GPU only in its turn.

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukit.device.arrays import View, allocate, permit_transfer, to_device, view_of
 from gpukit.device.current import current
-from gpukit.device.kernel import builtin, geometry_of
+from gpukit.device.kernel import builtin, ceil_div, geometry_of
 
 WORDS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _THREADS = 256
@@ -50,7 +50,7 @@ def copy(source: View, target: View) -> None:
     layouts = struct.pack(f"{3 * len(axes)}q", *(axis[n] for n in range(3) for axis in axes))
     count = source.size * units
     kernel = builtin("common/strided_copy.cu", "strided_copy", AXES=len(axes), BITS=WORDS[unit])
-    geometry = geometry_of(-(-count // _THREADS), _THREADS)
+    geometry = geometry_of(ceil_div(count, _THREADS), _THREADS)
     kernel.launch(geometry, source.ptr, target.ptr, layouts, count)
 
 

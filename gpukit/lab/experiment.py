@@ -38,7 +38,7 @@ Value = TypeVar("Value")
 class Experiment:
     """A notebook starts with ``lab = Experiment("name", globals())``, after its parameters cell.
 
-    The variables of that cell are the parameters. Five have a meaning here:
+    The variables of that cell are the parameters. Five are settings:
     ``source`` (auto, gpu or recorded), ``record`` (a file to re-analyse), ``out`` (a folder),
     ``seed``, and ``cold`` (whether to empty the L2 cache before each sample).
     """
@@ -111,6 +111,7 @@ class Experiment:
         contenders: their names, or the dict itself. A record then serves those that it holds.
         small: values that make a case small enough for the CPU. With a record and no GPU, a new
             contender or an edited set-up is checked with these in place of the case's own.
+        budget: the seconds of sampling for each case, as in ``gpukit.race``.
         wrong_on_purpose: contenders that are there to show a bug, which ``--strict`` is to
             forgive. It may be a function that gives their names for one case's parameters.
         """
@@ -179,7 +180,7 @@ class Experiment:
         The findings that those cases come from are added to ``behind``.
         """
 
-        def checked() -> Value:
+        def current() -> Value:
             with collecting_reads() as used:
                 try:
                     return measure()
@@ -188,7 +189,7 @@ class Experiment:
                     for each in behind:
                         each.require_current()
 
-        return checked
+        return current
 
     def claim(
         self,
@@ -245,7 +246,7 @@ class Experiment:
         ``make`` gets the verdicts that were measured, by the numbers that their claims start with.
         ``main`` is the number of the claim that the index shows.
         """
-        measured = _Measured({v.claim.partition(". ")[0]: v for v in self._verdicts if v.measured})
+        measured = _Measured({v.label: v for v in self._verdicts if v.measured})
         finding = Finding("answer", "answer", self._cell, code=findings.digest_of_claim(make, main))
         finding.rests_on = self._findings.of("claim")
         finding.value = "", main
@@ -300,7 +301,7 @@ class Experiment:
             export.require_nothing_to_lose(self._folder, self.name)
         verdicts = self._verdicts
         reply, main = next((each.value for each in self._findings.of("answer")), ("", ""))
-        numbers = [each.claim.partition(". ")[0] for each in verdicts]
+        numbers = [each.label for each in verdicts]
 
         pairs = comment.pairs_in(self._findings.cases, has_answer=bool(reply))
         for case, baseline, name in comment.to_explain(pairs):

@@ -17,7 +17,7 @@ from gpukit.lab import cells
 from gpukit.lab.cells import Cell
 from gpukit.lab.request import LiveCase, Provenance
 from gpukit.paths import label_of
-from gpukit.results.timing import NotMeasured, Used, is_collecting
+from gpukit.results.timing import NotMeasured, Reads, is_collecting
 
 # This gives a digest of what a finding would be made from if it were made now.
 Digest = Callable[[], str]
@@ -157,7 +157,7 @@ class Findings:
             if each.launched(old) or each.newer_kernel == (name, old):
                 each.newer_kernel = None if each.launched(new) else (name, new)
 
-    def sources_of(self, used: Used) -> list[Finding]:
+    def sources_of(self, used: Reads) -> list[Finding]:
         """Return the findings that these cases come from."""
         cases = (race for race, _ in used if isinstance(race, LiveCase))
         found = list(dict.fromkeys(case._finding for case in cases))

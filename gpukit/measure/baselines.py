@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from gpukit.check.entry import Entry
-from gpukit.device import timer as timing
+from gpukit.device import timer
 from gpukit.device.arrays import C_TYPES, allocate, view_of
 from gpukit.device.buffers import saved
 from gpukit.device.current import current
@@ -35,13 +35,13 @@ def baselines_for(runners: list[Sampled], nbytes: int | None, cold: bool) -> dic
         return {}
     works: dict[Entry, Work] = {}
     if any(_is_small(runner, cold) for runner in runners):
-        works[Entry(EMPTY, checked=True)] = timing.empty_launch
+        works[Entry(EMPTY, checked=True)] = timer.empty_launch
     if nbytes:
         try:
             works |= {Entry(name, checked=True): work for name, work in _copies(nbytes).items()}
         except OutOfMemoryError as error:
             for name in COPIES:
-                works[Entry(name, dropout="skipped", note=str(error))] = timing.empty_launch
+                works[Entry(name, dropout="skipped", note=str(error))] = timer.empty_launch
     return works
 
 
@@ -66,7 +66,7 @@ def peak_for(dtypes: Iterable[np.dtype]) -> Peak:
     floats = [dtype for dtype in dtypes if dtype in C_TYPES]
     dtype = min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype("float32"))
     # Another process may slow the product, so a peak from beside one serves only this race.
-    is_shared = (timing.timer().conditions() or {}).get("other_processes")
+    is_shared = (timer.timer().conditions() or {}).get("other_processes")
     return _measured(dtype) if is_shared else _kept(dtype)
 
 
@@ -77,7 +77,7 @@ def _measured(dtype: np.dtype) -> Peak:
     shape = Gemm(SIDE, SIDE, SIDE, False, True, False, dtype, dtype)
     product = functools.partial(current().gemm, shape, a.ptr, b.ptr, c.ptr)
     product()  # The first call loads cuBLAS's kernel.
-    us = np.median([timing.timer().sample(product, 0.05, cold=False) or np.inf for _ in range(7)])
+    us = np.median([timer.timer().sample(product, 0.05, cold=False) or np.inf for _ in range(7)])
     return Peak(dtype=dtype.name, tflop_per_s=round(2 * SIDE**3 / float(us) / 1e6, 2))
 
 

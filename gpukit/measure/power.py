@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gpukit.device import timer as timing
+from gpukit.device import timer
 from gpukit.device.current import current
 from gpukit.results.timing import Conditions
 
@@ -52,7 +52,7 @@ class ThrottleMonitor:
         return time.perf_counter() - self._began - self._seconds_waited
 
     def is_throttled(self) -> bool:
-        reading = timing.timer().conditions()
+        reading = timer.timer().conditions()
         if not reading:
             return False
         self._readings.append(reading)
@@ -118,15 +118,15 @@ def typical(sample: Callable[[bool], float], cold: bool) -> float:
 
 
 def is_capped() -> bool:
-    return "power cap" in (timing.timer().conditions() or {}).get("throttled", ())
+    return "power cap" in (timer.timer().conditions() or {}).get("throttled", ())
 
 
 def with_watts(turn: Callable[[], float]) -> tuple[float, float | None]:
     """Return what ``turn`` does, and the GPU's mean power meanwhile if NVML counts energy."""
-    before = timing.timer().joules()
+    before = timer.timer().joules()
     began = time.perf_counter()
     result = turn()
-    after = timing.timer().joules()
+    after = timer.timer().joules()
     if before is None or after is None:
         return result, None
     return result, (after - before) / (time.perf_counter() - began)

@@ -7,9 +7,9 @@ from typing import Any
 from gpukit.check.entry import Entry
 from gpukit.check.harness.contender import Baseline
 from gpukit.check.matching import Check
-from gpukit.check.referee import Checked, Referee, checked
+from gpukit.check.referee import AnyContender, Referee, run_checks
 from gpukit.check.trial import Trial
-from gpukit.device import timer as timing
+from gpukit.device import timer
 from gpukit.device.current import current
 from gpukit.device.watch import Watch
 from gpukit.digests import ignore_edits
@@ -88,12 +88,12 @@ def measure(
     trial: Trial, cold: bool, budget: float, seed: int | None, counters: bool | None = False
 ) -> tuple[Race, list[Watch]]:
     """Run a race, step by step. Return its result, and what each contender launched."""
-    timing.timer()  # This refuses the emulator before any work is done.
+    timer.timer()  # This refuses the emulator before any work is done.
     trial.validate()
     let_go_of_earlier_races()
     with current().keeping_memory(), ExitStack() as stack:
         try:
-            referee = stack.enter_context(checked(trial))
+            referee = stack.enter_context(run_checks(trial))
         except OutOfMemoryError as error:  # There is no room for the copies.
             return _skipped(trial, error)
         declared_bytes, flops = _declared_work(trial, referee)
@@ -103,14 +103,14 @@ def measure(
         with ignore_edits():
             runners = {e: _runner(e, trial) for e in referee.everyone if e.entry.in_race}
             baselines = baselines_for(list(runners.values()), nbytes, cold)
-            everyone = [*runners.values(), *_baseline_runners(referee, baselines)]
+            sampled = [*runners.values(), *_baseline_runners(referee, baselines)]
             timed_forms = {each: runner.work for each, runner in runners.items()}
 
-            conditions = _time(everyone, cold, budget, seed, heavy)
+            conditions = _time(sampled, cold, budget, seed, heavy)
             sample_eager_calls(list(runners.values()), budget, seed)
             if not referee.check_again(timed_forms):
                 # An array was changing between samples. From now on it is restored.
-                conditions = _time(everyone, cold, budget, seed, heavy)
+                conditions = _time(sampled, cold, budget, seed, heavy)
                 referee.check_again(timed_forms)
             record_all_kernels(referee, cold, bool(counters))
         held_bytes = sum(each.view.nbytes for each in referee.state.snapshot.values)
@@ -135,7 +135,7 @@ def measure(
 def verify(trial: Trial) -> tuple[Race, list[Watch]]:
     """Run a race with all of its checks and no timing, which is all that the emulator can do."""
     trial.validate()
-    with checked(trial) as referee:
+    with run_checks(trial) as referee:
         referee.check_again(dict.fromkeys(referee.everyone))
         for contender in referee.remaining:
             contender.leave_results()
@@ -157,8 +157,8 @@ def _estimated_bytes(referee: Referee) -> int | None:
 
 
 def _described_inputs(referee: Referee) -> str | None:
-    described = (each.described_inputs for each in (*referee.remote, *referee.local))
-    return next(filter(None, described), None)
+    contenders: list[AnyContender] = [*referee.remote, *referee.local]
+    return next(filter(None, (each.described_inputs for each in contenders)), None)
 
 
 def _timings(trial: Trial, referee: Referee) -> dict[str, Timing]:
@@ -176,7 +176,7 @@ def _skipped(trial: Trial, why: Exception) -> tuple[Race, list[Watch]]:
     return Race(timings=timings, nbytes=trial.nbytes), [Watch() for _ in timings]
 
 
-def _runner(contender: Checked, trial: Trial) -> Runner:
+def _runner(contender: AnyContender, trial: Trial) -> Runner:
     graph, wall = (contender.entry.name in trial.named(option) for option in ("graph", "wall"))
     return contender.runner(Runner, graph, wall)
 
@@ -196,7 +196,7 @@ def _time(
         return None
     conditions = sample_rounds(runners, cold, budget, seed, heavy)
     if conditions:
-        conditions.other_processes = timing.without_workers(conditions.other_processes)
+        conditions.other_processes = timer.without_workers(conditions.other_processes)
     return conditions
 
 

@@ -1,4 +1,8 @@
-"""Contenders are sampled in shuffled rounds, until their medians settle."""
+"""Contenders are sampled in shuffled rounds, until their medians settle.
+
+A *gated* sample leaves the host's time out, and an *ungated* one includes it. An *eager* sample is
+of plain calls in a loop. Work is *sustained* if it holds the GPU at its power cap.
+"""
 
 import bisect
 import time
@@ -8,16 +12,16 @@ from typing import Protocol
 import numpy as np
 
 from gpukit.check.entry import Entry
-from gpukit.device import timer as timing
+from gpukit.device import timer
 from gpukit.measure.power import REPORTING_LAG, THROTTLED, TRYING_SECONDS, ThrottleMonitor, typical
-from gpukit.results.statistics import MIN_AVERAGES, median
+from gpukit.results.statistics import MIN_AVERAGES, MIN_FOR_SIGNS, median
 from gpukit.results.timing import COPIES, EMPTY, Conditions
 
 MIN_ROUNDS = 12
 USUAL_ROUNDS = 24
 MAX_ROUNDS = 200
 # If a round takes longer than SLOW_SECONDS, the fewest rounds that give an interval are enough.
-SLOW_ROUNDS = 8
+SLOW_ROUNDS = MIN_FOR_SIGNS
 SLOW_SECONDS = 0.1
 # Sampling may stop when every interval is narrower than this share of its median.
 NARROW_ENOUGH = 0.005
@@ -95,7 +99,7 @@ def sample_rounds(
             measured = runner.entry.measured
             measured.samples = samples.tolist()
             measured.samples_with_host = None if np.isnan(with_host).any() else with_host.tolist()
-            measured.tick = max(measured.tick, timing.timer().tick)
+            measured.tick = max(measured.tick, timer.timer().tick)
             measured.doubt = measured.doubt or doubt
     return monitor.conditions(dropped_rounds=taken - len(rounds))
 
@@ -166,5 +170,5 @@ def _enough(
 
 def _has_settled(samples: np.ndarray, width: float) -> bool:
     middle, low, high = median(samples)
-    too_wide = high - low > max(width * middle, 1.1 * timing.timer().tick)
+    too_wide = high - low > max(width * middle, 1.1 * timer.timer().tick)
     return not too_wide  # A contender that dropped out has NaN, and holds nobody up.

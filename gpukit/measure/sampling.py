@@ -9,7 +9,7 @@ from typing import Any
 
 from gpukit.check.entry import Raised
 from gpukit.check.harness.contender import Contender
-from gpukit.device import timer as timing
+from gpukit.device import timer
 from gpukit.device.arrays import view_of
 from gpukit.device.buffers import is_jax, is_packed
 from gpukit.device.find_arrays import search
@@ -50,7 +50,7 @@ class Runner:
         self._joules: list[float] = []  # A call took so much energy in each turn.
         self._prepare = contender.prepare
         self._every_stream = True  # A sample ends when all streams are idle, not just the timer's.
-        self._patience = 0.0  # The gate waits this many seconds for the host. Zero is no gate.
+        self._gate_seconds = 0.0  # The gate waits this many seconds for the host. Zero is no gate.
         self._leaves_threads = False  # Its threads on the host go on spinning after a call.
         with entry.dropping_out_on_error():
             self._choose_method(graph, wall)
@@ -73,11 +73,11 @@ class Runner:
         return math.nan
 
     def sample_with_host(self, cold: bool) -> float:
-        patience, self._patience = self._patience, 0.0
+        gate_seconds, self._gate_seconds = self._gate_seconds, 0.0
         try:
             return self.sample(cold)
         finally:
-            self._patience = patience
+            self._gate_seconds = gate_seconds
 
     def holds_the_cap(self) -> bool:
         with self.entry.dropping_out_on_error():
@@ -89,7 +89,7 @@ class Runner:
     def sample_eager(self, gpu_us: float) -> float:
         if self.entry.in_race:
             with self.entry.dropping_out_on_error():
-                us = timing.timer().eager_sample(self.work, self._prepare, gpu_us)
+                us = timer.timer().eager_sample(self.work, self._prepare, gpu_us)
                 self._leaves_threads = self._leaves_threads and _await_idle_threads()
                 return round(us, 2)
         return math.nan
@@ -128,7 +128,7 @@ class Runner:
     def _choose_method(self, graph: bool, wall: bool) -> None:
         measured = self.entry.measured
         threads_were_busy = _watch_threads()
-        host_us, wall_us = timing.timer().eager_times(self.contender.work, self._prepare)
+        host_us, wall_us = timer.timer().eager_times(self.contender.work, self._prepare)
         measured.host_us, measured.wall_us = round(host_us, 2), round(wall_us, 2)
         self._leaves_threads = threads_were_busy() and _await_idle_threads()
         if graph:
@@ -138,7 +138,7 @@ class Runner:
         if wall:
             measured.method = "ungated"
         else:
-            self._patience = 0.02 + 4e-6 * (measured.host_us or 0)
+            self._gate_seconds = 0.02 + 4e-6 * (measured.host_us or 0)
         if "jax" in sys.modules and _jax_arrays(self._run_untimed()):
             self._every_stream = False  # The time would otherwise include a callback on the host.
         if measured.method == "gated" and self.wall_us < _HANDOVER_MATTERS_US:
@@ -181,27 +181,27 @@ class Runner:
         return min(self.sample(cold=True), self.sample(cold=True))
 
     def _give_up_the_gate(self) -> None:
-        self._patience = 0.0
+        self._gate_seconds = 0.0
         self.entry.measured.method = "ungated"
         self.entry.add_note("it waits for the GPU, so its time includes the host's")
 
     def _try_sample(self, cold: bool) -> float | None:
         """Return one time, or None if the gate gave way."""
         if not cold:
-            timing.timer().unpin_cache()
+            timer.timer().unpin_cache()
         if not cold or self.wall_us < SHORT_US:
             self._run_untimed()
         self._prepare()
         if cold:
             self.contender.poison_outputs()
-        us = self._checked_sample(self._run_timed, self._patience, cold)
-        if self._leaves_threads and not self._patience:  # They would slow no gated rival.
+        us = self._checked_sample(self._run_timed, self._gate_seconds, cold)
+        if self._leaves_threads and not self._gate_seconds:  # They would slow no gated rival.
             self._leaves_threads = _await_idle_threads()
         return us
 
-    def _checked_sample(self, work: Work, patience: float, cold: bool) -> float | None:
+    def _checked_sample(self, work: Work, gate_seconds: float, cold: bool) -> float | None:
         try:
-            us = timing.timer().sample(work, patience, cold, self._every_stream)
+            us = timer.timer().sample(work, gate_seconds, cold, self._every_stream)
             self.contender.check_sample(self._result)
         finally:
             self._result = None

@@ -10,7 +10,7 @@ import numpy as np
 from gpukit.device import transfer
 from gpukit.device.arrays import C_TYPES, View, address, allocate, read_again, to_device, view_of
 from gpukit.device.current import current
-from gpukit.device.kernel import builtin, ceil_div, geometry_of, power_of_two
+from gpukit.device.kernel import builtin, ceil_div, geometry_of, next_power_of_two
 from gpukit.ops.arguments import choose, indices, lengths_of, like, operation, returned
 from gpukit.ops.crf_host import (
     Chain,
@@ -307,7 +307,7 @@ def _totals(partials: View, demissions: View, usable: View) -> list[View]:
     dtype = demissions.dtype
     results = [allocate(shape, dtype) for shape in [(tags, tags), (tags,), (tags,)]]
     # Many tags make many sums of few parts each, so fewer threads share a sum.
-    sharing = min(power_of_two(2**19 // tags**2), 32)
+    sharing = min(next_power_of_two(2**19 // tags**2), 32)
     kernel = builtin(
         "crf/pairs.cu", "crf_totals", T=C_TYPES[dtype], TAGS=tags, THREADS_PER_SUM=sharing
     )

@@ -256,8 +256,7 @@ class Design(NamedTuple):
 def design(job: ReductionJob, fused: bool) -> Design:
     """Vectors widen with the size of the job, and are widest where a weight or a bias is fused."""
     rows, length, _ = job.slices
-    threads_on_chip = job.limits.multiprocessors * job.limits.resident_threads
-    elements_per_thread = rows * length // threads_on_chip
+    elements_per_thread = rows * length // job.limits.threads_on_chip
     widest = 2
     if elements_per_thread > 4:
         widest = 4

@@ -100,7 +100,7 @@ class Segment(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _elementwise(name: str, dtype: np.dtype, size: int) -> tuple[Builtin, Geometry]:
     kernel = builtin("lstm/elementwise.cu", name, T=C_TYPES[dtype])
-    return kernel, geometry_of(-(-size // 256), 256)
+    return kernel, geometry_of(ceil_div(size, 256), 256)
 
 
 def chore(name: str, dtype: np.dtype, inputs: list[View | None], result: View, *sizes: int) -> View:

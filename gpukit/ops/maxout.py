@@ -1,4 +1,7 @@
-"""Maxout finds the largest of each output's pieces, and which piece it was."""
+"""Maxout finds the largest of each output's pieces, and which piece it was.
+
+"The discussion" is the pull request that notebooks/maxout_parallelism.ipynb re-runs.
+"""
 
 import functools
 import math
@@ -11,7 +14,7 @@ from gpukit.device import transfer
 from gpukit.device.arrays import C_TYPES, View, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
-from gpukit.device.kernel import builtin, ceil_div, geometry_of, power_of_two
+from gpukit.device.kernel import builtin, ceil_div, geometry_of, next_power_of_two
 from gpukit.ops.arguments import (
     alignment,
     choose,
@@ -100,7 +103,8 @@ def _discussed(file: str, name: str, shape: tuple[int, ...], dtype: np.dtype, *_
     rows = shape[0] if len(shape) > 1 else 1
     outputs_per_row = math.prod(shape[:-1]) // rows
     # A loop's counter steps past the end by as much as the launch has threads.
-    counter = "int" if size + 128 * 128 < 2**31 else "Index"
+    threads = math.prod(DISCUSSED_LAUNCH.grid) * math.prod(DISCUSSED_LAUNCH.block)
+    counter = "int" if size + threads < 2**31 else "Index"
     kernel = builtin(f"maxout/{file}.cu", name, T=C_TYPES[dtype], COUNTER=counter)
 
     def launch(*pointers: int) -> None:
@@ -130,7 +134,7 @@ def _tuned(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits: Limits)
 def _few_pieces(outputs: int, pieces: int, dtype: np.dtype, offset: int, limits: Limits) -> Launch:
     """Return a launch in which a thread takes one or more whole outputs."""
     threads = min(256, limits.threads)
-    if outputs < _threads_on_chip(limits):
+    if outputs < limits.threads_on_chip:
         outputs_per_thread = 1  # In a small job, more threads matter more than wide stores.
     else:
         outputs_per_thread = 4 if pieces <= 4 else 2  # Four make a 16-byte store of `which`.
@@ -153,7 +157,6 @@ def _few_pieces(outputs: int, pieces: int, dtype: np.dtype, offset: int, limits:
 def _many_pieces(outputs: int, pieces: int, dtype: np.dtype, offset: int, limits: Limits) -> Launch:
     """Return a launch in which several threads share each output."""
     threads = min(256, limits.threads)
-    threads_on_chip = _threads_on_chip(limits)
     vector = 16 // dtype.itemsize
     vectors = ceil_div(pieces, vector)
     if offset or pieces % vector:
@@ -163,16 +166,16 @@ def _many_pieces(outputs: int, pieces: int, dtype: np.dtype, offset: int, limits
     # A few more than one for each multiprocessor are as bad: most would wait for those with two.
     if 2 * outputs <= 3 * limits.multiprocessors and vectors > 24 * threads:
         # A part is whole rounds of 4 loads, and more of them in float64, whose reduction is slow.
-        vectors_per_added_round = (8 if dtype.itemsize == 8 else 64) * threads_on_chip
+        vectors_per_added_round = (8 if dtype.itemsize == 8 else 64) * limits.threads_on_chip
         rounds = ceil_div(outputs * vectors, vectors_per_added_round)
         parts = ceil_div(vectors, rounds * 4 * threads - 1)  # A part too may start inside a vector.
         return _search(outputs, pieces, dtype, threads, threads, items=4, parts=parts)
     if 2 * outputs <= 5 * limits.multiprocessors and vectors > 8 * threads:
         threads = min(2 * threads, limits.threads)
 
-    large_job = outputs * vectors >= 4 * threads_on_chip
+    large_job = outputs * vectors >= 4 * limits.threads_on_chip
     wanted_items = 7 if large_job else 3
-    threads_per_output = min(power_of_two(ceil_div(vectors, wanted_items)), threads)
+    threads_per_output = min(next_power_of_two(ceil_div(vectors, wanted_items)), threads)
     items = ceil_div(vectors, threads_per_output)
     if items > 8:
         # One round of loads cannot take the whole output, so there are several smaller rounds.
@@ -225,13 +228,12 @@ def _tuned_backward(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits
     pieces = shape[-1]
     size = outputs * pieces
     threads = min(256, limits.threads)
-    threads_on_chip = _threads_on_chip(limits)
-    large_job = size * dtype.itemsize >= 64 * threads_on_chip
+    large_job = size * dtype.itemsize >= 64 * limits.threads_on_chip
     items = 2 if large_job else 1
     vector = max(alignment(offset) // dtype.itemsize, 1)
     # A vector touches the most outputs when it starts as late within one as it can.
     latest_start = pieces - math.gcd(vector, pieces)
-    two_waves_of_blocks = 2 * threads_on_chip // threads
+    two_waves_of_blocks = 2 * limits.threads_on_chip // threads
     kernel = builtin(
         "maxout/tuned_backward.cu",
         "maxout_backward",
@@ -246,7 +248,3 @@ def _tuned_backward(shape: tuple[int, ...], dtype: np.dtype, offset: int, limits
     )
     geometry = geometry_of(ceil_div(size, threads * vector * items), threads)
     return lambda *pointers: kernel.launch(geometry, *pointers, outputs, pieces)
-
-
-def _threads_on_chip(limits: Limits) -> int:
-    return limits.multiprocessors * limits.resident_threads

@@ -12,7 +12,7 @@ import numpy as np
 from gpukit.device.arrays import C_TYPES, View, address, allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Limits
-from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, power_of_two
+from gpukit.device.kernel import WARP, builtin, ceil_div, geometry_of, next_power_of_two
 from gpukit.ops.arguments import (
     alignment,
     axis_set,
@@ -244,8 +244,8 @@ def _composed_reduce(step: str, x: View, slices: Slices, may_split: bool = True)
     """Return each slice's total. Few, long slices are split, so that the whole GPU has work."""
     outer, length, inner = slices
     # A block takes some adjacent columns of one or more (length, inner) panels.
-    columns = min(power_of_two(inner), WARP)
-    threads_per_slice = min(power_of_two(ceil_div(length, 2 * _UNROLL)), _THREADS // columns)
+    columns = min(next_power_of_two(inner), WARP)
+    threads_per_slice = min(next_power_of_two(ceil_div(length, 2 * _UNROLL)), _THREADS // columns)
     panels = min(_THREADS // (columns * threads_per_slice), 64)
     tiles = ceil_div(inner, columns) * ceil_div(outer, panels)
 

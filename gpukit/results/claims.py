@@ -15,8 +15,8 @@ from gpukit.results.statistics import NARROW, Estimate, Speedup
 from gpukit.results.timing import (
     WHOLE_CASE,
     NotMeasured,
+    Reads,
     Timing,
-    Used,
     collecting_reads,
 )
 
@@ -36,7 +36,7 @@ BAND = (0.75, 1.25)  # An effect in this range is of about the claimed size.
 TRACE = 0.1  # A smaller effect than this bears out nothing.
 
 NO_DIFFERENCE = 0.02  # A ratio within this of 1 bears out a claim of no difference.
-_LEVEL = 1 / (1 + NO_DIFFERENCE), 1 + NO_DIFFERENCE
+_EQUIVALENT = 1 / (1 + NO_DIFFERENCE), 1 + NO_DIFFERENCE
 
 Measure = Callable[[], Estimate]
 Value = TypeVar("Value")
@@ -76,6 +76,11 @@ class Verdict(BaseModel):
     why: str = ""  # This says why the measurement differs from the claim.
 
     @property
+    def label(self) -> str:
+        """This is the number that the claim starts with, such as "1a"."""
+        return self.claim.partition(". ")[0]
+
+    @property
     def anchor(self) -> str:
         """This is the id of the claim's row in its report."""
         return f"claim-{digests.of_text(self.claim)[:8]}"
@@ -95,7 +100,7 @@ class Verdict(BaseModel):
         if "about" not in self.bounds:
             return ""
         about = _odds(self.bounds["about"]) if self.share else self.bounds["about"]
-        ends = _LEVEL if about == 1 else sorted(about**power for power in BAND)
+        ends = _EQUIVALENT if about == 1 else sorted(about**power for power in BAND)
         return "–".join(_shown(end / (1 + end) if self.share else end, self.share) for end in ends)
 
     @property
@@ -176,7 +181,7 @@ def outcome_of(
     if any(map(math.isnan, measured)):
         return "inconclusive"
     if about == 1:
-        return _against_bounds(measured, *_LEVEL)
+        return _against_bounds(measured, *_EQUIVALENT)
     if about is None:
         return _against_bounds(measured, above, below)
     return _against_value(measured, about)
@@ -244,7 +249,7 @@ def trusted(measure: Callable[[], Value]) -> Value:
     return value
 
 
-def _refuse_times_in_doubt(used: Used) -> None:
+def _refuse_times_in_doubt(used: Reads) -> None:
     for result, _ in used:
         if isinstance(result, Timing):
             raise NotMeasured(f"there is no time: the contender is {result}")
@@ -301,13 +306,13 @@ def judge(
     elif verdict.measured is not None:
         rule = _outcome_of_share if share else outcome_of
         verdict.outcome = rule(verdict.measured, about, above, below)
-        everything: Used = [(race, name) for race in races for name in race.contenders]
+        everything: Reads = [(race, name) for race in races for name in race.contenders]
         verdict.caveats = _caveats(used or everything)
         verdict.kernels_alone = _kernels_alone(verdict.measured, used)
     return verdict
 
 
-def _first_wrong(used: Used) -> str:
+def _first_wrong(used: Reads) -> str:
     """Say which contender that was read is wrong, unless a time in doubt was read before it."""
     for race, name in takewhile(lambda entry: isinstance(entry[0], Race), used):
         timing = race.timings.get(name)
@@ -316,7 +321,7 @@ def _first_wrong(used: Used) -> str:
     return ""
 
 
-def _kernels_alone(measured: Estimate, used: Used) -> float | None:
+def _kernels_alone(measured: Estimate, used: Reads) -> float | None:
     """Return the kernels' own ratio, if the claim is one speed-up and rests on no other time."""
     times = {(id(race), name) for race, name in used if race.timed(name)}
     if isinstance(measured, Speedup) and len(times) == 2:
@@ -324,7 +329,7 @@ def _kernels_alone(measured: Estimate, used: Used) -> float | None:
     return None
 
 
-def _caveats(used: Used) -> list[str]:
+def _caveats(used: Reads) -> list[str]:
     found = set()
     for race, name in used:
         if race.conditions and race.conditions.other_processes:
@@ -342,7 +347,7 @@ def _caveats(used: Used) -> list[str]:
     return sorted(found | _caveats_of_pairs(used))
 
 
-def _caveats_of_pairs(used: Used) -> set[str]:
+def _caveats_of_pairs(used: Reads) -> set[str]:
     found = set()
     for race in {id(race): race for race, _ in used}.values():
         names = {name for each, name in used if each is race and name in race.contenders}

@@ -19,7 +19,7 @@ NARROW = 0.05  # An interval round 1 that reaches no further than this shows "no
 MIN_CASES = 20  # In simulations, fewer skewed cases gave intervals that missed too often.
 # The sign test needs eight samples. Only a race at the power cap takes fewer. Each of its samples
 # is itself an average, and so close enough to normal for Student's interval.
-_MIN_FOR_SIGNS = 8
+MIN_FOR_SIGNS = 8
 MIN_AVERAGES = 5
 _COARSE_TICKS = (2.048, 1.024, 1.0, 0.512, 0.5, 0.256)
 PROMISED_TICK = 0.5  # CUDA promises only that its events resolve this many microseconds.
@@ -181,7 +181,7 @@ def median(
     if outside >= 0:
         low = float(ordered[outside])
         high = float(ordered[-1 - outside])
-    elif MIN_AVERAGES <= len(ordered) < _MIN_FOR_SIGNS and np.isfinite(ordered).all():
+    elif MIN_AVERAGES <= len(ordered) < MIN_FOR_SIGNS and np.isfinite(ordered).all():
         low, high = _students(ordered, confidence)
     else:
         return Estimate(middle, 0.0, math.inf)

@@ -306,8 +306,8 @@ def rows_as_html(rows: list[dict[str, Any]]) -> str:
 #   (race, name)     A contender's time was asked for.
 #   (race, None)     The race was read but no time of it was, as for an observation.
 #   (timing, None)   A time that is in doubt was read straight from its ``Timing``.
-Used = list[tuple[Any, str | None]]
-_used = ContextVar[Used | None]("used", default=None)
+Reads = list[tuple[Any, str | None]]
+_used = ContextVar[Reads | None]("used", default=None)
 
 
 def note_read(result: Any, contender: str | None) -> None:
@@ -322,9 +322,9 @@ def is_collecting() -> bool:
 
 
 @contextmanager
-def collecting_reads() -> Iterator[Used]:
+def collecting_reads() -> Iterator[Reads]:
     """Collect what is read inside the block. An enclosing block gets those entries too."""
-    used: Used = []
+    used: Reads = []
     token = _used.set(used)
     try:
         yield used

@@ -13,7 +13,7 @@ from typing import Any
 from gpukit import digests, paths
 from gpukit.check.entry import Entry, Raised, RemoteError, WrongResult
 from gpukit.check.harness.arguments import AS_GIVEN, Variation
-from gpukit.check.harness.contender import Outcome
+from gpukit.check.harness.contender import CallResult
 from gpukit.check.trial import RemoteWork, Trial
 from gpukit.device import doctor
 from gpukit.device.current import on_gpu
@@ -210,7 +210,7 @@ class RemoteContender:
         self.arguments = call.arguments
         self.entry = Entry(name)
         self.worker: Worker | None = None
-        self.check: Callable[[Outcome], Any] | None = None  # This judges its later results.
+        self.check: Callable[[CallResult], Any] | None = None  # This judges its later results.
         self.inputs: list[Input] | None = None
         self._input_bytes = 0
         self.described_inputs = ""
@@ -234,16 +234,16 @@ class RemoteContender:
         if found := self.ask("warm_up", self.entry.name, answer_is_fixed):
             self.inputs, self._input_bytes, self.described_inputs = found
 
-    def call(self, variation: Variation = AS_GIVEN) -> Outcome:
+    def call(self, variation: Variation = AS_GIVEN) -> CallResult:
         return self._outcome("call", variation)
 
-    def call_in_dirty_memory(self) -> Outcome:
+    def call_in_dirty_memory(self) -> CallResult:
         return self._outcome("call_in_dirty_memory")
 
-    def before_call(self, variation: Variation) -> Outcome:
+    def before_call(self, variation: Variation) -> CallResult:
         return self._outcome("before_call", variation)
 
-    def _outcome(self, *request: Any) -> Outcome:
+    def _outcome(self, *request: Any) -> CallResult:
         """If its process is lost, that is its own failure, whichever rival was being judged."""
         answer = self.ask(*request)
         if not self.entry.in_race:
@@ -252,9 +252,9 @@ class RemoteContender:
             raise Raised(answer)
         return self._unpacked(answer)
 
-    def _unpacked(self, outcome: Outcome) -> Outcome:
+    def _unpacked(self, outcome: CallResult) -> CallResult:
         returned, state = self._receiver.unpack(outcome.returned)
-        return Outcome(returned, state, outcome.signature)
+        return CallResult(returned, state, outcome.signature)
 
     def require_same_inputs(self, rivals: Sequence["RemoteContender"]) -> None:
         first = next((each for each in rivals if each.inputs is not None), self)
@@ -321,7 +321,7 @@ class RemoteContender:
             entry.add_note(added)
         self._remarks = state["note"]
 
-    def _consult(self, packed: Outcome) -> tuple[str, str]:
+    def _consult(self, packed: CallResult) -> tuple[str, str]:
         """Judge a result of the worker's that differs from its first."""
         outcome = self._unpacked(packed)
         try:

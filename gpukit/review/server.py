@@ -24,7 +24,7 @@ import numpy as np
 from gpukit import digests
 from gpukit.check.entry import Entry, Raised, RemoteError, WrongResult, dropout_for
 from gpukit.check.harness.arguments import Variation
-from gpukit.check.harness.contender import Contender, Outcome
+from gpukit.check.harness.contender import CallResult, Contender
 from gpukit.check.harness.snapshot import RaceState
 from gpukit.check.other_inputs import ANOTHER_SEED
 from gpukit.check.trial import Trial
@@ -42,7 +42,7 @@ _SEEDED = {"torch": "manual_seed", "cupy.random": "seed"}
 # These fields of the entry go back with every answer.
 _LEARNT = (
     *("alterable", "written_args", "has_own_arrays", "keeps", "unwritten", "is_idle"),
-    *("updates_in_place", "changes_the_module", "draws", "switched", "doubt", "dtype"),
+    *("updates_in_place", "changes_the_module", "uses_rng", "switched", "doubt", "dtype"),
     "result_bytes",
 )
 
@@ -154,13 +154,13 @@ class Server:
             return self._packed(self._contender.call_in_dirty_memory())
         return None
 
-    def before_call(self, variation: Variation) -> Outcome:
+    def before_call(self, variation: Variation) -> CallResult:
         if variation.alteration == ANOTHER_SEED:
-            return self._packed(Outcome({}, {}, {}))
+            return self._packed(CallResult({}, {}, {}))
         return self._packed(self._contender.before_call(variation))
 
-    def _packed(self, outcome: Outcome) -> Outcome:
-        return Outcome(self._sender.pack(outcome[:2]), {}, outcome.signature)
+    def _packed(self, outcome: CallResult) -> CallResult:
+        return CallResult(self._sender.pack(outcome[:2]), {}, outcome.signature)
 
     def choose_method(self, graph: bool, wall: bool, is_checked: bool) -> None:
         self._contender.check = self._ask if is_checked else None
@@ -213,7 +213,7 @@ class Server:
             "learnt": learnt,
         }
 
-    def _ask(self, outcome: Outcome) -> None:
+    def _ask(self, outcome: CallResult) -> None:
         self._connection.send(("judge", self._packed(outcome), {}))
         verdict, why = self._connection.recv()
         if verdict != "passed":

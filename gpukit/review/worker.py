@@ -23,7 +23,7 @@ import numpy as np
 from gpukit import digests, files, processes
 from gpukit.check.entry import RemoteError
 from gpukit.check.harness.parts import parts_of
-from gpukit.device import timer as timing, transfer
+from gpukit.device import timer, transfer
 from gpukit.device.arrays import is_array, to_device, view_of
 from gpukit.device.buffers import fingerprints
 from gpukit.errors import UsageError
@@ -68,7 +68,7 @@ class Worker:
                 stdout=None if processes.under_sanitizer() else self._log,
             )
         self._stop = weakref.finalize(self, processes.stop, self._process)
-        timing.workers.add(self)
+        timer.workers.add(self)
         self._queued = 0
         self.send("state")
         self.send("load", places, function)
@@ -79,7 +79,7 @@ class Worker:
         return self._stop.alive and self._process.poll() is None
 
     def stop(self) -> None:
-        timing.workers.discard(self)
+        timer.workers.discard(self)
         self._stop()
 
     def hang_up(self) -> None:

@@ -38,7 +38,7 @@ __device__ inline double inverse_root(double x) { return rsqrt(x); }
 
 __host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 // Returns the smallest power of two that is at least n.
-__host__ __device__ constexpr int power_of_two(int n) { return n <= 1 ? 1 : 2 * power_of_two((n + 1) / 2); }
+__host__ __device__ constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_power_of_two((n + 1) / 2); }
 
 struct Sum {
   static constexpr Real identity = 0;

@@ -67,7 +67,7 @@ struct RowStats {
 
 // Joins a row's letters. Each lane reads its share of them, and every lane gets the result.
 __device__ inline RowStats join(const Place& place, const Letter* letters) {
-  constexpr int LANES = smaller(power_of_two(STRIPS), WARP);
+  constexpr int LANES = smaller(next_power_of_two(STRIPS), WARP);
   const auto each_letter = [&](auto visit) {
     repeat<(STRIPS + LANES - 1) / LANES>([&](int i) {
       const int strip = i * LANES + place.lane % LANES;

@@ -115,7 +115,7 @@ def test_shared_counts_are_dropped_if_another_process_came_meanwhile(refusals, t
 
 @pytest.mark.parametrize(("others", "counted"), [(2, True), (3, False)])
 def test_isolated_sides_are_no_strangers(case, timed, monkeypatch, others, counted):
-    monkeypatch.setattr(counters.timing, "workers", {"before", "after"})
+    monkeypatch.setattr(counters.timer, "workers", {"before", "after"})
     timed.reported = {"other_processes": others}
     assert ("dram_read_bytes" in case.counters()) == counted
 

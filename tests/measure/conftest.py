@@ -21,7 +21,7 @@ class FakeTimer(timer.Timer):
         self._took = microseconds
         return result
 
-    def sample(self, work, patience, cold, every_stream=True):
+    def sample(self, work, gate_seconds, cold, every_stream=True):
         self._took = self.idle
         work()
         self.order.append(self._took)

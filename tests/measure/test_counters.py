@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpukit
-from gpukit.device import timer as timing
+from gpukit.device import timer
 from gpukit.device.current import current
 from gpukit.measure.tools.counters import _warn_once
 
@@ -30,7 +30,7 @@ def adding(x):
 @pytest.fixture
 def allowed():
     """Skips where the machine keeps its counters, or another process holds the GPU."""
-    if timing.conditions_if_shared():
+    if timer.conditions_if_shared():
         pytest.skip("needs the GPU to itself")
     try:
         current().count(lambda: None, adding(gpukit.random(256)), 1)

@@ -54,7 +54,7 @@ def capped(clock, monkeypatch):
         gpu.us += us
         gpu.now += us / 1e6
 
-    def sample(work, patience, cold, every_stream=True):
+    def sample(work, gate_seconds, cold, every_stream=True):
         gpu.us = 0
         work()
         return (gpu.us or 3) * clock.rng.normal(1, 0.003)

@@ -370,6 +370,12 @@ def test_a_contender_is_the_reference_with_a_tolerance(race):
         race(contenders, gpukit.matches("b"))
 
 
+def test_an_option_may_name_one_contender_and_none_may_take_the_name_of_our_own_rows(race):
+    assert gpukit.Trial({"one": print, "two": print}, wall="two").named("wall") == {"two"}
+    with pytest.raises(ValueError, match="whole case"):
+        race({"whole case": lambda: HOST * 1}, None)
+
+
 def test_as_well_as_allows_twice_a_rivals_error_unless_that_rival_is_nonsense(race):
     errors = {
         "before": 0.01,

@@ -57,8 +57,8 @@ def test_a_gpu_that_never_stops_throttling_gives_no_verdict(clock, monkeypatch):
 
 
 def test_the_handover_to_another_stream_decides_no_verdict(clock):
-    def sample(work, patience, cold, every_stream=True):
-        us = usual(work, patience, cold)
+    def sample(work, gate_seconds, cold, every_stream=True):
+        us = usual(work, gate_seconds, cold)
         return 1.2 if us > 5 and not every_stream else us
 
     usual, clock.sample = clock.sample, sample
@@ -127,9 +127,9 @@ def test_other_libraries_arrays_are_refereed(library):
 
 
 def test_a_time_with_the_hosts_is_never_set_against_one_without(clock):
-    def sample(work, patience, cold, every_stream=True):
-        us = usual(work, patience, cold)
-        if not patience:
+    def sample(work, gate_seconds, cold, every_stream=True):
+        us = usual(work, gate_seconds, cold)
+        if not gate_seconds:
             return us + 35
         return None if clock.order[-1] == 13 else us  # That one waits, so the gate gives way.
 

@@ -31,7 +31,7 @@ MAX_SECONDS = 0.05
 MIN_IN_A_ROW = 12  # Timing compares every other call of short work, which could miss a pattern.
 
 
-class Outcome(NamedTuple):
+class CallResult(NamedTuple):
     """What one call gave. Its arrays may be overwritten by the next call."""
 
     returned: Any
@@ -60,7 +60,7 @@ class Contender:
         self.returns_no_view = False
         self.rebinds = False  # It sets attributes, such as a gradient.
         self.stateful: list[str] = []  # It changes these modules and optimizers among its args.
-        self.check: Callable[[Outcome], Any] | None = None  # This judges its later results.
+        self.check: Callable[[CallResult], Any] | None = None  # This judges its later results.
         self._accepted: Signature | None = None  # A result with these bits needs no judging.
         self._fresh: list[Work] = []  # Each poisons the block that a part of its result will get.
         self._has_repeated = True  # Each later result has had those bits.
@@ -148,7 +148,7 @@ class Contender:
         yield
         self.state.dirty = self.state.snapshot.changed(self.reach)
 
-    def call(self, variation: Variation = AS_GIVEN) -> Outcome:
+    def call(self, variation: Variation = AS_GIVEN) -> CallResult:
         state = self.state
         if variation.other_draws:
             self.call()
@@ -162,7 +162,7 @@ class Contender:
             self.entry.written_args |= {altered[buffer] for buffer in written}
             return self._outcome(result)
 
-    def call_after(self, rival: "Contender") -> Outcome | None:
+    def call_after(self, rival: "Contender") -> CallResult | None:
         """Call it on the arrays as the rival leaves them. Return None if it refuses those."""
         rival.call()
         self.state.dirty = None
@@ -171,15 +171,15 @@ class Contender:
             return self._outcome(self.run())
         return None
 
-    def before_call(self, variation: Variation) -> Outcome:
+    def before_call(self, variation: Variation) -> CallResult:
         """Return what it updates, in its result and in its arguments, as it is before a call."""
         with self.turn():
             self.state.snapshot.mark_written(self.state.arguments.alter(variation))
-            return Outcome(
+            return CallResult(
                 {name: b.view for name, b in self.updates.items()}, self.state_in_args(), {}
             )
 
-    def call_in_dirty_memory(self, order: int = 1, work: Work | None = None) -> Outcome:
+    def call_in_dirty_memory(self, order: int = 1, work: Work | None = None) -> CallResult:
         """Call it with all poisoned that it should not read. A stray write is WrongResult."""
         state = self.state
         margins = state.arguments.allocations
@@ -193,7 +193,7 @@ class Contender:
             raise WrongResult("stray_write", stray)
         if order == 1:
             self._accepted = self._signature(result)
-            self.entry.draws = state.snapshot.drew()
+            self.entry.uses_rng = state.snapshot.drew()
             self._record(result, watch)
             self.entry.measured.ran_eagerly = compiled.ran_eagerly
         return self._outcome(result)
@@ -206,8 +206,8 @@ class Contender:
         state = (arguments or self.state.arguments).state()
         return state if every else {name: state[name] for name in self.stateful}
 
-    def _outcome(self, result: Any, arguments: Arguments | None = None) -> Outcome:
-        outcome = Outcome(result, self.state_in_args(arguments), self._signature(result))
+    def _outcome(self, result: Any, arguments: Arguments | None = None) -> CallResult:
+        outcome = CallResult(result, self.state_in_args(arguments), self._signature(result))
         outcome.signature.update(signature_of(outcome.left))
         return outcome
 
@@ -263,7 +263,9 @@ class Contender:
             state.dirty = state.unexplained | last._to_restore
             if last is not self and last.outputs:
                 state.dirty |= {each for each in last.outputs if each.overlaps(self._read_arrays)}
-        is_needed = bool(not last or state.dirty or state.reset or last.rebinds or last.entry.draws)
+        is_needed = bool(
+            not last or state.dirty or state.reset or last.rebinds or last.entry.uses_rng
+        )
         if is_needed:
             state.restore()
         state.dirty, state.last = None, self
@@ -303,7 +305,7 @@ class Contender:
             return
         self._has_repeated = False
         try:
-            self.check(Outcome(result, {}, signature))
+            self.check(CallResult(result, {}, signature))
         except WrongResult as wrong:
             if not self.state.find_new_changes():
                 raise WrongResult("varies", f"when called again, {wrong}") from None

@@ -19,13 +19,12 @@ from gpukit.device.cuda.context import attach, ok
 from gpukit.device.cuda.monitor import Monitor, nvml_for
 from gpukit.device.current import current
 from gpukit.device.interface import Work
-from gpukit.device.kernel import builtin, geometry_of
+from gpukit.device.kernel import builtin, ceil_div, geometry_of
 from gpukit.device.ownership import this_thread
-from gpukit.device.timer import Timer
+from gpukit.device.timer import ONE_THREAD, Timer
 from gpukit.errors import UsageError
 from gpukit.results.statistics import tick_of
 
-_ONE_THREAD = geometry_of(1, 1)
 _EVERY_STREAM = "timing every stream, which cannot be done while one is captured,"
 
 
@@ -71,8 +70,9 @@ class EventTimer(Timer):
         self._read(self._zeros.shape[0])
 
     def sample(
-        self, work: Work, patience: float, cold: bool, every_stream: bool = True
+        self, work: Work, gate_seconds: float, cold: bool, every_stream: bool = True
     ) -> float | None:
+        """Return microseconds, or None if the gate gave way. With 0 seconds there is no gate."""
         with self._lock:
             device = current()
             ticket = next(self._tickets)
@@ -82,17 +82,17 @@ class EventTimer(Timer):
             if cold:
                 self.unpin_cache()
             try:
-                if patience:
+                if gate_seconds:
                     gate = builtin("measure/timer.cu", "gate")
-                    gate.launch(_ONE_THREAD, self._signals_at, ticket, int(patience * 1e9))
+                    gate.launch(ONE_THREAD, self._signals_at, ticket, int(gate_seconds * 1e9))
                 if cold:
                     self._read(self._zeros.shape[0])
-                if not patience:
+                if not gate_seconds:
                     device.synchronize()
                 ok(driver.cuEventRecord(self._start, this_thread.stream))
                 ok(driver.cuCtxWaitEvent(context.context.handle, self._start), _EVERY_STREAM)
                 work()
-                if not patience:  # Work that waits for the GPU itself must not lose by that.
+                if not gate_seconds:  # Work that waits for the GPU itself must not lose by that.
                     device.synchronize()
                 if every_stream:
                     ok(driver.cuCtxRecordEvent(context.context.handle, self._done), _EVERY_STREAM)
@@ -106,4 +106,4 @@ class EventTimer(Timer):
 
     def _read(self, count: int) -> None:
         evict = builtin("measure/timer.cu", "evict")
-        evict.launch(geometry_of(-(-count // 512), 512), self._zeros.ptr, count)
+        evict.launch(geometry_of(ceil_div(count, 512), 512), self._zeros.ptr, count)

@@ -12,9 +12,9 @@ from typing import Any
 from gpukit import digests, files
 from gpukit.check.entry import Entry
 from gpukit.check.harness.contender import Contender
-from gpukit.check.referee import Referee, checked
+from gpukit.check.referee import Referee, run_checks
 from gpukit.check.trial import Trial
-from gpukit.device import timer as timing
+from gpukit.device import timer
 from gpukit.device.current import current
 from gpukit.errors import UnavailableError
 from gpukit.measure.tools import profiler
@@ -45,19 +45,19 @@ def counters(
     """
     import pandas as pd
 
-    timing.timer()  # This refuses the emulator before any work is done.
+    timer.timer()  # This refuses the emulator before any work is done.
     trial = Trial({"fn": fn}, inputs=inputs, reset=reset, args=args)
     trial.validate()
     if trial.remote:
         raise ValueError("an isolated function's counters are read in a race: give it to race")
-    with checked(trial) as referee:
+    with run_checks(trial) as referee:
         (contender,) = referee.local
         if error := contender.entry.raised:
             raise error
         subject = Subject(contender.plain_work, contender.prepare, cold)
         (found,) = profiler.kernels_of([subject])
         try:
-            if _count(subject, found, len(timing.workers)):
+            if _count(subject, found, len(timer.workers)):
                 _warn_once("the counters of L2 and DRAM", "another process holds the GPU")
         except UnavailableError as why:
             _warn_once("hardware counters", str(why))
@@ -67,9 +67,9 @@ def counters(
 
 def record_all_kernels(referee: Referee, cold: bool, with_counters: bool) -> None:
     """Each process traces its own contenders, all at once."""
-    if timing.can_time() and not timing.timer().can_trace:
+    if timer.can_time() and not timer.timer().can_trace:
         return
-    workers = len(timing.workers)  # A worker has as many: ourselves, and the others.
+    workers = len(timer.workers)  # A worker has as many: ourselves, and the others.
     record_kernels(referee.remaining, cold, with_counters, workers)
     for remote in referee.remote:
         remote.record_kernels(cold, with_counters, workers)
@@ -123,14 +123,14 @@ def let_go_of_earlier_races() -> None:
 
 def add_counters(trial: Trial, race: Race, names: list[str]) -> None:
     """Add counters to a race that is over, by calling the contenders of its ``trial`` again."""
-    if timing.conditions_if_shared():  # Another try would give no more.
+    if timer.conditions_if_shared():  # Another try would give no more.
         names = [name for name in names if not race[name].counted]
     chosen = {name: trial.contenders[name] for name in names if name in trial.contenders}
     trials = [Trial({name: chosen.pop(name)}) for name in list(chosen) if name in trial.remote]
     if chosen:
         trials.append(Trial(chosen, inputs=trial.inputs, reset=trial.reset, args=trial.args))
     for again in trials:
-        with checked(again) as referee:
+        with run_checks(again) as referee:
             for each in referee.remaining:
                 each.entry.measured.wall_us = race[each.entry.name].wall_us
             record_all_kernels(referee, race.cold, with_counters=True)
@@ -140,9 +140,9 @@ def add_counters(trial: Trial, race: Race, names: list[str]) -> None:
 
 def _count(subject: Subject, found: list[KernelRun], workers: int) -> bool:
     """Return whether another process holds the GPU. NVML cannot tell light work from none."""
-    before = timing.other_processes()
+    before = timer.other_processes()
     profiler.count(subject, found)
-    is_shared = max(before, timing.other_processes()) > workers
+    is_shared = max(before, timer.other_processes()) > workers
     for kernel in found if is_shared else ():
         kernel.counters = kernel.counters and without_shared_units(kernel.counters)
     return is_shared

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.device import timer as timing
+from gpukit.device import timer
 from gpukit.device.arrays import allocate
 from gpukit.device.current import current
 from gpukit.device.interface import Raw, Trace, Work
@@ -103,7 +103,7 @@ class Subject:
             self.run()
         self._restore()
         if self._cold:
-            timing.timer().flush()
+            timer.timer().flush()
         current().synchronize()
 
     def run(self) -> None:

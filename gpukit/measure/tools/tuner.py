@@ -21,9 +21,9 @@ from pydantic import BaseModel, Field
 from gpukit import code_digest, digests, files, fingerprint
 from gpukit.check.entry import Entry
 from gpukit.check.matching import Check
-from gpukit.check.referee import Referee, checked
+from gpukit.check.referee import Referee, run_checks
 from gpukit.check.trial import Trial
-from gpukit.device import timer as timing
+from gpukit.device import timer
 from gpukit.device.current import current
 from gpukit.device.watch import Watch
 from gpukit.errors import CompileError, DeviceError, OutOfMemoryError, UnavailableError
@@ -147,7 +147,7 @@ def tune(
     args, check, inputs, outputs, reset: as in ``race``. A check of None looks at no result.
     constraints: functions of some of the parameters, by name, that a combination must satisfy.
     """
-    timing.timer()  # This refuses the emulator before any work is done.
+    timer.timer()  # This refuses the emulator before any work is done.
     configs = _combinations(space, list(constraints))
 
     def trial_of(chosen: list[dict[str, Any]]) -> Trial:
@@ -165,7 +165,7 @@ def tune(
 
     with (
         digests.track_reads() as made_from,
-        checked(trial_of(configs)) as referee,
+        run_checks(trial_of(configs)) as referee,
         digests.ignore_edits(),
     ):
         config_of = {
@@ -205,7 +205,7 @@ def _remembered(
     best = next((config for config in configs if plain(config) == stored.best), None)
     if best is None:
         return None
-    with checked(trial_of([best])) as referee:
+    with run_checks(trial_of([best])) as referee:
         referee.local[0].leave_results()
     winner = referee.local[0].entry
     if not (winner.in_race and slot.still_holds(winner.watch)):

@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from gpukit.device.interface import Limits
-from gpukit.device.kernel import WARP, ceil_div, power_of_two
+from gpukit.device.kernel import WARP, ceil_div, next_power_of_two
 
 # A block needs about as long for the exponentials of this many pairs as a cluster does to meet.
 PAIRS_TO_A_BLOCK = 128 * 128
@@ -26,8 +26,10 @@ class CrfPlan(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def plan(tags: int, batch: int, itemsize: int, limits: Limits) -> CrfPlan:
     """Take the smallest cluster that holds the transitions, or a larger one if the GPU has room."""
-    idle = power_of_two(limits.multiprocessors // max(batch, 1) + 1) // 2
-    least = max(min(power_of_two(ceil_div(tags**2, PAIRS_TO_A_BLOCK)), idle, limits.cluster), 1)
+    idle = next_power_of_two(limits.multiprocessors // max(batch, 1) + 1) // 2
+    least = max(
+        min(next_power_of_two(ceil_div(tags**2, PAIRS_TO_A_BLOCK)), idle, limits.cluster), 1
+    )
     sizes = [size for size in (1, 2, 4, 8, 16) if least <= size <= limits.cluster]
     plans = [arrange(tags, batch, itemsize, size, limits) for size in sizes]
     return next((each for each in plans if each.on_chip), plans[0])
@@ -38,7 +40,7 @@ def arrange(tags: int, batch: int, itemsize: int, cluster: int, limits: Limits) 
     tags_per_block = tags if cluster == 1 else ceil_div(tags, 4 * cluster) * 4
     # A step waits for its slowest thread, so few sequences get more threads than many do.
     terms_wanted = 16 if batch <= 2 * limits.multiprocessors else 32
-    threads_per_tag = min(power_of_two(ceil_div(tags, terms_wanted)), WARP)
+    threads_per_tag = min(next_power_of_two(ceil_div(tags, terms_wanted)), WARP)
     while threads_per_tag > 1 and tags_per_block * threads_per_tag > min(512, limits.threads):
         threads_per_tag //= 2
     threads = ceil_div(tags_per_block * threads_per_tag, WARP) * WARP

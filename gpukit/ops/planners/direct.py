@@ -11,7 +11,7 @@ reduces. Each also prefetches its part of the row eight further on, which is 4 M
 
 from typing import NamedTuple
 
-from gpukit.device.kernel import WARP, ceil_div, power_of_two
+from gpukit.device.kernel import WARP, ceil_div, next_power_of_two
 from gpukit.ops.planners.reduction import (
     CACHE_LINE_BYTES,
     LATENCY_BOUND_BYTES,
@@ -70,7 +70,7 @@ def _tile_width(job: ReductionJob) -> int:
     width = CACHE_LINE_BYTES // job.vector_bytes
     if panel_width < 2 * width:
         # A panel a little wider than a tile is not cut into a full tile and a scrap.
-        width = power_of_two(panel_width)
+        width = next_power_of_two(panel_width)
     width = min(width, WARP)
 
     # Memory serves longer runs better, so a large job's tiles are twice as wide if they stay short.
@@ -96,11 +96,11 @@ def _threads_per_slice(job: ReductionJob, tile_width: int) -> int:
     wanted_threads = job.limits.multiprocessors * (128 if job.running_sums else 512)
     while items > 3 and vectors < items * wanted_threads:
         items //= 2
-    threads = power_of_two(ceil_div(steps, items))
+    threads = next_power_of_two(ceil_div(steps, items))
     if not job.along_rows:
         return threads
 
-    with_work = power_of_two(steps) // job.fewest_items()
+    with_work = next_power_of_two(steps) // job.fewest_items()
     threads = max(threads, min(job.shortest_run() // job.vector_bytes, with_work, 16))
     if job.ragged:
         threads = max(threads, 2 * job.vector)  # Each edge element needs a thread of its own.
@@ -131,7 +131,9 @@ def _plan_by(choice: Choice, job: ReductionJob, tile_width: int) -> DirectPlan |
         found = spread(job, tile_width, choice.threads, choice.most_items)
         return found if found and found.spread_parts <= choice.most_parts else None
     threads_per_slice = max(choice.threads // tile_width, 1)
-    parts = power_of_two(ceil_div(job.steps(job.vector), threads_per_slice * choice.most_items))
+    parts = next_power_of_two(
+        ceil_div(job.steps(job.vector), threads_per_slice * choice.most_items)
+    )
     # Each block of a cluster is sent a slice's statistics by a different thread of that slice.
     if parts > min(choice.most_parts, job.limits.cluster, threads_per_slice):
         return None
@@ -147,7 +149,7 @@ def arrange(
         span = ceil_div(span, 8) * 8  # So parts begin on a cache line, if their row does.
     items = ceil_div(span, threads_per_slice)
     if job.rounds_sizes:
-        items = power_of_two(items)
+        items = next_power_of_two(items)
     tiles_per_block = threads // (threads_per_slice * tile_width)
     blocks = ceil_div(job.tiles(tile_width), tiles_per_block) * parts
     registers = job.data_registers(items, blocks, parts) + _working_registers(job)

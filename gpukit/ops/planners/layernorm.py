@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukit.device.arrays import C_TYPES, allocate
 from gpukit.device.interface import Geometry, Limits
-from gpukit.device.kernel import WARP, Builtin, builtin, ceil_div, geometry_of, power_of_two
+from gpukit.device.kernel import WARP, Builtin, builtin, ceil_div, geometry_of, next_power_of_two
 from gpukit.ops.arguments import real_dtype
 from gpukit.ops.planners import ring, staging
 from gpukit.ops.planners.direct import DirectPlan, arrange, plan
@@ -49,7 +49,7 @@ class WeightedJob(ReductionJob):
     def scattered(self) -> bool:
         """Rows that tile a cache line exactly share their weights best when loaded directly."""
         length = self.slices.length
-        if self.vector_bytes == 16 and length == power_of_two(length):
+        if self.vector_bytes == 16 and length == next_power_of_two(length):
             return False
         return super().scattered()
 
@@ -115,7 +115,7 @@ class BackwardJob(ReductionJob):
         elements = 8 if self.itemsize == 8 else 16
         usual = elements // self.vector
         more = 3 * usual // 2
-        threads = power_of_two(ceil_div(self.steps(self.vector), more))
+        threads = next_power_of_two(ceil_div(self.steps(self.vector), more))
         long_runs = self.vector_bytes == 16 or threads >= WARP
         tiny = self.bytes_per_multiprocessor < LATENCY_BOUND_BYTES
         takes_more = threads <= self.block_sizes[0] and long_runs and not tiny
@@ -220,8 +220,8 @@ def _sum_partials(groups: int, length: int, dtype: np.dtype, limits: Limits) -> 
         threads = min(256, limits.threads)
         tile_width = threads
     else:
-        tile_width = min(power_of_two(columns), WARP)
-        threads_per_column = power_of_two(groups // 8)
+        tile_width = min(next_power_of_two(columns), WARP)
+        threads_per_column = next_power_of_two(groups // 8)
         threads = min(max(tile_width * threads_per_column, 128), limits.threads)
     kernel = builtin(
         "layernorm/sum_partials.cu",
@@ -260,7 +260,7 @@ def _plan_long_rows(weighted: ReductionJob) -> DirectPlan | None:
         fewest_parts = limits.cluster
 
     for threads in block_sizes:
-        parts = power_of_two(ceil_div(length, threads * vector * MAX_ITEMS))
+        parts = next_power_of_two(ceil_div(length, threads * vector * MAX_ITEMS))
         fills_the_chip = rows * parts * threads >= 768 * limits.multiprocessors
         if max(fewest_parts, 2) <= parts <= limits.cluster and fills_the_chip:
             chosen = arrange(

@@ -25,7 +25,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from gpukit.device.interface import Limits
-from gpukit.device.kernel import ceil_div, power_of_two
+from gpukit.device.kernel import ceil_div, next_power_of_two
 
 SECTOR_BYTES = 32  # Memory moves no less than this.
 CACHE_LINE_BYTES = 128
@@ -175,7 +175,7 @@ class ReductionJob:
             usual = most  # Threads that share a vector of columns pay a shuffle for each of the 8.
         # Halves are twice the arithmetic for their bytes, so a full 8 items are better shared.
         length = self.slices.length
-        full_items = length == power_of_two(length) <= 16 * self.block_sizes[0]
+        full_items = length == next_power_of_two(length) <= 16 * self.block_sizes[0]
         if self.vector == 8 and self.along_rows and self.inputs == 1 and full_items:
             usual = 4
         return usual // self.inputs, most // self.inputs

@@ -6,7 +6,7 @@ This is the host's side of kernels/common/window.cuh. Its other terms are those 
 import math
 from typing import NamedTuple
 
-from gpukit.device.kernel import WARP, ceil_div, power_of_two
+from gpukit.device.kernel import WARP, ceil_div, next_power_of_two
 from gpukit.ops.planners.reduction import (
     CACHE_LINE_BYTES,
     ReductionJob,
@@ -172,7 +172,7 @@ def plan(job: ReductionJob) -> list[StagedPlan]:
     in_a_cluster = in_a_block._replace(threads=usual)
     for size, most_parts in [(in_a_block, 1), (in_a_cluster, job.limits.cluster)]:
         chosen = arrange(job, "ONLY", size)
-        parts = power_of_two(chosen.parts)
+        parts = next_power_of_two(chosen.parts)
         if parts <= min(most_parts, chosen.threads_per_slice):
             return [chosen._replace(parts=parts)]
     return _plan_two_reads(job)
@@ -203,7 +203,7 @@ def _plan_two_reads(job: ReductionJob) -> list[StagedPlan]:
     first = arrange(job, "FIRST", size, window_bytes=narrow, flat_bytes=narrow)
 
     # A thread merges about four parts.
-    threads_per_slice = min(power_of_two(ceil_div(first.parts, 4)), large // first.tile_width)
+    threads_per_slice = min(next_power_of_two(ceil_div(first.parts, 4)), large // first.tile_width)
     threads = max(threads_per_slice * first.tile_width, small)
     merge = first._replace(threads_per_slice=threads_per_slice, threads=threads, which_pass="MERGE")
 
@@ -239,12 +239,12 @@ def arrange(
     window_width = panel_width(job, vector)  # This counts vectors.
     if window_width * vector_bytes > max(flat_bytes, window_bytes):
         window_width = window_bytes // vector_bytes
-    widest_tile = min(power_of_two(window_width), WARP)
+    widest_tile = min(next_power_of_two(window_width), WARP)
     # Where columns are few, long and odd in number, taking one at a time leaves no thread idle.
     few_long_columns = job.slices.inner < 24 and vector_bytes < 16 and steps > 256
     tile_width = 1 if few_long_columns else widest_tile
 
-    threads_per_slice = power_of_two(ceil_div(steps, items))
+    threads_per_slice = next_power_of_two(ceil_div(steps, items))
     if job.along_rows:
         threads_per_slice = max(threads_per_slice, _threads_against_conflicts(steps, vector_bytes))
 
@@ -265,7 +265,7 @@ def arrange(
         if which_pass != "ONLY":
             # Parts that meet only in memory may have several tiles to a block. Each thread then
             # takes all the items that it can hold, for a turn costs as much as a dozen do.
-            threads_per_slice = power_of_two(ceil_div(span, items))
+            threads_per_slice = next_power_of_two(ceil_div(span, items))
         turns = ceil_div(window_width, threads // threads_per_slice)
 
     chosen = StagedPlan(
