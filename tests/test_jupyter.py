@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 import gpukit
 from gpukit.device import doctor
 from gpukit.review import scaffold
-from gpukit.run import jupyterlab, notebooks
+from gpukit.run import notebooks
 
 
 def test_the_kernel_magic(tmp_path):
@@ -28,7 +28,7 @@ def test_the_kernel_magic(tmp_path):
 
 def test_copied_notebooks_never_replace_edited_ones(tmp_path):
     (tmp_path / "softmax_dims.ipynb").write_text("my edits")
-    jupyterlab.copy_notebooks(tmp_path)
+    scaffold.copy_notebooks(tmp_path)
     assert sorted(path.stem for path in tmp_path.iterdir()) == notebooks.bundled()
     assert (tmp_path / "softmax_dims.ipynb").read_text() == "my edits"
 

@@ -1,4 +1,4 @@
-"""``gpukit new``: writing a notebook, and what goes with it, for a user to edit."""
+"""Writing files for a user to edit: a new experiment, and copies of gpukit's notebooks."""
 
 import ast
 import functools
@@ -89,6 +89,15 @@ def _racing(template: str, name: str, layout: dict[str, Any]) -> bytes:
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
     return str(nbformat.writes(notebook)).encode()
+
+
+def copy_notebooks(folder: Path) -> Path:
+    """Copy the notebooks that the folder lacks. One that is there may have been edited."""
+    files.require_writable(folder)
+    for notebook in files.NOTEBOOKS.glob("*.ipynb"):
+        if not (folder / notebook.name).exists():
+            files.write_atomically(folder / notebook.name, notebook.read_bytes())
+    return folder
 
 
 def _describe_call(

@@ -8,6 +8,7 @@ from pathlib import Path
 from jupyter_server.base.handlers import AuthenticatedFileHandler
 
 from gpukit import files
+from gpukit.review.scaffold import copy_notebooks
 
 
 def start(options: Sequence[str]) -> None:
@@ -43,12 +44,3 @@ class Files(AuthenticatedFileHandler):
             policy = self.content_security_policy
             without_scripts = policy.replace("allow-scripts", "allow-same-origin allow-downloads")
             self.set_header("Content-Security-Policy", without_scripts)
-
-
-def copy_notebooks(folder: Path) -> Path:
-    """Copy the notebooks that the folder lacks. One that is there may have been edited."""
-    files.require_writable(folder)
-    for notebook in files.NOTEBOOKS.glob("*.ipynb"):
-        if not (folder / notebook.name).exists():
-            files.write_atomically(folder / notebook.name, notebook.read_bytes())
-    return folder
