@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpukit import digests
+from gpukit import digests, files
 from gpukit.check.trial import Trial
 from gpukit.device import current
 from gpukit.errors import GpukitError, RecordError, UnavailableError
@@ -49,8 +49,10 @@ class Replay:
         self._recorded = {case.key: case for case in self.record.cases}
         self._knows_code = any(case.code for case in self.record.cases)
         if not self.record.names_its_operations:
-            # It knows gpukit's own set-ups only by name, which says as little as no digest.
-            for case in (each for each in self.record.cases if each.code == _NAME_ONLY):
+            # It knows gpukit's own trials only by name, and our notebooks' set-ups by the names of
+            # modules that have moved. Either says as little as no digest.
+            is_ours = (files.NOTEBOOKS / f"{name}.ipynb").exists()
+            for case in (each for each in self.record.cases if is_ours or each.code == _NAME_ONLY):
                 case.code, self._knows_code = None, False
         # With the record's own parameters, only another notebook can ask for another case.
         held = self.record.parameters
