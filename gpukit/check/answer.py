@@ -7,17 +7,16 @@ to measure that room: as it is, in float64, and on inputs that are rounded once 
 import math
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Protocol
 
-from gpukit.check import rounding
+from gpukit.check import tolerance
 from gpukit.check.comparing import Differences
 from gpukit.check.entry import Entry, Raised
-from gpukit.check.expected import Expected, Tolerances, is_small
-from gpukit.check.harness.arguments import AS_GIVEN, Arguments, Variation
-from gpukit.check.harness.contender import CallResult, Contender
-from gpukit.check.harness.parts import Parts, parts_of, signature_of
+from gpukit.check.harness.arguments import AS_GIVEN, Variation
+from gpukit.check.harness.contender import CallResult
+from gpukit.check.harness.parts import Parts
 from gpukit.check.matching import (
     GIVE_RTOL,
     NARROWER,
@@ -28,6 +27,7 @@ from gpukit.check.matching import (
     Views,
     may_be_narrower,
 )
+from gpukit.check.tolerance import Expected, Tolerances, is_small
 from gpukit.device.arrays import View, view_of
 from gpukit.device.buffers import Buffer, is_integer, saved
 from gpukit.device.current import current
@@ -174,9 +174,9 @@ class Answer(Matcher):
         self._is_exact_near = bool(wide) and self.is_near(wide)
         for name, want in self.wanted.items():
             exact = self._exact[name] if self._is_exact_near and name in wide else want
-            self.standards[name] = rounding.measured_standard(exact, samples[name])
+            self.standards[name] = tolerance.measured_standard(exact, samples[name])
             if name in undefined and is_integer(want.dtype):
-                self.standards[name] = rounding.Standard(want, rounding.Error(1))
+                self.standards[name] = tolerance.Standard(want, tolerance.Error(1))
         return True
 
     def _samples(self) -> Iterator[tuple[Variation, Views]]:
@@ -211,16 +211,16 @@ class Answer(Matcher):
             error = (
                 off.off / max(view.size, 1)
                 if is_integer(view.dtype)
-                else rounding.relative_error(off)
+                else tolerance.relative_error(off)
             )
-            near += view.size * (error <= rounding.MAX_ERROR)
-            far += view.size * (not error <= rounding.MAX_ERROR)
+            near += view.size * (error <= tolerance.MAX_ERROR)
+            far += view.size * (not error <= tolerance.MAX_ERROR)
         return near >= far
 
     def _is_exact(self, name: str, found: View) -> bool:
         exact = self._exact[name]
-        noise = rounding.error_of(self.wanted[name].view, exact).typical / 100
-        error = rounding.error_of(found, exact, noise if math.isfinite(noise) else 0)
+        noise = tolerance.error_of(self.wanted[name].view, exact).typical / 100
+        error = tolerance.error_of(found, exact, noise if math.isfinite(noise) else 0)
         return not error.typical if is_integer(found.dtype) else error.local <= 1
 
     def _try_in_float64(self, callee: Callee, found: Views, misses: Misses) -> str:
@@ -231,7 +231,10 @@ class Answer(Matcher):
             outcome = attempt(callee, self.variation._replace(in_float64=True))
             wide = self.views_of(outcome) if outcome else {}
             errors = [
-                [rounding.error_of(each[name], self._exact[name]).typical for each in (wide, found)]
+                [
+                    tolerance.error_of(each[name], self._exact[name]).typical
+                    for each in (wide, found)
+                ]
                 for name in misses
                 if wide
             ]
@@ -247,7 +250,7 @@ class Answer(Matcher):
         gaps, squares = (
             sum(getattr(each, n) for each in misses.values()) for n in ("squared_gaps", "squares")
         )
-        error = rounding.relative_error(Differences(squared_gaps=gaps, squares=squares))
+        error = tolerance.relative_error(Differences(squared_gaps=gaps, squares=squares))
         how = f"it has a relative error of {error:.2g}, and agrees in float64"
         returned = {name: each for name, each in misses.items() if not self.wanted[name].update}
         if not returned or isinstance(self.refusal(found, returned, NARROWER), Inconclusive):
@@ -277,11 +280,11 @@ class Answer(Matcher):
         ):
             return None
         inputs = [each.view for each in self.inputs]
-        if all(rounding.picks_equal_values(*pair, inputs) for pair in pairs):
+        if all(tolerance.picks_equal_values(*pair, inputs) for pair in pairs):
             return Excused("its indices differ only among values that tie")
         has_values = any(not is_integer(each.dtype) for each in self.wanted.values())
         has_floats = any(not is_integer(each.dtype) for each in inputs)
-        share = 0.5 if has_values else rounding.MAX_FLIPPED * has_floats
+        share = 0.5 if has_values else tolerance.MAX_FLIPPED * has_floats
         if any(each.off > share * found[name].size for name, each in misses.items()):
             return None
         return Inconclusive(
@@ -305,67 +308,3 @@ def _renamed(state: Parts, names: list[str], holder: str) -> Parts:
         elif not grads:
             raise Inconclusive(f"what it changes is unlike `{holder}`: leave both out of args")
     return renamed
-
-
-# The reference may also update plain arguments beside its result. A fused Adam may return the right
-# weights, and forget to store its moments. But the reference may also merely spoil an input that
-# nobody needs again, so a rival that differs is unchecked, not wrong.
-
-Updates = dict[str, Expected]  # This has arguments by name, as one call leaves them.
-
-
-def compare_updates(reference: Contender, rivals: Sequence[Contender], given: Tolerances) -> None:
-    may_update = reference.args and (reference.rebinds or reference.writes)
-    updates = _updates_of(reference, given) if rivals and may_update else {}
-    for rival in rivals if updates else ():
-        with rival.entry.dropping_out_on_error():
-            rival.call()
-            if names := _differing(rival.state.arguments, updates):
-                rival.entry.leave_unchecked(
-                    "other_state",
-                    f"it does not update `{names[0]}` as the reference does: "
-                    "return that if it counts, or else name it in inputs=",
-                )
-
-
-def _updates_of(reference: Contender, given: Tolerances) -> Updates:
-    """State is changed further by a second call, which leaves scratch space as the first did."""
-    state = reference.state
-    with suppress(Raised), reference.turn():
-        if not (changed := _changed_by_a_call(reference, given)):
-            return {}
-        # An index that moved on could take the second call out of bounds.
-        integers = (each for each in reference.writes if not each.holds_floats)
-        state.snapshot.restore(integers, state.snapshot.generators.values())
-        reference.run()
-        return {name: changed[name] for name in _differing(state.arguments, changed)}
-    return {}
-
-
-def _changed_by_a_call(reference: Contender, given: Tolerances) -> Updates:
-    """Leave out what is compared as a result or a module's state, or is named in ``inputs``."""
-    state, snapshot = reference.state, reference.state.snapshot
-    left_out = [*reference.returns.values(), *state.outputs, *state.inputs, *snapshot.state]
-    before = {
-        name: snapshot.values[each]
-        for name, each in state.arguments.floats().items()
-        if each in snapshot.values and not each.overlaps(left_out)
-    }
-    returned = signature_of(parts_of(reference.run())).values()
-    changed = {}
-    for name, buffer in state.arguments.floats().items():
-        if name in before and buffer.view.shape == before[name].shape:
-            old, new = signature_of({"old": before[name], "new": buffer.view}).values()
-            if new not in (old, *returned):
-                changed[name] = Expected(buffer.view, given)
-                changed[name].update = changed[name].compare(before[name])
-    return changed
-
-
-def _differing(arguments: Arguments, updates: Updates) -> list[str]:
-    now = {name: each.view for name, each in arguments.floats().items()}
-    return [
-        name
-        for name, want in updates.items()
-        if name not in now or now[name].shape != want.shape or want.compare(now[name]).off
-    ]

@@ -8,9 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from gpukit.check.comparing import Differences
-from gpukit.check.expected import NOISE, Expected, Tolerances, precision
 from gpukit.check.harness.parts import Parts, parts_of
-from gpukit.check.rounding import Standard, bias_of, looks_like_rounding, relative_error
+from gpukit.check.tolerance import (
+    NOISE,
+    Expected,
+    Standard,
+    Tolerances,
+    bias_of,
+    looks_like_rounding,
+    precision,
+    relative_error,
+)
 from gpukit.device import transfer
 from gpukit.device.arrays import View, is_tensor, view_of
 from gpukit.device.buffers import is_integer, is_jax

@@ -13,11 +13,11 @@ from typing import Protocol
 
 from gpukit.check.answer import Answer, Callee, Excused, attempt
 from gpukit.check.entry import Entry, WrongResult, one_line
-from gpukit.check.expected import Tolerances
 from gpukit.check.harness.arguments import AS_GIVEN, Variation
 from gpukit.check.harness.contender import CallResult
 from gpukit.check.harness.parts import Signature
 from gpukit.check.matching import Inconclusive
+from gpukit.check.tolerance import Tolerances
 
 MAX_RIVALS = 3  # So many run straight before each contender. The rest have done so earlier.
 ROUGHLY = Tolerances(rtol=0.05)  # A rival that nobody named as the reference is agreed with so.

@@ -20,17 +20,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
-from gpukit.check import judging, rounding
-from gpukit.check.answer import Answer, Callee, Excused, attempt, compare_updates
+from gpukit.check import judging, tolerance
+from gpukit.check.answer import Answer, Callee, Excused, attempt
 from gpukit.check.entry import Doubt, Entry, Raised, WrongResult, one_line
-from gpukit.check.expected import Tolerances
 from gpukit.check.harness.arguments import AS_GIVEN, Variation
 from gpukit.check.harness.contender import CallResult, Contender, contenders_of
 from gpukit.check.harness.parts import Signature, buffers_in, parts_of
 from gpukit.check.harness.snapshot import RaceState
 from gpukit.check.matching import Against, Inconclusive, Matcher, Unwritten, matches
 from gpukit.check.other_inputs import OtherInputs
+from gpukit.check.tolerance import Tolerances
 from gpukit.check.trial import Trial
+from gpukit.check.updates import compare_updates
 from gpukit.check.warm_up import warm_up
 from gpukit.device.arrays import view_of
 from gpukit.device.buffers import names_of
@@ -82,9 +83,8 @@ class Referee:
         # The check names this contender: as the reference, or in ``as_well_as``.
         name = against and against.contender
         self._named = next((each for each in self.everyone if each.entry.name == name), None)
-        self._reference: AnyContender | None = (
-            None  # This gives the answer: a contender or a function.
-        )
+        # This gives the answer: a contender or a function.
+        self._reference: AnyContender | None = None
         if against and callable(against.expected) and not isinstance(against.expected, Matcher):
             with_args = bool(state.arguments.values) and _has_parameters(against.expected)
             self._reference = Contender(state, Entry("the check"), against.expected, with_args)
@@ -163,7 +163,7 @@ class Referee:
         with suppress(AssertionError):
             for name, part in (matcher.paired(theirs.returned) if theirs else {}).items():
                 view = view_of(part, "result")
-                matcher.rivals[name] = rounding.rivals_standard(matcher.wanted[name], view)
+                matcher.rivals[name] = tolerance.rivals_standard(matcher.wanted[name], view)
 
     def judge(self, callee: Callee, outcome: CallResult, is_first: bool = True) -> float | None:
         """Return the error that the check measured, or raise AssertionError."""

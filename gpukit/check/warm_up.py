@@ -9,13 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 from gpukit.check.entry import Raised, WrongResult
-from gpukit.check.expected import Expected, Tolerances
 from gpukit.check.harness import guards, pytorch
 from gpukit.check.harness.arguments import Variation
 from gpukit.check.harness.bindings import Binding, grown_among
 from gpukit.check.harness.contender import Contender
 from gpukit.check.harness.parts import Signature, buffers_in, parts_of, signature_of
 from gpukit.check.matching import Matcher
+from gpukit.check.tolerance import Expected, Tolerances
 from gpukit.device.arrays import POISON, view_of
 from gpukit.device.buffers import Buffer, buffers_of, is_integer, names_of
 from gpukit.device.current import current

@@ -15,11 +15,13 @@ import logging
 import queue
 import random
 import sys
+import sysconfig
 import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,6 @@ import numpy as np
 from gpukit.device.arrays import is_array, is_tensor
 from gpukit.device.kernel import Kernel
 from gpukit.device.module import Module
-from gpukit.digests import is_library
 
 MAX_VISITED = 200_000  # A search stops after this many objects, of which the nearest come first.
 
@@ -48,6 +49,7 @@ _NOT_SEARCHED_PACKAGES = (
     *("triton.", "torch._dynamo.", "torch._inductor."),
 )
 _PLAIN = {str, bytes, int, float, bool, type(None)}
+_OURS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/", "<frozen")
 
 Named = Iterator[tuple[str, Any]]
 
@@ -248,7 +250,7 @@ def _held_by_function(function: types.FunctionType) -> Named:
     yield from zip(code.co_varnames[code.co_argcount - len(defaults) :], defaults, strict=False)
     yield from (function.__kwdefaults__ or {}).items()
     yield from list(vars(function).items())
-    for path in () if is_library(code.co_filename) else _globals_in(code):
+    for path in () if _is_library(code.co_filename) else _globals_in(code):
         variable = Global(function.__globals__, path[0])
         for attribute in path[1:]:  # This follows a module's variable, as in ``data.x``.
             if isinstance(variable.cell_contents, types.ModuleType):
@@ -285,7 +287,7 @@ def _is_closed(kind: type) -> bool:
 def _is_users_code(thing: Any) -> bool:
     kind = type(thing)
     if kind is types.FunctionType:
-        return not is_library(thing.__code__.co_filename)
+        return not _is_library(thing.__code__.co_filename)
     is_bound = issubclass(kind, functools.partial | types.MethodType)
     return is_bound or (callable(thing) and not is_stateful(thing) and _is_users_class(kind))
 
@@ -293,4 +295,18 @@ def _is_users_code(thing: Any) -> bool:
 def _is_users_class(kind: type) -> bool:
     package = str(getattr(kind, "__module__", ""))
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return not (package in sys.stdlib_module_names or is_library(file))
+    return not (package in sys.stdlib_module_names or _is_library(file))
+
+
+@functools.cache
+def _is_library(file: str) -> bool:
+    """Say whether it is Python's, gpukit's or in a package that pip installed, wherever that is.
+
+    Unlike ``digests.is_library``, it errs towards the user, whose data would not be put back.
+    """
+    return file.startswith(_OURS) or any(map(_holds_packages, Path(file).parents[1:]))
+
+
+@functools.cache
+def _holds_packages(folder: Path) -> bool:
+    return str(folder) in sys.path and any(folder.glob("*.dist-info"))

@@ -1,4 +1,4 @@
-"""A contender's ``Timing``: what a record stores of it, and how Jupyter shows it."""
+"""A contender's ``Timing``: what a record stores of it, how Jupyter shows it, and who reads it."""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -193,6 +193,7 @@ def test_a_search_that_was_cut_short_needs_outputs(x, monkeypatch):
     works = {str(n): lambda n=n: axpy(x, haystack[-1][0][0], n=n) for n in (N, 9)}
     found = checked(works)
     assert "right" not in results(found).values() and found["64"].reason == "unknown_inputs"
+    assert "outputs=" in found["64"].note
     assert results(checked(works, outputs=[y])) == {"64": "right", "9": "wrong"}
 
 
@@ -322,6 +323,7 @@ def test_what_the_reference_updates_beside_its_result_must_be_updated_alike(x, e
     found = checked(contenders, check, args=args)
     assert list(results(found).values()) == ["right", "right", "unchecked", "unchecked"]
     assert "`momentum`" in found["skips it"].note and found["skips it"].reason == "other_state"
+    assert "inputs=" in found["skips it"].note
     assert set(results(checked(contenders, check, args=args, inputs=args[1:2])).values()) == {
         "right"
     }

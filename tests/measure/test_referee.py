@@ -366,6 +366,8 @@ def test_a_contender_is_the_reference_with_a_tolerance(race):
     contenders = {"a": lambda: HOST * 1, "near": lambda: HOST * 1.005, "far": lambda: HOST * 1.02}
     found = race(contenders, gpukit.matches("a", rtol=1e-2))
     assert results(found) == {"a": "right", "near": "right", "far": "wrong"}
+    assert [found[name].reason for name in contenders] == [None, None, "mismatch"]
+    assert race(contenders, None)["a"].reason == "no_check"
     with pytest.raises(ValueError, match="names no contender"):
         race(contenders, gpukit.matches("b"))
 
@@ -374,6 +376,18 @@ def test_an_option_may_name_one_contender_and_none_may_take_the_name_of_our_own_
     assert gpukit.Trial({"one": print, "two": print}, wall="two").named("wall") == {"two"}
     with pytest.raises(ValueError, match="whole case"):
         race({"whole case": lambda: HOST * 1}, None)
+
+
+@pytest.mark.parametrize("place", ["dist-packages/project", "beside its packages"])
+def test_a_closures_global_is_put_back_wherever_its_module_lies(race, tmp_path, monkeypatch, place):
+    folder = tmp_path / place
+    (folder / "vendored-1.0.dist-info").mkdir(parents=True)
+    monkeypatch.syspath_prepend(folder)
+    namespace = {"total": HOST.copy()}
+    text = "def step():\n    total[...] += 1\n    return total * 2"
+    exec(compile(text, str(folder / "work.py"), "exec"), namespace)
+    race({"step": namespace["step"]}, None)
+    np.testing.assert_array_equal(namespace["total"], HOST)
 
 
 def test_as_well_as_allows_twice_a_rivals_error_unless_that_rival_is_nonsense(race):
